@@ -1,0 +1,1 @@
+"""The Online Compact Convexified Factorization Machine."""

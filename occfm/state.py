@@ -1,0 +1,32 @@
+"""The saved form of anything that must survive a restart."""
+
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+
+class State(NamedTuple):
+    """JSON values and plain, contiguous arrays: all finite, and nothing that needs pickle.
+
+    The arrays that a `state()` method returns may be views of live memory, so copy or write them before
+    their owner moves on. Whatever is restored from a state takes its arrays over.
+    """
+
+    values: dict[str, Any]
+    arrays: dict[str, NDArray[Any]]
+
+    def copy(self) -> "State":
+        return State(self.values, {name: array.copy() for name, array in self.arrays.items()})
+
+    def part(self, name: str) -> "State":
+        """One of the states that `nest` put together."""
+        prefix = f"{name}/"
+        arrays = {key.removeprefix(prefix): a for key, a in self.arrays.items() if key.startswith(prefix)}
+        return State(self.values[name], arrays)
+
+
+def nest(**parts: State) -> State:
+    return State(
+        {name: part.values for name, part in parts.items()},
+        {f"{name}/{key}": array for name, part in parts.items() for key, array in part.arrays.items()},
+    )

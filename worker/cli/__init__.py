@@ -1,0 +1,1 @@
+"""The `occfm` command: one module for each subcommand, wiring only."""

@@ -1,0 +1,46 @@
+"""What every section of the settings is made of."""
+
+import re
+from datetime import timedelta
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
+
+_UNIT_MS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
+_TERM = r"(\d+(?:\.\d+)?)\s*(ms|[smhd])\s*"
+
+
+class Section(BaseModel):
+    """A table of the settings file. The docstring under a field is its entry in the manual."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+        allow_inf_nan=False,
+        validate_default=True,
+    )
+
+
+def parse_duration(text: object) -> timedelta:
+    if isinstance(text, timedelta):
+        return text
+    if not isinstance(text, str) or not re.fullmatch(f"(?:{_TERM})+", text):
+        raise ValueError("a duration needs a unit, as in 250ms, 30s, 10m, 1h30m or 7d")
+    total_ms = sum(float(number) * _UNIT_MS[unit] for number, unit in re.findall(_TERM, text))
+    if total_ms > 36_500 * _UNIT_MS["d"]:
+        raise ValueError("a duration may be 100 years at most")
+    return timedelta(milliseconds=round(total_ms))
+
+
+def format_duration(duration: timedelta) -> str:
+    total = millis(duration)
+    return next(f"{total // size}{unit}" for unit, size in _UNIT_MS.items() if total % size == 0)
+
+
+def millis(duration: timedelta) -> int:
+    return duration // timedelta(milliseconds=1)
+
+
+Duration = Annotated[timedelta, BeforeValidator(parse_duration), PlainSerializer(format_duration)]
