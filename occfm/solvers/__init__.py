@@ -1,0 +1,1 @@
+"""The published algorithm and its baselines. The default solver is in `occfm.adaptive`."""
