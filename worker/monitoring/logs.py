@@ -1,0 +1,75 @@
+"""One line for each message on standard error, as text or JSON.
+
+Log with `logging.getLogger(__name__)`. Whatever is passed as `extra` becomes a field of the line. Messages
+name topics, offsets and settings, and never the content of a record.
+"""
+
+import json
+import logging
+import re
+import sys
+from datetime import UTC, datetime
+
+from worker.monitoring.settings import LogSettings
+
+_OWN_LOGGERS = ("worker", "occfm")
+_STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, object] = {
+            "time": _time(record),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        line |= {name: value for name, value in _fields(record).items() if name not in line}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {name}={value}" for name, value in _fields(record).items())
+        line = f"{_time(record)} {record.levelname:<7} {record.getMessage()}{fields}"
+        # Text from a broker or a file must not start a line of its own, nor steer the terminal.
+        line = _CONTROL.sub(lambda found: repr(found[0])[1:-1], line)
+        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up for each line, because a progress display replaces it while it runs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
+
+
+def configure_logging(log: LogSettings) -> None:
+    """Send the process's messages and warnings to standard error. A second call replaces the first."""
+    handler = _StandardError()
+    handler.setFormatter(JsonFormatter() if log.format == "json" else TextFormatter())
+    root = logging.getLogger()
+    root.handlers = [*(other for other in root.handlers if not isinstance(other, _StandardError)), handler]
+    level = logging.getLevelNamesMapping()[log.level.upper()]
+    # Below warnings, other libraries log request headers, with their credentials, and compiler passes.
+    root.setLevel(max(level, logging.WARNING))
+    for name in _OWN_LOGGERS:
+        logging.getLogger(name).setLevel(level)
+    logging.captureWarnings(True)
+
+
+def _time(record: logging.LogRecord) -> str:
+    return (
+        datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    )
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    return {name: value for name, value in vars(record).items() if name not in _STANDARD_ATTRIBUTES}
