@@ -1,0 +1,69 @@
+"""All settings: one TOML file, then `OCCFM_*` variables, then `--set` flags."""
+
+from datetime import timedelta
+from pathlib import Path
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from pydantic import AwareDatetime, Field, model_validator
+
+from worker.engine.settings import EngineSettings
+from worker.section import Duration, Section
+from worker.settings_sources import gather, validate
+
+
+class MergeSettings(Section):
+    max_wait: Duration = timedelta(seconds=1)
+    """How long events wait for older labels that are still on the broker, before they are scored anyway."""
+    max_future: Duration = timedelta(minutes=5)
+    """A record stamped further ahead of the worker's clock than this is a dead letter."""
+
+
+class StepSettings(Section):
+    interval: Duration = timedelta(milliseconds=50)
+    """The least time between two transactions while the shard is keeping up."""
+    max_records: int = Field(50_000, ge=1)
+    """The most events and labels in one step."""
+
+
+class BreakerSettings(Section):
+    enabled: bool = True
+    """Turn it off to let a run of bad records through to the dead-letter topic."""
+    window: int = Field(1000, ge=1)
+    """How many of a partition's latest records are looked at."""
+    max_share: float = Field(0.5, gt=0, lt=1)
+    """The shard pauses when more than this share of the window would be dead letters."""
+
+
+class SharingSettings(Section):
+    enabled: bool = True
+    """Whether shards merge what they learn. Only the `adaptive` solver can."""
+    interval: Duration = timedelta(seconds=2)
+    """The least time between two shares of one shard."""
+    examples: int = Field(1000, ge=1)
+    """The fewest newly learned examples that are worth a share."""
+
+
+class Settings(EngineSettings):
+    application: str = Field("occfm", pattern=r"^[A-Za-z0-9._-]{1,200}$")
+    """Names this deployment: its consumer groups, transactional ids, own topics and folder in the store."""
+    shards: int = Field(1, ge=1, le=1024)
+    """How many engines share the input partitions."""
+    start: Literal["earliest", "latest"] | AwareDatetime = "earliest"
+    """Where a shard with no history begins: `earliest`, `latest`, or a time with its zone."""
+    merge: MergeSettings = MergeSettings()
+    step: StepSettings = StepSettings()
+    breaker: BreakerSettings = BreakerSettings()
+    sharing: SharingSettings = SharingSettings()
+
+    @model_validator(mode="after")
+    def _fits_the_task(self) -> Self:
+        if self.task == "regression" and self.labels.mode == "implicit":
+            raise ValueError('labels.mode = "implicit" needs task = "classification"')
+        if self.task == "regression" and self.labels.negative_rate < 1:
+            raise ValueError('labels.negative_rate needs task = "classification"')
+        return self
+
+
+def load_settings(file: Path | None = None, overrides: Sequence[str] = ()) -> Settings:
+    return validate(Settings, gather(Settings, file, overrides))
