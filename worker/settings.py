@@ -1,13 +1,14 @@
 """All settings: one TOML file, then `OCCFM_*` variables, then `--set` flags."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
 from worker.engine.settings import EngineSettings
+from worker.monitoring.settings import LogSettings, MetricsSettings
 from worker.section import Duration, Section
 from worker.settings_sources import gather, validate
 
@@ -55,6 +56,8 @@ class Settings(EngineSettings):
     step: StepSettings = StepSettings()
     breaker: BreakerSettings = BreakerSettings()
     sharing: SharingSettings = SharingSettings()
+    metrics: MetricsSettings = MetricsSettings()
+    log: LogSettings = LogSettings()
 
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:

@@ -53,8 +53,13 @@ def validate(model: type[M], tree: dict[str, Any]) -> M:
             # A union reports once for each of its members, under a longer path.
             key = next((key for key in known if f"{path}.".startswith(f"{key}.")), path)
             message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            problems.setdefault(key, []).append("should be a table" if problem["type"] == "model_type" else message)
-        lines = (f"{f'setting {key}: ' if key else ''}{', or '.join(dict.fromkeys(found))}" for key, found in problems.items())
+            problems.setdefault(key, []).append(
+                "should be a table" if problem["type"] == "model_type" else message
+            )
+        lines = (
+            f"{f'setting {key}: ' if key else ''}{', or '.join(dict.fromkeys(found))}"
+            for key, found in problems.items()
+        )
         raise UsageError("; ".join(lines)) from None
 
 
@@ -79,7 +84,9 @@ def _key_of_variable(name: str, text: str, known: list[str]) -> str | None:
     # Other names pass: secrets may live in them, and Kubernetes sets OCCFM_*_PORT=tcp://... for each service.
     meant = next((other for other in known if other.replace(".", "_") == key), None)
     if meant and not text.startswith("tcp://"):
-        raise UsageError(f"{name} is not a setting; did you mean {_PREFIX}{meant.upper().replace('.', '__')}?")
+        raise UsageError(
+            f"{name} is not a setting; did you mean {_PREFIX}{meant.upper().replace('.', '__')}?"
+        )
     return None
 
 

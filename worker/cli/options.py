@@ -10,6 +10,10 @@ Config = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in model.solver=ocg. Repeatable."),
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Override a setting, as in model.solver=ocg. Repeatable."
+    ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")
+]

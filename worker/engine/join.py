@@ -128,7 +128,9 @@ class LabelJoin:
         cursor = np.array([(0, held, self.pending.first_serial, 0, 0)], join_rules.CURSOR)
         join_rules.run_join(
             desk,
-            Rules(_MODES[settings.mode], millis(settings.window), millis(settings.idle), settings.max_pending),
+            Rules(
+                _MODES[settings.mode], millis(settings.window), millis(settings.idle), settings.max_pending
+            ),
             self.progress,
             cursor,
             Arrivals(_id_hashes(events), events.time_ms, merged.event_merge_ms, events.label, events.weight),
@@ -136,7 +138,9 @@ class LabelJoin:
             *marks,
         )
         head, tail, _, turns, examples = cursor[0].tolist()
-        return _Run(desk._replace(turns=desk.turns[:turns], examples=desk.examples[:examples]), head, tail - held)
+        return _Run(
+            desk._replace(turns=desk.turns[:turns], examples=desk.examples[:examples]), head, tail - held
+        )
 
     def next_close_ms(self, settings: LabelSettings) -> int | None:
         """The earliest time at which the oldest entry's window can close."""

@@ -142,6 +142,8 @@ class Pending:
     def restore(self, state: State) -> None:
         self._scores = Column(state.arrays["scores"])
         self.entries = Column(state.arrays["entries"].view(ENTRY))
-        self._bounds, self._keys, self._values = (Column(state.arrays[n]) for n in ("bounds", "keys", "values"))
+        self._bounds, self._keys, self._values = (
+            Column(state.arrays[n]) for n in ("bounds", "keys", "values")
+        )
         self.index = id_index.new_index(len(self))
         id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)

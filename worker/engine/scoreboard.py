@@ -66,7 +66,13 @@ class Scoreboard:
 
 @kernel
 def _tally(
-    tallies: Tallies, classification: bool, seen: int, scores: Floats, labels: Floats, weights: Floats, delay_ms: Floats
+    tallies: Tallies,
+    classification: bool,
+    seen: int,
+    scores: Floats,
+    labels: Floats,
+    weights: Floats,
+    delay_ms: Floats,
 ) -> None:
     sums, delays, by_score, by_tenth = tallies
     for example in range(len(scores)):
