@@ -1,0 +1,31 @@
+"""Where checkpoints go, how often, and how many stay."""
+
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
+
+from worker.section import Duration, Section
+
+
+class CheckpointSettings(Section):
+    store: str = Field("checkpoints", min_length=1)
+    """A folder, or an fsspec URL such as `s3://bucket/occfm`. Every worker must reach the same one."""
+    options: dict[str, Any] = Field(default_factory=dict, repr=False, exclude=True)
+    """Passed to the store's fsspec file system, such as `endpoint_url`, `key` and `secret`. Never shown."""
+    interval: Duration = timedelta(minutes=5)
+    """The longest time between checkpoints while records flow."""
+    max_replay: Duration = timedelta(seconds=10)
+    """A checkpoint comes sooner when repeating the steps since the last one would take this long."""
+    keep: int = Field(5, ge=1)
+    """How many versions each shard keeps. They are what `occfm model rollback` can go back to."""
+
+    @field_validator("store")
+    @classmethod
+    def _holds_no_secret(cls, store: str) -> str:
+        # The address is announced on a topic and written to logs.
+        for link in store.split("::"):
+            if "://" in link and ((url := urlsplit(link)).password or url.query):
+                raise ValueError("the URL may hold no password or query: put those in checkpoint.options")
+        return store
