@@ -1,0 +1,55 @@
+# Every target does its own set-up. Only Python 3.11 or later is needed, and Java 17 with Maven for a broker.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PORT ?= 9092
+
+.PHONY: help demo test lint format kafka bench chaos constraints clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 13
+
+demo: $(VENV)/.run ## Watch the worker learn from a generated click stream; needs no Docker or Java
+	$(BIN)/occfm demo $(ARGS)
+
+test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+
+lint: $(VENV)/.dev ## Check style, types and the layering of imports
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev ## Format the code
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+kafka: ## Run a real Kafka broker on 127.0.0.1:9092, or on PORT, until interrupted
+	$(PYTHON) -m tests.support.broker --port $(PORT)
+
+bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
+	$(BIN)/python -m benchmarks.worker
+	$(BIN)/python -m benchmarks.latency
+
+chaos: $(VENV)/.dev ## Kill, freeze and starve a worker on a real broker, then check that nothing was lost
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+constraints: ## Pin every dependency at its newest version
+	$(PYTHON) -m venv --clear build/constraints
+	build/constraints/bin/pip install --quiet ".[dev,bench]"
+	echo "# The versions that are tested. Written by: make constraints" > constraints.txt
+	build/constraints/bin/pip freeze --exclude occfm >> constraints.txt
+
+clean: ## Delete the environment and the caches
+	rm -rf $(VENV) .cache build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "occfm needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+EXTRAS_dev := [dev]
+EXTRAS_bench := [bench]
+$(VENV)/.run $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".$(EXTRAS_$*)"
+	@touch $@
