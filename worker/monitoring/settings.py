@@ -14,7 +14,7 @@ class MetricsSettings(Section):
     enabled: bool = True
     """Whether to serve `/metrics`, `/healthz` and `/readyz`."""
     host: str = Field("127.0.0.1", min_length=1)
-    """The address to listen on. `0.0.0.0` or `::` opens the endpoints, which have no login, to the network."""
+    """The address to listen on. `0.0.0.0` or `::` opens the endpoints to the network, with no login."""
     port: int = Field(9464, ge=0, le=65_535)
     """The port to listen on. With 0 the system chooses one, and the log names it."""
     stall_after: Duration = Field(timedelta(minutes=5), gt=timedelta(0))

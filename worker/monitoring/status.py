@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from occfm.arrays import Ints
+from occfm.learner import Task
 from worker.engine.statistics import Statistics
 
 LATENCY_BOUNDS_S = (0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0)
@@ -16,15 +17,33 @@ Phase = Literal["recovering", "running", "paused"]
 System = Literal["broker", "registry", "store"]
 
 
+@dataclass(frozen=True)
+class Profile:
+    """What the settings fix for the life of the process. Alerts compare against its limits."""
+
+    application: str
+    task: Task
+    solver: str
+    shards: int
+    max_pending: int
+    checkpoint_interval_s: float
+
+
 @dataclass
 class ShardStatus:
-    """Describes committed steps only. Counts here, unlike those in `statistics`, start with the process."""
+    """One tenure of a shard, from a recovery until it is dropped. It describes committed steps only.
+
+    Counts here, unlike those in `statistics`, start with the tenure.
+    """
 
     phase: Phase = "recovering"
     """`paused` means that the breaker has tripped."""
     version: int = 0
     statistics: Statistics | None = None
     """None until the shard has recovered. Replaced whole, so a reader sees the figures of one step."""
+    inherited: Statistics | None = None
+    """The statistics as recovery left them. Counters are exported as the growth since then."""
+    started_s: float = field(default_factory=time.time)
     regret: dict[str, float] = field(default_factory=dict)
     hindsight_error: float = 0.0
     predictions: int = 0
@@ -43,7 +62,6 @@ class ShardStatus:
     checkpoints: int = 0
     checkpoint_failures: int = 0
     corrupt_checkpoints: int = 0
-    recoveries: int = 0
     replayed_steps: int = 0
     digest_mismatches: int = 0
     aborted_transactions: int = 0
@@ -53,6 +71,12 @@ class ShardStatus:
     beat_s: float = field(default_factory=time.monotonic)
     """When the shard's loop last turned. It keeps turning while it waits out an outage."""
 
+    def recovered(self, statistics: Statistics) -> None:
+        """Call after the replay and before the first new step."""
+        self.inherited = statistics
+        self.statistics = statistics
+        self.phase = "running"
+
 
 @dataclass
 class WorkerStatus:
@@ -61,4 +85,11 @@ class WorkerStatus:
     joined: bool = False
     """Whether the consumer group has answered, even if with no shard."""
     broker_down: bool = False
+    recoveries: int = 0
     beat_s: float = field(default_factory=time.monotonic)
+
+    def begin_recovery(self, shard: int) -> ShardStatus:
+        """Start a tenure, in place of any earlier one. Remove it from `shards` when the shard is dropped."""
+        self.recoveries += 1
+        self.shards[shard] = tenure = ShardStatus()
+        return tenure
