@@ -1,7 +1,8 @@
 """What every solver offers."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self, get_args
 
 import numpy as np
 
@@ -24,6 +25,19 @@ class Options:
     block: int | None = None
     max_features: int = 1_000_000
     max_pairs: int = 20_000_000
+
+    def __post_init__(self) -> None:
+        if self.task not in get_args(Task):
+            raise ValueError(f"task must be 'regression' or 'classification', not {self.task!r}")
+        for name, unset in (("radius", "auto"), ("eta", None)):
+            value = getattr(self, name)
+            if value != unset and not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise ValueError(f"{name} must be a positive number or {unset!r}, not {value!r}")
+        for name, least in (("rank", 0), ("block", 1), ("max_features", 1), ("max_pairs", 1)):
+            value = getattr(self, name)
+            unset_ok = value is None and name in ("rank", "block")
+            if not unset_ok and not (isinstance(value, int) and value >= least):
+                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 class Turns(NamedTuple):
