@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import AwareDatetime, Field, model_validator
 
 from worker.engine.settings import EngineSettings
+from worker.kafka.settings import KafkaSettings, TopicSettings
 from worker.monitoring.settings import LogSettings, MetricsSettings
 from worker.section import Duration, Section
 from worker.settings_sources import gather, validate
@@ -52,6 +53,8 @@ class Settings(EngineSettings):
     """How many engines share the input partitions."""
     start: Literal["earliest", "latest"] | AwareDatetime = "earliest"
     """Where a shard with no history begins: `earliest`, `latest`, or a time with its zone."""
+    kafka: KafkaSettings = KafkaSettings()
+    topics: TopicSettings = TopicSettings()
     merge: MergeSettings = MergeSettings()
     step: StepSettings = StepSettings()
     breaker: BreakerSettings = BreakerSettings()
