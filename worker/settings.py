@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
+from worker.checkpoints.settings import CheckpointSettings
 from worker.engine.settings import EngineSettings
 from worker.kafka.settings import KafkaSettings, TopicSettings
 from worker.monitoring.settings import LogSettings, MetricsSettings
@@ -59,6 +60,7 @@ class Settings(EngineSettings):
     step: StepSettings = StepSettings()
     breaker: BreakerSettings = BreakerSettings()
     sharing: SharingSettings = SharingSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     metrics: MetricsSettings = MetricsSettings()
     log: LogSettings = LogSettings()
 
