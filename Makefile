@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PORT ?= 9092
 
-.PHONY: help demo test lint format kafka bench chaos constraints clean
+.PHONY: help demo test lint format generate kafka bench chaos constraints clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 13
@@ -24,6 +24,9 @@ lint: $(VENV)/.dev ## Check style, types and the layering of imports
 format: $(VENV)/.dev ## Format the code
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+generate: $(VENV)/.dev ## Rewrite the files that are generated from the code
+	$(BIN)/python -m deploy.generate
 
 kafka: ## Run a real Kafka broker on 127.0.0.1:9092, or on PORT, until interrupted
 	$(PYTHON) -m tests.support.broker --port $(PORT)

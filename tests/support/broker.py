@@ -11,10 +11,9 @@ import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.support.java import CHECKOUT, LIGHT_JVM, classpath, run_to_end, why_no_java
+from tests.support.java import LIGHT_JVM, classpath, run_to_end, why_no_java
 from tests.support.waiting import free_port, wait_for
 
-POM = CHECKOUT / "tests" / "kafka" / "pom.xml"
 _READY = "Kafka Server started"
 
 _ONE_SMALL_NODE = {
@@ -54,7 +53,7 @@ class Broker:
         self.process = None
         ports = {"PLAINTEXT": port or free_port(), **(listeners or {})}
         self.bootstrap = f"127.0.0.1:{ports['PLAINTEXT']}"
-        self._java = ["java", *jvm, "-Xms128m", "-Xmx768m", "-cp", classpath(POM)]
+        self._java = ["java", *jvm, "-Xms128m", "-Xmx768m", "-cp", classpath()]
         self._properties = self.folder / "server.properties"
         self._write_properties(ports, properties or {})
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
+_POM = CHECKOUT / "tests" / "kafka" / "pom.xml"
 _COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 
 # These processes are short-lived and share few cores with the tests, so they skip the optimising compiler.
@@ -19,16 +20,16 @@ def why_no_java():
     return f"needs Java 17 and Maven: {' and '.join(missing)} not on PATH" if missing else None
 
 
-def classpath(pom):
-    """A class path with the dependencies of `pom`."""
-    folder = CHECKOUT / ".cache" / "jars" / hashlib.sha256(pom.read_bytes()).hexdigest()[:16]
+def classpath():
+    """Apache Kafka and Apache Avro, with their dependencies."""
+    folder = CHECKOUT / ".cache" / "jars" / hashlib.sha256(_POM.read_bytes()).hexdigest()[:16]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with (folder.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            run_to_end(["mvn", "-B", "-q", "-f", pom, _COPY_JARS, f"-DoutputDirectory={partial}"])
+            run_to_end(["mvn", "-B", "-q", "-f", _POM, _COPY_JARS, f"-DoutputDirectory={partial}"])
             partial.rename(folder)
     return str(folder / "*")
 

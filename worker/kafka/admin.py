@@ -1,6 +1,7 @@
 """Questions to the cluster, with failures told apart: an outage, a refusal, a missing topic."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -39,7 +40,7 @@ class Admin:
     def __init__(self, kafka: KafkaSettings, timeout_s: float = 15.0) -> None:
         self.timeout_s = timeout_s
         self._servers = kafka.bootstrap_servers
-        self._errors: list[KafkaError] = []
+        self._errors: deque[KafkaError] = deque(maxlen=100)
         # The errors are raised from here, so the client's own log would only repeat them.
         quiet = {"log_level": 0, "error_cb": self._errors.append}
         self.client = AdminClient(quiet | admin_config(kafka))
@@ -53,7 +54,8 @@ class Admin:
                 return self.client.list_topics(topic, timeout=turn_s)
             except KafkaException as error:
                 cause = self._connection_failure() or error.args[0]
-            if cause.code() in (KafkaError._AUTHENTICATION, KafkaError._SSL):
+            # With TLS 1.3, a refused client certificate is reported as a transport error after the handshake.
+            if cause.code() in (KafkaError._AUTHENTICATION, KafkaError._SSL) or "SSL alert" in cause.str():
                 raise SignInFailed(f"could not sign in to Kafka: {cause.str()}")
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise BrokerUnavailable(f"no broker answered at {self._servers}: {cause.str()}")

@@ -76,7 +76,7 @@ def admin_config(kafka: KafkaSettings) -> Config:
 
 
 def _shared(kafka: KafkaSettings, without: tuple[str, ...]) -> Config:
-    chosen = {name: value.get_secret_value() for name, value in kafka.client.items()}
+    chosen = {name: value.reveal(f"kafka.client.{name}") for name, value in kafka.client.items()}
     if chosen:
         _validate(tuple(chosen.items()))
     return {

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, SecretStr, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
+from worker.secret import Secret
 from worker.section import Section
 
 _OFFSETS = "offsets are committed in the same transaction as the predictions"
@@ -39,9 +40,9 @@ _REFUSED = {
 class KafkaSettings(Section):
     bootstrap_servers: str = Field("localhost:9092", min_length=1)
     """Brokers to contact first, as `host:port`, separated by commas."""
-    client: dict[str, SecretStr] = Field(default_factory=dict)
+    client: dict[str, Secret] = Field(default_factory=dict)
     """librdkafka properties for every client, such as `security.protocol`. Underscores may stand for dots.
-    Any value may be a secret. Properties that would break exactly-once processing are refused."""
+    A value may be `{ env = "NAME" }` or `{ file = "PATH" }`. Those that break the guarantee are refused."""
     create_topics: bool = False
     """Create the worker's own topics if they are missing. Input topics that you name are never created."""
     replication_factor: int | None = Field(None, ge=1)
@@ -70,12 +71,12 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     properties: dict[str, Any] = {}
     for key, value in table.items():
         name = prefix + (key if key == "log_level" else key.replace("_", "."))
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not value.keys() & {"env", "file"}:
             properties |= _flatten(value, f"{name}.")
         elif isinstance(value, bool):
             properties[name] = str(value).lower()
         else:
-            properties[name] = str(value) if isinstance(value, int | float) else value
+            properties[name] = str(value) if isinstance(value, float) else value
     return properties
 
 
