@@ -21,6 +21,14 @@ class CheckpointSettings(Section):
     keep: int = Field(5, ge=1)
     """How many versions each shard keeps. They are what `occfm model rollback` can go back to."""
 
+    @field_validator("options")
+    @classmethod
+    def _read_booleans(cls, options: dict[str, Any]) -> dict[str, Any]:
+        # From a variable or a flag they arrive as text, and "false" would count as true.
+        return {
+            key: value == "true" if value in ("true", "false") else value for key, value in options.items()
+        }
+
     @field_validator("store")
     @classmethod
     def _holds_no_secret(cls, store: str) -> str:

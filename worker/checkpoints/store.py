@@ -12,6 +12,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from occfm.learner import Task
 from occfm.state import State
@@ -193,6 +194,8 @@ class CheckpointStore:
 def read_model(source: str, settings: CheckpointSettings) -> State:
     """The model file at a path or URL. The store's options apply if it is on the same kind of storage."""
     alike = "://" in source and source.partition("://")[0] == settings.store.partition("://")[0]
+    if "://" not in source and Path(source).is_dir():
+        raise UsageError(f"{source} is a folder; a checkpoint's model is its {file_of('model')}")
     try:
         return Folder(source, settings.options if alike else {}).read_state("")
     except (FileNotFoundError, CorruptCheckpoint) as error:
