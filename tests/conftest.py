@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.broker import any_broker
+from tests.support.deployment import Deployment
 from tests.support.java import CHECKOUT, why_no_java
 
 
@@ -21,6 +22,13 @@ def bootstrap(request):
         request.getfixturevalue("java")
     with any_broker() as address:
         yield address
+
+
+@pytest.fixture
+def deployment(bootstrap, tmp_path):
+    """An application with a name of its own. Its topics do not exist until `create_topics`."""
+    with Deployment(bootstrap, tmp_path) as fresh:
+        yield fresh
 
 
 @pytest.fixture(scope="session")
