@@ -1,8 +1,11 @@
 import threading
 
+import numpy as np
 import pytest
 
+from occfm.state import State
 from tests.support.checkpoints import bits_of, checkpoint_of, state_of
+from tests.support.waiting import wait_for
 from worker.checkpoints.errors import StoreUnavailable
 from worker.checkpoints.settings import CheckpointSettings
 from worker.checkpoints.store import CheckpointStore
@@ -19,10 +22,15 @@ class HeldStore(CheckpointStore):
         return super().write(checkpoint)
 
 
-@pytest.mark.parametrize("size", [0, 1000, 5_000_001])
-def test_what_is_written_is_the_state_at_the_time_of_submitting(tmp_path, size):
+@pytest.mark.parametrize(
+    ("size_when_asked", "size"), [(0, 0), (1000, 1000), (2_500_000, 2_500_001), (2_500_000, 3_000_000)]
+)
+def test_what_is_written_is_the_state_at_the_time_of_submitting(tmp_path, size_when_asked, size):
     store = HeldStore(tmp_path)
-    writer, live = BackgroundWriter(store), checkpoint_of(1, parts={"model": state_of(1, size)})
+    writer = BackgroundWriter(store)
+    wait_for(lambda: writer.ready(lambda: {"model": state_of(1, size_when_asked)}), "room for the copy")
+    odd = State({}, {"flags": np.ones(3, bool), "none": np.zeros((0, 4)), "one": np.array(2.5)})
+    live = checkpoint_of(1, parts={"engine": odd, "model": state_of(1, size)})
     writer.submit(live)
     live.parts["model"].arrays["weights"][:] = 0
     live.parts["model"].values["number"] = 2
@@ -31,6 +39,7 @@ def test_what_is_written_is_the_state_at_the_time_of_submitting(tmp_path, size):
     store.may_write.set()
     loaded = store.load(writer.poll(60))
     assert bits_of(loaded.parts["model"]) == bits_of(state_of(1, size))
+    assert bits_of(loaded.parts["engine"]) == bits_of(odd)
     assert loaded.values == checkpoint_of(1).values
     assert not writer.busy and writer.poll() is None
 
