@@ -1,0 +1,1 @@
+"""Kafka messages in Avro, to columns and back."""

@@ -1,0 +1,98 @@
+"""The bytes before a record, which say what schema wrote it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from confluent_kafka import Message
+
+from worker.codec.avro.registry import Registry
+from worker.codec.avro.rejects import BadRecord, Reason
+from worker.codec.avro.writer_schema import SINGLE_OBJECT_MARKER, BadSchema, WriterSchema, single_object_frame
+from worker.codec.schemas import SchemaName, parsed_schema
+from worker.codec.settings import Framing, RegistrySettings
+from worker.errors import UsageError
+
+VALUE_HEADER, KEY_HEADER = "__value_schema_id", "__key_schema_id"
+
+_CONFLUENT_LENGTHS = {b"\x00": 5, b"\x01": 17}
+_SINGLE_OBJECT_LENGTH = 10
+
+
+class Catalog:
+    """The writers' schemas of one topic's values or keys, by frame."""
+
+    def __init__(
+        self, framing: Framing, files: Sequence[Path], registry: RegistrySettings, setting: str
+    ) -> None:
+        self.framing = framing
+        self.local: dict[bytes, WriterSchema] = {}
+        self._setting = setting
+        self._registry = Registry(registry) if framing == "confluent" else None
+        for path in [] if self._registry else files:
+            try:
+                schema = WriterSchema.from_file(path)
+            except BadSchema as error:
+                raise UsageError(f"{setting}: {path}: {error}") from None
+            self.local[b"" if framing == "raw" else single_object_frame(schema.root)] = schema
+
+    def schema(self, frame: bytes) -> WriterSchema:
+        if self._registry:
+            return self._registry.writer_schema(frame)
+        if frame not in self.local:
+            raise BadRecord(
+                Reason.UNKNOWN_SCHEMA, f"no {self._setting} has the fingerprint {frame[2:].hex()}"
+            )
+        return self.local[frame]
+
+
+def frame_of(payload: bytes, framing: Framing) -> bytes:
+    if framing == "raw":
+        return b""
+    if framing == "confluent":
+        length = _CONFLUENT_LENGTHS.get(payload[:1])
+    else:
+        length = _SINGLE_OBJECT_LENGTH if payload.startswith(SINGLE_OBJECT_MARKER) else None
+    if length is None or len(payload) < length:
+        raise wrong_framing(payload, framing) or BadRecord(
+            Reason.FRAMING, f"the bytes lack {framing} framing"
+        )
+    return payload[:length]
+
+
+def wrong_framing(payload: bytes, framing: Framing) -> BadRecord | None:
+    """A likelier fault for bytes that could not be read, if they begin like another framing or format."""
+    if payload.startswith(b"\0\0") and len(payload) > 5 and framing != "confluent":
+        likeness = 'framing = "confluent"'
+    elif payload.startswith(SINGLE_OBJECT_MARKER) and framing != "single-object":
+        likeness = 'framing = "single-object"'
+    elif payload.startswith(b"Obj\x01"):
+        likeness = "a whole container file"
+    elif payload.startswith(b'{"'):
+        likeness = "JSON"
+    else:
+        return None
+    return BadRecord(Reason.FRAMING, f"expected {framing} Avro, but the bytes look like {likeness}")
+
+
+def with_header_frames(payloads: list[bytes | None], messages: Sequence[Message], header: str) -> None:
+    """Put each schema id that travels in a header where it would otherwise be, before its payload."""
+    all_headers = list(map(Message.headers, messages))
+    if not any(all_headers):
+        return
+    for index, headers in enumerate(all_headers):
+        # A message that was copied between topics may have several, of which Java's client takes the last.
+        frame = dict(headers).get(header) if headers else None
+        if isinstance(frame, bytes) and (payload := payloads[index]) is not None:
+            sound = len(frame) == _CONFLUENT_LENGTHS.get(frame[:1])
+            payloads[index] = (frame if sound else b"\xff") + payload
+
+
+def own_frame(name: SchemaName, framing: Framing, topic: str, registry: RegistrySettings) -> bytes:
+    if framing == "confluent":
+        return Registry(registry).own_frame(name, topic)
+    return b"" if framing == "raw" else single_object_frame(parsed_schema(name))
+
+
+def headers_of(message: Message) -> list[tuple[str, Any]]:
+    return list(message.headers() or [])
