@@ -61,6 +61,14 @@ def test_settings_do_not_show_their_options():
     assert SECRET not in f"{settings} {settings!r} {settings.model_dump()} {settings.model_dump_json()}"
 
 
+def test_credentials_can_come_from_a_variable_and_a_file(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("STORE_KEY", KEY)
+    (tmp_path / "secret").write_text(f"{SECRET}\n")
+    indirect = {"key": {"env": "STORE_KEY"}, "secret": {"file": str(tmp_path / "secret")}}
+    store = store_at(s3.new_url(), s3.options | indirect)
+    assert store.write(checkpoint_of(1)) in store.manifests()
+
+
 def test_options_from_variables_can_be_booleans():
     assert CheckpointSettings(options={"use_ssl": "false"}).options == {"use_ssl": False}
 

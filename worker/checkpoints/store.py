@@ -40,7 +40,7 @@ class CheckpointStore:
 
     def __init__(self, settings: CheckpointSettings, application: str, shard: int) -> None:
         self._settings = settings
-        self._folder = Folder(settings.store, settings.options)
+        self._folder = Folder(settings.store, settings.revealed_options())
         self._home = f"{application}/shard-{shard}"
         self._corrupt: set[str] = set()
         self.url = self._folder.url(self._home)
@@ -197,7 +197,7 @@ def read_model(source: str, settings: CheckpointSettings) -> State:
     if "://" not in source and Path(source).is_dir():
         raise UsageError(f"{source} is a folder; a checkpoint's model is its {file_of('model')}")
     try:
-        return Folder(source, settings.options if alike else {}).read_state("")
+        return Folder(source, settings.revealed_options() if alike else {}).read_state("")
     except (FileNotFoundError, CorruptCheckpoint) as error:
         raise UsageError(f"cannot use the model file: {error}") from None
 
