@@ -1,0 +1,72 @@
+"""The latest examples, kept for linear steps."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from occfm.adaptive.model import inner
+from occfm.arrays import Floats, Floats32, Ints
+from occfm.example import Example
+from occfm.table import UNSEEN
+
+EXAMPLES = 1 << 15
+ENTRIES = 1 << 18
+"""Together these bound the work of a linear step, whatever the width of the examples."""
+
+OLDEST, NEXT, NEXT_ENTRY = range(3)
+
+
+class Window(NamedTuple):
+    """Two rings. Positions only rise, and are taken modulo a ring's length."""
+
+    starts: Ints
+    labels: Floats
+    weights: Floats32
+    rows: NDArray[np.int32]
+    values: Floats32
+    positions: Ints
+
+    @property
+    def size(self) -> int:
+        return int(self.positions[NEXT] - self.positions[OLDEST])
+
+    def filled(self) -> dict[str, NDArray[np.generic]]:
+        """The arrays, without the parts never written."""
+        examples, entries = self.positions[NEXT], self.positions[NEXT_ENTRY]
+        lengths = (examples, examples, examples, entries, entries, None)
+        return {name: array[:length] for name, array, length in zip(self._fields, self, lengths, strict=True)}
+
+    def keep_latest(self, count: int) -> None:
+        self.positions[OLDEST] = max(self.positions[OLDEST], self.positions[NEXT] - count)
+
+    def follow_eviction(self, moves: Ints) -> None:
+        rows = self.rows[: self.positions[NEXT_ENTRY]]
+        rows[:] = np.where(rows == UNSEEN, UNSEEN, moves[rows])
+
+
+def new_window() -> Window:
+    return Window(
+        np.zeros(EXAMPLES, np.int64),
+        np.zeros(EXAMPLES),
+        np.zeros(EXAMPLES, np.float32),
+        np.zeros(ENTRIES, np.int32),
+        np.zeros(ENTRIES, np.float32),
+        np.zeros(3, np.int64),
+    )
+
+
+@inner
+def remember(window: Window, example: Example, size: int, label: float, weight: float) -> None:
+    positions, size = window.positions, min(size, ENTRIES)
+    start, place = positions[NEXT_ENTRY], positions[NEXT] & (EXAMPLES - 1)
+    for at in range(size):
+        window.rows[(start + at) & (ENTRIES - 1)] = example.rows[at]
+        window.values[(start + at) & (ENTRIES - 1)] = example.values[at]
+    window.starts[place], window.labels[place], window.weights[place] = start, label, weight
+    positions[NEXT] += 1
+    positions[NEXT_ENTRY] += size
+    oldest = max(positions[OLDEST], positions[NEXT] - EXAMPLES)
+    while window.starts[oldest & (EXAMPLES - 1)] < start + size - ENTRIES:
+        oldest += 1
+    positions[OLDEST] = oldest
