@@ -1,0 +1,1 @@
+"""Data files, as people save them, to batches of events."""

@@ -1,0 +1,66 @@
+"""What the name of a column says about it."""
+
+import re
+
+# Each group outranks those after it: `label` is the label even if there is also a `rating`.
+_LABELS = (
+    "label labels target",
+    "y",
+    "click clicked clicks is_click is_clicked converted conversion",
+    "rating class outcome response",
+)
+_TIMES = (
+    "timestamp event_time event_timestamp time_ms timestamp_ms event_time_ms unix_time unix_timestamp",
+    "time ts datetime date_time created_at epoch",
+    "date",
+)
+_WEIGHTS = ("sample_weight",)
+_ROW_IDS = ("id event_id row row_id index idx uuid request_id impression_id unnamed_0 index_level_0",)
+_ID_WORDS = frozenset(
+    """id ids uid iid userid itemid movieid user item movie product customer ad campaign advertiser publisher
+    site app device category cat type code zip zipcode postcode sku store shop country city region genre
+    segment group key session""".split()  # noqa: SIM905
+)
+_AMOUNT_WORDS = frozenset(
+    """count counts cnt num n total sum amount price cost age quantity qty size length width height weight
+    duration seconds minutes hours days views visits score rate income salary distance""".split()  # noqa: SIM905
+)
+
+
+def words(name: str) -> list[str]:
+    """`userId`, `user_id` and `USER ID` all give user, id. Of a nested name, only the last part counts."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.rpartition(".")[2])
+    return re.findall(r"[^\W_]+", spaced.casefold())
+
+
+def _rank(name: str, groups: tuple[str, ...]) -> int | None:
+    # Joined, since `isClick` in capitals shows no boundary between its words.
+    joined = "".join(words(name))
+    return next((rank for rank, group in enumerate(groups) if joined in group.replace("_", "").split()), None)
+
+
+def label_rank(name: str) -> int | None:
+    return _rank(name, _LABELS)
+
+
+def time_rank(name: str) -> int | None:
+    return _rank(name, _TIMES)
+
+
+def names_weight(name: str) -> bool:
+    return _rank(name, _WEIGHTS) is not None
+
+
+def names_row(name: str) -> bool:
+    return _rank(name, _ROW_IDS) is not None
+
+
+def names_id(name: str) -> bool:
+    last = [word for word in words(name) if not word.isdigit()][-1:]
+    return any(word.removesuffix("id") in _ID_WORDS or word in _ID_WORDS for word in last) and (
+        last == ["id"] or not names_amount(name)
+    )
+
+
+def names_amount(name: str) -> bool:
+    return not _AMOUNT_WORDS.isdisjoint(words(name))

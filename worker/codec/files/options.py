@@ -1,0 +1,28 @@
+"""What a user can say about a data file. Whatever is left at its default is detected."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Format = Literal["csv", "libsvm", "vw", "jsonl", "avro", "parquet"]
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """A column is given by its name, in any letter case, or by its number from 1."""
+
+    task: Literal["regression", "classification"] | None = None
+    order: Literal["file", "time"] = "file"
+    label: str | None = None
+    positive: str | None = None
+    time: str | None = None
+    time_format: str | None = None
+    weight: str | None = None
+    incumbent: str | None = None
+    numeric: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    format: Format | None = None
+    separator: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    header: int | None = None
+    """The line that holds the column names, or 0 for none."""

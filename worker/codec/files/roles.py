@@ -1,0 +1,183 @@
+"""Which column is the label, which the time, and which are features of what kind."""
+
+from collections import Counter
+from collections.abc import Callable
+from enum import StrEnum
+
+from worker.codec.files.chunks import Chunk, Column
+from worker.codec.files.faults import BadDataError, listed, quoted
+from worker.codec.files.naming import label_rank, names_weight, time_rank
+from worker.codec.files.numbers import Decimal
+from worker.codec.files.options import DataOptions
+from worker.codec.files.profile import Kind, Profile
+
+_RATINGS_COLUMNS = ("user", "item", "rating", "timestamp")
+
+
+class Role(StrEnum):
+    """Each value is also the name of the flag that gives a column this role."""
+
+    LABEL = "label"
+    TIME = "time"
+    WEIGHT = "weight"
+    INCUMBENT = "incumbent"
+    NUMERIC = "numeric"
+    CATEGORICAL = "categorical"
+    IGNORED = "ignore"
+
+
+_ROLE_OF_KIND = {
+    Kind.NUMBER: Role.NUMERIC,
+    Kind.ID: Role.CATEGORICAL,
+    Kind.TEXT: Role.CATEGORICAL,
+    # No later event has the same date or row id, so there is nothing to learn from either.
+    Kind.DATE: Role.IGNORED,
+    Kind.ROW_ID: Role.IGNORED,
+}
+
+
+class Roles:
+    """Decided on the first chunk. A column that has no value there gets its role where it first has one."""
+
+    def __init__(self, first: Chunk, named: bool, options: DataOptions) -> None:
+        self._options = options
+        self._profiles = {name: Profile(column) for name, column in first.columns.items()}
+        self._roles: dict[str, Role] = {}
+        self._fields: dict[str, str] = {}
+        self.whole_ids: dict[str, bool] = {}
+        """The categorical columns of whole numbers, and whether that role is only a guess."""
+        marks = Counter(profile.decimal for profile in self._profiles.values() if profile.decimal)
+        self._usual_decimal = marks.most_common(1)[0][0] if marks else None
+        self._decimals = {name: profile.decimal for name, profile in self._profiles.items()}
+        ratings = {} if named else self._ratings_layout()
+        self._fields |= ratings
+        self._follow_flags()
+        for name, field in ratings.items():
+            role = {"rating": Role.LABEL, "timestamp": Role.TIME}.get(field, Role.CATEGORICAL)
+            if role == Role.CATEGORICAL or self.column(role) is None:
+                self._roles.setdefault(name, role)
+        if self.column(Role.LABEL) is None:
+            self._roles[self._named_label() if named else self._unnamed_label()] = Role.LABEL
+        if self.column(Role.TIME) is None and (time := self._likely_time()):
+            self._roles[time] = Role.TIME
+        if self.column(Role.WEIGHT) is None and (weight := next(filter(names_weight, self._free()), None)):
+            self._roles[weight] = Role.WEIGHT
+        for profile in self._profiles.values():
+            self._settle(profile)
+        self._order = list(self._profiles)
+        self._profiles = {}
+
+    def column(self, role: Role) -> str | None:
+        return next((name for name, found in self._roles.items() if found == role), None)
+
+    def role(self, column: Column) -> Role | None:
+        if column.name not in self._roles and column.cells.filled().any():
+            profile = Profile(column)
+            self._decimals[column.name] = profile.decimal
+            self._settle(profile)
+        return self._roles.get(column.name)
+
+    def field(self, name: str) -> str:
+        """The name under which a column's features are known."""
+        return self._fields.get(name, name)
+
+    def decimal(self, name: str) -> Decimal | None:
+        return self._options.decimal or self._decimals.get(name) or self._usual_decimal
+
+    def fields(self, role: Role) -> list[str]:
+        names = dict.fromkeys([*self._order, *self._roles])
+        return [self.field(name) for name in names if self._roles.get(name) == role]
+
+    def _settle(self, profile: Profile) -> None:
+        name = profile.column.name
+        guessed = name not in self._roles
+        if guessed and profile.kind != Kind.EMPTY:
+            if profile.kind == Kind.TEXT:
+                profile.refuse_units()
+            self._roles[name] = _ROLE_OF_KIND[profile.kind]
+        if self._roles.get(name) == Role.CATEGORICAL and profile.numeric and profile.whole:
+            self.whole_ids[name] = guessed
+
+    def _free(self) -> list[str]:
+        """The columns that have values, and no role yet."""
+        return [n for n, p in self._profiles.items() if n not in self._roles and p.kind != Kind.EMPTY]
+
+    def _follow_flags(self) -> None:
+        for role in Role:
+            given = getattr(self._options, role.value) or ()
+            for wanted in [given] if isinstance(given, str) else given:
+                for name in self._resolve(wanted, role, single=isinstance(given, str)):
+                    if self._roles.setdefault(name, role) != role:
+                        raise BadDataError(
+                            f"column {quoted(name)} is named in both --{self._roles[name]} and --{role}"
+                        )
+
+    def _resolve(self, wanted: str, role: Role, single: bool) -> list[str]:
+        names = list(self._profiles)
+        if wanted in names:
+            return [wanted]
+        if found := [name for name in names if wanted.strip().casefold() in self._spellings(name)]:
+            return found[:1]
+        first, dash, last = wanted.partition("-")
+        last = last if dash and not single else first
+        if (
+            first.isdecimal()
+            and last.isdecimal()
+            and not (dash and single)
+            and 1 <= int(first) <= int(last) <= len(names)
+        ):
+            return names[int(first) - 1 : int(last)]
+        if not single and (parts := [part for part in wanted.split(",") if part.strip()]) not in (
+            [wanted],
+            [],
+        ):
+            return [name for part in parts for name in self._resolve(part.strip(), role, single)]
+        columns = listed([self.field(name) for name in names], 40)
+        raise BadDataError(f"--{role} names {quoted(wanted)}, but the columns are {columns}")
+
+    def _spellings(self, name: str) -> tuple[str, str]:
+        return name.casefold(), self.field(name).casefold()
+
+    def _ratings_layout(self) -> dict[str, str]:
+        """User, item, rating and perhaps a time: how MovieLens and most other ratings are published."""
+        used = [profile for profile in self._profiles.values() if profile.kind != Kind.EMPTY]
+        if len(used) not in (3, 4) or not used[2].like_ratings:
+            return {}
+        if len(used) == 4 and not (used[3].like_unix_times or used[3].kind == Kind.DATE):
+            return {}
+        ids = all(profile.whole or profile.kind == Kind.TEXT for profile in used[:2])
+        # Where rows are sorted by user, a short file may hold only users 1 and 2, which look like labels.
+        first = used[0].values
+        label_first = used[0].binary and not (len(first) and first[0] == 1 and all(first[1:] >= first[:-1]))
+        if not ids or label_first:
+            return {}
+        return {profile.column.name: field for profile, field in zip(used, _RATINGS_COLUMNS, strict=False)}
+
+    def _best_named(self, names: list[str], rank_of: Callable[[str], int | None]) -> list[str]:
+        ranks = {name: (name.count("."), rank) for name in names if (rank := rank_of(name)) is not None}
+        return [name for name, rank in ranks.items() if rank == min(ranks.values())]
+
+    def _named_label(self) -> str:
+        unassigned = [name for name in self._profiles if name not in self._roles]
+        best = self._best_named(unassigned, label_rank)
+        if len(best) > 1:
+            raise BadDataError(f"the label may be {' or '.join(map(quoted, best))}; choose with --label")
+        if not best:
+            raise BadDataError(f"name the label's column with --label: one of {listed(unassigned, 40)}")
+        return best[0]
+
+    def _unnamed_label(self) -> str:
+        free = self._free()
+        ends = [name for name in dict.fromkeys(free[:1] + free[-1:]) if self._profiles[name].binary]
+        if len(ends) != 1:
+            raise BadDataError(
+                "there is no header, and it is not clear which column is the label; "
+                f"give its number (1 to {len(self._profiles)}) with --label"
+            )
+        return ends[0]
+
+    def _likely_time(self) -> str | None:
+        free = {name: self._profiles[name] for name in self._free()}
+        timelike = [name for name, profile in free.items() if profile.numeric or profile.kind == Kind.DATE]
+        dates = [name for name, profile in free.items() if profile.kind == Kind.DATE]
+        return next(iter(self._best_named(timelike, time_rank) or dates), None)

@@ -1,0 +1,1 @@
+"""Publishing a data file or a generated stream as events and delayed labels."""
