@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import get_args
 
+from worker.codec.avro.rejects import Reason
 from worker.engine.statistics import Join
 from worker.monitoring.metric import Buckets, Label, Metric, Reading
 from worker.monitoring.status import LATENCY_BOUNDS_S, Phase, System
@@ -17,7 +18,7 @@ PHASE = Label("phase", get_args(Phase))
 SYSTEM = Label("system", get_args(System))
 INPUT = Label("input", ("features", "labels"))
 OUTCOME = Label("outcome", tuple(outcome.name.lower() for outcome in Join))
-REASON = Label("reason", ())
+REASON = Label("reason", tuple(reason.value for reason in Reason))
 PREDICTOR = Label("predictor", ("model", "linear"))
 COMPARATOR = Label("comparator", ("constant", "linear", "hindsight"))
 BIN = Label("bin", tuple(f"{tenth / 10:.1f}-{(tenth + 1) / 10:.1f}" for tenth in range(10)))

@@ -19,9 +19,9 @@ State = Literal["starting", "standby"] | Phase
 class ShardView:
     """Turns the engine's lifetime counts into counters.
 
-    Those counts move with the shard, and can fall when a gap is accepted. Exported as they are, `rate()` would
-    count another worker's events again when a shard came back, and read a fall as a reset followed by the
-    whole history. So a counter holds only the growth under this tenure.
+    Those counts move with the shard, and can fall when a gap is accepted. Exported as they are, `rate()`
+    would count another worker's events again when a shard came back, and read a fall as a reset followed by
+    the whole history. So a counter holds only the growth under this tenure.
     """
 
     profile: Profile

@@ -1,0 +1,156 @@
+import json
+import math
+import socket
+import sys
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.prometheus import get, reading, run_tool, samples
+from tests.support.statuses import PROFILE, statistics
+from worker.errors import UsageError
+from worker.monitoring.catalogue import OUTCOME, REASON, SHARD_METRICS
+from worker.monitoring.server import serve
+from worker.monitoring.settings import MetricsSettings
+from worker.monitoring.status import WorkerStatus
+
+ANY_PORT = MetricsSettings(port=0)
+
+
+@pytest.fixture
+def status():
+    return WorkerStatus()
+
+
+@pytest.fixture
+def url(status):
+    with serve(ANY_PORT, PROFILE, status) as url:
+        yield url
+
+
+def probe(url, path):
+    code, body = get(f"{url}/{path}")
+    return code, json.loads(body)["state"]
+
+
+def test_it_listens_on_loopback_unless_told_otherwise(url):
+    assert url.startswith("http://127.0.0.1:")
+
+
+def test_readyz_tells_the_states_apart(url, status):
+    assert probe(url, "readyz") == (503, "starting")
+    status.joined = True
+    assert probe(url, "readyz") == (200, "standby")
+    status.begin_recovery(0).recovered(statistics())
+    assert probe(url, "readyz") == (200, "running")
+    second = status.begin_recovery(1)
+    assert probe(url, "readyz") == (503, "recovering")
+    second.phase = "paused"
+    assert json.loads(get(f"{url}/readyz?verbose")[1])["shards"] == {"0": "running", "1": "paused"}
+    assert probe(url, "readyz") == (503, "paused")
+    assert reading(url, "occfm_worker_state", state="paused") == reading(url, "occfm_worker_state") == 1
+
+
+def test_healthz_follows_every_loop_and_ignores_outages(url, status):
+    shard = status.begin_recovery(0)
+    status.broker_down, shard.outages = True, {"store"}
+    assert probe(url, "healthz") == (200, "alive")
+    assert json.loads(get(f"{url}/readyz")[1])["outages"] == ["broker", "store"]
+    for loop in (status, shard):
+        loop.beat_s = time.monotonic() - 301
+        assert probe(url, "healthz") == (503, "stalled")
+        loop.beat_s = time.monotonic()
+        assert probe(url, "healthz") == (200, "alive")
+
+
+def test_counters_start_at_zero_and_gauges_wait_for_recovery(url, status):
+    status.begin_recovery(1)
+    counters = [metric.name for metric in SHARD_METRICS if metric.kind == "counter"]
+    assert {reading(url, name, application="ads", shard="1") for name in counters} == {0}
+    found = samples(url)
+    for name, label in (("occfm_join_outcomes_total", OUTCOME), ("occfm_dead_letters_total", REASON)):
+        assert tuple(each.labels[label.name] for each in found if each.name == name) == label.values
+    assert reading(url, "occfm_lifetime_weight") is None
+    assert [reading(url, "occfm_shard_assigned", shard=shard) for shard in "01"] == [0, 1]
+
+
+def test_counters_leave_out_what_the_shard_inherited(url, status):
+    shard = status.begin_recovery(0)
+    shard.recovered(statistics(1000))
+    shard.statistics = statistics(1040)
+    assert reading(url, "occfm_examples_total") == 40
+    assert reading(url, "occfm_join_outcomes_total", outcome="matched") == 40
+    assert reading(url, "occfm_loss_total", predictor="model") == 10
+    assert reading(url, "occfm_lifetime_loss", predictor="model") == 260
+    delays = [reading(url, "occfm_label_delay_seconds_bucket", le=le) for le in ("0.1", "1.0", "+Inf")]
+    assert delays == [0, 40, 40]
+    assert reading(url, "occfm_label_delay_seconds_sum") == 20
+
+
+def test_data_cannot_add_a_label_value(url, status):
+    shard = status.begin_recovery(0)
+    before = len(samples(url))
+    shard.dead_letters["something from a record"] += 1
+    assert len(samples(url)) == before
+
+
+def test_ranking_and_calibration_are_for_classification(url, status):
+    table = np.arange(30.0).reshape(10, 3)
+    status.begin_recovery(0).recovered(statistics(recent_calibration=table))
+    assert math.isnan(reading(url, "occfm_recent_auc"))
+    columns = ("weight", "predicted", "observed")
+    assert [reading(url, f"occfm_recent_{column}", bin="0.2-0.3") for column in columns] == [6, 7, 8]
+    with serve(ANY_PORT, replace(PROFILE, task="regression"), status) as other:
+        assert reading(other, "occfm_model_rank") == 2
+        assert not [each for each in samples(other) if each.name.startswith("occfm_recent")]
+
+
+def test_promtool_finds_nothing_to_lint(url, status):
+    status.begin_recovery(0).recovered(statistics(10))
+    status.shards[0].regret = {"constant": -1.0}
+    text = get(f"{url}/metrics")[1]
+    assert "occfm_regret{" in text
+    run_tool("promtool", "check", "metrics", input=text)
+
+
+def test_scrapes_succeed_while_shards_come_and_go(url, status):
+    stop = threading.Event()
+
+    def churn():
+        while not stop.is_set():
+            status.begin_recovery(0).recovered(statistics(5))
+            status.shards[0].outages.add("store")
+            del status.shards[0]
+
+    thread, interval = threading.Thread(target=churn), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        assert {get(f"{url}/{path}")[0] for path in ("metrics", "healthz") * 25} == {200}
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+
+
+def test_a_silent_client_holds_up_neither_others_nor_the_end(status):
+    with socket.socket() as silent:
+        with serve(ANY_PORT, PROFILE, status) as url:
+            silent.connect(("127.0.0.1", int(url.rpartition(":")[2])))
+            assert get(f"{url}/healthz")[0] == 200
+            assert get(f"{url}/other") == (404, "Try /metrics, /healthz or /readyz.\n")
+        assert get(f"{url}/healthz")[0] is None
+
+
+def test_a_port_in_use_is_named_with_the_way_out(url, status):
+    port = int(url.rpartition(":")[2])
+    with (
+        pytest.raises(UsageError, match=rf"port {port}: Address already in use.*metrics\.port"),
+        serve(MetricsSettings(port=port), PROFILE, status),
+    ):
+        pass
+    with serve(MetricsSettings(port=port, enabled=False), PROFILE, status) as nothing:
+        assert nothing is None

@@ -1,0 +1,38 @@
+"""Statuses of workers that are not running, for the tests of what reads them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from occfm.learner import Summary
+from worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Join, Statistics
+from worker.monitoring.status import Profile
+
+PROFILE = Profile("ads", "classification", "adaptive", shards=2, max_pending=1000, checkpoint_interval_s=300)
+
+
+def statistics(events=0, **changes):
+    """After that many events, each with its label."""
+    delays = np.zeros(len(LABEL_DELAY_BOUNDS_S) + 1, np.int64)
+    delays[2] = events
+    usual = Statistics(
+        events=events,
+        labels=events,
+        examples=events,
+        learned=events,
+        join={outcome.name.lower(): 0 for outcome in Join} | {"matched": events},
+        pending=10,
+        open_events=5,
+        labels_silent=False,
+        frozen=False,
+        weight=float(events),
+        loss={"model": 0.25 * events, "linear": 0.5 * events},
+        label_sum=0.25 * events,
+        prediction_sum=0.25 * events,
+        recent_auc=None,
+        label_delay_counts=delays,
+        label_delay_sum_s=0.5 * events,
+        recent_calibration=None,
+        model=Summary(events, features=7, evictions=0, rank=2, nuclear_norm=1.0, radius=2.0),
+    )
+    return replace(usual, **changes)
