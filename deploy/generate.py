@@ -1,0 +1,60 @@
+"""Writes the files that are derived from others: `python -m deploy.generate`. A test keeps them current."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from deploy.grafana.dashboard import dashboard_json
+from worker.monitoring.catalogue import ASSIGNED, INFO, MODEL_METRICS, SHARD_METRICS, WORKER_METRICS
+from worker.monitoring.metric import Metric
+
+ROOT = Path(__file__).parent.parent
+
+TABLES: dict[str, tuple[Metric[Any], ...]] = {
+    "For each worker": (INFO, ASSIGNED, *WORKER_METRICS),
+    "For each shard, from when it is assigned": SHARD_METRICS,
+    "For each shard, once it has recovered": MODEL_METRICS,
+}
+
+
+def generated_files() -> dict[Path, str]:
+    manual = ROOT / "docs/monitoring.md"
+    marked = re.compile(r"(?<=<!-- catalogue: make generate -->\n).*(?=<!-- end of catalogue -->)", re.DOTALL)
+    return {
+        ROOT / "deploy/grafana/occfm.json": dashboard_json(),
+        ROOT / "deploy/kubernetes/monitored/rules.json": _prometheus_rule(),
+        manual: marked.sub(lambda _: _catalogue(), manual.read_text("utf-8")),
+    }
+
+
+def _prometheus_rule() -> str:
+    """The Prometheus Operator wants the alerts inside a resource, and kustomize cannot put a file there."""
+    resource = {
+        "apiVersion": "monitoring.coreos.com/v1",
+        "kind": "PrometheusRule",
+        "metadata": {"name": "occfm", "annotations": {"generated-from": "deploy/prometheus/alerts.yml"}},
+        "spec": yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text("utf-8")),
+    }
+    return json.dumps(resource, indent=2) + "\n"
+
+
+def _catalogue() -> str:
+    lines = []
+    for title, metrics in TABLES.items():
+        lines += ["", f"### {title}", "", "| Metric | Type | Meaning |", "|---|---|---|"]
+        for metric in metrics:
+            label = f"{{{metric.label.name}}}" if metric.label else ""
+            lines.append(f"| `{metric.name}{label}` | {metric.kind} | {metric.help} |")
+    lines += ["", "### Label values", "", "| Label | Values |", "|---|---|"]
+    labels = {metric.label for metrics in TABLES.values() for metric in metrics if metric.label}
+    for name, values in sorted(labels):
+        lines.append(f"| `{name}` | {', '.join(f'`{value}`' for value in values)} |")
+    return "\n".join([*lines, "", ""])
+
+
+if __name__ == "__main__":
+    for path, text in generated_files().items():
+        path.write_text(text, "utf-8")

@@ -1,0 +1,164 @@
+"""What the dashboard shows: six questions, in the order in which to ask them."""
+
+from typing import NamedTuple
+
+
+class Panel(NamedTuple):
+    title: str
+    description: str
+    unit: str
+    queries: dict[str, str]
+    """PromQL by legend."""
+    limits: tuple[tuple[float | None, str], ...] = ()
+    """Colours, each from a value upward. A panel that has them shows one figure, and the others a graph."""
+    classification_only: bool = False
+
+
+APPLICATION = 'application="$application"'
+SHARDS = f'{APPLICATION}, shard=~"$shard"'
+
+
+def series(name: str, *matchers: str) -> str:
+    return f"occfm_{name}{{{', '.join((SHARDS, *matchers))}}}"
+
+
+def total(expression: str, by: str = "") -> str:
+    return f"sum by ({by}) ({expression})" if by else f"sum({expression})"
+
+
+def per_second(counter: str, by: str = "") -> str:
+    return total(f"rate({series(counter)}[$__rate_interval])", by)
+
+
+def increase(counter: str, *matchers: str, by: str = "") -> str:
+    return total(f"increase({series(counter, *matchers)}[$window])", by)
+
+
+def change(gauge: str, *matchers: str, by: str = "") -> str:
+    """For sums that can fall, which `increase` would take for resets."""
+    return total(f"delta({series(gauge, *matchers)}[$window])", by)
+
+
+def current(gauge: str, by: str = "shard") -> str:
+    """For a moment after a move, both workers' series can be there. `max` keeps one."""
+    return f"max by ({by}) ({series(gauge)})"
+
+
+def of_workers(expression: str) -> str:
+    """For the client library's own metrics, which have no `application`."""
+    return f"{expression} and on (job, instance) occfm_info{{{APPLICATION}}}"
+
+
+def ratio(numerator: str, denominator: str) -> str:
+    """With nothing to divide by, the graph has a gap."""
+    return f"{numerator} / on () group_left () ({denominator} > 0)"
+
+
+def quantiles(histogram: str) -> dict[str, str]:
+    buckets = per_second(f"{histogram}_bucket", "le")
+    return {f"p{percent}": f"histogram_quantile({percent / 100}, {buckets})" for percent in (50, 90, 99)}
+
+
+MODEL, LINEAR = 'predictor="model"', 'predictor="linear"'
+RUNNING = series("shard_phase", 'phase="running"')
+RECENT_WEIGHT = total(series("recent_weight"), "bin")
+CHECKPOINT_AGE = f"time() - ({current('checkpoint_timestamp_seconds')} > 0)"
+
+# fmt: off
+QUESTIONS: dict[str, tuple[Panel, ...]] = {
+    "Is it running?": (
+        Panel("Shards running", "The share of shards that a worker runs, neither recovering nor paused.",
+              "percentunit",
+              {"running": f"(sum(max by (shard) ({RUNNING})) or vector(0)) "
+                          f"/ (count({current('shard_assigned')}) or vector(1))"},
+              ((None, "red"), (1, "green"))),
+        Panel("Standbys", "Workers with no shard, ready to take one over.", "none",
+              {"standbys": f'sum(occfm_worker_state{{{APPLICATION}, state="standby"}})'}, ((None, "blue"),)),
+        Panel("Outages", "How many of the broker, the registry and the store are out of reach.", "none",
+              {"outages": f"sum(max by (system) (occfm_outage{{{APPLICATION}}}))"},
+              ((None, "green"), (1, "red"))),
+        Panel("Frozen shards", "Shards that score but do not learn, after `occfm model freeze`.", "none",
+              {"frozen": total(current("model_frozen"))}, ((None, "green"), (1, "orange"))),
+        Panel("Throughput", "Committed records a second. An example is an event with its outcome.", "cps",
+              {"predictions": per_second("predictions_total"), "labels": per_second("labels_total"),
+               "examples": per_second("examples_total"), "learned": per_second("learned_examples_total")}),
+        Panel("Dead letters", "Rejected records a second, with each reason that occurs.", "cps",
+              {"all": per_second("dead_letters_total"),
+               "{{reason}}": f"{per_second('dead_letters_total', 'reason')} > 0"}),
+        Panel("Trouble", "Repeated calls, aborted transactions and recoveries over the window.", "short",
+              {"{{system}} retries": increase("retries_total", by="system"),
+               "aborted transactions": increase("aborted_transactions_total"),
+               "recoveries": f"sum(changes(({current('shard_start_timestamp_seconds')})"
+                             "[$window:$__interval]))"}),
+    ),
+    "Is it current?": (
+        Panel("Lag in time", "The age of the oldest record that no committed step has taken.", "s",
+              {"{{input}}": current("lag_seconds", "input")}),
+        Panel("Lag in records", "Offsets on the broker that no committed step has taken.", "short",
+              {"{{input}}": total(current("lag_records", "shard, input"), "input")}),
+        Panel("Prediction latency", "From an event's own time to the commit of its prediction.", "s",
+              quantiles("prediction_latency_seconds")),
+        Panel("CPU", "Cores that each worker uses. Lag at a full core calls for more shards.", "short",
+              {"{{instance}}": of_workers("rate(process_cpu_seconds_total[$__rate_interval])")}),
+    ),
+    "Is the join healthy?": (
+        Panel("Join outcomes", "Records a second, for each outcome that occurs.", "cps",
+              {"{{outcome}}": f"{per_second('join_outcomes_total', 'outcome')} > 0"}),
+        Panel("Label delay", "From an event to its label. Keep p99 well inside `labels.window`.", "s",
+              quantiles("label_delay_seconds")),
+        Panel("Join occupancy", "What the join holds, over `labels.max_pending`. When full, it samples.",
+              "percentunit",
+              {"shard {{shard}}": f"{current('pending_records')} / {current('pending_records_limit')}"}),
+        Panel("Open events", "Events that wait for their outcome.", "short",
+              {"shard {{shard}}": current("open_events")}),
+    ),
+    "Does it beat the baselines?": (
+        Panel("Loss", "Mean log loss or squared error of the published scores over the window.", "none",
+              {"{{predictor}}": ratio(increase("loss_total", by="predictor"),
+                                      increase("example_weight_total"))}),
+        Panel("Gain over the linear model", "The share of the linear baseline's loss that the model saves.",
+              "percentunit",
+              {"gain": f"1 - {ratio(increase('loss_total', MODEL), increase('loss_total', LINEAR))}"}),
+        Panel("Regret for each example",
+              "Lifetime loss minus each comparator's. Below zero the model wins. Against `hindsight`, "
+              "today's model on all the past, it is normally above zero and falling.", "none",
+              {"{{comparator}}": ratio(total(current("regret", "shard, comparator"), "comparator"),
+                                       total(current("lifetime_weight")))}),
+        Panel("AUC", "How well the recent examples are ranked. 0.5 is chance.", "none",
+              {"shard {{shard}}": current("recent_auc")}, classification_only=True),
+    ),
+    "Is it calibrated?": (
+        Panel("Predicted and observed", "The mean prediction and the mean label over the window.", "none",
+              {name: ratio(change(f"lifetime_{name}"), change("lifetime_weight"))
+               for name in ("predicted", "observed")}),
+        Panel("Error by predicted probability",
+              "Predicted minus observed rate of recent examples, for each tenth of probability with a weight "
+              "over 100. Above zero the model predicts too much.", "percentunit",
+              {"{{bin}}": f"{total(series('recent_predicted') + ' - ' + series('recent_observed'), 'bin')} "
+                          f"/ ({RECENT_WEIGHT} > 100)"}, classification_only=True),
+    ),
+    "Is the checkpoint fresh?": (
+        Panel("Checkpoint age", "Recovery repeats every step since the newest checkpoint.", "s",
+              {"shard {{shard}}": CHECKPOINT_AGE,
+               "interval": f"max({series('checkpoint_interval_seconds')})"}),
+        Panel("Checkpoint size", "The model and the pending join together.", "bytes",
+              {"shard {{shard}}": current("checkpoint_size_bytes")}),
+        Panel("Checkpoint writes", "Checkpoints written, and attempts that failed, over the window.", "short",
+              {"written": increase("checkpoints_total"), "failed": increase("checkpoint_failures_total")}),
+    ),
+    "The model": (
+        Panel("Version", "The number of the last committed step. It only rises.", "none",
+              {"shard {{shard}}": current("model_version")}),
+        Panel("Features", "Features in the model, and those evicted over the window.", "short",
+              {"shard {{shard}}": current("model_features"), "evicted": increase("model_evictions_total")}),
+        Panel("Rank", "Factors in the model's matrix.", "none", {"shard {{shard}}": current("model_rank")}),
+        Panel("Nuclear norm and radius", "The bound on the model's norm, and its limit.", "short",
+              {"norm, shard {{shard}}": current("model_nuclear_norm"),
+               "radius, shard {{shard}}": current("model_radius")}),
+        Panel("Merges", "Updates from other shards, if any, merged over the window.", "short",
+              {"shard {{shard}}": increase("merges_total", by="shard")}),
+        Panel("Memory", "Each worker's resident memory.", "bytes",
+              {"{{instance}}": of_workers("process_resident_memory_bytes")}),
+    ),
+}
+# fmt: on

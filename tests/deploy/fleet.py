@@ -1,0 +1,125 @@
+"""Two workers and two shards, minute by minute, as the series that the real collector makes of them."""
+
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+
+from tests.support.statuses import PROFILE, statistics
+from worker.monitoring.collector import StatusCollector
+from worker.monitoring.status import WorkerStatus
+
+
+@dataclass
+class Traffic:
+    """What shard 0 gets in one minute. Losses, regret and sums are for each example."""
+
+    events: int = 6000
+    labels: int = 6000
+    examples: int = 6000
+    loss: float = 0.25
+    constant_regret: float = -0.1
+    predicted: float = 0.25
+    observed: float = 0.25
+    join: dict = field(default_factory=dict)
+    dead_letters: int = 0
+    checkpoints: bool = True
+    labels_silent: bool = False
+    frozen: bool = False
+
+
+class Fleet:
+    """Worker `a` begins with shard 0, which has a long history. Worker `b` has shard 1, which is idle."""
+
+    def __init__(self, task="classification"):
+        self.profile = replace(PROFILE, task=task)
+        self.minute = 0
+        self.workers = {}
+        self.unreachable = set()
+        self.stuck_since = None
+        self.history = statistics(10**9)
+        self.regret = -1e8
+        self.checkpoint_time_s = None
+        self._samples = defaultdict(dict)
+        for name, shard in (("a", 0), ("b", 1)):
+            self.start(name)
+            self.recover(name, shard)
+
+    @property
+    def shard(self):
+        return next((worker.shards[0] for worker in self.workers.values() if 0 in worker.shards), None)
+
+    def start(self, name):
+        self.workers[name] = WorkerStatus(joined=True)
+
+    def recover(self, name, shard=0, finish=True):
+        for worker in self.workers.values():
+            worker.shards.pop(shard, None)
+        tenure = self.workers[name].begin_recovery(shard)
+        tenure.started_s = 60 * self.minute
+        if finish:
+            tenure.recovered(self.history if shard == 0 else statistics())
+        return self
+
+    def set(self, **fields):
+        vars(self.shard).update(fields)
+        return self
+
+    def run(self, minutes, **traffic):
+        for _ in range(minutes):
+            self._scrape()
+            self.minute += 1
+            if self.shard and self.shard.phase == "running":
+                self._step(Traffic(**traffic))
+        return self
+
+    def input_series(self):
+        def values(by_minute):
+            for minute in range(self.minute):
+                yield repr(by_minute[minute]) if minute in by_minute else gap(minute - 1 in by_minute)
+
+        def gap(just_began):
+            return "stale" if just_began else "_"
+
+        return [{"series": name, "values": " ".join(values(known))} for name, known in self._samples.items()]
+
+    def _step(self, traffic):
+        old, examples = self.history, traffic.examples
+        self.history = replace(
+            old,
+            events=old.events + traffic.events,
+            labels=old.labels + traffic.labels,
+            examples=old.examples + examples,
+            weight=old.weight + examples,
+            loss=dict(Counter(old.loss) + Counter(model=traffic.loss * examples, linear=0.5 * examples)),
+            label_sum=old.label_sum + traffic.observed * examples,
+            prediction_sum=old.prediction_sum + traffic.predicted * examples,
+            join={outcome: count + traffic.join.get(outcome, 0) for outcome, count in old.join.items()},
+            labels_silent=traffic.labels_silent,
+            frozen=traffic.frozen,
+        )
+        self.regret += traffic.constant_regret * examples
+        if traffic.checkpoints and self.minute % 5 == 0:
+            self.checkpoint_time_s = 60 * self.minute
+        shard = self.shard
+        shard.statistics, shard.regret = self.history, {"constant": self.regret}
+        shard.checkpoint_time_s = self.checkpoint_time_s
+        shard.predictions += traffic.events
+        shard.dead_letters["malformed"] += traffic.dead_letters
+
+    def _scrape(self):
+        for name, worker in self.workers.items():
+            target = {"job": "occfm", "instance": name}
+            self._record("up", target, name not in self.unreachable)
+            if name in self.unreachable:
+                continue
+            for loop in (worker, *worker.shards.values()):
+                stuck = loop is self.shard and self.stuck_since is not None
+                loop.beat_s = time.monotonic() - (60 * (self.minute - self.stuck_since) if stuck else 0)
+            for family in StatusCollector(self.profile, worker).collect():
+                if family.type != "histogram" and not family.name.startswith("occfm_recent"):
+                    for sample in family.samples:
+                        self._record(sample.name, sample.labels | target, sample.value)
+
+    def _record(self, name, labels, value):
+        selector = ",".join(f'{label}="{text}"' for label, text in labels.items())
+        self._samples[f"{name}{{{selector}}}"][self.minute] = float(value)
