@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+from occfm.losses import probabilities
+from tests.support.streams import events_of, fingerprint, labels_of
+from worker.engine.engine import Engine
+from worker.engine.merge import merge_times
+from worker.engine.pending import Column
+from worker.engine.records import StepInput
+from worker.engine.settings import EngineSettings
+
+
+def messy_stream(seed, count=1500):
+    """Three partitions of each kind, out of order, with repeats, early, late and lost labels, and a silence."""
+    random = np.random.default_rng(seed)
+    events, labels = [[], [], []], [[], [], []]
+    for number in range(count):
+        name = number - random.integers(30) if random.random() < 0.05 else number
+        value = float(random.random() < 0.2 + 0.5 * (name % 3 == 0))
+        events[random.integers(3)].append((name, number + random.integers(-20, 20), value))
+        if random.random() < 0.8 and not 600 < number < 900:
+            labels[random.integers(3)].append((name, number + random.integers(-30, 130), value))
+    for partition in labels:
+        partition.sort(key=lambda record: record[1] + random.integers(10))
+    return events, labels
+
+
+def in_merge_order(events, labels):
+    """The plain twin of the merge: (is label, partition, record)."""
+    keyed = [
+        (time, kind, number, offset, record)
+        for kind, (topic, build) in enumerate([(events, events_of), (labels, labels_of)])
+        for number, partition in enumerate(topic)
+        for offset, (time, record) in enumerate(zip(merge_times(build(*partition), 0), partition, strict=True))
+    ]
+    return [(kind, number, record) for _, kind, number, _, record in sorted(keyed)]
+
+
+def step_input(records):
+    events, labels = ({p: [r for k, n, r in records if (k, n) == (kind, p)] for p in range(3)} for kind in (0, 1))
+    return StepInput({p: events_of(*r) for p, r in events.items()}, {p: labels_of(*r) for p, r in labels.items()})
+
+
+@pytest.mark.parametrize("solver", ["adaptive", "ocg"])
+@pytest.mark.parametrize(("mode", "cap"), [("explicit", 10_000), ("implicit", 10_000), ("inline", 10_000), ("implicit", 90)])
+def test_results_depend_neither_on_cuts_nor_on_restarts(solver, mode, cap):
+    settings = EngineSettings(
+        model={"solver": solver, "min_labels": 150},
+        labels={"mode": mode, "window": "100ms", "idle": "150ms", "max_pending": cap, "negative_rate": 0.7},
+    )
+    events, labels = messy_stream(seed=cap)
+    records = in_merge_order(events, [] if mode == "inline" else labels)
+    whole = Engine(settings)
+    expected = whole.step(step_input(records))
+    assert 200 < whole.statistics().learned < whole.statistics().examples
+    assert 0 < expected.predictions.warming_up.sum() < 1500
+
+    random = np.random.default_rng(1)
+    cuts = [0, *sorted(random.integers(len(records), size=120)), len(records)]
+    engine, outputs = Engine(settings), []
+    for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+        outputs.append(engine.step(step_input(records[start:stop])))
+        if random.random() < 0.1:
+            engine = Engine.restore(settings, {name: part.copy() for name, part in engine.state().items()})
+    assert np.array_equal(np.concatenate([output.scores for output in outputs]), expected.scores)
+    flags = np.concatenate([output.predictions.warming_up for output in outputs])
+    assert np.array_equal(flags, expected.predictions.warming_up)
+    assert fingerprint(engine.state()) == fingerprint(whole.state())
+    assert engine.regret() == whole.regret()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_explicit_join_equals_a_dictionary(seed):
+    records = in_merge_order(*messy_stream(seed))
+    engine = Engine(EngineSettings(model={"solver": "linear"}, labels={"window": "1h"}))
+    numbers, values, expected, count = {}, {}, [], 0
+    for is_label, _, (name, _, value) in records:
+        table = values if is_label else numbers
+        if name not in table:
+            table[name] = value if is_label else count
+            if name in numbers and name in values:
+                expected.append((numbers[name], values[name]))
+        count += not is_label
+    examples = [engine.step(step_input(records[at : at + 97])).examples for at in range(0, len(records), 97)]
+    assert [pair for part in examples for pair in zip(part.number, part.label, strict=True)] == expected
+
+
+def test_statistics_agree_with_scikit_learn():
+    engine = Engine(EngineSettings(model={"solver": "linear"}))
+    examples = engine.step(step_input(in_merge_order(*messy_stream(0)))).examples
+    chances, statistics = probabilities(examples.scores[:, 0].copy()), engine.statistics()
+    assert statistics.loss["model"] / statistics.weight == pytest.approx(log_loss(examples.label, chances))
+    assert statistics.recent_auc == pytest.approx(roc_auc_score(examples.label, chances), abs=0.003)
+    assert statistics.recent_calibration.sum(axis=0) == pytest.approx([len(chances), chances.sum(), examples.label.sum()])
+    assert statistics.label_delay_counts[0] == (examples.delay_ms <= 10).sum()
+
+
+def test_sampling_negatives_keeps_probabilities_calibrated():
+    random = np.random.default_rng(0)
+    events = events_of(*((number, number, random.random() < 0.05) for number in range(40_000)))
+    engine = Engine(EngineSettings(labels={"mode": "inline", "negative_rate": 0.1}))
+    output = engine.step(StepInput({0: events}, {}))
+    assert engine.statistics().learned == pytest.approx(40_000 * (0.05 + 0.095), rel=0.05)
+    assert probabilities(output.predictions.score[20_000:]).mean() == pytest.approx(0.05, rel=0.1)
+
+
+def test_a_frozen_model_scores_and_is_measured_but_does_not_change():
+    engine = Engine(EngineSettings(labels={"mode": "inline"}))
+    engine.step(StepInput({0: events_of(*((n, n, 1) for n in range(50)))}, {}))
+    before = fingerprint(engine.state())["model"]
+    engine.frozen = True
+    engine.step(StepInput({0: events_of(*((n, n, 0) for n in range(50, 100)))}, {}))
+    assert fingerprint(engine.state())["model"] == before
+    assert (engine.statistics().examples, engine.statistics().learned) == (100, 50)
+
+
+def test_a_column_behaves_as_a_queue():
+    random = np.random.default_rng(0)
+    column, expected = Column(np.empty((0, 2))), np.empty((0, 2))
+    for _ in range(300):
+        fresh, dropped = random.random((random.integers(3000), 2)), random.integers(min(3000, len(expected)) + 1)
+        column.append(fresh)
+        column.drop(dropped)
+        expected = np.concatenate([expected, fresh])[dropped:]
+        assert np.array_equal(column.items, expected)

@@ -1,0 +1,119 @@
+"""Commits a step's records and offsets together, or not at all."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
+
+from worker.errors import WorkerError
+from worker.kafka.admin import BrokerUnavailable
+from worker.kafka.cluster import raise_if_forbidden
+from worker.patience import Patience
+
+log = logging.getLogger(__name__)
+
+_CALL_TIMEOUT_S = 5.0
+_NEVER_ACCEPTED = (
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.RECORD_LIST_TOO_LARGE,
+    KafkaError.INVALID_RECORD,
+    KafkaError.INVALID_TRANSACTION_TIMEOUT,
+    KafkaError.TOPIC_EXCEPTION,
+    KafkaError._UNKNOWN_PARTITION,
+    KafkaError._UNSUPPORTED_FEATURE,
+)
+
+
+class Fenced(Exception):
+    """The producer is finished, most likely because another worker has taken the shard."""
+
+
+class _MustAbort(Exception):
+    pass
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    keys: Sequence[bytes | None]
+    values: Sequence[bytes]
+
+
+class Transactions:
+    def __init__(self, producer: Producer, group: object, journal: TopicPartition, patience: Patience) -> None:
+        """`group` is the metadata of the group that holds the input offsets."""
+        self.aborted = 0
+        self._producer = producer
+        self._group = group
+        self._journal = journal
+        self._patience = patience
+        self._journal_offset = -1
+
+    def fence_predecessor(self) -> None:
+        """Returns once the predecessor's last transaction is decided, and it can commit no other."""
+        self._call(lambda: self._producer.init_transactions(_CALL_TIMEOUT_S))
+
+    def commit(self, outgoing: Sequence[Outgoing], offsets: list[TopicPartition], entry: bytes) -> int:
+        """Returns the offset of the journal entry. An aborted transaction is sent again, unchanged."""
+        while True:
+            try:
+                self._attempt(outgoing, offsets, entry)
+                return self._journal_offset
+            except _MustAbort as cause:
+                log.warning("a transaction failed, and will be sent again: %s", cause)
+            self._call(lambda: self._producer.abort_transaction(_CALL_TIMEOUT_S))
+            self.aborted += 1
+            self._patience.sleep(0.1)
+            self._patience.pulse()
+
+    def _attempt(self, outgoing: Sequence[Outgoing], offsets: list[TopicPartition], entry: bytes) -> None:
+        producer, journal = self._producer, self._journal
+        self._call(producer.begin_transaction)
+        self._call(lambda: producer.produce(journal.topic, entry, partition=journal.partition, on_delivery=self._on_entry))
+        for records in outgoing:
+            self._send(records)
+        if offsets:
+            self._call(lambda: producer.send_offsets_to_transaction(offsets, self._group, _CALL_TIMEOUT_S))
+        # A commit that timed out may still complete, so it is only ever repeated, never aborted.
+        self._call(lambda: producer.commit_transaction(_CALL_TIMEOUT_S))
+
+    def _send(self, records: Outgoing) -> None:
+        produce, topic = self._producer.produce, records.topic
+        for key, value in zip(records.keys, records.values, strict=True):
+            try:
+                produce(topic, value, key)
+            except (BufferError, KafkaException):
+                self._call(lambda: produce(topic, value, key))  # noqa: B023
+
+    def _on_entry(self, error: KafkaError | None, message: Message) -> None:
+        if error is None:
+            self._journal_offset = message.offset() or 0
+
+    def _call(self, call: Callable[[], object]) -> None:
+        def attempt() -> None:
+            try:
+                self._with_room(call)
+            except KafkaException as failure:
+                raise _meaning(failure.args[0]) from None
+
+        self._patience.retry("broker", BrokerUnavailable, attempt)
+
+    def _with_room(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except BufferError:
+            if self._producer.flush(_CALL_TIMEOUT_S):
+                raise BrokerUnavailable("the producer's queue is not draining") from None
+            call()
+
+
+def _meaning(error: KafkaError) -> Exception:
+    raise_if_forbidden(error, "commit a step")
+    if error.code() in _NEVER_ACCEPTED:
+        return WorkerError(f"the broker cannot accept a step: {error.str()}")
+    # Once a transaction has failed, `produce` reports only that the state is wrong.
+    if error.txn_requires_abort() or error.code() == KafkaError._STATE:
+        return _MustAbort(error.str())
+    if error.retriable():
+        return BrokerUnavailable(error.str())
+    return Fenced(error.str())

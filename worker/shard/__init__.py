@@ -1,0 +1,1 @@
+"""One shard: its state, the live loop, and recovery from the journal."""
