@@ -30,7 +30,12 @@ class Tenure(threading.Thread):
     """One shard, from a recovery until it is released, fenced or broken."""
 
     def __init__(
-        self, settings: Settings, number: int, status: ShardStatus, partition_counts: Mapping[str, int], accept_gap: bool
+        self,
+        settings: Settings,
+        number: int,
+        status: ShardStatus,
+        partition_counts: Mapping[str, int],
+        accept_gap: bool,
     ) -> None:
         super().__init__(name=f"shard-{number}", daemon=True)
         self.failure: BaseException | None = None
@@ -47,7 +52,9 @@ class Tenure(threading.Thread):
         try:
             with (
                 suppress(Interrupted),
-                ShardContext(self._settings, self._number, patience=self._patience, status=self._status) as context,
+                ShardContext(
+                    self._settings, self._number, patience=self._patience, status=self._status
+                ) as context,
                 closing(Shard(context, self.partition_counts, accept_gap=self._accept_gap)) as shard,
             ):
                 shard.run()
@@ -109,7 +116,11 @@ class Worker:
         self.status.beat_s, self.status.broker_down = time.monotonic(), broker_down
 
     def _supervise(self, assigned: set[int], counts: Mapping[str, int]) -> None:
-        ended = {n for n, tenure in self._tenures.items() if not tenure.is_alive() or tenure.partition_counts != counts}
+        ended = {
+            n
+            for n, tenure in self._tenures.items()
+            if not tenure.is_alive() or tenure.partition_counts != counts
+        }
         self._release(ended, False)
         for number in sorted(assigned - set(self._tenures)):
             if self._failure is None and time.monotonic() >= self._not_before_s.get(number, 0.0):

@@ -8,8 +8,9 @@ from typing import Literal, Self
 from pydantic import AwareDatetime, Field, model_validator
 
 from worker.checkpoints.settings import CheckpointSettings
+from worker.codec.settings import InputSettings, LimitSettings, OutputSettings, RegistrySettings
 from worker.engine.settings import EngineSettings
-from worker.kafka.settings import KafkaSettings, TopicSettings
+from worker.kafka.settings import KafkaSettings, TopicNames, TopicSettings, topic_names
 from worker.monitoring.settings import LogSettings, MetricsSettings
 from worker.section import Duration, Section
 from worker.settings_sources import gather, validate
@@ -25,7 +26,7 @@ class MergeSettings(Section):
 class StepSettings(Section):
     interval: Duration = timedelta(milliseconds=50)
     """The least time between two transactions while the shard is keeping up."""
-    max_records: int = Field(50_000, ge=1)
+    max_records: int = Field(50_000, ge=1, le=200_000)
     """The most events and labels in one step."""
 
 
@@ -56,6 +57,10 @@ class Settings(EngineSettings):
     """Where a shard with no history begins: `earliest`, `latest`, or a time with its zone."""
     kafka: KafkaSettings = KafkaSettings()
     topics: TopicSettings = TopicSettings()
+    input: InputSettings = InputSettings()
+    output: OutputSettings = OutputSettings()
+    registry: RegistrySettings = RegistrySettings()
+    limits: LimitSettings = LimitSettings()
     merge: MergeSettings = MergeSettings()
     step: StepSettings = StepSettings()
     breaker: BreakerSettings = BreakerSettings()
@@ -71,6 +76,15 @@ class Settings(EngineSettings):
         if self.task == "regression" and self.labels.negative_rate < 1:
             raise ValueError('labels.negative_rate needs task = "classification"')
         return self
+
+    @model_validator(mode="after")
+    def _has_distinct_topics(self) -> Self:
+        topic_names(self.topics, self.application)
+        return self
+
+    @property
+    def topic_names(self) -> TopicNames:
+        return topic_names(self.topics, self.application)
 
 
 def load_settings(file: Path | None = None, overrides: Sequence[str] = ()) -> Settings:

@@ -32,18 +32,26 @@ def in_merge_order(events, labels):
         (time, kind, number, offset, record)
         for kind, (topic, build) in enumerate([(events, events_of), (labels, labels_of)])
         for number, partition in enumerate(topic)
-        for offset, (time, record) in enumerate(zip(merge_times(build(*partition), 0), partition, strict=True))
+        for offset, (time, record) in enumerate(
+            zip(merge_times(build(*partition), 0), partition, strict=True)
+        )
     ]
     return [(kind, number, record) for _, kind, number, _, record in sorted(keyed)]
 
 
 def step_input(records):
-    events, labels = ({p: [r for k, n, r in records if (k, n) == (kind, p)] for p in range(3)} for kind in (0, 1))
-    return StepInput({p: events_of(*r) for p, r in events.items()}, {p: labels_of(*r) for p, r in labels.items()})
+    events, labels = (
+        {p: [r for k, n, r in records if (k, n) == (kind, p)] for p in range(3)} for kind in (0, 1)
+    )
+    return StepInput(
+        {p: events_of(*r) for p, r in events.items()}, {p: labels_of(*r) for p, r in labels.items()}
+    )
 
 
 @pytest.mark.parametrize("solver", ["adaptive", "ocg"])
-@pytest.mark.parametrize(("mode", "cap"), [("explicit", 10_000), ("implicit", 10_000), ("inline", 10_000), ("implicit", 90)])
+@pytest.mark.parametrize(
+    ("mode", "cap"), [("explicit", 10_000), ("implicit", 10_000), ("inline", 10_000), ("implicit", 90)]
+)
 def test_results_depend_neither_on_cuts_nor_on_restarts(solver, mode, cap):
     settings = EngineSettings(
         model={"solver": solver, "min_labels": 150},
@@ -92,7 +100,9 @@ def test_statistics_agree_with_scikit_learn():
     chances, statistics = probabilities(examples.scores[:, 0].copy()), engine.statistics()
     assert statistics.loss["model"] / statistics.weight == pytest.approx(log_loss(examples.label, chances))
     assert statistics.recent_auc == pytest.approx(roc_auc_score(examples.label, chances), abs=0.003)
-    assert statistics.recent_calibration.sum(axis=0) == pytest.approx([len(chances), chances.sum(), examples.label.sum()])
+    assert statistics.recent_calibration.sum(axis=0) == pytest.approx(
+        [len(chances), chances.sum(), examples.label.sum()]
+    )
     assert statistics.label_delay_counts[0] == (examples.delay_ms <= 10).sum()
 
 
@@ -119,7 +129,10 @@ def test_a_column_behaves_as_a_queue():
     random = np.random.default_rng(0)
     column, expected = Column(np.empty((0, 2))), np.empty((0, 2))
     for _ in range(300):
-        fresh, dropped = random.random((random.integers(3000), 2)), random.integers(min(3000, len(expected)) + 1)
+        fresh, dropped = (
+            random.random((random.integers(3000), 2)),
+            random.integers(min(3000, len(expected)) + 1),
+        )
         column.append(fresh)
         column.drop(dropped)
         expected = np.concatenate([expected, fresh])[dropped:]

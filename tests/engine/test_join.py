@@ -10,7 +10,9 @@ from worker.engine.settings import EngineSettings
 
 
 def engine_with(**labels):
-    return Engine(EngineSettings(model={"solver": "linear"}, labels={"window": "100ms", "idle": "1s", **labels}))
+    return Engine(
+        EngineSettings(model={"solver": "linear"}, labels={"window": "100ms", "idle": "1s", **labels})
+    )
 
 
 def step(engine, events=(), labels=(), labels_until=None, quiet_until=0):
@@ -83,7 +85,13 @@ def test_labels_after_the_window_or_with_no_event_are_dropped():
     step(engine, [("edge", 0), ("gone", 0)], [("edge", 100, 1), ("gone", 101, 1), ("nobody", 102, 1)])
     step(engine, [("held", 200)], [("held", 301, 1)], labels_until=250)
     step(engine, quiet_until=900)
-    assert outcomes(engine) == {"matched": 1, "expired": 2, "early_label": 2, "unmatched_label": 2, "late_label": 1}
+    assert outcomes(engine) == {
+        "matched": 1,
+        "expired": 2,
+        "early_label": 2,
+        "unmatched_label": 2,
+        "late_label": 1,
+    }
 
 
 def test_lagging_labels_never_make_negatives():

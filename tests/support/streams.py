@@ -13,7 +13,10 @@ def events_of(*records):
     """From (id, milliseconds) or (id, milliseconds, inline label). The features follow from the id."""
     ids = [str(record[0]) for record in records]
     features = [
-        [(category_key(f"f{field}", str(sum(name.encode()) % (3 + field))), 1.0) for field in range(1 + len(name) % 3)]
+        [
+            (category_key(f"f{field}", str(sum(name.encode()) % (3 + field))), 1.0)
+            for field in range(1 + len(name) % 3)
+        ]
         for name in ids
     ]
     return Events(

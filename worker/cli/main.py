@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from worker.cli.run import run
 from worker.errors import WorkerError
 
 app = typer.Typer(
@@ -27,6 +28,9 @@ def occfm(
     ] = False,
 ) -> None:
     """An online factorization machine that learns from Kafka, exactly once."""
+
+
+app.command()(run)
 
 
 def main() -> None:

@@ -46,7 +46,7 @@ class Engine:
         self._regret = Regret(settings.task)
         self._scoreboard = Scoreboard(settings.task == "classification")
         self._labels = 0
-        self._learned = 0
+        self.learned = 0
 
     def step(self, given: StepInput) -> StepOutput:
         merged = self.merger.merge(given)
@@ -72,7 +72,7 @@ class Engine:
         )
         self._evaluate(examples, captured.take(np.flatnonzero(wanted)) if self._capture else captured)
         self._labels += len(merged.labels)
-        self._learned += int(np.count_nonzero(model_turns.weight))
+        self.learned += int(np.count_nonzero(model_turns.weight))
         predictions = Predictions(events.ids, events.time_ms, scores[:, 0].copy(), warming_up)
         return StepOutput(predictions, scores[:, :-1], examples)
 
@@ -118,7 +118,7 @@ class Engine:
             events=int(self._join.progress["events"][0]),
             labels=self._labels,
             examples=self._scoreboard.examples,
-            learned=self._learned,
+            learned=self.learned,
             join={outcome.name.lower(): int(self._join.counts[outcome]) for outcome in Join},
             pending=len(self._join.pending),
             open_events=int(self._join.progress["open_events"][0]),
@@ -140,7 +140,7 @@ class Engine:
         totals = {
             "frozen": self.frozen,
             "labels": self._labels,
-            "learned": self._learned,
+            "learned": self.learned,
             "event_reached_ms": sorted(map(list, self.merger.event_reached_ms.items())),
             "label_reached_ms": sorted(map(list, self.merger.label_reached_ms.items())),
         }
@@ -158,7 +158,7 @@ class Engine:
         engine = cls(settings, learner=learner_of(parts["model"]))
         rest = parts["engine"]
         totals = rest.part("totals").values
-        engine.frozen, engine._labels, engine._learned = totals["frozen"], totals["labels"], totals["learned"]
+        engine.frozen, engine._labels, engine.learned = totals["frozen"], totals["labels"], totals["learned"]
         engine.merger.event_reached_ms = dict(totals["event_reached_ms"])
         engine.merger.label_reached_ms = dict(totals["label_reached_ms"])
         engine._baseline = learner_of(rest.part("baseline"))

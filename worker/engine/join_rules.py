@@ -207,7 +207,7 @@ def _on_label(desk: Desk, rules: Rules, now: Record, at: Record, labels: Arrival
 
 @rule
 def _end_gap(desk: Desk, rules: Rules, now: Record, at: Record, merge_ms: int) -> None:
-    """A label ends the gap since the last one. If that was an outage, the windows over it cannot be trusted."""
+    """A label ends the gap since the last one. If that was an outage, distrust the windows over it."""
     if rules.mode == IMPLICIT and min(merge_ms - now.last_label_ms, now.unlabelled_flow_ms) > rules.idle_ms:
         for place in range(at.head, at.tail):
             entry = desk.entries[place]

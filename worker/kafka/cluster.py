@@ -27,7 +27,9 @@ class Cluster:
 
     def surveyor(self) -> Consumer:
         """For asking about offsets. It must see past open transactions, and it never reads a record."""
-        return Consumer(consumer_config(self._kafka, self._inputs_group) | {"isolation.level": "read_uncommitted"})
+        return Consumer(
+            consumer_config(self._kafka, self._inputs_group) | {"isolation.level": "read_uncommitted"}
+        )
 
     def member(self) -> Consumer:
         return Consumer(consumer_config(self._kafka, self._application))

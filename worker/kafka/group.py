@@ -35,7 +35,9 @@ class Membership:
 
     def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         # The partitions are only tokens: nothing is read through this client.
-        consumer.incremental_assign([TopicPartition(each.topic, each.partition, OFFSET_END) for each in partitions])
+        consumer.incremental_assign(
+            [TopicPartition(each.topic, each.partition, OFFSET_END) for each in partitions]
+        )
         consumer.pause(partitions)
         self.assigned |= {each.partition for each in partitions if each.partition < self._shards}
         if not self.joined and not self.assigned:

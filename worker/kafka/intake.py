@@ -27,14 +27,20 @@ class Cut(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.rejected) + sum(span.accepted for spans in self.spans.values() for span in spans.values())
+        return len(self.rejected) + sum(
+            span.accepted for spans in self.spans.values() for span in spans.values()
+        )
 
 
 class Intake:
     """With no `max_wait_s` it is strict, as a backtest needs: the order of records is then fixed."""
 
     def __init__(
-        self, events: Source[Events], labels: Source[Labels] | None, max_records: int, max_wait_s: float | None = None
+        self,
+        events: Source[Events],
+        labels: Source[Labels] | None,
+        max_records: int,
+        max_wait_s: float | None = None,
     ) -> None:
         self.sources: dict[Role, Source[Any]] = {"features": events}
         if labels:
@@ -63,6 +69,14 @@ class Intake:
             rejected += bad
         marks = Marks() if self._max_wait_s is None else Marks(self._labels_until_ms())
         return Cut(StepInput(records["features"], records["labels"], marks), spans, rejected)
+
+    def nothing(self) -> Cut:
+        """A cut that takes no record and closes no window."""
+        spans = {
+            role: {number: Span(lane.start, lane.start, 0, []) for number, lane in source.lanes.items()}
+            for role, source in self.sources.items()
+        }
+        return Cut(StepInput({}, {}, Marks(0, 0)), spans, [])
 
     def lanes(self) -> Iterator[tuple[Role, int, Lane[Any]]]:
         for role, source in self.sources.items():
@@ -95,7 +109,9 @@ class Intake:
         counts = [len(times) for times in ready.values()]
         if sum(counts) > most:
             first = np.argsort(np.concatenate(list(ready.values())), kind="stable")[:most]
-            counts = np.bincount(np.repeat(np.arange(len(ready)), counts)[first], minlength=len(ready)).tolist()
+            counts = np.bincount(
+                np.repeat(np.arange(len(ready)), counts)[first], minlength=len(ready)
+            ).tolist()
         return dict(zip(ready, counts, strict=True))
 
     def _overdue_events(

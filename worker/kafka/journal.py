@@ -47,7 +47,9 @@ class Entry:
 
     def encode(self) -> bytes:
         spans = {
-            role: {number: [*span[:3], _differences([span.start, *span.dead])] for number, span in lanes.items()}
+            role: {
+                number: [*span[:3], _differences([span.start, *span.dead])] for number, span in lanes.items()
+            }
             for role, lanes in self.spans.items()
         }
         actions = [action._asdict() for action in self.actions]
@@ -64,7 +66,10 @@ class Entry:
                     f"the journal has format version {written_as}, and this release reads up to "
                     f"{FORMAT_VERSION}: upgrade occfm"
                 )
-            spans = {role: {int(n): _span(*span) for n, span in lanes.items()} for role, lanes in body["spans"].items()}
+            spans = {
+                role: {int(n): _span(*span) for n, span in lanes.items()}
+                for role, lanes in body["spans"].items()
+            }
             actions = [Action(**action) for action in body["actions"]]
             return cls(**body | {"spans": spans, "actions": actions, "marks": Marks(*body["marks"])})
         except (AttributeError, KeyError, TypeError) as error:
@@ -94,4 +99,6 @@ def read_journal(
             try:
                 yield offset, Entry.decode(message.value())
             except ValueError:
-                raise Gap(f"topic {topic}, partition {shard}, offset {offset} is not a journal entry") from None
+                raise Gap(
+                    f"topic {topic}, partition {shard}, offset {offset} is not a journal entry"
+                ) from None

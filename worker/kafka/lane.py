@@ -44,7 +44,9 @@ class Breaker:
         self._seen += len(good_offsets) + len(bad_offsets)
         earlier, bad = len(self._bad), np.concatenate([self._bad, places])
         self._bad = bad[bad >= self._seen - self._window]
-        crowded = np.flatnonzero(bad[self._most_bad :] - bad[: max(0, len(bad) - self._most_bad)] < self._window)
+        crowded = np.flatnonzero(
+            bad[self._most_bad :] - bad[: max(0, len(bad) - self._most_bad)] < self._window
+        )
         return max(0, int(crowded[0]) - earlier) if len(crowded) else None
 
 

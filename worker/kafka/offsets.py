@@ -37,7 +37,9 @@ class Offsets:
     def committed(self, topic: str, partitions: Iterable[int]) -> dict[int, Committed]:
         asked = [TopicPartition(topic, number) for number in partitions]
         found = self._ask(topic, lambda: self._consumer.committed(asked, self._timeout_s))
-        return {each.partition: Committed(each.offset, each.metadata or "") for each in found if each.offset >= 0}
+        return {
+            each.partition: Committed(each.offset, each.metadata or "") for each in found if each.offset >= 0
+        }
 
     def _list(self, topic: str, partitions: Iterable[int], when: int) -> dict[int, int]:
         asked = [TopicPartition(topic, number, when) for number in partitions]

@@ -105,7 +105,9 @@ class TopicReader:
                 self.positions[number] = offset
                 self._at_eof.add(number)
         elif error.code() in _OUT_OF_RANGE and number is not None:
-            raise Gap(f"topic {self.topic}, partition {number}, no longer has offset {self.positions[number]}")
+            raise Gap(
+                f"topic {self.topic}, partition {number}, no longer has offset {self.positions[number]}"
+            )
         elif error.fatal():
             raise WorkerError(f"cannot read topic {self.topic}: {error.str()}")
         else:

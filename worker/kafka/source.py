@@ -48,7 +48,8 @@ class Source(Generic[R]):
         return any(not len(lane) and not lane.tripped and self.is_open(n) for n, lane in self.lanes.items())
 
     def _sort(self, fetched: Fetched, now_s: float) -> None:
-        records, accepted, rejects = self._decode(fetched.messages)
+        decoded = self._decode(fetched.messages)
+        records, accepted, rejects = decoded.records, decoded.accepted, decoded.rejects
         partitions, offsets = fetched.partitions[accepted], fetched.offsets[accepted]
         rejected: dict[int, list[Rejected]] = {}
         for reject in sorted(rejects, key=lambda reject: reject.index):

@@ -40,7 +40,9 @@ class Outgoing(NamedTuple):
 
 
 class Transactions:
-    def __init__(self, producer: Producer, group: object, journal: TopicPartition, patience: Patience) -> None:
+    def __init__(
+        self, producer: Producer, group: object, journal: TopicPartition, patience: Patience
+    ) -> None:
         """`group` is the metadata of the group that holds the input offsets."""
         self.aborted = 0
         self._producer = producer
@@ -69,7 +71,11 @@ class Transactions:
     def _attempt(self, outgoing: Sequence[Outgoing], offsets: list[TopicPartition], entry: bytes) -> None:
         producer, journal = self._producer, self._journal
         self._call(producer.begin_transaction)
-        self._call(lambda: producer.produce(journal.topic, entry, partition=journal.partition, on_delivery=self._on_entry))
+        self._call(
+            lambda: producer.produce(
+                journal.topic, entry, partition=journal.partition, on_delivery=self._on_entry
+            )
+        )
         for records in outgoing:
             self._send(records)
         if offsets:

@@ -27,7 +27,13 @@ class TopicWatch:
         """Whether the cluster answered when it was last asked."""
         if time.monotonic() >= self._asked_s + _PAUSE_S:
             try:
-                self._update({role: max(count, self._count(role)) for role, count in self.counts.items() if role in INPUTS})
+                self._update(
+                    {
+                        role: max(count, self._count(role))
+                        for role, count in self.counts.items()
+                        if role in INPUTS
+                    }
+                )
                 self._reachable = True
             except KafkaException:
                 self._reachable = False

@@ -40,7 +40,9 @@ class Checkpointing:
         age_s, interval_s = now_s - self._last_s, self._settings.interval.total_seconds()
         if self._replay_s is None:
             return age_s >= max(interval_s, _IDLE_INTERVAL_S)
-        return self.urgent or age_s >= interval_s or self._replay_s >= self._settings.max_replay.total_seconds()
+        return (
+            self.urgent or age_s >= interval_s or self._replay_s >= self._settings.max_replay.total_seconds()
+        )
 
     def begin(self) -> None:
         """Only between steps, when the state is a committed one."""
@@ -68,7 +70,9 @@ class Checkpointing:
                 context.patience.failed("store", result)
             self.note_work(0.0)
             self.urgent = True
-            self._not_before_s = context.clock.monotonic_s() + min(_RETRY_S, self._settings.interval.total_seconds())
+            self._not_before_s = context.clock.monotonic_s() + min(
+                _RETRY_S, self._settings.interval.total_seconds()
+            )
 
     def announcement(self, manifest: Manifest) -> dict[str, Any]:
         return {

@@ -77,7 +77,14 @@ class ShardContext:
 
     def decoder(self, rules: Rules, role: Role, latest_ms: Callable[[], int]) -> Decode:
         make = event_decoder if role == "features" else label_decoder
-        decoder = make(rules.topics[role], rules.input, self.settings.registry, rules.limits, rules.task, rules.labels.mode)
+        decoder = make(
+            rules.topics[role],
+            rules.input,
+            self.settings.registry,
+            rules.limits,
+            rules.task,
+            rules.labels.mode,
+        )
 
         def decode(messages: Sequence[Message]) -> Decoded[Any]:
             return self.from_registry(lambda: decoder.decode(messages, latest_ms()))

@@ -35,7 +35,9 @@ class Operator:
         model = context.from_store(lambda: read_model(source, context.settings.checkpoint))
         options = self._state.engine.learner.options
         if change := first_change(learner_of(model.copy()).options, options, MODEL_SHAPE):
-            raise UsageError(f"model.warm_start has {change[0]} = {change[1]}, but the settings say {change[2]}")
+            raise UsageError(
+                f"model.warm_start has {change[0]} = {change[1]}, but the settings say {change[2]}"
+            )
         return [Action("adopt", context.from_store(lambda: self._take_in(model)))]
 
     def actions(self) -> list[Action]:
@@ -65,7 +67,9 @@ class Operator:
             return Action(command.action)
         settings, name = self._context.settings, ""
         try:
-            _, model = CheckpointStore(settings.checkpoint, settings.application, command.shard).model_at(command.version)
+            _, model = CheckpointStore(settings.checkpoint, settings.application, command.shard).model_at(
+                command.version
+            )
             name = self._take_in(model)
         except (CorruptCheckpoint, UsageError) as error:
             self._context.log.error("keeping the present model, since the rollback cannot be done: %s", error)

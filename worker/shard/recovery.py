@@ -37,7 +37,9 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
     rules = Rules.of(context.settings)
     partitions = {role: range(context.number, partition_counts[role], rules.shards) for role in rules.topics}
     committed = {role: _committed(context, rules.topics[role], partitions[role]) for role in rules.topics}
-    notes = [match for found in committed.values() for _, note in found.values() if (match := _NOTE.match(note))]
+    notes = [
+        match for found in committed.values() for _, note in found.values() if (match := _NOTE.match(note))
+    ]
     for note in notes:
         require_same_shards(int(note[2]), rules.shards)
 
@@ -50,7 +52,9 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
 
     last_step = max((int(note[1]) for note in notes), default=0)
     if last_step > state.version:
-        replay.gap(f"step {last_step} was committed, but the journal and checkpoints end at step {state.version}")
+        replay.gap(
+            f"step {last_step} was committed, but the journal and checkpoints end at step {state.version}"
+        )
         state.version = last_step
         state.positions = {role: {} for role in rules.topics}
     for role in rules.topics:
@@ -100,7 +104,9 @@ def _run(context: ShardContext, replay: Replay) -> tuple[int, bool]:
         if repeated.matches or replay.gaps:
             continue
         if same_build:
-            replay.gap(f"step {entry.step} gave other scores than it did live, with the same build on the same CPU")
+            replay.gap(
+                f"step {entry.step} gave other scores than it did live, with the same build on the same CPU"
+            )
         elif not context.status.digest_mismatches:
             context.log.warning("from step %d, scores differ from those of build %s", entry.step, entry.build)
         context.status.digest_mismatches += 1
@@ -108,14 +114,21 @@ def _run(context: ShardContext, replay: Replay) -> tuple[int, bool]:
 
 
 def _place(
-    context: ShardContext, replay: Replay, state: ShardState, role: Role, partitions: range, committed: dict[int, Committed]
+    context: ShardContext,
+    replay: Replay,
+    state: ShardState,
+    role: Role,
+    partitions: range,
+    committed: dict[int, Committed],
 ) -> None:
     """Give every partition a position that the broker still has."""
     topic, positions, start = state.rules.topics[role], state.positions[role], context.settings.start
     kept, ends = context.starts(topic, partitions), context.ends(topic, partitions)
     first = kept
     if state.version == 0 and isinstance(start, datetime):
-        first = context.from_broker(lambda: context.offsets.at_time(topic, partitions, int(start.timestamp() * 1000)))
+        first = context.from_broker(
+            lambda: context.offsets.at_time(topic, partitions, int(start.timestamp() * 1000))
+        )
     elif state.version == 0 and start == "latest":
         first = ends
     for number in partitions:
@@ -128,4 +141,6 @@ def _place(
             position = kept[number]
         positions[number] = position
     if lost := set(positions) - set(partitions):
-        raise WorkerError(f"topic {topic} no longer has partition {min(lost)}: was it deleted and created again?")
+        raise WorkerError(
+            f"topic {topic} no longer has partition {min(lost)}: was it deleted and created again?"
+        )

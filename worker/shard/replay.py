@@ -34,7 +34,9 @@ class Replay:
     What cannot be repeated raises `Gap`, or with `accept_gap` is listed in `gaps` and done without.
     """
 
-    def __init__(self, context: ShardContext, state: ShardState | None = None, *, accept_gap: bool = False) -> None:
+    def __init__(
+        self, context: ShardContext, state: ShardState | None = None, *, accept_gap: bool = False
+    ) -> None:
         self.state = state
         self.gaps: list[str] = []
         self._context = context
@@ -58,7 +60,12 @@ class Replay:
         self.gaps.append(what)
 
     def _entries(self) -> Iterator[tuple[int, Entry]]:
-        context, shard, topic, resumed = self._context, self._context.number, self._context.names.journal, self.state
+        context, shard, topic, resumed = (
+            self._context,
+            self._context.number,
+            self._context.names.journal,
+            self.state,
+        )
         first, end = context.starts(topic, [shard])[shard], context.ends(topic, [shard])[shard]
         start = max(first, resumed.journal_offset if resumed else 0)
         consumer = self._clients.enter_context(closing(context.cluster.reader()))
@@ -68,7 +75,9 @@ class Replay:
             is_anchor = resumed and (entry.step, entry.clock_ms) == (resumed.version, resumed.clock_ms)
             follows = entry.step == version + 1 or Action("accept_gap") in entry.actions
             if not is_anchor and not follows:
-                self.gap(f"in topic {topic}, partition {shard}, step {version} is followed by step {entry.step}")
+                self.gap(
+                    f"in topic {topic}, partition {shard}, step {version} is followed by step {entry.step}"
+                )
             anchored = True
             if entry.step > version:
                 yield offset, entry
@@ -80,7 +89,9 @@ class Replay:
         if entry.settings is not None:
             self._decoders.clear()
         if self.state is None:
-            self.state = ShardState(self._context.number, self._rules_of(entry, Rules.of(self._context.settings)))
+            self.state = ShardState(
+                self._context.number, self._rules_of(entry, Rules.of(self._context.settings))
+            )
         return self.state
 
     @staticmethod
@@ -94,7 +105,7 @@ class Replay:
         for action in entry.actions:
             try:
                 if name := action.name:
-                    self._models[name] = self._context.from_store(lambda: self._context.store.taken_in(name))  # noqa: B023
+                    self._models[name] = self._context.from_store(lambda: self._context.store.taken_in(name))
                 actions.append(action)
             except CorruptCheckpoint as error:
                 self.gap(f"step {entry.step}: {error}")
@@ -130,7 +141,10 @@ class Replay:
             kept, ends = context.starts(topic, spans), context.ends(topic, spans)
             starts = {number: max(span.start, kept[number]) for number, span in spans.items()}
             consumer = self._clients.enter_context(closing(context.cluster.reader()))
-            self._readers[role] = set(spans), RangeReader(TopicReader(consumer, topic, starts, ends), context.patience)
+            self._readers[role] = (
+                set(spans),
+                RangeReader(TopicReader(consumer, topic, starts, ends), context.patience),
+            )
         return self._readers[role][1]
 
     def _decoder(self, rules: Rules, role: Role) -> Decode:

@@ -35,7 +35,9 @@ class Reporting:
         status, statistics = self._status, self._state.engine.statistics()
         latencies_s = np.maximum(self._context.clock.now_ms() - predictions.time_ms, 0) / 1000
         buckets = np.searchsorted(LATENCY_BOUNDS_S, latencies_s)
-        status.latency_counts = status.latency_counts + np.bincount(buckets, minlength=len(status.latency_counts))
+        status.latency_counts = status.latency_counts + np.bincount(
+            buckets, minlength=len(status.latency_counts)
+        )
         status.latency_sum_s += float(latencies_s.sum())
         status.dead_letters.update(bad.reject.reason.value for bad in cut.rejected)
         status.merges += sum(action.do == "absorb" for action in entry.actions)
@@ -44,10 +46,17 @@ class Reporting:
         self._regret_stale = True
         if cut.rejected:
             first = cut.rejected[0]
-            where = f"topic {first.message.topic()}, partition {first.message.partition()}, offset {first.offset}"
-            self._warn("dead", f"{len(cut.rejected)} dead letter(s); the first is {first.reject.reason.value}, at {where}")
+            where = (
+                f"topic {first.message.topic()}, partition {first.message.partition()}, offset {first.offset}"
+            )
+            self._warn(
+                "dead",
+                f"{len(cut.rejected)} dead letter(s); the first is {first.reject.reason.value}, at {where}",
+            )
         if statistics.labels_silent:
-            self._warn("silent", f"events are flowing, but topic {self._context.names.labels} has no new labels")
+            self._warn(
+                "silent", f"events are flowing, but topic {self._context.names.labels} has no new labels"
+            )
         self._judge_keys(statistics)
 
     def refresh_regret(self, *, now: bool = False) -> None:

@@ -44,7 +44,9 @@ class Rules(EngineSettings):
         require_same_shards(self.shards, later.shards)
         fixed = ("task", "model.solver", "model.rank", "model.block", "labels.mode", "topics")
         if change := first_change(self, later, fixed):
-            raise UsageError(f"{change[0]} was {change[1]} and is now {change[2]}: set it back, or {_NEW_APPLICATION}")
+            raise UsageError(
+                f"{change[0]} was {change[1]} and is now {change[2]}: set it back, or {_NEW_APPLICATION}"
+            )
 
 
 def require_same_shards(before: int, now: int) -> None:

@@ -29,7 +29,9 @@ _CLOSING_STEP_S = 1.0
 
 
 class Shard:
-    def __init__(self, context: ShardContext, partition_counts: Mapping[str, int], *, accept_gap: bool = False) -> None:
+    def __init__(
+        self, context: ShardContext, partition_counts: Mapping[str, int], *, accept_gap: bool = False
+    ) -> None:
         """Fences the predecessor and recovers."""
         self._context = context
         settings, number = context.settings, context.number
@@ -58,7 +60,9 @@ class Shard:
         self._reporting = Reporting(context, state)
         self._step_s = -_IDLE_COMMIT_S
         self._reporting.recovered()
-        context.log.info("running from version %d, after repeating %d steps", state.version, recovered.replayed_steps)
+        context.log.info(
+            "running from version %d, after repeating %d steps", state.version, recovered.replayed_steps
+        )
 
     def run(self) -> None:
         """Until the context's `stop` is set. The state is then a committed one."""
@@ -109,7 +113,12 @@ class Shard:
             self._context.log.error(
                 "paused: most recent records of topic %s, partition %s, are bad, from offset %d on (%s). Mend the "
                 "input settings, or set breaker.enabled = false to send them to the dead-letter topic",
-                *(tripped.message.topic(), tripped.message.partition(), tripped.offset, tripped.reject.reason.value),
+                *(
+                    tripped.message.topic(),
+                    tripped.message.partition(),
+                    tripped.offset,
+                    tripped.reject.reason.value,
+                ),
             )
         return intake.nothing()
 
@@ -167,7 +176,11 @@ class Shard:
         ]
         if manifest := self._checkpointing.unannounced:
             key = f"{self._context.settings.application}-{self._context.number}".encode()
-            outgoing.append(Outgoing(names.models, [key], [encoders.announcement(self._checkpointing.announcement(manifest))]))
+            outgoing.append(
+                Outgoing(
+                    names.models, [key], [encoders.announcement(self._checkpointing.announcement(manifest))]
+                )
+            )
         return outgoing
 
     def _chores(self) -> None:

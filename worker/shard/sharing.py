@@ -104,7 +104,9 @@ class Sharing:
                 try:
                     if (found := shares.get(peer, exchange.generation, sequence)) is None:
                         break
-                    arrived.append((Action("absorb", self._context.store.take_in(step, found), peer=peer), found))
+                    arrived.append(
+                        (Action("absorb", self._context.store.take_in(step, found), peer=peer), found)
+                    )
                 except CorruptCheckpoint as error:
                     self._context.log.error("doing without a share of shard %d: %s", peer, error)
                     arrived.append((Action("absorb", peer=peer), None))

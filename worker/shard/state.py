@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Protocol, Self, runtime_checkable
 
 from occfm.model_file import learner_of
-from occfm.solvers.pairs import TooManyPairs
 from occfm.state import State
 from worker.checkpoints.manifest import Checkpoint
 from worker.codec.avro.mapping import mapping_digest
@@ -64,7 +63,7 @@ class ShardState:
             self._act(action, taken_in)
         try:
             output = self.engine.step(given)
-        except TooManyPairs as error:
+        except ValueError as error:  # A solver at one of its limits, such as `max_pairs`.
             raise WorkerError(str(error)) from None
         self.version, self.clock_ms, self.commands_offset = entry.step, entry.clock_ms, entry.commands_offset
         for role, spans in entry.spans.items():
@@ -98,7 +97,9 @@ class ShardState:
             "settings": self.rules.model_dump(mode="json"),
             "clock_ms": self.clock_ms,
             "commands_offset": self.commands_offset,
-            "positions": {role: sorted(map(list, offsets.items())) for role, offsets in self.positions.items()},
+            "positions": {
+                role: sorted(map(list, offsets.items())) for role, offsets in self.positions.items()
+            },
             "generation": self.exchange.generation,
             "shared": self.exchange.shared,
             "absorbed": sorted(map(list, self.exchange.absorbed.items())),

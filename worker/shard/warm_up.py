@@ -15,7 +15,9 @@ _EXAMPLES = 400
 def warm_up(settings: EngineSettings) -> None:
     numbers = np.arange(_EXAMPLES)
     ids = blobs_of(str(number).encode() for number in numbers)
-    features = rows_of([(category_key("a", str(n % 5)), 1), (category_key("b", str(n % 7)), 1)] for n in numbers)
+    features = rows_of(
+        [(category_key("a", str(n % 5)), 1), (category_key("b", str(n % 7)), 1)] for n in numbers
+    )
     ones, labels = np.ones(_EXAMPLES), (numbers % 5 + numbers % 7) % 2.0
     engine = Engine(settings)
     events = Events(ids, numbers + 1, features, ones, labels, labels)
