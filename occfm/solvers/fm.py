@@ -1,0 +1,151 @@
+"""The vanilla factorization machine (Rendle, 2010), by stochastic gradient descent.
+
+ŷ = w₀ + wᵀx + Σ_{i<j} ⟨v_i, v_j⟩ x_i x_j. The loss is not convex in V, which needs a random start. As with
+`radius = "auto"` in the convex solvers, the parameters model departures from the best constant so far.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from occfm.arrays import Floats
+from occfm.example import Example, admit
+from occfm.jit import kernel
+from occfm.keys import mix
+from occfm.learner import Factors, Options, Summary
+from occfm.losses import sigmoid
+from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
+from occfm.solvers.targets import guarded, new_targets, observe, standard_frame, warm_up
+from occfm.state import State
+from occfm.table import COUNT, UNSEEN, FeatureTable, Index
+
+_DEFAULT_RANK = 8
+_DEFAULT_ETA = 0.04
+_FIRST_SIZE = 0.1
+"""A new feature's factors are uniform within ± this."""
+_DECAY = 0.01
+"""The L2 penalty on the factors that an example touches."""
+_BIAS_SHARE = 0.1
+"""w₀ moves with every example, so at the full rate it would mostly add noise."""
+
+
+class _Model(NamedTuple):
+    logistic: bool
+    eta: float
+    w0: Floats
+    w: Floats
+    v: Floats
+    targets: Floats
+    sums: Floats
+    """Scratch space for Vᵀx."""
+
+
+class VanillaFM(TableLearner):
+    """Has no use for `radius` or `block`."""
+
+    def __init__(self, options: Options) -> None:
+        rank = _DEFAULT_RANK if options.rank is None else options.rank
+        columns = {"w": (np.float64, ()), "v": (np.float64, (rank,))}
+        super().__init__(options, FeatureTable(options.max_features, columns))
+        self._eta = float(options.eta or _DEFAULT_ETA)
+        self._w0 = np.zeros(1)
+        self._targets = new_targets()
+
+    def factors(self) -> Factors:
+        centre, unit = standard_frame(self._targets, self._logistic)
+        w0, w = centre + unit * float(self._w0[0]), unit * self._table.column("w")
+        u = math.sqrt(unit) * self._table.column("v")
+        return Factors(self._table.keys.copy(), w0, w, u, np.ones(u.shape[1]), -np.square(u).sum(axis=1))
+
+    def summary(self) -> Summary:
+        centre, unit = standard_frame(self._targets, self._logistic)
+        w, v = self._table.column("w"), self._table.column("v")
+        border = math.hypot(centre + unit * self._w0[0], unit * math.sqrt(np.einsum("i,i", w, w)))
+        # VVᵀ counts once, and the diagonal that is taken out of it once more.
+        norm = 2.0 * (border + unit * float(np.einsum("ij,ij", v, v)))
+        return Summary(self._examples, self._table.count, self._table.evictions, v.shape[1], norm, norm)
+
+    def _take_turns(self, job: Job, start: int) -> int:
+        w, v = self._table.columns["w"], self._table.columns["v"]
+        model = _Model(self._logistic, self._eta, self._w0, w, v, self._targets, np.empty(v.shape[1]))
+        return _take_turns(model, self._table.index, job, start)
+
+    def _own_state(self) -> State:
+        return State({}, {"w0": self._w0, "targets": self._targets})
+
+    def _take_up(self, state: State) -> None:
+        self._w0, self._targets = state.arrays["w0"], state.arrays["targets"]
+
+
+@kernel(_nrt=False)
+def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
+    example = job.example
+    for turn in range(start, len(job.scores)):
+        size = open_turn(index, job, turn)
+        if size == NO_ROOM:
+            return turn
+        output = _output(model, example)
+        centre, unit = standard_frame(model.targets, model.logistic)
+        job.scores[turn] = centre + unit * output
+        label, weight = job.turns.label[turn], job.turns.weight[turn]
+        if weight == 0:
+            continue
+        known = index.counters[COUNT]
+        admit(index, example, size)
+        if index.counters[COUNT] > known:
+            _start_factors(model.v, index, known)
+            output = _output(model, example)
+        if model.logistic:
+            observe(model.targets, label, weight)
+            _descend(model, example, weight, sigmoid(centre + output) - label, 0.25)
+        elif not warm_up(model.targets, label):
+            label = guarded(model.targets, label)
+            observe(model.targets, label, weight)
+            centre, unit = standard_frame(model.targets, model.logistic)
+            _descend(model, example, weight, output - ((label - centre) / unit if unit > 0 else 0.0), 1.0)
+    return len(job.scores)
+
+
+@kernel(_nrt=False)
+def _start_factors(v: Floats, index: Index, first: int) -> None:
+    """From a hash of the key, so that the start is the same whenever and wherever a feature appears."""
+    for row in range(first, index.counters[COUNT]):
+        for factor in range(v.shape[1]):
+            v[row, factor] = _FIRST_SIZE * np.int64(mix(mix(index.keys[row]) + np.uint64(factor))) / 2.0**63
+
+
+@kernel(_nrt=False)
+def _output(model: _Model, example: Example) -> float:
+    """ŷ before it is centred and scaled. Leaves Vᵀx in `model.sums`."""
+    total: float = model.w0[0]
+    for factor in range(len(model.sums)):
+        model.sums[factor] = 0.0
+    for at in range(example.size[0]):
+        row, x = example.rows[at], example.values[at]
+        if row != UNSEEN:
+            total += model.w[row] * x
+            for factor in range(len(model.sums)):
+                term = model.v[row, factor] * x
+                total += term * model.sums[factor]
+                model.sums[factor] += term
+    return total
+
+
+@kernel(_nrt=False)
+def _descend(model: _Model, example: Example, weight: float, slope: float, curvature: float) -> None:
+    """One step, shortened where it would overshoot, as a fixed rate does on wide or heavy examples."""
+    v, steepness = model.v, 1.0
+    for at in range(example.size[0]):
+        row, x = example.rows[at], example.values[at]
+        steepness += x * x
+        for factor in range(len(model.sums)):
+            steepness += (x * (model.sums[factor] - v[row, factor] * x)) ** 2
+    rate = model.eta * weight / (1.0 + model.eta * weight * curvature * steepness)
+    model.w0[0] -= _BIAS_SHARE * rate * slope
+    for at in range(example.size[0]):
+        row, x = example.rows[at], example.values[at]
+        model.w[row] -= rate * slope * x
+        for factor in range(len(model.sums)):
+            others = model.sums[factor] - v[row, factor] * x
+            v[row, factor] -= rate * (slope * x * others + _DECAY * v[row, factor])
