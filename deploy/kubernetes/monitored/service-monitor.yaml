@@ -1,0 +1,9 @@
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: occfm
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: occfm}
+  endpoints:
+    - {port: metrics, interval: 15s}

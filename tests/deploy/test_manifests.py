@@ -1,0 +1,89 @@
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from deploy.generate import ROOT, generated_files
+from tests.support.prometheus import run_tool
+from worker.monitoring.settings import MetricsSettings
+from worker.settings import load_settings
+
+
+@pytest.fixture(scope="module")
+def manifests():
+    return run_tool("kustomize", "build", ROOT / "deploy/kubernetes/monitored")
+
+
+def resource(manifests, kind):
+    found = (each for each in yaml.safe_load_all(manifests) if each["kind"] == kind)
+    return next(each for each in found if each["metadata"]["name"] != "occfm-dashboard")
+
+
+def test_generated_files_are_current():
+    stale = [path.name for path, text in generated_files().items() if path.read_text() != text]
+    assert not stale, "run: make generate"
+
+
+def test_the_manifests_fit_the_schemas_of_kubernetes(manifests, tmp_path):
+    (tmp_path / "all.yaml").write_text(manifests)
+    report = run_tool(
+        Path(sys.executable).with_name("kubernetes-validate"), "--strict", tmp_path / "all.yaml"
+    )
+    passed = set(re.findall(r"passed for resource (\w+)", report))
+    assert passed == {"configmap", "deployment", "poddisruptionbudget", "service"}
+
+
+def test_the_monitor_finds_the_port_that_the_worker_opens(manifests):
+    monitor, service = resource(manifests, "ServiceMonitor")["spec"], resource(manifests, "Service")
+    pod = resource(manifests, "Deployment")["spec"]["template"]
+    (container,), (port,) = pod["spec"]["containers"], service["spec"]["ports"]
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    assert [endpoint["port"] for endpoint in monitor["endpoints"]] == [port["name"]]
+    assert container["ports"] == [{"name": port["targetPort"], "containerPort": MetricsSettings().port}]
+
+
+def test_the_settings_load_with_the_secrets_where_the_pod_mounts_them(manifests, tmp_path):
+    (container,) = resource(manifests, "Deployment")["spec"]["template"]["spec"]["containers"]
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    assert container["args"][-1] == f"{mounts['settings']}/occfm.toml"
+    for key in ("username", "password"):
+        (tmp_path / key).write_text(f"the {key}")
+    text = resource(manifests, "ConfigMap")["data"]["occfm.toml"]
+    (tmp_path / "occfm.toml").write_text(text.replace(mounts["kafka"], str(tmp_path)))
+    client = load_settings(tmp_path / "occfm.toml").kafka.client
+    assert client["sasl.password"].reveal() == "the password"
+
+
+def test_compose_pins_its_images_keeps_to_loopback_and_mounts_what_exists():
+    services = json.loads(run_tool("docker-compose", "config", "--format=json", cwd=ROOT))["services"]
+    assert len(services) == 6
+    for name, service in services.items():
+        assert "build" in service or re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
+        assert "healthcheck" in service or name == "feeder"
+        for volume in service.get("volumes", []):
+            assert volume["type"] == "volume" or Path(volume["source"]).exists()
+
+
+def test_promtool_accepts_the_configuration_that_compose_uses():
+    assert "1 rule files found" in run_tool(
+        "promtool", "check", "config", ROOT / "deploy/compose/prometheus.yml"
+    )
+
+
+def test_the_overlay_in_the_manual_builds(tmp_path):
+    (overlay,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "kustomization.yaml").write_text(overlay)
+    (mine / "occfm.toml").write_text("shards = 4")
+    built = run_tool("kustomize", "build", mine)
+    pod, settings = resource(built, "Deployment")["spec"]["template"]["spec"], resource(built, "ConfigMap")
+    assert pod["containers"][0]["image"] == "registry.example.com/occfm:0.1.0"
+    assert settings["data"] == {"occfm.toml": "shards = 4"}
+    assert pod["volumes"][0]["configMap"]["name"] == settings["metadata"]["name"]
