@@ -1,0 +1,111 @@
+"""Events per CPU second of `occfm run` on a real broker, beside three loops written by hand.
+
+Each drains a backlog of the same bytes, with one label for each event, and commits transactions. CPU time
+counts every thread, librdkafka's too, and leaves out start-up.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+from confluent_kafka import Producer
+
+from benchmarks import worker_peers
+from benchmarks.measure import print_table, run_child
+from benchmarks.traffic import LABEL_DELAY, PARTITIONS, Traffic
+from tests.support.broker import any_broker
+from tests.support.deployment import Deployment, RunningWorker, now_ms
+from worker.kafka.clients import producer_config
+from worker.kafka.settings import KafkaSettings
+
+WARM_UP = 20_000
+_EVENTS_PER_MS = 10
+
+# Each peer with its title, and the share of the events that it gets, which makes all take about as long.
+_PEERS = {
+    "constant": ("Consume both topics, produce a constant", 1.0),
+    "fastavro": ("confluent-kafka and fastavro, no learner", 0.2),
+    "river": ("The same with River's FM, 8 factors", 0.002),
+}
+
+
+@contextmanager
+def fresh_deployment(bootstrap: str) -> Iterator[Deployment]:
+    with tempfile.TemporaryDirectory() as folder, Deployment(bootstrap, folder) as deployment:
+        yield deployment.create_topics(PARTITIONS)
+
+
+def cpu_seconds_of(pid: int) -> float:
+    return float(sum(psutil.Process(pid).cpu_times()[:2]))
+
+
+def stage(deployment: Deployment, traffic: Traffic, numbers: range, first_ms: int) -> Producer:
+    """Sends events and labels in an open transaction, whose commit then reveals the whole backlog at once."""
+    kafka = KafkaSettings(bootstrap_servers=deployment.bootstrap)
+    patient = {"queue.buffering.max.messages": 0, "transaction.timeout.ms": 900_000, "linger.ms": 100}
+    producer = Producer(producer_config(kafka, f"{deployment.application}-traffic") | patient)
+    producer.init_transactions()
+    producer.begin_transaction()
+    for number in numbers:
+        traffic.send_event(producer, deployment.topics, number, first_ms + number // _EVENTS_PER_MS)
+        label_ms = first_ms + (number + LABEL_DELAY) // _EVENTS_PER_MS
+        traffic.send_label(producer, deployment.topics, number, label_ms)
+    producer.flush()
+    return producer
+
+
+def await_examples(worker: RunningWorker, count: int) -> None:
+    # The worker pays for each scrape, so they are few.
+    worker.wait_for(lambda: worker.metric("occfm_examples_total") == count, "the backlog", 900, every=0.5)
+
+
+def measure_worker(bootstrap: str, traffic: Traffic, events: int, overrides: list[str]) -> tuple[float, int]:
+    """Events per CPU second, and resident bytes at the end."""
+    total = WARM_UP + events
+    first_ms = now_ms() - (total + LABEL_DELAY) // _EVENTS_PER_MS
+    with fresh_deployment(bootstrap) as deployment:
+        stage(deployment, traffic, range(WARM_UP), first_ms).commit_transaction()
+        worker = deployment.start(*overrides)
+        await_examples(worker, WARM_UP)
+        backlog = stage(deployment, traffic, range(WARM_UP, total), first_ms)
+        before = cpu_seconds_of(worker.process.pid)
+        backlog.commit_transaction()
+        await_examples(worker, total)
+        seconds = cpu_seconds_of(worker.process.pid) - before
+        if worker.metric("occfm_predictions_total") != total:
+            raise SystemExit("the worker did not predict each event once")
+        return events / seconds, psutil.Process(worker.process.pid).memory_info().rss
+
+
+def measure_peer(bootstrap: str, traffic: Traffic, events: int, peer: str) -> float:
+    with fresh_deployment(bootstrap) as deployment:
+        stage(deployment, traffic, range(events), now_ms()).commit_transaction()
+        cost = run_child(worker_peers.command(peer, bootstrap, deployment.application, 2 * events))
+        return events / float(cost.output)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--events", type=int, default=500_000)
+    parser.add_argument("--features", choices=["named", "indexed"], action="append", help="default: both")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for the worker")
+    arguments = parser.parse_args()
+    with any_broker() as bootstrap:
+        for shape in arguments.features or ["named", "indexed"]:
+            traffic = Traffic(WARM_UP + arguments.events, indexed=shape == "indexed")
+            ours, resident = measure_worker(bootstrap, traffic, arguments.events, arguments.set)
+            rows = [("occfm run", f"{ours:,.0f}", "")]
+            for peer, (title, share) in _PEERS.items():
+                theirs = measure_peer(bootstrap, traffic, max(round(arguments.events * share), 500), peer)
+                rows.append((title, f"{theirs:,.0f}", f"{ours / theirs:.2f}×"))
+            print(
+                f"{arguments.events:,} generated events, each with 20 {shape} features in "
+                f"{traffic.bytes_per_event:.0f} bytes. The worker ended at {resident / 2**20:.0f} MiB.\n"
+            )
+            print_table(["Loop", "Events per CPU second", "occfm, as a ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
