@@ -80,7 +80,7 @@ class SecureBroker(Broker):
         super().__init__(folder, listeners=ports, properties=properties, format_flags=user)
 
     def scram_settings(self, **changes):
-        """The `kafka` table for `USER`. In `changes`, underscores stand for dots."""
+        """Settings for `USER`. `changes` are client properties, with underscores for dots."""
         client = {
             "security_protocol": "SASL_SSL",
             "ssl_ca_location": str(self.authority.path),
@@ -88,7 +88,7 @@ class SecureBroker(Broker):
             "sasl_username": USER,
             "sasl_password": PASSWORD,
         }
-        return {"bootstrap_servers": self.scram_bootstrap, "client": client | changes}
+        return {"kafka.bootstrap_servers": self.scram_bootstrap, "kafka.client": client | changes}
 
     def allow(self, rights):
         """Grants `USER` each (resource type, name, operation). A name that ends in * is a prefix."""

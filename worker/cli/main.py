@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from worker.cli.check import check
 from worker.cli.run import run
 from worker.errors import WorkerError
 
@@ -31,6 +32,7 @@ def occfm(
 
 
 app.command()(run)
+app.command()(check)
 
 
 def main() -> None:

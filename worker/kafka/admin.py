@@ -15,7 +15,7 @@ from worker.kafka.settings import KafkaSettings
 
 T = TypeVar("T")
 
-_NOT_ALLOWED = (
+NOT_ALLOWED = (
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
     KafkaError.GROUP_AUTHORIZATION_FAILED,
     KafkaError.CLUSTER_AUTHORIZATION_FAILED,
@@ -64,7 +64,7 @@ class Admin:
     def partitions(self, topic: str) -> int:
         """Zero if there is no such topic."""
         found = self.metadata(topic).topics[topic]
-        if found.error and found.error.code() in _NOT_ALLOWED:
+        if found.error and found.error.code() in NOT_ALLOWED:
             raise NotAllowed(
                 f"not allowed to describe topic {topic}: grant the ACL, or mend the topic's name"
             )
@@ -83,7 +83,7 @@ class Admin:
             return request().result()
         except KafkaException as error:
             cause = error.args[0]
-            if cause.code() in _NOT_ALLOWED:
+            if cause.code() in NOT_ALLOWED:
                 raise NotAllowed(f"not allowed to {action}") from error
             kind = BrokerUnavailable if cause.code() in _OUTAGES else WorkerError
             raise kind(f"could not {action}: {cause.str()}") from error

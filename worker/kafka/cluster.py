@@ -2,16 +2,9 @@
 
 from confluent_kafka import Consumer, KafkaError, Producer
 
-from worker.kafka.admin import NotAllowed
+from worker.kafka.admin import NOT_ALLOWED, NotAllowed
 from worker.kafka.clients import consumer_config, producer_config
 from worker.kafka.settings import KafkaSettings
-
-_NOT_ALLOWED = (
-    KafkaError.TOPIC_AUTHORIZATION_FAILED,
-    KafkaError.GROUP_AUTHORIZATION_FAILED,
-    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
-    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
-)
 
 
 class Cluster:
@@ -39,5 +32,5 @@ class Cluster:
 
 
 def raise_if_forbidden(error: KafkaError, action: str) -> None:
-    if error.code() in _NOT_ALLOWED:
+    if error.code() in NOT_ALLOWED:
         raise NotAllowed(f"not allowed to {action} ({error.name()}); `occfm check` names the missing ACL")

@@ -1,0 +1,18 @@
+import io
+
+from rich.console import Console
+
+from worker.check.steps import Checkup
+from worker.settings import load_settings
+
+
+def run_check(deployment, *overrides, timeout_s=60):
+    """What `occfm check` prints, without the cost of a new process."""
+    printed = io.StringIO()
+    Checkup(load_settings(deployment.config, overrides), Console(file=printed), timeout_s).run()
+    return printed.getvalue()
+
+
+def lines_at(level, report):
+    """The findings of one level, less the level's own word."""
+    return [line.split(maxsplit=1)[1] for line in report.splitlines() if line.startswith(f"  {level} ")]

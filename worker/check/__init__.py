@@ -1,0 +1,1 @@
+"""`occfm check`: what works, and how to mend what does not. It changes nothing."""
