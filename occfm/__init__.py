@@ -1,1 +1,27 @@
-"""The Online Compact Convexified Factorization Machine."""
+"""The Online Compact Convexified Factorization Machine.
+
+These three names are the public interface. They are imported on first use, so that the worker, which needs
+only this package's modules, does not wait for scikit-learn.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from occfm.estimators.classifier import OCCFMClassifier
+    from occfm.estimators.loading import load
+    from occfm.estimators.regressor import OCCFMRegressor
+
+__all__ = ["OCCFMClassifier", "OCCFMRegressor", "load"]
+
+_MODULES = {"OCCFMClassifier": "classifier", "OCCFMRegressor": "regressor", "load": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'occfm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"occfm.estimators.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -24,7 +24,7 @@ class TooManyPairs(ValueError):
 
     def __init__(self, solver: str, most: int) -> None:
         super().__init__(
-            f"the solver {solver!r} would need more than max_pairs = {most:,} pairs of features for this data: "
+            f"the solver {solver!r} needs more than max_pairs = {most:,} pairs of features for this data: "
             "use the solver 'adaptive', which keeps no pairs, or raise max_pairs"
         )
 

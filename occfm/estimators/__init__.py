@@ -1,0 +1,1 @@
+"""The solvers behind the conventions of scikit-learn and of River."""

@@ -1,0 +1,202 @@
+"""What the regressor and the classifier share."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_consistent_length
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from occfm.arrays import Floats
+from occfm.checks import check_turns
+from occfm.estimators.inputs import column_keys, is_records, rows_from
+from occfm.estimators.shuffling import shuffled_epochs
+from occfm.explain import Explanation, explain
+from occfm.factors import select
+from occfm.learner import Factors, Learner, Options, Task, in_order
+from occfm.model_file import FilePath, learner_of, model_state, write_state
+from occfm.named import Features, named_features, named_rows
+from occfm.rows import Rows
+from occfm.solvers.registry import new_learner
+from occfm.state import State
+
+_COLUMN_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
+
+
+class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
+    _TASK: ClassVar[Task]
+    _learner: Learner
+
+    def __init__(
+        self,
+        *,
+        solver: str = "adaptive",
+        radius: float | Literal["auto"] = "auto",
+        rank: int | None = None,
+        eta: float | None = None,
+        block: int | None = None,
+        max_features: int = Options.max_features,
+        max_pairs: int = Options.max_pairs,
+        epochs: int = 1,
+    ) -> None:
+        self.solver = solver
+        self.radius = radius
+        self.rank = rank
+        self.eta = eta
+        self.block = block
+        self.max_features = max_features
+        self.max_pairs = max_pairs
+        self.epochs = epochs
+
+    def explain_one(self, x: Features) -> Explanation[str]:
+        """Split the score (for a classifier, the log-odds) among the example's features and their pairs."""
+        check_is_fitted(self)
+        names = {feature.key: feature.name for feature in named_features(x)}
+        score, bias, features, pairs = explain(self._learner, named_rows([x]))
+        return Explanation(
+            score,
+            bias,
+            [(names[key], amount) for key, amount in features],
+            [(names[first], names[second], amount) for first, second, amount in pairs],
+        )
+
+    def factors(self, features: Features | None = None) -> Factors:
+        """The model's matrix, over scaled features, as `w0`, `w`, `u`, `signs` and `diagonal`.
+
+        There is a row for each of `features`, given as to `learn_one`. By default there is one for each
+        column of a numeric X, or else for each feature that the model knows.
+        """
+        check_is_fitted(self)
+        whole = self._learner.factors()
+        if features is not None:
+            return select(whole, named_rows([features]).keys)
+        keys = column_keys(np.arange(getattr(self, "n_features_in_", 0)), self._column_names())
+        return select(whole, keys) if np.isin(whole.keys, keys).all() else whole
+
+    def save(self, path: FilePath) -> None:
+        """Write a model file, which `occfm.load` reads and a worker can start from."""
+        check_is_fitted(self)
+        values, arrays = model_state(self._learner)
+        fitted = {
+            name: np.asarray(getattr(self, name)).tolist()
+            for name in ("epochs", "classes_", *_COLUMN_ATTRIBUTES)
+            if hasattr(self, name)
+        }
+        write_state(State({**values, "estimator": fitted}, arrays), path)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_learner")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = dict(super().__getstate__())
+        if "_learner" in attributes:
+            attributes["_learner"] = model_state(self._learner)
+        return attributes
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        if "_learner" in attributes:
+            self._learner = learner_of(attributes["_learner"].copy())
+
+    @classmethod
+    def _from_state(cls, state: State) -> Self:
+        learner, fitted = learner_of(state), state.values.get("estimator", {})
+        options = dataclasses.asdict(learner.options)
+        del options["task"]
+        estimator = cls(**options, epochs=fitted.get("epochs", 1))
+        estimator._learner = learner
+        if "n_features_in_" in fitted:
+            estimator.n_features_in_ = fitted["n_features_in_"]
+        if "feature_names_in_" in fitted:
+            estimator.feature_names_in_ = np.array(fitted["feature_names_in_"], object)
+        if cls._TASK == "classification":
+            estimator.classes_ = np.array(fitted.get("classes_", [0, 1]))
+        return estimator
+
+    def _fit(self, table: Any, labels: Floats, sample_weight: Any) -> None:
+        """Nothing changes until all has gone well, so a refused call leaves the old model in place."""
+        if not isinstance(self.epochs, int | np.integer) or self.epochs < 1:
+            raise ValueError(f"epochs must be a whole number of at least 1, not {self.epochs!r}")
+        learner, rows = self._new_learner(), rows_from(table)
+        weights = _weights(sample_weight, rows, labels)
+        check_turns(self._TASK, rows, in_order(labels, weights))
+        if not weights.any():
+            raise ValueError("every sample weight is zero, so there is nothing to learn from")
+        for turns in shuffled_epochs(rows, labels, weights, self.epochs):
+            learner.run(rows, turns)
+        self._learner = learner
+        self._note_columns(table)
+
+    def _partial_fit(self, table: Any, labels: Floats, sample_weight: Any) -> None:
+        first, rows = not self.__sklearn_is_fitted__(), self._rows(table)
+        self._learn(rows, labels, _weights(sample_weight, rows, labels))
+        if first:
+            self._note_columns(table)
+
+    def _learn_one(self, x: Features, label: float, weight: float) -> None:
+        self._learn(named_rows([x]), np.array([label], np.float64), np.array([weight], np.float64))
+
+    def _learn(self, rows: Rows, labels: Floats, weights: Floats) -> None:
+        learner = self._learner_so_far()
+        learner.run(rows, in_order(labels, weights))
+        self._learner = learner
+
+    def _scores(self, table: Any) -> Floats:
+        check_is_fitted(self)
+        return self._learner.predict(self._rows(table))
+
+    def _score_one(self, x: Features) -> float:
+        return float(self._learner_so_far().predict(named_rows([x]))[0])
+
+    def _learner_so_far(self) -> Learner:
+        return self._learner if self.__sklearn_is_fitted__() else self._new_learner()
+
+    def _new_learner(self) -> Learner:
+        # A grid search may hand over numpy's scalars, which JSON cannot hold.
+        given = {name: getattr(self, name) for name in Options.__dataclass_fields__ if name != "task"}
+        plain = {
+            name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()
+        }
+        return new_learner(Options(self._TASK, **plain))
+
+    def _rows(self, table: Any) -> Rows:
+        if is_records(table) or not hasattr(self, "n_features_in_"):
+            return rows_from(table)
+        names = self._column_names()
+        if hasattr(table, "columns"):
+            validate_data(self, table, reset=False, skip_check_array=True)
+            # A model that learned from indexed columns has no use for a frame's names.
+            return rows_from(table if names is not None else np.asarray(table), names)
+        rows = rows_from(table, names)
+        validate_data(self, table, reset=False, skip_check_array=True)
+        return rows
+
+    def _column_names(self) -> list[str] | None:
+        return list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+
+    def _note_columns(self, table: Any) -> None:
+        for name in _COLUMN_ATTRIBUTES:
+            vars(self).pop(name, None)
+        if not is_records(table):
+            validate_data(self, table, skip_check_array=True)
+
+
+def target_column(y: Iterable[Any] | None) -> Any:
+    if y is None:
+        raise ValueError("the estimator requires y to be passed, but the target y is None")
+    return column_or_1d(y, warn=True)
+
+
+def _weights(sample_weight: Any, rows: Rows, labels: Floats) -> Floats:
+    check_consistent_length(rows.bounds[1:], labels)
+    given = np.asarray(1.0 if sample_weight is None else sample_weight, np.float64)
+    if given.shape not in ((), (rows.size,)):
+        raise ValueError(f"sample_weight must have the shape ({rows.size},), not {given.shape}")
+    return np.full(rows.size, given)

@@ -1,0 +1,59 @@
+"""Arrays, sparse matrices, data frames and lists of dictionaries, as rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+from sklearn.utils import check_array
+
+from occfm.arrays import Keys
+from occfm.keys import category_key, index_key, numeric_key
+from occfm.named import category_text, named_rows
+from occfm.rows import Rows
+
+
+def is_records(table: Any) -> bool:
+    return isinstance(table, list | tuple) and len(table) > 0 and isinstance(table[0], Mapping)
+
+
+def rows_from(table: Any, names: Sequence[str] | None = None) -> Rows:
+    """A frame's columns are named features. An array's are too if `names` fits it, and otherwise indices."""
+    if is_records(table):
+        return named_rows(table)
+    columns = list(getattr(table, "columns", ()))
+    if columns and all(isinstance(column, str) for column in columns):
+        if hasattr(table, "select_dtypes") and table.select_dtypes(exclude="number").size:
+            return _mixed_frame_rows(table)
+        names = columns
+    matrix = csr_array(_numbers(table))
+    if names is not None and len(names) != matrix.shape[1]:
+        names = None
+    return Rows(matrix.indptr.astype(np.int64), column_keys(matrix.indices, names), np.array(matrix.data))
+
+
+def column_keys(columns: Any, names: Sequence[str] | None) -> Keys:
+    if names is None:
+        return np.asarray(columns).astype(np.uint64) | np.uint64(index_key(0))
+    keys: Keys = np.array([numeric_key(name) for name in names], np.uint64)[columns]
+    return keys
+
+
+def _numbers(table: Any) -> Any:
+    with np.errstate(over="ignore"):  # The check itself reports a value that is too large.
+        return check_array(table, accept_sparse="csr", dtype=np.float32, input_name="X")
+
+
+def _mixed_frame_rows(frame: Any) -> Rows:
+    keys, values = np.zeros(frame.shape, np.uint64), np.zeros(frame.shape, np.float32)
+    for place, (name, column) in enumerate(frame.items()):
+        if column.dtype.kind in "iuf":
+            keys[:, place], values[:, place] = numeric_key(name), _numbers(column.to_frame())[:, 0]
+        elif column.dtype.kind in "mMc":
+            raise ValueError(f"the column {name!r} holds {column.dtype}: give numbers or categories")
+        else:
+            # An empty cell has the code -1, which picks the spare key and, with the value zero, is ignored.
+            codes, categories = column.factorize()
+            known = [category_key(name, category_text(category)) for category in categories]
+            keys[:, place], values[:, place] = np.array([*known, 0], np.uint64)[codes], codes >= 0
+    return Rows(np.arange(len(frame) + 1) * frame.shape[1], keys.reshape(-1), values.reshape(-1))

@@ -1,0 +1,67 @@
+"""Regression under squared loss."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from occfm.arrays import Floats
+from occfm.estimators.base import OnlineEstimator, target_column
+from occfm.named import Features
+
+
+class OCCFMRegressor(RegressorMixin, OnlineEstimator):  # type: ignore[misc]
+    """An online convex factorization machine for regression (Lin, Zhang, Zhang et al., WWW 2018).
+
+    X is an array, a sparse matrix, a data frame or a list of dictionaries. It needs no scaling, and in the
+    last two, text needs no encoding.
+
+    Parameters
+    ----------
+    solver : {"adaptive", "ocg", "ogd", "ftrl", "fm", "linear"}
+        `ocg` is the published algorithm. The last four are baselines.
+    radius : float or "auto"
+        The bound on the nuclear norm of the model's matrix.
+    rank, eta, block : optional
+        The most factors, the learning rate and the examples for each step, for solvers that have them.
+    max_features : int
+        Past this many features, those unused for longest are evicted.
+    max_pairs : int
+        `ocg`, `ogd` and `ftrl` stop with an error past this many pairs of features.
+    epochs : int
+        The passes that `fit` makes.
+
+    Examples
+    --------
+    >>> model = OCCFMRegressor()
+    >>> for _ in range(100):
+    ...     model.learn_one({"user": "ann", "film": "Alien"}, 5)
+    ...     model.learn_one({"user": "bob", "film": "Alien"}, 2)
+    >>> round(model.predict_one({"user": "ann", "film": "Alien"}))
+    5
+    """
+
+    _TASK = "regression"
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Start afresh, and learn from the rows in an order that does not depend on the one given."""
+        self._fit(X, _targets(y), sample_weight)
+        return self
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Go on learning from the rows, once each and in order."""
+        self._partial_fit(X, _targets(y), sample_weight)
+        return self
+
+    def predict(self, X: Any) -> Floats:
+        return self._scores(X)
+
+    def learn_one(self, x: Features, y: float, w: float = 1.0) -> None:
+        self._learn_one(x, y, w)
+
+    def predict_one(self, x: Features) -> float:
+        return self._score_one(x)
+
+
+def _targets(y: Any) -> Floats:
+    return np.array(target_column(y), np.float64)
