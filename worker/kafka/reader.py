@@ -51,7 +51,7 @@ class TopicReader:
         self.drained = len(messages) < most
         errors = list(map(Message.error, messages))
         notices = []
-        if errors.count(None) < len(errors):
+        if KafkaError in set(map(type, errors)):  # Comparing a KafkaError with None raises.
             notices = [messages[at] for at, error in enumerate(errors) if error is not None]
             messages = [messages[at] for at, error in enumerate(errors) if error is None]
         fetched = self._locate(messages)
