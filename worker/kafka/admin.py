@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
-from confluent_kafka.admin import AdminClient, ClusterMetadata, ConfigResource
+from confluent_kafka.admin import AdminClient, ClusterMetadata, ConfigResource  # type: ignore[attr-defined]
 
 from worker.errors import WorkerError
-from worker.kafka.clients import admin_config
+from worker.kafka.clients import Config, admin_config
 from worker.kafka.settings import KafkaSettings
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Admin:
         self._servers = kafka.bootstrap_servers
         self._errors: deque[KafkaError] = deque(maxlen=100)
         # The errors are raised from here, so the client's own log would only repeat them.
-        quiet = {"log_level": 0, "error_cb": self._errors.append}
+        quiet: Config = {"log_level": 0, "error_cb": self._errors.append}
         self.client = AdminClient(quiet | admin_config(kafka))
 
     def metadata(self, topic: str | None = None) -> ClusterMetadata:
@@ -51,6 +51,7 @@ class Admin:
         turn_s = 0.5
         while True:
             try:
+                self.client.poll(0)  # Serves the client's log.
                 return self.client.list_topics(topic, timeout=turn_s)
             except KafkaException as error:
                 cause = self._connection_failure() or error.args[0]

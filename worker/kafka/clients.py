@@ -93,8 +93,10 @@ def _shared(kafka: KafkaSettings, without: tuple[str, ...]) -> Config:
 @functools.cache
 def _validate(properties: tuple[tuple[str, str], ...]) -> None:
     """Only librdkafka knows its properties, so ask a client that has no broker to connect to."""
+    # Nobody polls this client, so its log stays in the queue.
+    quiet: Config = {"logger": logging.getLogger("librdkafka"), "log_level": 0}
     try:
-        Producer({**dict(properties), "enable.idempotence": True, "log_level": 0})
+        Producer({**dict(properties), "enable.idempotence": True, **quiet})
     except KafkaException as error:
         raise UsageError(f"kafka.client: {error.args[0].str()}") from None
     except (TypeError, ValueError) as error:
