@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from worker.cli.backtest import backtest
 from worker.cli.check import check
 from worker.cli.run import run
 from worker.errors import WorkerError
@@ -32,6 +33,7 @@ def occfm(
 
 
 app.command()(run)
+app.command()(backtest)
 app.command()(check)
 
 

@@ -1,0 +1,41 @@
+"""A range of the topics as a folder of Avro container files, which replays to the same result.
+
+Records are saved as the engine got them, so a replay needs no broker, registry or field mapping:
+
+    features.avro, labels.avro   the records, each with its partition and the step that took it
+    names.avro                   the name of each feature key
+    export.json                  the format's version, the settings and the counts; written last
+"""
+
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+MANIFEST = "export.json"
+
+_RECORD = {
+    "step": "long",
+    "partition": "int",
+    "id": "string",
+    "time_ms": "long",
+    "weight": "double",
+    "label": ["null", "double"],
+}
+FIELDS: dict[str, dict[str, Any]] = {
+    "features": _RECORD
+    | {
+        "incumbent": ["null", "double"],
+        "keys": {"type": "array", "items": "long"},
+        "values": {"type": "array", "items": "float"},
+    },
+    "labels": _RECORD,
+    "names": {"key": "long", "name": "string"},
+}
+
+Record = dict[str, Any]
+
+
+def export_folder(path: Path) -> Path | None:
+    """The export that a path names: its folder, or one of its files."""
+    folder = path.parent if path.name in (MANIFEST, *(f"{part}.avro" for part in FIELDS)) else path
+    return folder if (folder / MANIFEST).is_file() else None

@@ -1,0 +1,1 @@
+"""One self-contained HTML page about a backtest: no script, and nothing to fetch."""
