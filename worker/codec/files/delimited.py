@@ -96,8 +96,9 @@ class Delimited:
 
 
 def _column_names(dialect: Dialect) -> list[str]:
+    """In lower case, so that a header's spelling does not change the features."""
     given = dialect.names or [""] * dialect.width
-    names = [" ".join(name.split()) or f"column{place}" for place, name in enumerate(given, 1)]
+    names = [" ".join(name.lower().split()) or f"column{place}" for place, name in enumerate(given, 1)]
     if dialect.names and len(names[0]) > 1:
         names[0] = names[0].removeprefix("#")
     name, count = Counter(names).most_common(1)[0]

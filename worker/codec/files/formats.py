@@ -39,6 +39,22 @@ def find_layout(source: Source, options: DataOptions) -> Layout:
             from worker.codec.files.libsvm import Libsvm
 
             return Libsvm(source)
+        case "vw":
+            from worker.codec.files.vw import VowpalWabbit
+
+            return VowpalWabbit(source)
+        case "jsonl":
+            from worker.codec.files.jsonl import JsonLines
+
+            return JsonLines(source)
+        case "parquet":
+            from worker.codec.files.parquet import Parquet
+
+            return Parquet(source)
+        case "avro":
+            from worker.codec.files.container import AvroContainer
+
+            return AvroContainer(source)
     from worker.codec.files.delimited import Delimited
 
     return Delimited(source, text, options)

@@ -111,7 +111,11 @@ class DataFile:
                 numbers = read_numbers(column, roles.decimal(name), _NOT_NUMERIC)
                 entries.append(numeric_entries(column, roles.field(name), numbers))
             elif role == Role.CATEGORICAL:
-                cells = plain_ids(column, roles.whole_ids[name]) if name in roles.whole_ids else column.cells
+                cells = column.cells
+                if name in roles.whole_ids:
+                    cells = plain_ids(column, roles.whole_ids[name])
+                elif name in roles.booleans:
+                    cells = cells.rewritten(np.arange(cells.size), lambda text, _: text.lower())
                 entries.append(category_entries(column, roles.field(name), cells))
         return gathered(len(chunk.lines), chunk.features, entries)
 

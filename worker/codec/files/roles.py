@@ -12,6 +12,7 @@ from worker.codec.files.options import DataOptions
 from worker.codec.files.profile import Kind, Profile
 
 _RATINGS_COLUMNS = ("user", "item", "rating", "timestamp")
+_EVENT_MAPS = ("numeric.", "categorical.")
 
 
 class Role(StrEnum):
@@ -44,6 +45,9 @@ class Roles:
         self._profiles = {name: Profile(column) for name, column in first.columns.items()}
         self._roles: dict[str, Role] = {}
         self._fields: dict[str, str] = {}
+        self._groups: dict[str, Role] = {}
+        """Roles for all the columns within a nested field, by the prefix of their names."""
+        self.booleans: set[str] = set()
         self.whole_ids: dict[str, bool] = {}
         """The categorical columns of whole numbers, and whether that role is only a guess."""
         marks = Counter(profile.decimal for profile in self._profiles.values() if profile.decimal)
@@ -52,6 +56,7 @@ class Roles:
         ratings = {} if named else self._ratings_layout()
         self._fields |= ratings
         self._follow_flags()
+        self._follow_event_schema()
         for name, field in ratings.items():
             role = {"rating": Role.LABEL, "timestamp": Role.TIME}.get(field, Role.CATEGORICAL)
             if role == Role.CATEGORICAL or self.column(role) is None:
@@ -60,11 +65,13 @@ class Roles:
             self._roles[self._named_label() if named else self._unnamed_label()] = Role.LABEL
         if self.column(Role.TIME) is None and (time := self._likely_time()):
             self._roles[time] = Role.TIME
-        if self.column(Role.WEIGHT) is None and (weight := next(filter(names_weight, self._free()), None)):
+        if self.column(Role.WEIGHT) is None and (
+            weight := next(filter(names_weight, self._unassigned()), "")
+        ):
             self._roles[weight] = Role.WEIGHT
         for profile in self._profiles.values():
             self._settle(profile)
-        self._order = list(self._profiles)
+        self._order = [name for name, profile in self._profiles.items() if profile.kind != Kind.EMPTY]
         self._profiles = {}
 
     def column(self, role: Role) -> str | None:
@@ -85,22 +92,45 @@ class Roles:
         return self._options.decimal or self._decimals.get(name) or self._usual_decimal
 
     def fields(self, role: Role) -> list[str]:
-        names = dict.fromkeys([*self._order, *self._roles])
-        return [self.field(name) for name in names if self._roles.get(name) == role]
+        """Of the columns that have this role, and values, in the first chunk."""
+        return [self.field(name) for name in self._order if self._roles.get(name) == role]
 
     def _settle(self, profile: Profile) -> None:
         name = profile.column.name
+        for prefix, role in self._groups.items():
+            if name.startswith(prefix):
+                self._roles.setdefault(name, role)
         guessed = name not in self._roles
         if guessed and profile.kind != Kind.EMPTY:
             if profile.kind == Kind.TEXT:
                 profile.refuse_units()
             self._roles[name] = _ROLE_OF_KIND[profile.kind]
-        if self._roles.get(name) == Role.CATEGORICAL and profile.numeric and profile.whole:
-            self.whole_ids[name] = guessed
+        if name.startswith(_EVENT_MAPS):
+            self._fields[name] = name.partition(".")[2]
+        elif self._roles.get(name) == Role.CATEGORICAL and profile.column.stored != "text":
+            if profile.numeric and profile.whole:
+                self.whole_ids[name] = guessed
+            elif profile.binary:
+                self.booleans.add(name)
 
     def _free(self) -> list[str]:
         """The columns that have values, and no role yet."""
-        return [n for n, p in self._profiles.items() if n not in self._roles and p.kind != Kind.EMPTY]
+        return [name for name in self._unassigned() if self._profiles[name].kind != Kind.EMPTY]
+
+    def _unassigned(self) -> list[str]:
+        grouped = tuple(self._groups)
+        return [name for name in self._profiles if name not in self._roles and not name.startswith(grouped)]
+
+    def _follow_event_schema(self) -> None:
+        """The fields of our own event schema mean in a file what they mean in a topic."""
+        for prefix in _EVENT_MAPS:
+            self._groups.setdefault(prefix, Role(prefix[:-1]))
+        if "event_id" in self._profiles and "event_time" in self._profiles:
+            self._roles.setdefault("event_id", Role.IGNORED)
+            others = self._profiles.keys() - {"event_id", "event_time", "label", "weight", "incumbent"}
+            if all(name.startswith(_EVENT_MAPS) for name in others):
+                for role in (Role.WEIGHT, Role.INCUMBENT):
+                    self._roles.setdefault(role.value, Role.IGNORED if self.column(role) else role)
 
     def _follow_flags(self) -> None:
         for role in Role:
@@ -118,6 +148,9 @@ class Roles:
             return [wanted]
         if found := [name for name in names if wanted.strip().casefold() in self._spellings(name)]:
             return found[:1]
+        if not single and any(name.startswith(f"{wanted}.") for name in names):
+            self._groups[f"{wanted}."] = role
+            return []
         first, dash, last = wanted.partition("-")
         last = last if dash and not single else first
         if (
@@ -158,7 +191,7 @@ class Roles:
         return [name for name, rank in ranks.items() if rank == min(ranks.values())]
 
     def _named_label(self) -> str:
-        unassigned = [name for name in self._profiles if name not in self._roles]
+        unassigned = self._unassigned()
         best = self._best_named(unassigned, label_rank)
         if len(best) > 1:
             raise BadDataError(f"the label may be {' or '.join(map(quoted, best))}; choose with --label")

@@ -6,10 +6,11 @@ import lzma
 import shutil
 import sys
 import tempfile
+import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -50,12 +51,24 @@ class Source:
         self.compression = next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
 
     def _copy_of_pipe(self, path: Path) -> Path:
-        with ExitStack() as stack:
-            pipe = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
-            self._folder = tempfile.TemporaryDirectory(prefix="occfm-")
-            copy = Path(self._folder.name, "data")
-            shutil.copyfileobj(pipe, stack.enter_context(copy.open("wb")))
-        return copy
+        if str(path) == "-":
+            return self._copied(sys.stdin.buffer)
+        with path.open("rb") as pipe:
+            return self._copied(pipe)
+
+    def _copied(self, data: IO[bytes]) -> Path:
+        folder = tempfile.mkdtemp(prefix="occfm-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        with (path := Path(folder, "data")).open("wb") as copy:
+            shutil.copyfileobj(data, copy)
+        return path
+
+    def plain_path(self) -> Path:
+        """For formats that must seek."""
+        if not self.compression:
+            return self._path
+        with self.open() as stream:
+            return self._copied(stream.data)
 
     def head(self, size: int) -> bytes:
         with self.open() as stream:
