@@ -82,7 +82,7 @@ def _without_blanks(block: Block) -> tuple[bytes, Ints]:
 
 
 def _regular(text: bytes, lines: Ints) -> bool:
-    """Whether keys recur and nesting is modest. Arrow gives each key a full column, and has no depth limit."""
+    """Whether keys recur and nesting is modest. Arrow gives each key a column, and has no depth limit."""
     data, starts = np.frombuffer(text, np.uint8), _line_starts(text)
     brackets = np.flatnonzero((data == ord("{")) | (data == ord("[")))
     if (data[starts] != ord("{")).any():
