@@ -53,6 +53,14 @@ def hash_text(text: str, seed: int = 0) -> int:
     return int(hash_bytes(np.uint64(seed), data, 0, len(data)))
 
 
+def prefix_seed(prefix: str) -> int:
+    """The seed with which the rest of a name hashes as the whole name does."""
+    bits = int(_FNV_BASIS)
+    for byte in prefix.encode("utf-8", "surrogatepass"):
+        bits = (bits ^ byte) * int(_FNV_PRIME) % 2**64
+    return bits ^ int(_FNV_BASIS)
+
+
 def index_key(index: int) -> int:
     if not 0 <= index <= MAX_INDEX:
         raise ValueError(f"a feature index must be between 0 and {MAX_INDEX}, not {index}")

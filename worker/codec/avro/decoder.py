@@ -1,79 +1,56 @@
-"""A batch of messages from one topic, as columns."""
+"""Batches of messages from the features topic or the labels topic, as columns."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic
 
-import numpy as np
 from confluent_kafka import Message
 
-from occfm.arrays import Ints
 from occfm.learner import Task
 from worker.codec.avro.fit import Fit, fit
-from worker.codec.avro.framing import VALUE_HEADER, Catalog, frame_of, with_header_frames
-from worker.codec.avro.mapping import LabelMode, event_mapping, label_mapping
-from worker.codec.avro.record import LATEST_MS, Record, events_of, record_of
-from worker.codec.avro.rejects import BadRecord, Reason, Reject
+from worker.codec.avro.framing import Catalog
+from worker.codec.avro.key_ids import AvroKeys, IntegerKeys, TextKeys
+from worker.codec.avro.mapping import LabelMode, event_mapping, key_mapping, label_mapping, sources_of
+from worker.codec.avro.reader import Decoded, KeyIds, R, Reader
+from worker.codec.avro.record import LATEST_MS, Record
+from worker.codec.avro.rejects import BadRecord
 from worker.codec.avro.writer_schema import WriterSchema
 from worker.codec.schemas import schema_path
-from worker.codec.settings import InputSettings, LimitSettings, RegistrySettings
+from worker.codec.settings import InputSettings, LimitSettings, RegistrySettings, TopicInput
 from worker.engine.records import Events, Labels
+from worker.errors import UsageError
 
-R = TypeVar("R", Events, Labels)
-
-
-@dataclass(frozen=True)
-class Decoded(Generic[R]):
-    records: R
-    accepted: Ints
-    """Each record's place in the batch, rising."""
-    rejects: list[Reject]
+__all__ = ["Decoded", "Decoder", "event_decoder", "label_decoder"]
 
 
 class Decoder(Generic[R]):
-    def __init__(
-        self,
-        catalog: Catalog,
-        fitted: Callable[[WriterSchema], Fit],
-        limits: LimitSettings,
-        shape: Callable[[Events], R],
-    ) -> None:
-        self._catalog, self._fitted, self._limits = catalog, fitted, limits
-        self._shape: Callable[[Events], R] = shape
-        self._fits: dict[bytes, Fit] = {}
+    """What a message becomes depends on its bytes, the settings and `latest_ms`, never on other messages.
+
+    Both `decode` and `describe` may raise `RegistryUnavailable`, and can then be called again.
+    Each thread needs its own decoder.
+    """
+
+    def __init__(self, reader: Reader, shaped: Callable[[Events], R]) -> None:
+        self._reader = reader
+        self._shaped: Callable[[Events], R] = shaped
 
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[R]:
-        records, accepted, rejects = [], [], []
-        for index, message in enumerate(messages):
-            try:
-                records.append(self.describe(message, latest_ms))
-                accepted.append(index)
-            except BadRecord as fault:
-                rejects.append(fault.at(index))
-        return Decoded(self._shape(events_of(records)), np.array(accepted, np.int64), rejects)
+        """Messages of one topic, from any partitions. A time past `latest_ms` is a reject."""
+        decoded = self._reader.decode(messages, latest_ms)
+        return Decoded(self._shaped(decoded.records), decoded.accepted, decoded.rejects)
 
     def describe(self, message: Message, latest_ms: int = LATEST_MS) -> Record:
-        payloads = [message.value()]
-        if self._catalog.framing == "confluent":
-            with_header_frames(payloads, [message], VALUE_HEADER)
-        if (payload := payloads[0]) is None:
-            raise BadRecord(Reason.TOMBSTONE, "the message has no value")
-        frame = frame_of(payload, self._catalog.framing)
-        if frame not in self._fits:
-            self._fits[frame] = self._fitted(self._catalog.schema(frame))
-        found = self._fits[frame]
-        key = (message.key() or b"").decode(errors="replace")
-        decoded = found.schema.read(payload[len(frame) :])
-        return record_of(decoded, found.mapping, self._limits, key, message.timestamp()[1], latest_ms)
+        """One record with its features named. Raises `BadRecord` where `decode` would reject."""
+        return self._reader.describe(message, latest_ms)
 
     def misfits(self) -> list[str]:
         """A message for each mapped path that is in none of the schemas met so far."""
-        missing = [found.missing for found in self._fits.values()]
-        return (
-            [text for path, text in missing[0].items() if all(path in other for other in missing)]
-            if missing
-            else []
-        )
+        return self._reader.misfits()
+
+    @property
+    def by_fastavro(self) -> int:
+        """How many sound records took the slow path."""
+        return self._reader.by_fastavro
 
 
 def event_decoder(
@@ -84,16 +61,18 @@ def event_decoder(
     task: Task,
     mode: LabelMode,
 ) -> Decoder[Events]:
-    own = settings.features
+    own, section = settings.features, "input.features"
+
+    def fitted(schema: WriterSchema) -> Fit:
+        mapping = event_mapping(own, task, mode, schema.name)
+        return fit(schema, mapping, needs_features=True, needs_label=mode == "inline")
+
     catalog = Catalog(
-        own.framing, own.schema_file or [schema_path("event")], registry, "input.features.schema_file"
+        own.framing, own.schema_file or [schema_path("event")], registry, f"{section}.schema_file"
     )
-    return Decoder(
-        catalog,
-        lambda schema: fit(schema, event_mapping(own, task, mode, schema.name), True, mode == "inline"),
-        limits,
-        lambda events: events,
-    )
+    parallel_arrays = sum(source.keyed_by is not None for source in sources_of(own))
+    reader = Reader(catalog, fitted, limits, _key_ids(topic, section, own, registry, limits), parallel_arrays)
+    return Decoder(_with_files_planned(reader, catalog, topic), lambda events: events)
 
 
 def label_decoder(
@@ -104,13 +83,39 @@ def label_decoder(
     task: Task,
     mode: LabelMode,
 ) -> Decoder[Labels]:
-    own = settings.labels
+    own, section = settings.labels, "input.labels"
+
+    def fitted(schema: WriterSchema) -> Fit:
+        return fit(schema, label_mapping(own, task, mode, schema.name), needs_label=mode == "explicit")
+
     catalog = Catalog(
-        own.framing, own.schema_file or [schema_path("label")], registry, "input.labels.schema_file"
+        own.framing, own.schema_file or [schema_path("label")], registry, f"{section}.schema_file"
     )
-    return Decoder(
-        catalog,
-        lambda schema: fit(schema, label_mapping(own, task, mode, schema.name), False, mode == "explicit"),
-        limits,
-        lambda e: Labels(e.ids, e.time_ms, e.label, e.weight),
-    )
+    reader = Reader(catalog, fitted, limits, _key_ids(topic, section, own, registry, limits))
+    return Decoder(_with_files_planned(reader, catalog, topic), _as_labels)
+
+
+def _as_labels(records: Events) -> Labels:
+    return Labels(records.ids, records.time_ms, records.label, records.weight)
+
+
+def _key_ids(
+    topic: str, section: str, own: TopicInput, registry: RegistrySettings, limits: LimitSettings
+) -> KeyIds:
+    if own.key_format != "avro":
+        return TextKeys() if own.key_format == "text" else IntegerKeys()
+    catalog = Catalog(own.framing, own.key_schema_file, registry, f"{section}.key_schema_file", of_keys=True)
+    reader = Reader(catalog, functools.partial(fit, mapping=key_mapping(section, own)), limits, TextKeys())
+    return AvroKeys(_with_files_planned(reader, catalog, topic))
+
+
+def _with_files_planned(reader: Reader, catalog: Catalog, topic: str) -> Reader:
+    """Schemas from files are all known at the start, so a mapping that does not fit them stops it."""
+    try:
+        for frame in catalog.local:
+            reader.learn(frame)
+    except BadRecord as fault:
+        raise UsageError(f"{fault.detail} (topic {topic})") from None
+    if misfits := reader.misfits():
+        raise UsageError(f"{misfits[0]} (topic {topic})")
+    return reader

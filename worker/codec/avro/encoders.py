@@ -9,8 +9,8 @@ import fastavro
 from confluent_kafka import Message
 
 from occfm.learner import Task
-from occfm.losses import probabilities
 from worker.codec.avro.framing import frame_of, headers_of, own_frame
+from worker.codec.avro.predictions import encode_predictions
 from worker.codec.avro.rejects import Reject
 from worker.codec.schemas import SchemaName, parsed_schema
 from worker.codec.settings import Framing, LimitSettings, OutputSettings, RegistrySettings
@@ -75,30 +75,9 @@ class Encoders:
         self, predictions: Predictions, task: Task, version: int
     ) -> tuple[list[bytes], list[bytes]]:
         """The keys and the values."""
-        keys = predictions.ids.tolist()
-        chances = (
-            probabilities(predictions.score).tolist() if task == "classification" else [None] * len(keys)
-        )
-        columns = (
-            predictions.time_ms.tolist(),
-            predictions.score.tolist(),
-            chances,
-            predictions.warming_up.tolist(),
-        )
-        return keys, [
-            self._predictions.encode(
-                {
-                    "event_id": key.decode(),
-                    "event_time": time,
-                    "score": score,
-                    "probability": chance,
-                    "warming_up": warming,
-                    "model_version": version,
-                    "shard": self._shard,
-                }
-            )
-            for key, time, score, chance, warming in zip(keys, *columns, strict=True)
-        ]
+        return predictions.ids.tolist(), encode_predictions(
+            predictions, task, self._predictions.frame, version, self._shard
+        ).tolist()
 
     def dead_letter(self, message: Message, reject: Reject, version: int) -> bytes:
         key, value, timestamp = message.key(), message.value(), message.timestamp()[1]

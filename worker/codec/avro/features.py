@@ -35,9 +35,9 @@ def features_of(record: Any, sources: Iterable[Source]) -> Iterator[Feature]:
             continue
         keys, values = _array_at(record, source.keyed_by), _array_at(record, source.path)
         if len(keys) != len(values):
+            first, second = ".".join(source.keyed_by), ".".join(source.path)
             raise BadRecord(
-                Reason.BAD_FEATURE,
-                f"{'.'.join(source.keyed_by)} has {len(keys)} items but {'.'.join(source.path)} has {len(values)}",
+                Reason.BAD_FEATURE, f"{first} has {len(keys)} items but {second} has {len(values)}"
             )
         for key, value in zip(keys, values, strict=True):
             yield from _paired(source.name, key, value, source)

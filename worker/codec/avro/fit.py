@@ -24,7 +24,9 @@ class _NoField(Exception):
     pass
 
 
-def fit(schema: WriterSchema, mapping: Mapping, needs_features: bool, needs_label: bool) -> Fit:
+def fit(
+    schema: WriterSchema, mapping: Mapping, needs_features: bool = False, needs_label: bool = False
+) -> Fit:
     """Raises `BadRecord` if no record of this schema could be used."""
     section = mapping.section
     if needs_features and not mapping.sources:

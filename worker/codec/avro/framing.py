@@ -13,18 +13,25 @@ from worker.codec.schemas import SchemaName, parsed_schema
 from worker.codec.settings import Framing, RegistrySettings
 from worker.errors import UsageError
 
-VALUE_HEADER, KEY_HEADER = "__value_schema_id", "__key_schema_id"
+_VALUE_HEADER, _KEY_HEADER = "__value_schema_id", "__key_schema_id"
 
 _CONFLUENT_LENGTHS = {b"\x00": 5, b"\x01": 17}
 _SINGLE_OBJECT_LENGTH = 10
+_NO_FRAME = b"\xff"
 
 
 class Catalog:
     """The writers' schemas of one topic's values or keys, by frame."""
 
     def __init__(
-        self, framing: Framing, files: Sequence[Path], registry: RegistrySettings, setting: str
+        self,
+        framing: Framing,
+        files: Sequence[Path],
+        registry: RegistrySettings,
+        setting: str,
+        of_keys: bool = False,
     ) -> None:
+        self._of_keys = of_keys
         self.framing = framing
         self.local: dict[bytes, WriterSchema] = {}
         self._setting = setting
@@ -35,6 +42,17 @@ class Catalog:
             except BadSchema as error:
                 raise UsageError(f"{setting}: {path}: {error}") from None
             self.local[b"" if framing == "raw" else single_object_frame(schema.root)] = schema
+
+    def payloads(self, messages: Sequence[Message]) -> tuple[list[bytes], list[int]]:
+        """Each message's framed bytes, and the places of those that have none and get empty ones."""
+        payloads: list[Any] = list(map(Message.key if self._of_keys else Message.value, messages))
+        absent = []
+        if not all(payloads):
+            absent = [index for index, payload in enumerate(payloads) if payload is None]
+            payloads = [payload or b"" for payload in payloads]
+        if self._registry:
+            _prefix_header_frames(payloads, messages, _KEY_HEADER if self._of_keys else _VALUE_HEADER)
+        return payloads, absent
 
     def schema(self, frame: bytes) -> WriterSchema:
         if self._registry:
@@ -54,13 +72,12 @@ def frame_of(payload: bytes, framing: Framing) -> bytes:
     else:
         length = _SINGLE_OBJECT_LENGTH if payload.startswith(SINGLE_OBJECT_MARKER) else None
     if length is None or len(payload) < length:
-        raise wrong_framing(payload, framing) or BadRecord(
-            Reason.FRAMING, f"the bytes lack {framing} framing"
-        )
+        symptom = f"the message lacks {framing} framing"
+        raise wrong_framing(payload, framing, symptom) or BadRecord(Reason.FRAMING, symptom)
     return payload[:length]
 
 
-def wrong_framing(payload: bytes, framing: Framing) -> BadRecord | None:
+def wrong_framing(payload: bytes, framing: Framing, symptom: str) -> BadRecord | None:
     """A likelier fault for bytes that could not be read, if they begin like another framing or format."""
     if payload.startswith(b"\0\0") and len(payload) > 5 and framing != "confluent":
         likeness = 'framing = "confluent"'
@@ -72,20 +89,20 @@ def wrong_framing(payload: bytes, framing: Framing) -> BadRecord | None:
         likeness = "JSON"
     else:
         return None
-    return BadRecord(Reason.FRAMING, f"expected {framing} Avro, but the bytes look like {likeness}")
+    return BadRecord(Reason.FRAMING, f"{symptom}; it looks like {likeness}")
 
 
-def with_header_frames(payloads: list[bytes | None], messages: Sequence[Message], header: str) -> None:
+def _prefix_header_frames(payloads: list[bytes], messages: Sequence[Message], header: str) -> None:
     """Put each schema id that travels in a header where it would otherwise be, before its payload."""
     all_headers = list(map(Message.headers, messages))
     if not any(all_headers):
         return
     for index, headers in enumerate(all_headers):
-        # A message that was copied between topics may have several, of which Java's client takes the last.
+        # A message that was copied between topics may have several, of which the last is the newest.
         frame = dict(headers).get(header) if headers else None
-        if isinstance(frame, bytes) and (payload := payloads[index]) is not None:
+        if isinstance(frame, bytes):
             sound = len(frame) == _CONFLUENT_LENGTHS.get(frame[:1])
-            payloads[index] = (frame if sound else b"\xff") + payload
+            payloads[index] = (frame if sound else _NO_FRAME) + payloads[index]
 
 
 def own_frame(name: SchemaName, framing: Framing, topic: str, registry: RegistrySettings) -> bytes:

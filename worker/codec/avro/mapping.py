@@ -26,6 +26,7 @@ _OWN_FIELDS = (
     FeatureField(path="values", name="", keyed_by="indices"),
     FeatureField(path="numeric", name=""),
     FeatureField(path="categorical", name=""),
+    FeatureField(path="tags", name=""),
 )
 
 

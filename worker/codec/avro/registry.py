@@ -39,13 +39,13 @@ class Registry:
             raise UsageError(f"registry: the TLS files or the key's password are wrong: {error}") from None
 
     def writer_schema(self, frame: bytes) -> WriterSchema:
-        """The schema that a frame names: byte 0 and a 4-byte id, or byte 1 and a GUID."""
-        if frame[0] == 0:
-            number = int.from_bytes(frame[1:], signed=True)
-            name, found = f"schema id {number}", self._ask(lambda: self._client.get_schema(number))
-        else:
-            guid = str(uuid.UUID(bytes=frame[1:]))
-            name, found = f"schema {guid}", self._ask(lambda: self._client.get_schema_by_guid(guid))
+        wanted = schema_id(frame)
+        name, client = f"schema {wanted}", self._client
+        found = self._ask(
+            lambda: (
+                client.get_schema(wanted) if isinstance(wanted, int) else client.get_schema_by_guid(wanted)
+            )
+        )
         if found is None:
             raise BadRecord(Reason.UNKNOWN_SCHEMA, f"the registry has no {name}")
         try:
@@ -107,6 +107,11 @@ class Registry:
         except Exception as error:  # The client passes on whatever its HTTP library or JSON parser raises.
             cause = str(error) if type(error).__name__ == "ConnectError" else type(error).__name__
             raise RegistryUnavailable(f"{where} gave no usable answer ({cause})") from None
+
+
+def schema_id(frame: bytes) -> int | str:
+    """A frame is byte 0 and a 4-byte id, or byte 1 and a GUID."""
+    return int.from_bytes(frame[1:], signed=True) if frame[0] == 0 else str(uuid.UUID(bytes=frame[1:]))
 
 
 def _definition(schema: "Schema") -> Any:

@@ -118,11 +118,20 @@ def _bare(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     bare = {name: _bare(part) for name, part in node.items() if name in _STRUCTURAL}
-    if meaning := node.get("logicalType", node.get("meaning")):
+    meaning = node.get("logicalType", node.get("meaning"))
+    if meaning == "decimal" and _is_valid_decimal(node):
+        bare["logicalType"] = bare["meaning"] = meaning
+    elif meaning and meaning != "decimal":
         bare["meaning"] = str(meaning)
-    if meaning == "decimal":
-        bare["logicalType"] = meaning
     return bare
+
+
+def _is_valid_decimal(node: dict[str, Any]) -> bool:
+    """The specification has an invalid one read as plain bytes."""
+    precision, scale = node.get("precision"), node.get("scale", 0)
+    if node.get("type") not in ("bytes", "fixed") or type(precision) is not int or type(scale) is not int:
+        return False
+    return precision > 0 and 0 <= scale <= precision
 
 
 class _Folder(AbstractSchemaRepository):

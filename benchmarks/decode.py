@@ -1,0 +1,156 @@
+"""CPU time to decode events and labels and to encode predictions, beside fastavro on the same bytes.
+
+Our figures run from Kafka messages to checked columns of hashed features. fastavro's stop at dicts.
+"""
+
+import io
+import json
+import random
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import fastavro
+import numpy as np
+from confluent_kafka import Message
+
+from benchmarks.measure import cpu_seconds, print_table
+from worker.codec.avro.decoder import Decoder, event_decoder, label_decoder
+from worker.codec.avro.encoders import Encoders
+from worker.codec.schemas import parsed_schema
+from worker.engine.records import FOREVER, Predictions, blobs_of
+from worker.settings import Settings
+
+COUNT, BATCH = 20_000, 2000
+CATEGORIES, NUMBERS = 15, 5
+NOW_MS = 1_700_000_000_000
+
+Record = dict[str, Any]
+
+
+def generated_events() -> Iterator[tuple[Record, dict[str, str], dict[str, float]]]:
+    """Each event's id and time, its categories, and its numbers."""
+    rng = random.Random(0)
+    for number in range(COUNT):
+        yield (
+            {"event_id": f"{number:012d}", "event_time": NOW_MS + number},
+            {f"category_{field}": f"v{rng.randrange(2 << field)}" for field in range(CATEGORIES)},
+            {f"number_{field}": rng.gauss(0, 1) for field in range(NUMBERS)},
+        )
+
+
+def team_schema(fields: dict[str, Any]) -> Record:
+    fields = {"event_id": "string", "event_time": "long", **fields}
+    return {"type": "record", "name": "View", "fields": [{"name": n, "type": t} for n, t in fields.items()]}
+
+
+def event_shapes() -> Iterator[tuple[str, Record | None, list[Record]]]:
+    """A name, a schema unless it is ours, and the records."""
+    events, rng = list(generated_events()), random.Random(1)
+    yield "default schema, named", None, [h | {"categorical": c, "numeric": n} for h, c, n in events]
+    width = CATEGORIES + NUMBERS
+    sparse = [h | {"indices": rng.sample(range(10**6), width), "values": [1.0] * width} for h, _, _ in events]
+    yield "default schema, indexed", None, sparse
+
+    _, categories, numbers = events[0]
+    columns = dict.fromkeys(categories, ("null", "string")) | dict.fromkeys(numbers, ("null", "double"))
+    columns = {name: list(union) for name, union in columns.items()}
+    yield "20 nullable fields", team_schema(columns), [h | c | n for h, c, n in events]
+
+    fields = [{"name": "name", "type": "string"}, {"name": "value", "type": ["double", "string"]}]
+    pairs = {"type": "array", "items": {"type": "record", "name": "Pair", "fields": fields}}
+    records = [h | {"features": [{"name": k, "value": v} for k, v in (c | n).items()]} for h, c, n in events]
+    yield "array of {name, value}", team_schema({"features": pairs}), records
+
+    nested = {"type": "map", "values": {"type": "map", "values": ["double", "string"]}}
+    records = [h | {"features": {"c": c, "n": n}} for h, c, n in events[:BATCH]]
+    yield "map of maps, which has no plan", team_schema({"features": nested}), records
+
+
+def encoded(schema: Any, record: Record) -> bytes:
+    out = io.BytesIO()
+    fastavro.schemaless_writer(out, schema, record)
+    return out.getvalue()
+
+
+def microseconds(work: Callable[[], object], count: int, repeats: int = 15) -> float:
+    work()
+    return cpu_seconds(work, repeats) / count * 1e6
+
+
+def row(name: str, size: float, ours: float, one: float, theirs: float) -> list[str]:
+    return [name, f"{size:.0f}", f"{ours:.2f}", f"{theirs:.1f}", f"{theirs / ours:.1f}×", f"{one:.0f}"]
+
+
+def decoding_row(name: str, decoder: Decoder[Any], schema: Any, records: Sequence[Record]) -> list[str]:
+    payloads = [encoded(schema, record) for record in records]
+    messages = [Message(value=payload) for payload in payloads]
+    batches = [messages[start : start + BATCH] for start in range(0, len(messages), BATCH)]
+    if rejects := decoder.decode(messages, FOREVER).rejects:
+        raise SystemExit(f"{name}: {rejects[0]}")
+
+    def ours() -> None:
+        for batch in batches:
+            decoder.decode(batch, FOREVER)
+
+    def one_by_one() -> None:
+        for message in batches[0][:200]:
+            decoder.decode([message], FOREVER)
+
+    def theirs() -> None:
+        for message in batches[0]:
+            fastavro.schemaless_reader(io.BytesIO(message.value()), schema, None)
+
+    times = microseconds(ours, len(messages)), microseconds(one_by_one, 200), microseconds(theirs, BATCH, 5)
+    return row(name, sum(map(len, payloads)) / len(payloads), *times)
+
+
+def encoding_row(settings: Settings) -> list[str]:
+    ids, scores = [f"{number:012d}" for number in range(BATCH)], np.random.default_rng(0).normal(size=BATCH)
+    batch = Predictions(blobs_of(map(str.encode, ids)), np.full(BATCH, NOW_MS), scores, np.zeros(BATCH, bool))
+    encoders = Encoders(settings.output, settings.registry, settings.limits, settings.topic_names)
+    _, values = encoders.predictions(batch, "classification", 7)
+    records = [encoders.decode_prediction(value) | {"event_time": NOW_MS} for value in values]
+    schema, first = parsed_schema("prediction"), batch.slice(0, 1)
+    return row(
+        "predictions, encoded",
+        len(values[0]),
+        microseconds(lambda: encoders.predictions(batch, "classification", 7), BATCH, 50),
+        microseconds(lambda: [encoders.predictions(first, "classification", 7) for _ in range(200)], 200),
+        microseconds(lambda: [encoded(schema, record) for record in records], BATCH, 5),
+    )
+
+
+def rows(folder: Path) -> Iterator[list[str]]:
+    default = Settings()
+    others = default.registry, default.limits, default.task, default.labels.mode
+    for name, schema, records in event_shapes():
+        mapping = {}
+        if schema is not None:
+            (folder / "view.avsc").write_text(json.dumps(schema))
+            fields = [field["name"] for field in schema["fields"][2:]]
+            mapping = {
+                "schema_file": folder / "view.avsc",
+                "id": "event_id",
+                "time": "event_time",
+                "fields": fields,
+            }
+        decoder = event_decoder("events", Settings(input={"features": mapping}).input, *others)
+        yield decoding_row(name, decoder, fastavro.parse_schema(schema or parsed_schema("event")), records)
+    labels = [{"event_id": f"{n:012d}", "label_time": NOW_MS + n, "label": n % 2} for n in range(COUNT)]
+    yield decoding_row(
+        "labels", label_decoder("labels", default.input, *others), parsed_schema("label"), labels
+    )
+    yield encoding_row(default)
+
+
+def main() -> None:
+    print(f"Generated events of {CATEGORIES + NUMBERS} features, in batches of {BATCH:,}\n")
+    header = ["Messages", "Bytes", "µs each", "fastavro, µs", "Ratio", "A batch of one, µs"]
+    with tempfile.TemporaryDirectory() as folder:
+        print_table(header, rows(Path(folder)))
+
+
+if __name__ == "__main__":
+    main()

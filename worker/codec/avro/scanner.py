@@ -1,0 +1,86 @@
+"""Hands batches of payloads to the kernel, and turns what it finds into columns and faults."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from occfm.arrays import Ints
+from occfm.rows import Rows
+from worker.codec.avro import machine, wire
+from worker.codec.avro.machine import Batch, Columns, Limits
+from worker.codec.avro.program import INCUMBENT, LABEL, WEIGHT, Program
+from worker.codec.avro.record import too_many_features
+from worker.codec.avro.rejects import BadRecord, Reason
+from worker.codec.settings import LimitSettings
+from worker.engine.records import Blobs, Events
+
+_FAULTS = {
+    wire.TRUNCATED: (Reason.TRUNCATED, "the bytes end in the middle of the record"),
+    wire.BAD_NUMBER: (Reason.MALFORMED, "an integer has more than 64 bits"),
+    wire.BAD_LENGTH: (Reason.MALFORMED, "a string or bytes has a negative length"),
+    wire.BAD_TEXT: (Reason.MALFORMED, "a string is not UTF-8"),
+    machine.BAD_BRANCH: (Reason.MALFORMED, "a union's branch is out of range"),
+    machine.BAD_SYMBOL: (Reason.MALFORMED, "an enum's symbol is out of range"),
+    machine.BAD_BOOLEAN: (Reason.MALFORMED, "a boolean is neither 0 nor 1"),
+    machine.BAD_COUNT: (Reason.MALFORMED, "an array or a map claims more items than the message could hold"),
+    machine.TRAILING: (Reason.TRAILING_BYTES, "bytes are left over after the record"),
+    machine.TOO_DEEP: (Reason.TOO_DEEP, "nested deeper than limits.max_depth = {limits.max_depth}"),
+    machine.TOO_LARGE: (
+        Reason.TOO_LARGE,
+        "larger than limits.max_message_bytes = {limits.max_message_bytes}",
+    ),
+}
+
+
+class Scan(NamedTuple):
+    events: Events
+    status: Ints
+
+
+class Scanner:
+    """Not for use by two threads at once."""
+
+    def __init__(self, limits: LimitSettings, parallel_arrays: int) -> None:
+        self.program = Program()
+        self._settings = limits
+        self._limits = Limits(limits.max_message_bytes, limits.max_features, limits.max_id_bytes)
+        self._scratch = machine.new_scratch(limits.max_depth, limits.max_features, parallel_arrays)
+        self._make_room(2 * limits.max_id_bytes, 2 * limits.max_features)
+
+    def scan(self, payloads: list[bytes], keys: list[bytes], timestamps: Ints, latest_ms: int) -> Scan:
+        """`keys` and `timestamps` may be empty if no plan uses them."""
+        count = len(payloads)
+        parts = [self.program.constants, *keys, *payloads]
+        data = np.frombuffer(bytearray().join(parts), np.uint8)
+        batch = Batch(data, np.fromiter(map(len, parts), np.int64, len(parts)), timestamps, latest_ms)
+        status, time_ms = np.empty(count, np.int64), np.empty(count, np.int64)
+        id_bounds, bounds = np.empty(count + 1, np.int64), np.empty(count + 1, np.int64)
+        numbers = np.empty((3, count))
+        while True:
+            out = Columns(status, id_bounds, self._ids, time_ms, bounds, self._keys, self._values, numbers)
+            size = machine.run_batch(self.program.tables, batch, self._limits, self._scratch, out)
+            if size != machine.NO_ROOM:
+                break
+            self._make_room(2 * len(self._ids), 2 * len(self._keys))
+        features = bounds[size]
+        events = Events(
+            ids=Blobs(id_bounds[: size + 1], self._ids[: id_bounds[size]].copy()),
+            time_ms=time_ms[:size],
+            features=Rows(bounds[: size + 1], self._keys[:features].copy(), self._values[:features].copy()),
+            weight=numbers[WEIGHT, :size],
+            label=numbers[LABEL, :size],
+            incumbent=numbers[INCUMBENT, :size],
+        )
+        return Scan(events, status)
+
+    def fault(self, status: int) -> BadRecord:
+        if status == machine.TOO_MANY:
+            return too_many_features(self._settings)
+        reason, detail = _FAULTS[status]
+        return BadRecord(reason, detail.format(limits=self._settings))
+
+    def _make_room(self, id_bytes: int, features: int) -> None:
+        """These buffers outlive the batch, since how much of them it fills is known only afterwards."""
+        self._ids = np.empty(id_bytes, np.uint8)
+        self._keys = np.empty(features, np.uint64)
+        self._values = np.empty(features, np.float32)
