@@ -50,11 +50,11 @@ def produce(bootstrap, topic, records):
 class Reader:
     """Reads committed records, from the beginning."""
 
-    def __init__(self, bootstrap):
+    def __init__(self, bootstrap, group="test-reader"):
         self.consumer = Consumer(
             {
                 "bootstrap.servers": bootstrap,
-                "group.id": "test-reader",
+                "group.id": group,
                 "enable.auto.commit": False,
                 "isolation.level": "read_committed",
                 "enable.partition.eof": True,

@@ -88,6 +88,8 @@ class Folder:
                 write_state(state, path)
             except ModelFileError as error:
                 raise UnsoundState(str(error).replace(str(path), self.url(name))) from None
+            except OSError as error:
+                raise OSError(error.strerror or str(error.__cause__)) from None  # Without the path again.
             return _fingerprint(path)
 
     def remove(self, name: str) -> None:
