@@ -9,9 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from worker.codec.files.options import DataOptions
+from worker.errors import UsageError
 
 LabelDelay = Annotated[
     int, typer.Option("--label-delay", metavar="N", min=0, help="Each label arrives this many events late.")
+]
+EventCount = Annotated[
+    int | None, typer.Option("--events", metavar="N", min=1, help="Stop after this many events.")
 ]
 
 _COLUMNS = "Names, numbers or ranges, as in price,3,5-9."
@@ -49,6 +53,12 @@ def with_data_flags(command: Callable[..., None]) -> Callable[..., None]:
     with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_flags
+
+
+def refuse_without_file(options: DataOptions) -> None:
+    for field in fields(options):
+        if getattr(options, field.name) != field.default:
+            raise UsageError(f"--{field.name.replace('_', '-')} describes a data file, and none is given")
 
 
 def _flag(name: str, kind: Any, default: Any) -> inspect.Parameter:

@@ -9,6 +9,8 @@ import typer
 
 from worker.cli.backtest import backtest
 from worker.cli.check import check
+from worker.cli.demo import demo
+from worker.cli.feed import feed
 from worker.cli.run import run
 from worker.errors import WorkerError
 
@@ -32,7 +34,9 @@ def occfm(
     """An online factorization machine that learns from Kafka, exactly once."""
 
 
+app.command()(demo)
 app.command()(run)
+app.command()(feed)
 app.command()(backtest)
 app.command()(check)
 

@@ -1,12 +1,11 @@
 """`occfm run`."""
 
-import signal
-import threading
 from typing import Annotated
 
 import typer
 
 from worker.cli.options import Config, Overrides
+from worker.cli.signals import stop_on_signal
 
 
 def run(
@@ -17,14 +16,7 @@ def run(
     ] = False,
 ) -> None:
     """Score events and learn from their labels, until SIGTERM or Ctrl-C."""
-    stop = threading.Event()
-
-    def on_signal(number: int, _: object) -> None:
-        stop.set()
-        signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once, which is safe.
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, on_signal)
+    stop = stop_on_signal()
 
     from worker.monitoring.logs import configure_logging
     from worker.settings import load_settings

@@ -24,6 +24,11 @@ class Vocabulary(NamedTuple):
         kept = np.flatnonzero(np.isin(self.keys, keys))
         return Vocabulary(self.keys[kept], self.fields.take(kept), self.values.take(kept))
 
+    def lengths(self, places: Ints) -> Ints:
+        """The bytes that the field and the value take together."""
+        fields, values = self.fields.bounds, self.values.bounds
+        return fields[places + 1] - fields[places] + values[places + 1] - values[places]
+
     def names(self, keys: Keys) -> dict[int, str]:
         """For those of the keys that are known here, or are indices: `field=value`, `field` or the index."""
         names = {key: str(key & MAX_INDEX) for key in keys.tolist() if key >> 62 == INDEXED}

@@ -1,9 +1,10 @@
 """What every format is read into, before its columns are given a meaning."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from occfm.rows import Rows
 from worker.codec.files.batch import Vocabulary, no_names
 from worker.codec.files.cells import Cells
 from worker.codec.files.faults import BadDataError, quoted
+from worker.codec.files.source import Source
 
 Stored = Literal["unknown", "text", "whole", "fractional", "time"]
 
@@ -64,15 +66,21 @@ class Chunk(NamedTuple):
     """Those that the format itself defines, so that they need no role."""
 
 
-class Layout(Protocol):
+class Layout(ABC):
     """A format, with all that was detected about this file's use of it."""
 
     description: str
-    unit: str
-    """What a position in the file is called: `line` or `row`."""
-    named: bool
+    unit = "line"
+    """What a position in the file is called."""
+    named = True
     """Whether the columns have names of their own."""
+    localised = False
+    """Whether the file may come from a spreadsheet in a country that writes 1.234 for 1,234."""
 
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
         """From the start of the file, each time. No chunk is empty."""
 

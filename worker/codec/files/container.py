@@ -7,21 +7,16 @@ from typing import IO, Any
 import fastavro
 import numpy as np
 
-from worker.codec.files.chunks import Chunk
+from worker.codec.files.chunks import Chunk, Layout
 from worker.codec.files.faults import BadDataError
 from worker.codec.files.nested import Flattener
-from worker.codec.files.source import Source
 
 _ROWS_A_CHUNK = 8192
 
 
-class AvroContainer:
+class AvroContainer(Layout):
     description = "an Avro container"
     unit = "row"
-    named = True
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
 
     def chunks(self) -> Iterator[Chunk]:
         done = 0

@@ -1,12 +1,13 @@
 """CSV, TSV and their kin, MovieLens's `::` included."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from occfm.arrays import Bools, Ints
-from worker.codec.files.chunks import Chunk, text_column
+from worker.codec.files.chunks import Chunk, Layout, text_column
 from worker.codec.files.dialect import SEPARATORS, Dialect, find_dialect
 from worker.codec.files.faults import BadDataError, quoted
 from worker.codec.files.numbers import SPREADSHEET_ERRORS
@@ -16,16 +17,16 @@ from worker.codec.files.splitting import Records, split_records
 from worker.codec.files.text import MAX_RECORD_BYTES, blocks
 
 _ROWS_THAT_SHOW_HASH_IS_DATA = 3
+_TOTAL = re.compile(r"((grand )?totals?|sum|average|mean|summe|gesamt|totaal|totale)\s?:?", re.IGNORECASE)
 
 
-class Delimited:
-    unit = "line"
-
+class Delimited(Layout):
     def __init__(self, source: Source, opening: bytes, options: DataOptions) -> None:
-        self._source = source
+        super().__init__(source)
         self._dialect = dialect = find_dialect(opening, options)
         self._names = _column_names(dialect)
         self.named = dialect.names is not None
+        self.localised = dialect.separator in (";", "\t")
         spelt = {mark: name for name, mark in SEPARATORS.items() if name.isalpha()}.get(dialect.separator)
         self.description = f"a table separated by {spelt + 's' if spelt else repr(dialect.separator)}, "
         self.description += f"header on line {dialect.header_line}" if self.named else "no header"
@@ -34,6 +35,7 @@ class Delimited:
 
     def chunks(self) -> Iterator[Chunk]:
         dialect, rest, line = self._dialect, b"", self._dialect.first_line
+        last: Chunk | None = None
         for block in blocks(self._source):
             titles = dialect.first_line - block.first_line
             text = rest + (block.text.split(b"\n", titles)[-1] if titles > 0 else block.text)
@@ -53,9 +55,14 @@ class Delimited:
                     name: text_column(name, records.cells.take(firsts + place), lines)
                     for place, name in enumerate(self._names)
                 }
-                yield Chunk(lines, columns, block.progress)
+                if last:
+                    yield last
+                last = Chunk(lines, columns, block.progress)
         if rest:
             raise BadDataError("a quote is opened and never closed", line)
+        if last:
+            _refuse_total(last)
+            yield last
 
     def _data_records(self, records: Records) -> Ints:
         width, widths = self._dialect.width, np.diff(records.bounds)
@@ -93,6 +100,14 @@ class Delimited:
                     records.lines[record],
                 )
         return hashed
+
+
+def _refuse_total(last: Chunk) -> None:
+    column = next(iter(last.columns.values()))
+    if _TOTAL.fullmatch(column.cells.text(-1)):
+        hashes = column.cells.hashes()
+        if np.count_nonzero(hashes == hashes[-1]) == 1:
+            raise column.fault(-1, "begins what looks like a row of totals; remove that row")
 
 
 def _column_names(dialect: Dialect) -> list[str]:

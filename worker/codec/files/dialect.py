@@ -58,6 +58,8 @@ def find_dialect(text: bytes, options: DataOptions) -> Dialect:
     rows = _rows(text, separator, quotes)
     if not rows:
         raise BadDataError("there are no rows of data")
+    if len(rows) == 1 and not any(map(_is_value, rows[0].cells)):
+        raise BadDataError("there is a header, but no rows of data")
     shape = _Shape(rows)
     header = None
     if options.header:
@@ -68,6 +70,11 @@ def find_dialect(text: bytes, options: DataOptions) -> Dialect:
         names = header.cells[: max(header.reach, shape.reach)]
         width, header_line, first_line = len(names), header.line, header.line + 1
         first_line += sum(name.count("\n") for name in names)
+        below = next((row for row in rows if row.line >= first_line), None)
+        if below and shape.is_caption(below):
+            raise BadDataError(
+                "this looks like a row of units or a second header, not data; remove it", below.line
+            )
     else:
         names, width, header_line, first_line = None, shape.width, 0, shape.first_data(rows)
     hash_rows = sum(row.cells[0].startswith("#") and len(row.cells) == width for row in rows if row != header)
@@ -143,9 +150,19 @@ class _Shape:
 
     def is_data(self, row: _Row) -> bool:
         if not self.typed:
-            return any(cell in values for cell, values in zip(row.cells, self._values, strict=False))
+            return self._shares_a_word(row)
         judged = [cell for place, cell in enumerate(row.cells) if place in self.typed and cell]
         return 2 * sum(_is_value(cell) or is_missing(cell) for cell in judged) >= max(len(judged), 1)
+
+    def is_caption(self, row: _Row) -> bool:
+        return (
+            len(self.typed) > 1
+            and not row.cells[0].startswith("#")
+            and not (any(map(_is_value, row.cells)) or self._shares_a_word(row))
+        )
+
+    def _shares_a_word(self, row: _Row) -> bool:
+        return any(cell in values for cell, values in zip(row.cells, self._values, strict=False))
 
     def header(self, rows: list[_Row]) -> _Row | None:
         candidates = []

@@ -12,7 +12,7 @@ import pyarrow.json
 
 from occfm.arrays import Ints
 from worker.codec.files.arrow import arrow_chunk
-from worker.codec.files.chunks import Chunk
+from worker.codec.files.chunks import Chunk, Layout
 from worker.codec.files.faults import BadDataError, quoted
 from worker.codec.files.nested import Flattener
 from worker.codec.files.source import Source
@@ -22,13 +22,11 @@ _PROBE_LINES = 50
 _MOST_BRACKETS = 2000
 
 
-class JsonLines:
+class JsonLines(Layout):
     description = "JSON Lines"
-    unit = "line"
-    named = True
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        super().__init__(source)
         self._text_fields: dict[str, pa.DataType] = {}
 
     def chunks(self) -> Iterator[Chunk]:

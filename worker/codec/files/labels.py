@@ -18,7 +18,7 @@ LABEL_WORDS = {
     **dict.fromkeys(("true", "yes", "t", "y", "wahr", "vrai"), "1"),
     **dict.fromkeys(("false", "no", "f", "n", "falsch", "faux"), "0"),
 }
-_PAIRS = ((0.0, 1.0), (-1.0, 1.0), (1.0, 2.0))
+LABEL_PAIRS = ((0.0, 1.0), (-1.0, 1.0), (1.0, 2.0))
 _ADVICE = "; for two classes of other names, give the positive one with --positive"
 
 
@@ -34,7 +34,7 @@ class LabelCoding:
     def describe(self) -> str:
         if self.positive is not None:
             return f"{self.task}, {quoted(self.positive)} is positive"
-        if self.pair and self.pair != _PAIRS[0]:
+        if self.pair and self.pair != LABEL_PAIRS[0]:
             return f"{self.task}, {self.pair[0]:g} is negative and {self.pair[1]:g} positive"
         return self.task
 
@@ -73,7 +73,7 @@ def find_coding(columns: Iterable[Column], options: DataOptions, decimal: Decima
             break
     if not len(seen):
         raise BadDataError("no row has a label; name the label's column with --label")
-    pair = next((pair for pair in _PAIRS if set(seen[:3].tolist()) <= set(pair)), None)
+    pair = next((pair for pair in LABEL_PAIRS if set(seen[:3].tolist()) <= set(pair)), None)
     if options.task == "regression":
         return LabelCoding("regression", decimal)
     if options.task == "classification" and seen[0] >= 0 and seen[-1] <= 1:
@@ -101,24 +101,26 @@ def find_coding(columns: Iterable[Column], options: DataOptions, decimal: Decima
 def _nearly_a_pair(values: Floats) -> tuple[float, float] | None:
     """One mistyped label must not turn a classification into a regression unnoticed."""
     known = values[~np.isnan(values)]
-    for pair in _PAIRS:
+    for pair in LABEL_PAIRS:
         strays = np.count_nonzero(~np.isin(known, pair))
         if len(known) >= 20 and strays <= max(1, 0.01 * len(known)) and np.isin(pair, known).all():
             return pair
     # -1, 0 and 1 together are most often two files of different spellings, joined.
-    return _PAIRS[0] if set(np.unique(known)[:4].tolist()) == {-1, 0, 1} else None
+    return LABEL_PAIRS[0] if set(np.unique(known)[:4].tolist()) == {-1, 0, 1} else None
 
 
 def _values(column: Column, decimal: Decimal | None) -> Floats:
+    advice = ""
     if column.numbers is None:
         cells = column.cells
         numbers = cells.numbers(COMMA if decimal == "comma" else POINT)
         if len(odd := np.flatnonzero(np.isnan(numbers) & cells.filled())):
+            advice = _ADVICE if np.isnan(numbers).all() else ""
             words = cells.rewritten(odd, lambda text, _: LABEL_WORDS.get(text.strip().lower(), text))
             column = Column(column.name, lambda: words, column.lines)
         else:
             column = Column(column.name, lambda: cells, column.lines, numbers=numbers)
-    return read_numbers(column, decimal, _ADVICE)
+    return read_numbers(column, decimal, advice)
 
 
 def _matches(column: Column, positive: str) -> Floats:

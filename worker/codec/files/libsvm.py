@@ -9,10 +9,9 @@ from occfm.jit import kernel
 from occfm.keys import INDEXED
 from occfm.rows import Rows
 from worker.codec.files.cells import POINT, Cells, parse_digits, parse_number
-from worker.codec.files.chunks import Chunk, Features, text_column
+from worker.codec.files.chunks import Chunk, Features, Layout, text_column
 from worker.codec.files.faults import BadDataError, quoted
 from worker.codec.files.numbers import LARGEST
-from worker.codec.files.source import Source
 from worker.codec.files.text import Block, blocks, count_byte, writable
 
 _NEWLINE, _SPACE, _TAB, _COLON, _HASH, _Q, _I, _D = b"\n \t:#qid"
@@ -20,13 +19,8 @@ _LOWER_CASE = 0x20
 _INDEX_TAG = np.uint64(INDEXED << 62)
 
 
-class Libsvm:
+class Libsvm(Layout):
     description = "LIBSVM text"
-    unit = "line"
-    named = True
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
 
     def chunks(self) -> Iterator[Chunk]:
         return (chunk for chunk in map(_read_block, blocks(self._source)) if len(chunk.lines))

@@ -52,6 +52,12 @@ def decimal_shown_by(texts: Iterable[str]) -> Decimal | None:
     return next((next(iter(values)) for values in found if len(values) == 1), None)
 
 
+def ambiguity(values: dict[Decimal, float]) -> str:
+    return (
+        f"may mean {values['point']:g} or {values['comma']:g}; choose with --decimal point or --decimal comma"
+    )
+
+
 def read_numbers(column: Column, decimal: Decimal | None, advice: str = "") -> Floats:
     """NaN for absent values. With no known decimal mark, a point is one, and a comma must show that it is."""
     if column.numbers is not None:
@@ -74,11 +80,7 @@ def _read(text: str, cell: int, column: Column, decimal: Decimal | None, advice:
         raise column.fault(cell, f"is not a number{advice}")
     if decimal is None:
         if len(set(values.values())) > 1 and "," in text:
-            raise column.fault(
-                cell,
-                f"may mean {values['point']:g} or {values['comma']:g}; "
-                "choose with --decimal point or --decimal comma",
-            )
+            raise column.fault(cell, ambiguity(values))
         return next(iter(values.values()))
     if decimal not in values:
         raise column.fault(cell, f"does not fit the decimal {decimal} that the other numbers have")

@@ -7,20 +7,15 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from worker.codec.files.arrow import arrow_chunk
-from worker.codec.files.chunks import Chunk
+from worker.codec.files.chunks import Chunk, Layout
 from worker.codec.files.faults import BadDataError, quoted
-from worker.codec.files.source import Source
 
 _VALUES_A_CHUNK = 300_000
 
 
-class Parquet:
+class Parquet(Layout):
     description = "Parquet"
     unit = "row"
-    named = True
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
 
     def chunks(self) -> Iterator[Chunk]:
         done = 0

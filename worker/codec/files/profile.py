@@ -6,11 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from occfm.arrays import Floats
+from occfm.arrays import Floats, Ints
+from worker.codec.files.cells import COMMA, POINT
 from worker.codec.files.chunks import Column
-from worker.codec.files.labels import LABEL_WORDS
+from worker.codec.files.labels import LABEL_PAIRS, LABEL_WORDS
 from worker.codec.files.naming import names_amount, names_id, names_row
-from worker.codec.files.numbers import Decimal, decimal_shown_by, is_missing, readings
+from worker.codec.files.numbers import Decimal, ambiguity, decimal_shown_by, is_missing, readings
 from worker.codec.files.times import is_date
 
 _SAMPLE_CELLS = 5000
@@ -19,6 +20,7 @@ _FEW_VALUES = 20
 _WITH_UNIT = re.compile(
     r"-?[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*(?:\s?[%$€£¥°]\w?|\s[^\W\d]{1,4})|\d+[.,]\d+[a-z]+"
 )
+_THOUSANDS_OR_FRACTION = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _HEXADECIMAL = re.compile(r"[0-9a-f]{6,}", re.IGNORECASE)
 
 
@@ -33,12 +35,13 @@ class Kind(StrEnum):
 
 
 class Profile:
-    def __init__(self, column: Column) -> None:
+    def __init__(self, column: Column, decimal: Decimal | None = None) -> None:
         self.column = column
+        self._mark = decimal or "point"
         cells = column.cells
         self._places = np.flatnonzero(cells.filled())[:_SAMPLE_CELLS]
         self._cells = cells.take(self._places)
-        self._numbers = self._cells.numbers()
+        self._numbers = self._cells.numbers(COMMA if decimal == "comma" else POINT)
         self._odd_texts: list[str] = []
         self._words: list[str] = []
         """The different texts that are neither numbers nor spellings of "no value"."""
@@ -47,14 +50,14 @@ class Profile:
             self._read_odd(odd)
         self.values: Floats = self._numbers[~np.isnan(self._numbers)]
 
-    def _read_odd(self, odd: np.ndarray) -> None:
+    def _read_odd(self, odd: Ints) -> None:
         firsts, places = self._cells.take(odd).distinct()
         self._odd_texts = self._cells.take(odd[firsts[:_MOST_TEXTS_TRIED]]).texts()
         found = [readings(text) for text in self._odd_texts]
         is_word = [not values and not is_missing(t) for values, t in zip(found, self._odd_texts, strict=True)]
         self._words = [text for text, word in zip(self._odd_texts, is_word, strict=True) if word]
         tried = places < len(found)
-        numbers = np.array([next(iter(values.values()), np.nan) for values in found])
+        numbers = np.array([values.get(self._mark, next(iter(values.values()), np.nan)) for values in found])
         self._numbers[odd[tried]] = numbers[places[tried]]
         self._word_share = np.array(is_word)[places[tried]].mean() * len(odd) / self._cells.size
 
@@ -71,10 +74,11 @@ class Profile:
 
     @property
     def binary(self) -> bool:
-        if self._words:
-            return all(word.lower() in LABEL_WORDS for word in self._words) and not len(self.values)
-        distinct = set(np.unique(self.values)[:3].tolist())
-        return bool(distinct) and any(distinct <= pair for pair in ({0, 1}, {-1, 1}, {1, 2}))
+        if not self.numeric:
+            return bool(self._words) and all(word.lower() in LABEL_WORDS for word in self._words)
+        # A stray value among many must not hide the labels, or it could not be reported with its line.
+        strays = len(self.values) // 50
+        return any(np.count_nonzero(~np.isin(self.values, pair)) <= strays for pair in LABEL_PAIRS)
 
     @property
     def like_ratings(self) -> bool:
@@ -120,6 +124,21 @@ class Profile:
             raise self.column.fault(
                 cell,
                 "is a number with a unit; remove the unit, or name the column in --categorical or --ignore",
+            )
+
+    def refuse_thousands_points(self) -> None:
+        """Among 7, 950 and 12, the number 1.250 may well be a thousand and a quarter."""
+        pointed = np.flatnonzero(self._numbers != np.floor(self._numbers))
+        pointed = pointed[~np.isnan(self._numbers[pointed])][:_MOST_TEXTS_TRIED]
+        plain = self._numbers[self._cells.all_digits()]
+        if (
+            len(pointed)
+            and len(plain)
+            and plain.max() < 1000
+            and all(map(_THOUSANDS_OR_FRACTION.fullmatch, self._cells.take(pointed).texts()))
+        ):
+            raise self.column.fault(
+                self._places[pointed[0]], ambiguity(readings(self._cells.text(pointed[0])))
             )
 
     def _numbers_the_rows(self) -> bool:

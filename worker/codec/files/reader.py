@@ -44,7 +44,7 @@ class DataFile:
             chunks = self._layout.chunks()
             if (first := next(chunks, None)) is None:
                 raise BadDataError("there are no rows of data")
-            self._roles = roles = Roles(first, self._layout.named, options)
+            self._roles = roles = Roles(first, self._layout, options)
             if not (first.features or roles.fields(Role.NUMERIC) or roles.fields(Role.CATEGORICAL)):
                 raise BadDataError("no column is left to be a feature")
             self._time_coding = None

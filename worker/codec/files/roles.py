@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from enum import StrEnum
 
-from worker.codec.files.chunks import Chunk, Column
+from worker.codec.files.chunks import Chunk, Column, Layout
 from worker.codec.files.faults import BadDataError, listed, quoted
 from worker.codec.files.naming import label_rank, names_weight, time_rank
 from worker.codec.files.numbers import Decimal
@@ -12,7 +12,6 @@ from worker.codec.files.options import DataOptions
 from worker.codec.files.profile import Kind, Profile
 
 _RATINGS_COLUMNS = ("user", "item", "rating", "timestamp")
-_EVENT_MAPS = ("numeric.", "categorical.")
 
 
 class Role(StrEnum):
@@ -27,6 +26,7 @@ class Role(StrEnum):
     IGNORED = "ignore"
 
 
+_EVENT_MAPS = {"numeric.": Role.NUMERIC, "categorical.": Role.CATEGORICAL, "tags.": Role.CATEGORICAL}
 _ROLE_OF_KIND = {
     Kind.NUMBER: Role.NUMERIC,
     Kind.ID: Role.CATEGORICAL,
@@ -40,8 +40,8 @@ _ROLE_OF_KIND = {
 class Roles:
     """Decided on the first chunk. A column that has no value there gets its role where it first has one."""
 
-    def __init__(self, first: Chunk, named: bool, options: DataOptions) -> None:
-        self._options = options
+    def __init__(self, first: Chunk, layout: Layout, options: DataOptions) -> None:
+        self._options, self._localised, named = options, layout.localised, layout.named
         self._profiles = {name: Profile(column) for name, column in first.columns.items()}
         self._roles: dict[str, Role] = {}
         self._fields: dict[str, str] = {}
@@ -53,6 +53,9 @@ class Roles:
         marks = Counter(profile.decimal for profile in self._profiles.values() if profile.decimal)
         self._usual_decimal = marks.most_common(1)[0][0] if marks else None
         self._decimals = {name: profile.decimal for name, profile in self._profiles.items()}
+        for name, column in first.columns.items():
+            if self.decimal(name) == "comma":
+                self._profiles[name] = Profile(column, "comma")
         ratings = {} if named else self._ratings_layout()
         self._fields |= ratings
         self._follow_flags()
@@ -79,9 +82,8 @@ class Roles:
 
     def role(self, column: Column) -> Role | None:
         if column.name not in self._roles and column.cells.filled().any():
-            profile = Profile(column)
-            self._decimals[column.name] = profile.decimal
-            self._settle(profile)
+            self._decimals[column.name] = Profile(column).decimal
+            self._settle(Profile(column, self.decimal(column.name)))
         return self._roles.get(column.name)
 
     def field(self, name: str) -> str:
@@ -105,12 +107,14 @@ class Roles:
             if profile.kind == Kind.TEXT:
                 profile.refuse_units()
             self._roles[name] = _ROLE_OF_KIND[profile.kind]
-        if name.startswith(_EVENT_MAPS):
+        if self._localised and not self.decimal(name) and self._roles.get(name) != Role.IGNORED:
+            profile.refuse_thousands_points()
+        if name.startswith(tuple(_EVENT_MAPS)):
             self._fields[name] = name.partition(".")[2]
         elif self._roles.get(name) == Role.CATEGORICAL and profile.column.stored != "text":
             if profile.numeric and profile.whole:
                 self.whole_ids[name] = guessed
-            elif profile.binary:
+            elif profile.binary and not profile.numeric:
                 self.booleans.add(name)
 
     def _free(self) -> list[str]:
@@ -123,12 +127,11 @@ class Roles:
 
     def _follow_event_schema(self) -> None:
         """The fields of our own event schema mean in a file what they mean in a topic."""
-        for prefix in _EVENT_MAPS:
-            self._groups.setdefault(prefix, Role(prefix[:-1]))
+        self._groups = _EVENT_MAPS | self._groups
         if "event_id" in self._profiles and "event_time" in self._profiles:
             self._roles.setdefault("event_id", Role.IGNORED)
             others = self._profiles.keys() - {"event_id", "event_time", "label", "weight", "incumbent"}
-            if all(name.startswith(_EVENT_MAPS) for name in others):
+            if all(name.startswith(tuple(_EVENT_MAPS)) for name in others):
                 for role in (Role.WEIGHT, Role.INCUMBENT):
                     self._roles.setdefault(role.value, Role.IGNORED if self.column(role) else role)
 

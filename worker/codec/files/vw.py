@@ -15,10 +15,9 @@ from occfm.keys import INDEXED, MAX_INDEX, NUMERIC
 from occfm.rows import Rows
 from worker.codec.files.batch import Vocabulary
 from worker.codec.files.cells import POINT, Cells, cells_of, parse_digits, parse_number
-from worker.codec.files.chunks import Chunk, Features, text_column
+from worker.codec.files.chunks import Chunk, Features, Layout, text_column
 from worker.codec.files.faults import BadDataError, quoted
 from worker.codec.files.numbers import LARGEST
-from worker.codec.files.source import Source
 from worker.codec.files.text import Block, blocks, count_byte, writable
 from worker.engine.records import Blobs
 
@@ -37,13 +36,8 @@ class _Parsed(NamedTuple):
     values: Floats
 
 
-class VowpalWabbit:
+class VowpalWabbit(Layout):
     description = "Vowpal Wabbit text"
-    unit = "line"
-    named = True
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
 
     def chunks(self) -> Iterator[Chunk]:
         return (chunk for chunk in map(_read_block, blocks(self._source)) if len(chunk.lines))

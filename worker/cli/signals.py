@@ -1,0 +1,17 @@
+"""Ending a long command in good order."""
+
+import signal
+import threading
+
+
+def stop_on_signal() -> threading.Event:
+    """Set by the first SIGTERM or Ctrl-C. A second one ends the process at once."""
+    stop = threading.Event()
+
+    def on_signal(number: int, _: object) -> None:
+        stop.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+    return stop
