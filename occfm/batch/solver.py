@@ -14,6 +14,7 @@ from scipy.optimize import minimize
 
 from occfm.arrays import Floats
 from occfm.batch.problem import Model, Point, Problem
+from occfm.blas import one_thread
 from occfm.checks import check_turns
 from occfm.factors import eigenpairs, low_rank_part, select
 from occfm.learner import Factors, Task, in_order
@@ -36,6 +37,7 @@ class Solution(NamedTuple):
     """No model of the family has a lower loss. Where w is free, that holds as far as w has converged."""
 
 
+@one_thread()
 def solve(
     task: Task,
     rows: Rows,

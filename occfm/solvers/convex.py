@@ -12,21 +12,25 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.arrays import Floats, Ints
+from occfm.blas import one_thread
 from occfm.example import Example, admit
 from occfm.jit import kernel
-from occfm.learner import Factors, Options, Summary
+from occfm.learner import Factors, Options, Outcome, Summary, Turns
 from occfm.losses import slope_of
+from occfm.rows import Rows
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
 from occfm.solvers.pairs import Entries, PairSums, TooManyPairs, add_outer, pairs_among
 from occfm.solvers.spectral import Spectral, moved, zero_matrix
 from occfm.solvers.targets import guarded, new_targets, observe, standard_frame, warm_up
 from occfm.state import State, nest
-from occfm.table import UNSEEN, FeatureTable, Index
+from occfm.table import CLOCK, UNSEEN, FeatureTable, Index
 
 BLOCKS, GRADIENT_SQUARES, FEATURE_SQUARES, _RADIUS, _LEFT_IN_BLOCK, _HELD_FACTOR = range(6)
 """Places in `progress`: blocks ended, Σ‖∇f‖², Σ‖x̂‖², δ, examples left in the block, and the last ½ℓ′."""
 
 _LEAST_REACH = 10.0
+_LONG_EXAMPLE = 3.0
+"""A gradient grows as ‖x̂‖⁴. With `auto`, an example loses weight past this multiple of the mean ‖x̂‖²."""
 _DONE, _HELD = range(2)
 
 
@@ -48,6 +52,10 @@ class ConvexLearner(TableLearner):
         self._progress = np.zeros(6)
         self._targets = new_targets(None if self._standardized else max(self._radius, _LEAST_REACH))
         self._progress[_LEFT_IN_BLOCK] = self._block
+
+    def run(self, rows: Rows, turns: Turns) -> Outcome:
+        with one_thread():
+            return super().run(rows, turns)
 
     def factors(self) -> Factors:
         centre, unit = self._frame()
@@ -166,9 +174,12 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> tuple[int,
         if model.standardized and not model.logistic:
             centre, unit = standard_frame(model.targets, model.logistic)
             score, label = form, (label - centre) / unit if unit > 0 else 0.0
-        factor = 0.5 * weight * slope_of(model.logistic, score, label)
         squared_norm = _squared_norm(example)
         progress[FEATURE_SQUARES] += squared_norm
+        if model.standardized:
+            usual = progress[FEATURE_SQUARES] / index.counters[CLOCK]
+            weight *= min(1.0, _LONG_EXAMPLE * usual / squared_norm) ** 2
+        factor = 0.5 * weight * slope_of(model.logistic, score, label)
         progress[GRADIENT_SQUARES] += (factor * squared_norm) ** 2
         progress[_LEFT_IN_BLOCK] -= 1
         progress[_HELD_FACTOR] = factor

@@ -37,7 +37,8 @@ class ConditionalGradient(ConvexLearner):
     def _auto_radius(self) -> float:
         # A step moves scores by up to γδ‖x̂‖². With this δ, that noise and the ball's own bias both fade.
         mean_square = float(self._progress[FEATURE_SQUARES]) / self._examples
-        return _RADIUS_FACTOR * math.pow(self._progress[BLOCKS], 0.25) / mean_square
+        # With few features an atom has nowhere to point but along x̂, so the ball must be smaller.
+        return min(_RADIUS_FACTOR, self._size / 2) * math.pow(self._progress[BLOCKS], 0.25) / mean_square
 
     def _affordable_block(self) -> int:
         return (

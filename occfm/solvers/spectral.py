@@ -1,8 +1,4 @@
-"""Symmetric matrices kept as thin eigendecompositions.
-
-Work that grows with the dimension is done by kernels and not by BLAS, whose rounding depends on how many
-threads it has. That is what lets a worker on another machine repeat `ocg`'s steps bit for bit.
-"""
+"""Symmetric matrices kept as thin eigendecompositions."""
 
 import math
 from typing import NamedTuple

@@ -1,0 +1,72 @@
+"""Small random streams, and dense forms of models, for the tests of every solver."""
+
+import numpy as np
+
+from occfm.factors import interactions
+from occfm.keys import category_key, index_key, numeric_key
+from occfm.learner import in_order
+from occfm.losses import losses
+from occfm.rows import rows_of
+
+
+def mixed_examples(task, count, seed=0, levels=6):
+    """Lists of (key, value) with every kind of feature, and labels that depend on pairs of them."""
+    random = np.random.default_rng(seed)
+    table = random.normal(size=(levels, 1)) * random.normal(size=levels) + random.normal(size=levels)
+    examples, scores = [], np.empty(count)
+    for row in range(count):
+        user, item = random.integers(levels, size=2)
+        size = random.normal()
+        extras = [(index_key(int(i)), random.uniform(0.5, 2)) for i in np.flatnonzero(random.random(4) < 0.3)]
+        named = [(category_key("user", str(user)), 1.0), (category_key("item", str(item)), 1.0)]
+        examples.append([*named, (numeric_key("size"), 30 * size), *extras])
+        scores[row] = table[user, item] + size
+    if task == "regression":
+        return examples, 2 + scores + random.normal(0, 0.5, count)
+    return examples, (scores + random.logistic(size=count) > 0).astype(float)
+
+
+def mixed_stream(task, count, seed=0, levels=6):
+    examples, labels = mixed_examples(task, count, seed, levels)
+    return rows_of(examples), labels
+
+
+def capturing(labels, weights=None):
+    return in_order(labels, weights)._replace(capture=np.ones(len(labels), bool))
+
+
+def online_losses(learner, rows, labels):
+    return losses(learner.options.task, learner.run(rows, in_order(labels)).scores, labels)
+
+
+def dense_matrix(factors):
+    """C, with the constant last."""
+    w = factors.w[:, None]
+    return np.block([[interactions(factors), w], [w.T, np.array([[2 * factors.w0]])]])
+
+
+def dense_rows(rows, keys):
+    """x̂ for each row, over these keys and then the constant. Other features are left out."""
+    places = {key: place for place, key in enumerate(keys.tolist())}
+    dense = np.zeros((rows.size, len(keys) + 1))
+    dense[:, -1] = 1
+    for row in range(rows.size):
+        for at in range(rows.bounds[row], rows.bounds[row + 1]):
+            if (key := int(rows.keys[at])) in places:
+                dense[row, places[key]] += rows.values[at]
+    return dense
+
+
+def dense_scores(factors, rows):
+    x = dense_rows(rows, factors.keys)
+    return 0.5 * np.einsum("ni,ij,nj->n", x, dense_matrix(factors), x)
+
+
+def nuclear_norm(matrix):
+    return np.abs(np.linalg.eigvalsh(matrix)).sum()
+
+
+def fingerprint(owner):
+    """Every bit of `owner.state()`, in a form that compares with ==."""
+    values, arrays = owner.state()
+    return repr(values), {name: (array.shape, array.tobytes()) for name, array in arrays.items()}
