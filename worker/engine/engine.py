@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from occfm.arrays import Bools, Floats
+from occfm.arrays import Bools, Floats, Ints
 from occfm.learner import Learner, Options, Turns
 from occfm.model_file import learner_of, model_state
 from occfm.regret import Regret, RegretReport
@@ -98,8 +98,8 @@ class Engine:
         if missing <= 0:
             return np.zeros(len(plan.event_turns), bool)
         learns = turns.weight > 0
-        flags: Bools = (np.cumsum(learns) - learns)[plan.event_turns] < missing
-        return flags
+        learned_before: Ints = np.cumsum(learns) - learns
+        return learned_before[plan.event_turns] < missing
 
     def _evaluate(self, examples: Examples, captured: Rows) -> None:
         model, linear = examples.scores[:, 0].copy(), examples.scores[:, 1].copy()

@@ -150,8 +150,8 @@ class LabelJoin:
     def labels_silent(self, settings: LabelSettings) -> bool:
         """Whether events have flowed with no label for longer than `labels.idle`, and not by mere lag."""
         now = self.progress[0]
-        gap_ms = min(now["closed_ms"] - now["last_label_ms"], now["unlabelled_flow_ms"])
-        return settings.mode != "inline" and bool(gap_ms > millis(settings.idle))
+        gap_ms, flow_ms = now["closed_ms"] - now["last_label_ms"], now["unlabelled_flow_ms"]
+        return settings.mode != "inline" and join_rules.is_outage(gap_ms, flow_ms, millis(settings.idle))
 
     def state(self) -> State:
         totals = {

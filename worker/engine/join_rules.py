@@ -88,7 +88,7 @@ def run_join(
     quiet_until_ms: int,
 ) -> None:
     now, at = progress[0], cursor[0]
-    event = label = np.int64(0)
+    event = label = len(events.id_hash) * 0  # A literal would make numba compile each callee twice.
     event_count, label_count = len(events.id_hash), len(labels.id_hash)
     while event < event_count or label < label_count:
         is_event = label == label_count or (
@@ -105,6 +105,12 @@ def run_join(
             _on_label(desk, rules, now, at, labels, label)
             label += 1
     _close_windows(desk, rules, now, at, min(max(now.clock_ms, quiet_until_ms), labels_until_ms))
+
+
+@rule
+def is_outage(gap_ms: int, flow_ms: int, idle_ms: int) -> bool:
+    """Whether a gap between labels is too long, and events flowed for enough of it that labels were due."""
+    return gap_ms > idle_ms and 2 * flow_ms > idle_ms
 
 
 @rule
@@ -128,7 +134,7 @@ def _close_windows(desk: Desk, rules: Rules, now: Record, at: Record, until_ms: 
             # The window ends inside a gap between labels. Wait until the gap shows whether it is an outage.
             if until_ms - now.last_label_ms <= rules.idle_ms:
                 return
-            if now.unlabelled_flow_ms > rules.idle_ms:
+            if is_outage(until_ms - now.last_label_ms, now.unlabelled_flow_ms, rules.idle_ms):
                 entry.kind = BLIND
         if entry.kind == EARLY:
             desk.counts[Join.UNMATCHED_LABEL.value] += 1
@@ -153,7 +159,7 @@ def _on_event(desk: Desk, rules: Rules, now: Record, at: Record, events: Arrival
     now.events += 1
     if merge_ms > now.last_event_ms:
         # A pause in all traffic is no outage of the labels, so a long gap counts only in part.
-        now.unlabelled_flow_ms += min(merge_ms - now.last_event_ms, rules.idle_ms // 4 + 1)
+        now.unlabelled_flow_ms += min(merge_ms - now.last_event_ms, rules.idle_ms // 8 + 1)
         now.last_event_ms = merge_ms
 
     serial = id_index.find(desk.index_, id_hash)
@@ -208,7 +214,8 @@ def _on_label(desk: Desk, rules: Rules, now: Record, at: Record, labels: Arrival
 @rule
 def _end_gap(desk: Desk, rules: Rules, now: Record, at: Record, merge_ms: int) -> None:
     """A label ends the gap since the last one. If that was an outage, distrust the windows over it."""
-    if rules.mode == IMPLICIT and min(merge_ms - now.last_label_ms, now.unlabelled_flow_ms) > rules.idle_ms:
+    gap_ms = merge_ms - now.last_label_ms
+    if rules.mode == IMPLICIT and is_outage(gap_ms, now.unlabelled_flow_ms, rules.idle_ms):
         for place in range(at.head, at.tail):
             entry = desk.entries[place]
             if entry.kind <= CLICKED and now.last_label_ms - rules.window_ms < entry.time_ms < merge_ms:

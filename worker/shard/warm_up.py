@@ -18,7 +18,7 @@ def warm_up(settings: EngineSettings) -> None:
     features = rows_of(
         [(category_key("a", str(n % 5)), 1), (category_key("b", str(n % 7)), 1)] for n in numbers
     )
-    ones, labels = np.ones(_EXAMPLES), (numbers % 5 + numbers % 7) % 2.0
+    ones, labels = np.ones(_EXAMPLES), ((numbers % 5 + numbers % 7) % 2).astype(np.float64)
     engine = Engine(settings)
     events = Events(ids, numbers + 1, features, ones, labels, labels)
     delayed = {} if settings.labels.mode == "inline" else {0: Labels(ids, numbers + 1, labels, ones)}

@@ -1,0 +1,161 @@
+"""What a shard does with lagging, idle and bad partitions, with commands, and with its peers."""
+
+import pytest
+
+from occfm.model_file import load_model, model_state
+from tests.support import messages
+from tests.support.fake_kafka import Transaction
+from tests.support.streams import EPOCH_MS, fingerprint
+from worker.checkpoints.errors import StoreUnavailable
+from worker.engine.commands import Command
+
+
+def model_of(shard):
+    return fingerprint(shard.state.engine.state())["model"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_on_a_backlog_no_label_overtakes_its_event(simulate, seed):
+    simulation = simulate(seed, partitions=3, labels={"window": "6ms"})
+    simulation.feed(600)
+    simulation.run(shard := simulation.start(), turns=60)
+    statistics = shard.status.statistics
+    assert (statistics.examples, statistics.join["early_label"]) == (600, 0)
+    assert [int(prediction["event_id"]) for prediction in simulation.read("predictions")] == list(range(600))
+
+
+def test_a_label_backfill_delays_scoring_by_max_wait_only(simulate):
+    simulation = simulate(partitions=1, merge={"max_wait": "500ms"})
+    simulation.cluster.append(simulation.names.labels, messages.clicks(4000, EPOCH_MS - 60_000, 10_000)[1])
+    simulation.feed(30)
+    simulation.run(shard := simulation.start(), turns=9)
+    assert simulation.predicted_ids() == []
+    simulation.run(shard, turns=10)
+    assert simulation.predicted_ids() == list(range(30))
+    assert shard.status.statistics.labels < 4000
+    simulation.run(shard, turns=200)
+    assert shard.status.statistics.examples == 30
+
+
+@pytest.mark.parametrize("upstream_is_open", [False, True])
+def test_an_idle_label_partition_is_excused_only_at_its_high_watermark(simulate, upstream_is_open):
+    simulation = simulate(labels={"mode": "implicit", "window": "100ms", "idle": "3s"})
+    events, labels = messages.clicks(400, EPOCH_MS)
+    simulation.cluster.append(simulation.names.features, events)
+    simulation.cluster.append(simulation.names.labels, labels[1::2])
+    if upstream_is_open:
+        simulation.cluster.append(simulation.names.labels, [labels[0] | {"partition": 1}], Transaction())
+    simulation.run(shard := simulation.start(), turns=50)
+    assert (shard.status.statistics.events, shard.status.statistics.examples) == (400, 0)
+    simulation.run(shard, turns=150)
+    assert shard.status.statistics.examples == (0 if upstream_is_open else 400)
+    simulation.assert_equals_a_clean_rerun(shard)
+
+
+def test_a_time_far_ahead_is_a_dead_letter_now_and_in_replay(simulate):
+    simulation = simulate(partitions=1, labels={"window": "1s"}, checkpoint={"interval": "1d"})
+    simulation.feed(5, labelled=False)
+    simulation.cluster.append(simulation.names.features, [messages.event("early bird", simulation.clock.now_ms() + 600_000)])
+    simulation.run(shard := simulation.start())
+    assert [letter["offset"] for letter in simulation.read("dead_letters")] == [5]
+    assert shard.status.statistics.open_events == 5
+    simulation.clock.seconds += 3600
+    simulation.assert_equals_a_clean_rerun(shard)
+
+
+def test_the_breaker_pauses_before_a_run_of_bad_records_until_it_is_overridden(simulate, caplog):
+    simulation = simulate(partitions=1, breaker={"window": 20})
+    simulation.feed(100)
+    simulation.cluster.append(simulation.names.features, [{"value": b"\xff"}] * 500)
+    simulation.feed(10, 100)
+    simulation.run(shard := simulation.start(), turns=60)
+    assert shard.status.phase == "paused"
+    assert "breaker.enabled = false" in caplog.text
+    assert simulation.predicted_ids() == list(range(100))
+    assert len(simulation.read("dead_letters")) <= 10
+    assert shard.status.lag_records["features"] >= 500
+    simulation.change(breaker={"enabled": False})
+    simulation.run(simulation.start(), turns=60)
+    assert simulation.predicted_ids() == list(range(110))
+    assert [letter["offset"] for letter in simulation.read("dead_letters")] == list(range(100, 600))
+
+
+def test_a_minority_of_bad_records_does_not_trip_the_breaker(simulate):
+    simulation = simulate(partitions=1, breaker={"window": 20})
+    for number in range(0, 200, 2):
+        simulation.feed(2, number)
+        simulation.cluster.append(simulation.names.features, [{"value": None}])
+    simulation.run(shard := simulation.start(), turns=60)
+    assert (shard.status.phase, shard.status.dead_letters) == ("running", {"tombstone": 100})
+
+
+def test_an_idle_shard_commits_once_a_minute(simulate):
+    simulation = simulate()
+    simulation.run(shard := simulation.start(), turns=20 * 130)
+    assert shard.state.version == 3
+
+
+def test_commands_freeze_resume_and_roll_back(simulate):
+    simulation = simulate()
+    shard = simulation.start()
+
+    def then(command, first_id=None):
+        simulation.command(command)
+        simulation.run(shard, turns=10)
+        if first_id:
+            simulation.feed(100, first_id)
+            simulation.run(shard)
+        return model_of(shard)
+
+    simulation.feed(100)
+    simulation.run(shard)
+    early, before = simulation.read("models")[-1], model_of(shard)
+    simulation.cluster.append(simulation.names.commands, [{"value": b"nonsense"}])
+    assert then(Command("freeze"), 100) == before
+    assert (later := then(Command("resume"), 200)) != before
+    assert then(Command("rollback", 99_999)) == later
+    assert then(Command("rollback", early["model_version"])) == fingerprint({"m": model_state(load_model(early["model"]))})["m"]
+    assert simulation.predicted_ids() == list(range(300))
+    versions = [prediction["model_version"] for prediction in simulation.read("predictions")]
+    assert versions == sorted(versions)
+    simulation.assert_equals_a_clean_rerun(shard)
+
+
+def test_scoring_goes_on_while_the_store_is_down(simulate):
+    simulation = simulate()
+    shard = simulation.start()
+
+    def refuse(point):
+        if "store" in point:
+            raise StoreUnavailable("the disk is full")
+
+    simulation.cluster.at = refuse
+    simulation.feed(200)
+    simulation.run(shard)
+    assert simulation.predicted_ids() == list(range(200))
+    assert (shard.status.outages, simulation.read("models")) == ({"store"}, [])
+    simulation.cluster.at = lambda point: None
+    simulation.run(shard)
+    assert (shard.status.outages, len(simulation.read("models"))) == (set(), 1)
+
+
+def test_each_share_is_absorbed_once_and_then_removed(simulate, tmp_path):
+    simulation = simulate(shards=2, sharing={"interval": "0s", "examples": 30})
+    simulation.feed(600)
+    shards = [simulation.start(0), simulation.start(1)]
+    simulation.run(*shards, turns=80)
+    for shard, peer in (shards, shards[::-1]):
+        assert shard.status.merges == peer.state.exchange.shared > 2
+        simulation.assert_equals_a_clean_rerun(shard)
+    assert len(list(tmp_path.rglob("shares/*/*.safetensors"))) < shards[0].state.exchange.shared
+
+
+@pytest.mark.parametrize("keyed_alike", [True, False])
+def test_topics_keyed_differently_are_named(simulate, caplog, keyed_alike):
+    simulation = simulate(shards=2, step={"max_records": 1000})
+    events, labels = messages.clicks(2400, EPOCH_MS)
+    simulation.cluster.append(simulation.names.features, [each | {"partition": n % 2} for n, each in enumerate(events)])
+    spread = [each | {"partition": (n if keyed_alike else n // 2) % 2} for n, each in enumerate(labels)]
+    simulation.cluster.append(simulation.names.labels, spread)
+    simulation.run(simulation.start(), turns=120)
+    assert ("keyed differently" in caplog.text) != keyed_alike

@@ -1,0 +1,224 @@
+"""One test for each row of the table of failures in docs/guarantees.md, and for changes of settings."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+from confluent_kafka import KafkaError, KafkaException
+
+from occfm.model_file import save_model
+from tests.support import messages
+from tests.support.streams import EPOCH_MS, fingerprint
+from worker.errors import UsageError
+from worker.kafka.reader import Gap
+from worker.kafka.transactions import Fenced
+
+RARELY = {"interval": "1h"}
+
+
+def after_a_crash(simulate, **settings):
+    simulation = simulate(**{"checkpoint": RARELY} | settings)
+    simulation.feed(200)
+    shard = simulation.start()
+    simulation.run(shard)
+    assert simulation.predicted_ids() == list(range(200))
+    return simulation, shard
+
+
+def rewrite_journal(simulation, **fields):
+    for slot in simulation.cluster.logs[simulation.names.journal, 0].slots:
+        if slot.fields:
+            slot.fields["value"] = json.dumps(json.loads(slot.fields["value"]) | fields).encode()
+
+
+def test_an_aborted_step_is_sent_again_by_the_same_producer(simulate):
+    simulation, shard = after_a_crash(simulate)
+    failures = [KafkaException(KafkaError(KafkaError._MSG_TIMED_OUT, txn_requires_abort=True))]
+
+    def fail_once(point):
+        assert "init" not in point
+        if point == "before commit" and failures:
+            raise failures.pop()
+
+    simulation.cluster.at = fail_once
+    simulation.feed(50, 200)
+    simulation.run(shard)
+    assert simulation.predicted_ids() == list(range(250))
+    assert shard.status.aborted_transactions == 1
+
+
+def test_a_zombie_publishes_nothing(simulate):
+    simulation, zombie = after_a_crash(simulate)
+    successor = simulation.start()
+    simulation.feed(50, 200)
+    with pytest.raises(Fenced):
+        simulation.run(zombie)
+    simulation.run(successor)
+    assert simulation.predicted_ids() == list(range(250))
+
+
+def test_another_digest_is_fatal_on_the_same_build(simulate):
+    simulation, _ = after_a_crash(simulate)
+    rewrite_journal(simulation, digest=1)
+    with pytest.raises(Gap, match="step 1 gave other scores"):
+        simulation.start()
+
+
+def test_another_digest_is_counted_on_another_build_and_followed_by_a_checkpoint(simulate):
+    simulation, crashed = after_a_crash(simulate)
+    rewrite_journal(simulation, digest=1, build="older")
+    shard = simulation.start()
+    assert shard.status.digest_mismatches == crashed.state.version
+    simulation.run(shard)
+    assert len(simulation.read("models")) == 1
+
+
+def test_a_journal_from_a_later_release_is_refused(simulate):
+    simulation, _ = after_a_crash(simulate)
+    rewrite_journal(simulation, format=2)
+    with pytest.raises(UsageError, match="format version 2"):
+        simulation.start()
+
+
+def compact(simulation):
+    simulation.cluster.logs[simulation.names.labels, 1].slots[7].fields = None
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda s: s.cluster.delete_before(s.names.features, 0, 30), "from topic occfm.features, partition 0"),
+        (compact, "from topic occfm.labels, partition 1"),
+        (lambda s: s.cluster.delete_before(s.names.journal, 0, 4), "step 0 is followed by step 3"),
+        (lambda s: s.cluster.logs.pop((s.names.journal, 0)), "was committed, but the journal"),
+    ],
+)
+def test_a_gap_stops_the_shard_until_it_is_accepted(simulate, damage, named):
+    simulation, crashed = after_a_crash(simulate)
+    damage(simulation)
+    simulation.feed(50, 200)
+    with pytest.raises(Gap, match=named):
+        simulation.start()
+    shard = simulation.start(accept_gap=True)
+    simulation.run(shard)
+    assert simulation.predicted_ids() == list(range(250))
+    assert simulation.read("predictions")[-1]["model_version"] > crashed.state.version
+    assert fingerprint(simulation.start().state.engine.state()) == fingerprint(shard.state.engine.state())
+
+
+def test_unread_records_lost_to_retention_are_a_gap(simulate):
+    simulation, shard = after_a_crash(simulate)
+    shard.finish()
+    simulation.feed(50, 200)
+    simulation.cluster.delete_before(simulation.names.features, 0, 110)
+    with pytest.raises(Gap, match="runs from offset 110 to 125, and the next record to read was at 100"):
+        simulation.start()
+    simulation.run(simulation.start(accept_gap=True))
+    assert simulation.predicted_ids() == [n for n in range(250) if n not in range(200, 220, 2)]
+
+
+def test_a_checkpoint_from_another_cluster_is_a_gap(simulate):
+    simulation, shard = after_a_crash(simulate)
+    shard.finish()
+    simulation.cluster = type(simulation.cluster)()
+    with pytest.raises(Gap, match="no longer has the steps"):
+        simulation.start()
+
+
+@pytest.mark.parametrize(
+    ("start", "first"), [("earliest", 0), ("latest", 20), (datetime.fromtimestamp(EPOCH_MS / 1000 + 5, UTC), 5)]
+)
+def test_a_shard_with_no_history_begins_where_start_says(simulate, start, first):
+    simulation = simulate(partitions=1, start=start)
+    events, _ = messages.clicks(20, EPOCH_MS)
+    simulation.cluster.append(simulation.names.features, [e | {"timestamp": EPOCH_MS + 1000 * n} for n, e in enumerate(events)])
+    simulation.run(simulation.start(), turns=1)
+    simulation.feed(10, 20)
+    simulation.run(simulation.start())
+    assert simulation.predicted_ids() == list(range(first, 30))
+
+
+def test_an_oversized_dead_letter_is_truncated(simulate):
+    simulation = simulate()
+    simulation.cluster.append(simulation.names.features, [{"value": b"\xff" * 900_000}])
+    simulation.run(simulation.start())
+    (letter,) = simulation.read("dead_letters")
+    assert len(letter["value"]) < 500_000 < letter["value_length"] == 900_000
+
+
+def test_a_clean_stop_announces_a_checkpoint_and_leaves_no_records_to_repeat(simulate):
+    simulation, shard = after_a_crash(simulate)
+    shard.finish()
+    (announced,) = simulation.read("models")
+    assert announced["model_version"] == shard.state.version - 1
+    assert Path(announced["model"]).is_file()
+    for topic in (simulation.names.features, simulation.names.labels):
+        simulation.cluster.delete_before(topic, 0, 100)
+    assert fingerprint(simulation.start().state.engine.state()) == fingerprint(shard.state.engine.state())
+
+
+def test_a_corrupt_checkpoint_is_passed_over_for_the_one_before(simulate, caplog):
+    simulation, crashed = after_a_crash(simulate, checkpoint={"interval": "100ms"})
+    newest = Path(simulation.read("models")[-1]["model"])
+    newest.write_bytes(newest.read_bytes()[:-1] + b"?")
+    shard = simulation.start()
+    assert shard.status.corrupt_checkpoints == 1
+    assert "passing over a corrupt checkpoint" in caplog.text
+    assert fingerprint(shard.state.engine.state()) == fingerprint(crashed.state.engine.state())
+
+
+def test_steps_are_repeated_under_the_settings_of_their_time(simulate):
+    simulation, crashed = after_a_crash(simulate)
+    simulation.change(labels={"negative_rate": 0.5, "window": "20ms"}, model={"radius": 0.5, "max_features": 16})
+    shard = simulation.start()
+    assert fingerprint(shard.state.engine.state()) == fingerprint(crashed.state.engine.state())
+    simulation.feed(200, 200)
+    simulation.run(shard)
+    statistics = shard.state.engine.statistics()
+    assert statistics.learned < statistics.examples == 400
+    assert statistics.model.nuclear_norm <= statistics.model.radius == 0.5
+    simulation.assert_equals_a_clean_rerun(shard)
+
+
+@pytest.mark.parametrize("stopped_cleanly", [False, True])
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model": {"solver": "linear"}}, "model.solver was adaptive and is now linear"),
+        ({"labels": {"mode": "implicit"}}, "labels.mode was explicit"),
+        ({"task": "regression"}, "task"),
+        ({"shards": 2}, "has run with shards = 1"),
+        ({"input": {"features": {"fields": ["numeric"]}}}, "another feature mapping"),
+    ],
+)
+def test_settings_that_would_change_the_meaning_of_the_state_are_refused(simulate, change, named, stopped_cleanly):
+    simulation, shard = after_a_crash(simulate)
+    if stopped_cleanly:
+        shard.finish()
+    simulation.change(**change)
+    with pytest.raises(UsageError, match=named):
+        simulation.start()
+
+
+def test_a_warm_start_survives_the_loss_of_its_file(simulate, tmp_path):
+    simulation, teacher = after_a_crash(simulate)
+    save_model(teacher.state.engine.learner, file := tmp_path / "model.safetensors")
+    simulation.cluster = type(simulation.cluster)()
+    simulation.change(application="pupil", model={"warm_start": str(file), "rank": 3})
+    with pytest.raises(UsageError, match="warm_start has rank = None, but the settings say 3"):
+        simulation.start()
+    simulation.change(model={"rank": None})
+    simulation.run(simulation.start(), turns=1)
+    file.unlink()
+    assert fingerprint(simulation.start().state.engine.state())["model"] == fingerprint(teacher.state.engine.state())["model"]
+
+
+def test_added_partitions_are_read_from_their_beginning(simulate):
+    simulation, _ = after_a_crash(simulate)
+    simulation.partitions = 3
+    simulation.change(start="latest")
+    simulation.feed(60, 200)
+    simulation.run(shard := simulation.start())
+    assert simulation.predicted_ids() == list(range(260))
+    simulation.assert_equals_a_clean_rerun(shard)

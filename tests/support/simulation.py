@@ -1,0 +1,119 @@
+"""Real shards and a real store folder, on a fake Kafka and a fake clock, all on one thread."""
+
+from concurrent.futures import Future
+
+from tests.support import messages
+from tests.support.fake_kafka import FakeCluster
+from tests.support.streams import EPOCH_MS, fingerprint
+from worker.checkpoints.folder import Folder
+from worker.patience import Clock, Patience
+from worker.settings import Settings
+from worker.shard.context import ShardContext
+from worker.shard.replay import Replay
+from worker.shard.shard import Shard
+
+
+class Crash(BaseException):
+    """Stands for SIGKILL: nothing in the product catches it."""
+
+
+class FakeClock(Clock):
+    def __init__(self):
+        self.seconds = 0.0
+
+    def now_ms(self):
+        return EPOCH_MS + 3_600_000 + int(self.seconds * 1000)
+
+    def monotonic_s(self):
+        return self.seconds
+
+    def sleep(self, seconds, wake):
+        self.seconds += seconds
+        assert self.seconds < 100_000, "the simulation is stuck"
+
+
+class InlineExecutor:
+    def __init__(self, *_):
+        pass
+
+    def submit(self, function, *arguments):
+        future = Future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def shutdown(self, **_):
+        pass
+
+
+class Simulation:
+    def __init__(self, folder, monkeypatch, seed=0, partitions=2, **settings):
+        self.cluster, self.clock, self.partitions = FakeCluster(seed), FakeClock(), partitions
+        self.tree = {
+            "checkpoint": {"store": str(folder), "interval": "300ms", "keep": 1000},
+            "step": {"max_records": 60},
+            "merge": {"max_wait": "1h"},
+        }
+        self.change(**settings)
+        for module in ("worker.checkpoints.writer", "worker.shard.sharing"):
+            monkeypatch.setattr(f"{module}.ThreadPoolExecutor", InlineExecutor)
+        for method in ("write", "write_state", "remove"):
+            monkeypatch.setattr(Folder, method, self._watched(method))
+
+    def _watched(self, method):
+        original = getattr(Folder, method)
+        original = getattr(original, "original", original)
+
+        def watched(*arguments):
+            self.cluster.at(f"before the store's {method}")
+            result = original(*arguments)
+            self.cluster.at(f"after the store's {method}")
+            return result
+
+        watched.original = original
+        return watched
+
+    def change(self, **sections):
+        for name, value in sections.items():
+            self.tree[name] = self.tree.get(name, {}) | value if isinstance(value, dict) else value
+        self.settings = Settings.model_validate(self.tree)
+        self.names = self.settings.topic_names
+
+    def context(self, number=0):
+        return ShardContext(self.settings, number, cluster=self.cluster, patience=Patience(self.clock))
+
+    def start(self, number=0, **options):
+        context = self.context(number)
+        shard = Shard(context, dict.fromkeys(("features", "labels"), self.partitions), **options)
+        shard.status = context.status
+        return shard
+
+    def feed(self, count, first_id=0, labelled=True):
+        """Clicks, with each event and its label on the same partition."""
+        events, labels = messages.clicks(count, EPOCH_MS + first_id, first_id)
+        for topic, records in ((self.names.features, events), (self.names.labels, labels * labelled)):
+            self.cluster.append(topic, [each | {"partition": int(each["key"]) % self.partitions} for each in records])
+
+    def command(self, command):
+        self.cluster.append(self.names.commands, [{"value": command.encode()}])
+
+    def run(self, *shards, turns=30):
+        for _ in range(turns):
+            self.clock.seconds += 0.05
+            for shard in shards:
+                shard.turn()
+
+    def read(self, role):
+        schema = {"predictions": "prediction", "dead_letters": "dead_letter", "models": "announcement"}[role]
+        return [messages.decode(schema, each.value()) for each in self.cluster.read(getattr(self.names, role))]
+
+    def predicted_ids(self):
+        return sorted(int(prediction["event_id"]) for prediction in self.read("predictions"))
+
+    def assert_equals_a_clean_rerun(self, shard):
+        replay = Replay(self.context(shard.state.number))
+        assert all(repeated.matches for repeated in replay)
+        assert replay.state.checkpoint().values == shard.state.checkpoint().values
+        assert fingerprint(replay.state.engine.state()) == fingerprint(shard.state.engine.state())
