@@ -89,15 +89,15 @@ class Worker:
                 try:
                     while not stop.is_set() and self._failure is None:
                         group.poll(0.1)
-                        self.status.joined = group.joined
                         self._beat(not watch.poll())
                         self._supervise(group.assigned, watch.counts)
+                        self.status.joined = group.joined
                 finally:
                     self._release(set(self._tenures), False)
         if isinstance(self._failure, Gap):
             raise WorkerError(
-                f"cannot recover exactly: {self._failure}. To go on from the last committed offsets without what "
-                "is missing, run once with --accept-gap"
+                f"cannot recover exactly: {self._failure}. To go on from the last committed offsets "
+                "without what is missing, run once with --accept-gap"
             )
         if self._failure:
             raise self._failure

@@ -12,7 +12,7 @@ from worker.engine.settings import EngineSettings
 
 
 def messy_stream(seed, count=1500):
-    """Three partitions of each kind, out of order, with repeats, early, late and lost labels, and a silence."""
+    """Three partitions of each kind, with disorder, repeats, early, late and lost labels, and a silence."""
     random = np.random.default_rng(seed)
     events, labels = [[], [], []], [[], [], []]
     for number in range(count):

@@ -44,7 +44,9 @@ class Bench:
 
     def transactions(self):
         group = self.surveyor.consumer_group_metadata()
-        transactions = Transactions(self.cluster.producer(0), group, TopicPartition(self.topic, 0), Patience())
+        transactions = Transactions(
+            self.cluster.producer(0), group, TopicPartition(self.topic, 0), Patience()
+        )
         transactions.fence_predecessor()
         return transactions
 
@@ -53,7 +55,9 @@ class Bench:
         producer.init_transactions(60)
         producer.begin_transaction()
         producer.produce(self.topic, value, partition=0)
-        producer.send_offsets_to_transaction([TopicPartition(self.topic, 1, 99)], self.surveyor.consumer_group_metadata(), 60)
+        producer.send_offsets_to_transaction(
+            [TopicPartition(self.topic, 1, 99)], self.surveyor.consumer_group_metadata(), 60
+        )
         producer.flush(60)
         return producer
 
@@ -106,7 +110,9 @@ def test_a_fenced_producer_commits_nothing(bench):
     zombie.commit([], [], b"before")
     successor = bench.transactions()
     with pytest.raises(Fenced):
-        zombie.commit([Outgoing(bench.topic, [None], [b"ghost"])], [TopicPartition(bench.topic, 1, 5)], b"ghost")
+        zombie.commit(
+            [Outgoing(bench.topic, [None], [b"ghost"])], [TopicPartition(bench.topic, 1, 5)], b"ghost"
+        )
     successor.commit([], [], b"after")
     assert read_until(bench.reader({0: 0, 1: 0}), lambda values: b"after" in values) == [b"before", b"after"]
     assert bench.offsets.committed(bench.topic, [1]) == {}

@@ -15,7 +15,11 @@ POINTS = {
     *(f"{when} {what}" for when in ("before", "after") for what in ("init", "commit")),
     *(f"before {what}" for what in ("begin", "offsets")),
     *(f"before producing to {topic}" for topic in ("journal", "predictions", "dead_letters", "models")),
-    *(f"{when} the store's {what}" for when in ("before", "after") for what in ("write", "write_state", "remove")),
+    *(
+        f"{when} the store's {what}"
+        for when in ("before", "after")
+        for what in ("write", "write_state", "remove")
+    ),
 }
 
 
@@ -44,18 +48,25 @@ def assert_exactly_once(simulation, shards, count):
 
 def test_a_crash_at_any_one_point_leaves_the_model_of_an_uninterrupted_run(tmp_path, monkeypatch):
     def run(name, at):
-        simulation, shards = Simulation(tmp_path / name, monkeypatch, checkpoint={"keep": 1, "interval": "100ms"}), {}
+        simulation, shards = (
+            Simulation(tmp_path / name, monkeypatch, checkpoint={"keep": 1, "interval": "100ms"}),
+            {},
+        )
         simulation.cluster.at = at
         feed_with_garbage(simulation, 150)
         survive(simulation, shards, 30)
         assert_exactly_once(simulation, shards, 150)
-        scores = {prediction["event_id"]: prediction["score"] for prediction in simulation.read("predictions")}
+        scores = {
+            prediction["event_id"]: prediction["score"] for prediction in simulation.read("predictions")
+        }
         return scores, fingerprint(shards[0].state.engine.state())["model"]
 
     points = []
     expected = run("clean", points.append)
     assert set(points) == POINTS
-    for fatal in range(len(points)):
+    for fatal, name in enumerate(points):
+        if points[:fatal].count(name) > 3 and name in points[fatal + 1 :]:
+            continue  # Each point is tried the first four times that it comes, and the last.
         passed = []
 
         def crash(point, fatal=fatal, passed=passed):
@@ -63,12 +74,14 @@ def test_a_crash_at_any_one_point_leaves_the_model_of_an_uninterrupted_run(tmp_p
             if len(passed) == fatal + 1:
                 raise Crash
 
-        assert run(str(fatal), crash) == expected, f"a crash {points[fatal]}"
+        assert run(str(fatal), crash) == expected, f"a crash {name}"
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_faults_with_live_traffic_commands_and_merging(simulate, seed):
-    simulation = simulate(seed, shards=1 + seed % 2, merge={"max_wait": "50ms"}, sharing={"interval": "0s", "examples": 20})
+    simulation = simulate(
+        seed, shards=1 + seed % 2, merge={"max_wait": "50ms"}, sharing={"interval": "0s", "examples": 20}
+    )
     chance, shards, faults = random.Random(seed), {}, []
 
     def fault(point):

@@ -55,7 +55,9 @@ def test_an_idle_label_partition_is_excused_only_at_its_high_watermark(simulate,
 def test_a_time_far_ahead_is_a_dead_letter_now_and_in_replay(simulate):
     simulation = simulate(partitions=1, labels={"window": "1s"}, checkpoint={"interval": "1d"})
     simulation.feed(5, labelled=False)
-    simulation.cluster.append(simulation.names.features, [messages.event("early bird", simulation.clock.now_ms() + 600_000)])
+    simulation.cluster.append(
+        simulation.names.features, [messages.event("early bird", simulation.clock.now_ms() + 600_000)]
+    )
     simulation.run(shard := simulation.start())
     assert [letter["offset"] for letter in simulation.read("dead_letters")] == [5]
     assert shard.status.statistics.open_events == 5
@@ -90,7 +92,7 @@ def test_a_minority_of_bad_records_does_not_trip_the_breaker(simulate):
 
 
 def test_an_idle_shard_commits_once_a_minute(simulate):
-    simulation = simulate()
+    simulation = simulate(checkpoint={"interval": "1h"})
     simulation.run(shard := simulation.start(), turns=20 * 130)
     assert shard.state.version == 3
 
@@ -114,7 +116,10 @@ def test_commands_freeze_resume_and_roll_back(simulate):
     assert then(Command("freeze"), 100) == before
     assert (later := then(Command("resume"), 200)) != before
     assert then(Command("rollback", 99_999)) == later
-    assert then(Command("rollback", early["model_version"])) == fingerprint({"m": model_state(load_model(early["model"]))})["m"]
+    assert (
+        then(Command("rollback", early["model_version"]))
+        == fingerprint({"m": model_state(load_model(early["model"]))})["m"]
+    )
     assert simulation.predicted_ids() == list(range(300))
     versions = [prediction["model_version"] for prediction in simulation.read("predictions")]
     assert versions == sorted(versions)
@@ -154,7 +159,9 @@ def test_each_share_is_absorbed_once_and_then_removed(simulate, tmp_path):
 def test_topics_keyed_differently_are_named(simulate, caplog, keyed_alike):
     simulation = simulate(shards=2, step={"max_records": 1000})
     events, labels = messages.clicks(2400, EPOCH_MS)
-    simulation.cluster.append(simulation.names.features, [each | {"partition": n % 2} for n, each in enumerate(events)])
+    simulation.cluster.append(
+        simulation.names.features, [each | {"partition": n % 2} for n, each in enumerate(events)]
+    )
     spread = [each | {"partition": (n if keyed_alike else n // 2) % 2} for n, each in enumerate(labels)]
     simulation.cluster.append(simulation.names.labels, spread)
     simulation.run(simulation.start(), turns=120)

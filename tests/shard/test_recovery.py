@@ -88,7 +88,10 @@ def compact(simulation):
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
-        (lambda s: s.cluster.delete_before(s.names.features, 0, 30), "from topic occfm.features, partition 0"),
+        (
+            lambda s: s.cluster.delete_before(s.names.features, 0, 30),
+            "from topic occfm.features, partition 0",
+        ),
         (compact, "from topic occfm.labels, partition 1"),
         (lambda s: s.cluster.delete_before(s.names.journal, 0, 4), "step 0 is followed by step 3"),
         (lambda s: s.cluster.logs.pop((s.names.journal, 0)), "was committed, but the journal"),
@@ -127,12 +130,15 @@ def test_a_checkpoint_from_another_cluster_is_a_gap(simulate):
 
 
 @pytest.mark.parametrize(
-    ("start", "first"), [("earliest", 0), ("latest", 20), (datetime.fromtimestamp(EPOCH_MS / 1000 + 5, UTC), 5)]
+    ("start", "first"),
+    [("earliest", 0), ("latest", 20), (datetime.fromtimestamp(EPOCH_MS / 1000 + 5, UTC), 5)],
 )
 def test_a_shard_with_no_history_begins_where_start_says(simulate, start, first):
     simulation = simulate(partitions=1, start=start)
     events, _ = messages.clicks(20, EPOCH_MS)
-    simulation.cluster.append(simulation.names.features, [e | {"timestamp": EPOCH_MS + 1000 * n} for n, e in enumerate(events)])
+    simulation.cluster.append(
+        simulation.names.features, [e | {"timestamp": EPOCH_MS + 1000 * n} for n, e in enumerate(events)]
+    )
     simulation.run(simulation.start(), turns=1)
     simulation.feed(10, 20)
     simulation.run(simulation.start())
@@ -170,7 +176,9 @@ def test_a_corrupt_checkpoint_is_passed_over_for_the_one_before(simulate, caplog
 
 def test_steps_are_repeated_under_the_settings_of_their_time(simulate):
     simulation, crashed = after_a_crash(simulate)
-    simulation.change(labels={"negative_rate": 0.5, "window": "20ms"}, model={"radius": 0.5, "max_features": 16})
+    simulation.change(
+        labels={"negative_rate": 0.5, "window": "20ms"}, model={"radius": 0.5, "max_features": 16}
+    )
     shard = simulation.start()
     assert fingerprint(shard.state.engine.state()) == fingerprint(crashed.state.engine.state())
     simulation.feed(200, 200)
@@ -192,7 +200,9 @@ def test_steps_are_repeated_under_the_settings_of_their_time(simulate):
         ({"input": {"features": {"fields": ["numeric"]}}}, "another feature mapping"),
     ],
 )
-def test_settings_that_would_change_the_meaning_of_the_state_are_refused(simulate, change, named, stopped_cleanly):
+def test_settings_that_would_change_the_meaning_of_the_state_are_refused(
+    simulate, change, named, stopped_cleanly
+):
     simulation, shard = after_a_crash(simulate)
     if stopped_cleanly:
         shard.finish()
@@ -211,7 +221,10 @@ def test_a_warm_start_survives_the_loss_of_its_file(simulate, tmp_path):
     simulation.change(model={"rank": None})
     simulation.run(simulation.start(), turns=1)
     file.unlink()
-    assert fingerprint(simulation.start().state.engine.state())["model"] == fingerprint(teacher.state.engine.state())["model"]
+    assert (
+        fingerprint(simulation.start().state.engine.state())["model"]
+        == fingerprint(teacher.state.engine.state())["model"]
+    )
 
 
 def test_added_partitions_are_read_from_their_beginning(simulate):

@@ -7,7 +7,15 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, OFFSET_INVALID, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    OFFSET_INVALID,
+    KafkaError,
+    KafkaException,
+    Message,
+    TopicPartition,
+)
 
 
 @dataclass
@@ -59,7 +67,11 @@ class FakeCluster:
     def append(self, topic, records, transaction=None):
         for record in records:
             log = self.logs[topic, record.get("partition", 0)]
-            fields = {"key": record.get("key"), "value": record["value"], "timestamp": (1, record.get("timestamp", 0))}
+            fields = {
+                "key": record.get("key"),
+                "value": record["value"],
+                "timestamp": (1, record.get("timestamp", 0)),
+            }
             log.slots.append(Slot(fields, transaction or Transaction("committed")))
 
     def delete_before(self, topic, partition, offset):
@@ -107,7 +119,11 @@ class FakeConsumer:
             self._eof_at[place] = end
             return [Message(**origin, offset=end, error=KafkaError(KafkaError._PARTITION_EOF))]
         self._positions[place] = stop = max(position, min(end, position + most))
-        return [Message(**origin, offset=at, **log.slots[at].fields) for at in range(position, stop) if log.visible(at)]
+        return [
+            Message(**origin, offset=at, **log.slots[at].fields)
+            for at in range(position, stop)
+            if log.visible(at)
+        ]
 
     def get_watermark_offsets(self, partition, cached):
         return OFFSET_INVALID, self._heard_end.get((partition.topic, partition.partition), OFFSET_INVALID)
@@ -120,7 +136,9 @@ class FakeConsumer:
         if asked.offset in (OFFSET_BEGINNING, OFFSET_END):
             return log.start if asked.offset == OFFSET_BEGINNING else log.end(self._stable)
         stamped = ((at, slot.fields["timestamp"][1]) for at, slot in enumerate(log.slots) if slot.fields)
-        return next((at for at, time_ms in stamped if at >= log.start and time_ms >= asked.offset), OFFSET_END)
+        return next(
+            (at for at, time_ms in stamped if at >= log.start and time_ms >= asked.offset), OFFSET_END
+        )
 
     def committed(self, partitions, timeout):
         return [self._cluster.offsets.get((each.topic, each.partition), each) for each in partitions]
@@ -152,10 +170,10 @@ class FakeProducer:
         self._transaction, self._places, self._offsets, self._callbacks = Transaction(), set(), [], []
 
     def produce(self, topic, value, key=None, partition=0, on_delivery=None):
-        if self._cluster.owners[self._name] is not self:
-            return  # Producing is asynchronous, so a fence shows only at a later call.
         if (topic, partition) not in self._places:
             self._cluster.at(f"before producing to {topic.rpartition('.')[2]}")
+        if self._cluster.owners[self._name] is not self:
+            return  # Producing is asynchronous, so a fence shows only at a later call.
         self._places.add((topic, partition))
         if on_delivery:
             offset = len(self._cluster.logs[topic, partition].slots)

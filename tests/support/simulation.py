@@ -57,6 +57,7 @@ class Simulation:
             "merge": {"max_wait": "1h"},
         }
         self.change(**settings)
+        monkeypatch.setattr("os.fsync", lambda _: None)  # Only the process crashes here, not the machine.
         for module in ("worker.checkpoints.writer", "worker.shard.sharing"):
             monkeypatch.setattr(f"{module}.ThreadPoolExecutor", InlineExecutor)
         for method in ("write", "write_state", "remove"):
@@ -94,7 +95,9 @@ class Simulation:
         """Clicks, with each event and its label on the same partition."""
         events, labels = messages.clicks(count, EPOCH_MS + first_id, first_id)
         for topic, records in ((self.names.features, events), (self.names.labels, labels * labelled)):
-            self.cluster.append(topic, [each | {"partition": int(each["key"]) % self.partitions} for each in records])
+            self.cluster.append(
+                topic, [each | {"partition": int(each["key"]) % self.partitions} for each in records]
+            )
 
     def command(self, command):
         self.cluster.append(self.names.commands, [{"value": command.encode()}])
@@ -107,7 +110,9 @@ class Simulation:
 
     def read(self, role):
         schema = {"predictions": "prediction", "dead_letters": "dead_letter", "models": "announcement"}[role]
-        return [messages.decode(schema, each.value()) for each in self.cluster.read(getattr(self.names, role))]
+        return [
+            messages.decode(schema, each.value()) for each in self.cluster.read(getattr(self.names, role))
+        ]
 
     def predicted_ids(self):
         return sorted(int(prediction["event_id"]) for prediction in self.read("predictions"))

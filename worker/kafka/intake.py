@@ -117,7 +117,7 @@ class Intake:
     def _overdue_events(
         self, counts: dict[tuple[Role, int], int], limits: list[_Key], now_s: float, max_wait_s: float
     ) -> dict[tuple[Role, int], int]:
-        """Events that only labels hold back go ahead after `max_wait`, so that a backfill cannot stop scoring."""
+        """Events that only labels hold back go after `max_wait`, so that a backfill cannot stop scoring."""
         overdue = {}
         if not any(count for (role, _), count in counts.items() if role == "features"):
             own_limit = min((limit for limit in limits if limit[1] == "features"), default=_UNBOUNDED)

@@ -71,7 +71,7 @@ class TopicReader:
         return 0 <= end <= position
 
     def throttle(self, held: Mapping[int, int], limit: int) -> None:
-        """Pause the partitions of which the caller holds too much, so that waiting on another costs no memory."""
+        """Pause partitions of which the caller holds too much, so that waiting on another is bounded."""
         wanted = {
             number
             for number in self._assigned

@@ -45,7 +45,7 @@ class LiveInputs:
         return cut
 
     def survey(self) -> dict[Role, dict[int, int]] | None:
-        """About once a second, ask for the partitions' ends. That is also how an idle shard notices an outage."""
+        """About once a second, ask for the partitions' ends, which also shows an idle shard an outage."""
         context, now_s = self._context, self._context.clock.monotonic_s()
         if now_s < self._survey_s + _SURVEY_S:
             return None

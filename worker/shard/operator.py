@@ -41,7 +41,7 @@ class Operator:
         return [Action("adopt", context.from_store(lambda: self._take_in(model)))]
 
     def actions(self) -> list[Action]:
-        """For the commands that have arrived. A rollback waits for the store, and scoring goes on meanwhile."""
+        """For the commands that have arrived. A rollback waits for the store, but scoring does not."""
         context = self._context
         messages, _, offsets = self._reader.fetch(100)
         self._waiting += zip(offsets.tolist(), (message.value() for message in messages), strict=True)

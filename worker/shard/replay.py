@@ -130,12 +130,12 @@ class Replay:
                     if len(found) != span.accepted:
                         self.gap(
                             f"step {entry.step} took {span.accepted} records from topic {topic}, partition "
-                            f"{number}, offsets {span.start} to {span.end - 1}, where there are now {len(found)}"
+                            f"{number}, offsets {span.start} to {span.end - 1}, and {len(found)} are left"
                         )
         return StepInput(records["features"], records["labels"], entry.marks)
 
     def _reader(self, role: Role, topic: str, spans: dict[int, Span]) -> RangeReader:
-        """Every entry lists all of its shard's partitions, so a new reader is needed only when some were added."""
+        """An entry lists all of its shard's partitions, so only added ones call for a new reader."""
         if role not in self._readers or not self._readers[role][0] >= set(spans):
             context = self._context
             kept, ends = context.starts(topic, spans), context.ends(topic, spans)

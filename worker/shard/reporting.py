@@ -82,7 +82,7 @@ class Reporting:
         self._status.lag_records, self._status.lag_s = records, ages_s
 
     def _judge_keys(self, statistics: Statistics) -> None:
-        """With n shards and unrelated keys, all but one label in n reach a shard that never saw their event."""
+        """With n shards and unrelated keys, only one label in n reaches the shard that saw its event."""
         labels = statistics.labels - self._judged.labels
         if self._state.rules.shards == 1 or labels < _LABELS_TO_JUDGE:
             return
@@ -92,8 +92,8 @@ class Reporting:
             self._warn(
                 "keys",
                 f"{strays:.0%} of recent labels found no event in this shard. Topics {names.features} and "
-                f"{names.labels} are probably keyed differently: produce both with the event's id as the key and "
-                "the same partitioner, or set shards = 1",
+                f"{names.labels} are probably keyed differently: produce both with the event's id as "
+                "the key and the same partitioner, or set shards = 1",
             )
 
     def _warn(self, subject: str, message: str) -> None:

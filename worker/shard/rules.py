@@ -52,8 +52,8 @@ class Rules(EngineSettings):
 def require_same_shards(before: int, now: int) -> None:
     if before != now:
         raise UsageError(
-            f"this application has run with shards = {before}, and the setting is now {now}. Pending events and "
-            f"journals belong to their shard, so set it back, or {_NEW_APPLICATION}"
+            f"this application has run with shards = {before}, and the setting is now {now}. Pending "
+            f"events and journals belong to their shard, so set it back, or {_NEW_APPLICATION}"
         )
 
 

@@ -73,7 +73,7 @@ class Shard:
                 patience.sleep(max(interval_s, 0.001) - (patience.clock.monotonic_s() - began_s))
 
     def turn(self) -> bool:
-        """Commit a step if there is reason to, and do the chores. Returns whether more records are waiting."""
+        """Commit a step if one is due, and do the chores. Returns whether more records are waiting."""
         context = self._context
         context.patience.on_beat()
         began_s = context.clock.monotonic_s()
@@ -111,8 +111,8 @@ class Shard:
         if status.phase != "paused":
             status.phase = "paused"
             self._context.log.error(
-                "paused: most recent records of topic %s, partition %s, are bad, from offset %d on (%s). Mend the "
-                "input settings, or set breaker.enabled = false to send them to the dead-letter topic",
+                "paused: most recent records of topic %s, partition %s, are bad, from offset %d on (%s). "
+                "Mend the input settings, or set breaker.enabled = false to make them dead letters",
                 *(
                     tripped.message.topic(),
                     tripped.message.partition(),

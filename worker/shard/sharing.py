@@ -33,8 +33,8 @@ class Sharing:
 
     @property
     def settled(self) -> bool:
-        """Whether a checkpoint may be made. It would otherwise end the replay that makes an unsent share again,
-        or let a copy be pruned that a later step takes in."""
+        """Whether a checkpoint may be made. One made sooner would cut off the replay that makes an unsent
+        share again, or let a copy be pruned that a later step takes in."""
         return self._round is None and not self._state.exchange.unsent
 
     def actions(self) -> list[Action]:

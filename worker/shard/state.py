@@ -37,7 +37,7 @@ class Exchange:
     absorbed: dict[int, int] = field(default_factory=dict)
     """By peer, the count of its shares."""
     unsent: list[tuple[int, State]] = field(default_factory=list)
-    """Shares, with their sequence numbers, that the store lacks. No checkpoint is made while there are any."""
+    """Shares that the store lacks, with their sequence numbers. No checkpoint is made while there are any."""
 
 
 class ShardState:
