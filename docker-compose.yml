@@ -3,6 +3,7 @@ name: occfm
 
 x-occfm: &occfm
   build: {context: ., dockerfile: deploy/Dockerfile}
+  init: true
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]

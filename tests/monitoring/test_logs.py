@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from worker.monitoring.logs import configure_logging
+from worker.monitoring.logs import configure_logging, report_failure
 from worker.monitoring.settings import LogSettings
 
 log = logging.getLogger("worker.example")
@@ -16,6 +16,7 @@ def restored_logging():
     before = [(logger.level, logger.handlers[:]) for logger in loggers]
     yield
     logging.captureWarnings(False)
+    logging.getLogger("librdkafka").filters = []
     for logger, (level, logger.handlers) in zip(loggers, before, strict=True):
         logger.setLevel(level)
 
@@ -46,3 +47,24 @@ def test_debug_is_only_for_our_own_loggers_and_the_last_call_wins(capsys):
     logging.getLogger("botocore").info("Authorization: secret")
     logging.getLogger("botocore").warning("theirs")
     assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == ["ours", "theirs"]
+
+
+def test_the_clients_repeated_errors_come_once_a_minute_for_each_broker(capsys):
+    configure_logging(LogSettings())
+    for second in range(120):
+        for broker in ("b1:9092", "b2:9092"):
+            text = f"FAIL [occfm#consumer-{second}] {broker}: refused (after {second}ms in state CONNECT)"
+            fields = {"msg": text, "created": second, "levelno": logging.ERROR, "levelname": "ERROR"}
+            logging.getLogger("librdkafka").handle(logging.makeLogRecord(fields))
+    assert re.findall(r"-(\d+)] (b\d)", capsys.readouterr().err) == [
+        (second, broker) for second in ("0", "60") for broker in ("b1", "b2")
+    ]
+
+
+def test_the_last_line_follows_the_format(capsys):
+    configure_logging(LogSettings())
+    report_failure("100% of it is gone")
+    assert capsys.readouterr().err == "occfm: 100% of it is gone\n"
+    configure_logging(LogSettings(format="json"))
+    report_failure("100% of it is gone")
+    assert json.loads(capsys.readouterr().err)["message"] == "100% of it is gone"

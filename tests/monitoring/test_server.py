@@ -44,6 +44,8 @@ def test_readyz_tells_the_states_apart(url, status):
     assert probe(url, "readyz") == (503, "starting")
     status.joined = True
     assert probe(url, "readyz") == (200, "standby")
+    status.broker_down = True
+    assert probe(url, "readyz") == (503, "starting")
     status.begin_recovery(0).recovered(statistics())
     assert probe(url, "readyz") == (200, "running")
     second = status.begin_recovery(1)

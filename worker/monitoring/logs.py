@@ -14,6 +14,7 @@ from worker.monitoring.settings import LogSettings
 
 _OWN_LOGGERS = ("worker", "occfm")
 _STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_INCIDENTAL = re.compile(r"#\w+-\d+|\(after \d+ms.*")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -51,6 +52,23 @@ class _StandardError(logging.Handler):
             self.handleError(record)
 
 
+class _OnceAMinute(logging.Filter):
+    """While a broker is down, librdkafka reports each refused connection: dozens of lines a second."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._minute = 0
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (minute := int(record.created // 60)) != self._minute:
+            self._minute, self._seen = minute, set()
+        gist = _INCIDENTAL.sub("", record.getMessage())
+        fresh = gist not in self._seen
+        self._seen.add(gist)
+        return fresh
+
+
 def configure_logging(log: LogSettings) -> None:
     """Send the process's messages and warnings to standard error. A second call replaces the first."""
     handler = _StandardError()
@@ -62,7 +80,16 @@ def configure_logging(log: LogSettings) -> None:
     root.setLevel(max(level, logging.WARNING))
     for name in _OWN_LOGGERS:
         logging.getLogger(name).setLevel(level)
+    logging.getLogger("librdkafka").filters = [_OnceAMinute()]
     logging.captureWarnings(True)
+
+
+def report_failure(message: str) -> None:
+    """A command's last line. A log collector that expects JSON must not lose it."""
+    if any(isinstance(handler.formatter, JsonFormatter) for handler in logging.getLogger().handlers):
+        logging.getLogger("worker").error(message)
+    else:
+        print(f"occfm: {message}", file=sys.stderr)
 
 
 def _time(record: logging.LogRecord) -> str:

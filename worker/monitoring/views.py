@@ -65,7 +65,7 @@ class WorkerView:
     def state(self) -> State:
         """The shards' worst phase."""
         if not self.shards:
-            return "standby" if self.status.joined else "starting"
+            return "standby" if self.status.joined and not self.status.broker_down else "starting"
         phases = {shard.phase for shard in self.shards.values()}
         return "paused" if "paused" in phases else "recovering" if "recovering" in phases else "running"
 
