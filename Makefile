@@ -27,6 +27,7 @@ format: $(VENV)/.dev ## Format the code
 
 generate: $(VENV)/.dev ## Rewrite the files that are generated from the code
 	$(BIN)/python -m deploy.generate
+	$(BIN)/python -m docs.generate
 
 kafka: ## Run a real Kafka broker on 127.0.0.1:9092, or on PORT, until interrupted
 	$(PYTHON) -m tests.support.broker --port $(PORT)

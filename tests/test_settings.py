@@ -34,7 +34,7 @@ def test_values_that_look_like_numbers_stay_text_where_text_is_wanted():
         None, ["application=007", "kafka.client.sasl.password=1e3", 'input.features.fields=["a"]']
     )
     assert settings.application == "007"
-    assert settings.kafka.client["sasl.password"].get_secret_value() == "1e3"
+    assert settings.kafka.client["sasl.password"].reveal() == "1e3"
     assert [field.path for field in settings.input.features.fields] == ["a"]
 
 

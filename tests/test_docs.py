@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from docs import generate
+from worker.settings import Settings
+from worker.settings_sources import leaves
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_settings_page_is_current():
+    assert generate.PAGE.read_text("utf-8") == generate.render(), "run `make generate`"
+
+
+def test_every_setting_is_described():
+    assert [key for key, field in leaves(Settings) if not field.description] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
