@@ -38,7 +38,12 @@ def render() -> str:
     lines = [_INTRODUCTION]
     settings = sorted(leaves(Settings), key=lambda setting: "." in setting[0])
     for table, members in itertools.groupby(settings, key=lambda setting: setting[0].rpartition(".")[0]):
-        lines += [f"## `[{table}]`" if table else "## Top level", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [
+            f"## `[{table}]`" if table else "## Top level",
+            "",
+            "| Key | Default | Meaning |",
+            "|---|---|---|",
+        ]
         for key, field in members:
             meaning = " ".join((field.description or "").split())
             lines.append(f"| `{key.rpartition('.')[2]}` | {_default(field)} | {meaning} |")

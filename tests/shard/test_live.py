@@ -166,3 +166,12 @@ def test_topics_keyed_differently_are_named(simulate, caplog, keyed_alike):
     simulation.cluster.append(simulation.names.labels, spread)
     simulation.run(simulation.start(), turns=120)
     assert ("keyed differently" in caplog.text) != keyed_alike
+
+
+def test_constant_sharing_does_not_starve_checkpoints(simulate):
+    simulation = simulate(shards=2, sharing={"interval": "0s", "examples": 1})
+    simulation.feed(2000)
+    shards = [simulation.start(0), simulation.start(1)]
+    simulation.run(*shards, turns=25)
+    assert shards[0].status.predictions < 1000
+    assert shards[0].status.checkpoints >= 2 and shards[0].status.merges >= 5

@@ -79,7 +79,7 @@ class Deployment(ExitStack):
         )
 
     def start(self, *overrides, env=None, wait=True):
-        """Starts `occfm run` with these KEY=VALUE settings, and waits until it is ready."""
+        """Starts `occfm run` with these flags or KEY=VALUE settings, and waits until it is ready."""
         worker = RunningWorker(self.config, overrides, env)
         self.callback(worker.kill)
         if wait:
@@ -91,7 +91,8 @@ class RunningWorker:
     def __init__(self, config, overrides=(), env=None):
         self.port = free_port()
         self.log = config.with_name(f"worker-{self.port}.log")
-        flags = [f"--set={override}" for override in (f"metrics.port={self.port}", *overrides)]
+        given = (f"metrics.port={self.port}", *overrides)
+        flags = [each if each.startswith("--") else f"--set={each}" for each in given]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*OCCFM, "run", "--config", config, *flags],

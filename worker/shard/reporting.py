@@ -76,7 +76,7 @@ class Reporting:
             if (behind := ends[role][number] - lane.start) > 0:
                 records[role] += behind
                 # A record that is not fetched yet has no known time, and may have only just arrived.
-                if len(lane.merge_ms) or lane.tripped:
+                if len(lane.merge_ms) or lane.tripped or not intake.sources[role].reader.drained:
                     oldest_ms = int(lane.merge_ms[0]) if len(lane.merge_ms) else lane.reached_ms or now_ms
                     ages_s[role] = max(ages_s[role], (now_ms - oldest_ms) / 1000)
         self._status.lag_records, self._status.lag_s = records, ages_s

@@ -80,7 +80,7 @@ class Shard:
         self._checkpointing.poll()
         actions = self._first_actions + self._operator.actions()
         # A rollback's new generation must not absorb shares of the old one.
-        actions = actions or self._sharing.actions()
+        actions = actions or self._sharing.actions(may_share=not self._checkpointing.is_due())
         self._first_actions = []
         cut = self._cut()
         if cut.size or actions or self._is_step_due(cut):

@@ -37,7 +37,7 @@ class Sharing:
         share again, or let a copy be pruned that a later step takes in."""
         return self._round is None and not self._state.exchange.unsent
 
-    def actions(self) -> list[Action]:
+    def actions(self, *, may_share: bool) -> list[Action]:
         """For the next step, which must be committed."""
         arrived = self._finish_round(wait=False)
         state, now_s = self._state, self._context.clock.monotonic_s()
@@ -46,7 +46,8 @@ class Sharing:
         self._models |= {action.name: share for action, share in arrived if share is not None}
         actions = [action for action, _ in arrived]
         if (
-            self.settled
+            may_share
+            and self.settled
             and state.engine.learned - self._learned_at_share >= self._settings.examples
             and now_s - self._share_s >= self._settings.interval.total_seconds()
         ):
