@@ -1,0 +1,131 @@
+"""The committed dashboard's queries, on a real Prometheus that scrapes a real worker."""
+
+import json
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from deploy.generate import ROOT, TABLES
+from tests.support.deployment import Deployment, RunningWorker, now_ms
+from tests.support.messages import event, label
+from tests.support.prometheus import Prometheus, prometheus, run_tool
+
+DASHBOARD = json.loads((ROOT / "deploy/grafana/occfm.json").read_text())
+PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
+ROUNDS, EVENTS_A_ROUND = 8, 1000
+EVENTS = ROUNDS * EVENTS_A_ROUND
+
+
+class Watched(NamedTuple):
+    deployment: Deployment
+    worker: RunningWorker
+    prometheus: Prometheus
+
+    def query(self, expression):
+        variables = {"application": self.deployment.application, "shard": ".*", "window": "1h"}
+        variables |= {"__rate_interval": "1h", "__interval": "1s"}
+        return self.prometheus.query(re.sub(r"\$(\w+)", lambda name: variables[name[1]], expression))
+
+    def panel(self, title, by):
+        (target,) = PANELS[title]["targets"]
+        return {labels[by]: value for labels, value in self.query(target["expr"])}
+
+
+def stream(deployment, worker):
+    """Events and labels take turns, so that the worker sees them in the order that a backtest does."""
+    random, time_ms = np.random.default_rng(7), now_ms()
+    for first in range(0, EVENTS, EVENTS_A_ROUND):
+        ids = range(first, first + EVENTS_A_ROUND)
+        users, items = random.integers(12, size=(2, EVENTS_A_ROUND))
+        clicks = random.random(EVENTS_A_ROUND) < np.where((users + items) % 2, 0.8, 0.1)
+        rows = [{"user": str(user), "item": str(item)} for user, item in zip(users, items, strict=True)]
+        time_ms = max(time_ms + 1, now_ms())
+        deployment.send(events=[event(n, time_ms, categorical=row) for n, row in zip(ids, rows, strict=True)])
+        worker.wait_for_metric("occfm_predictions_total", ids.stop)
+        time_ms = max(time_ms + 1, now_ms())
+        deployment.send(labels=[label(n, time_ms, float(y)) for n, y in zip(ids, clicks, strict=True)])
+        worker.wait_for_metric("occfm_examples_total", ids.stop)
+    deployment.send(events=[{"value": b"\xff"}])
+    worker.wait_for_metric("occfm_dead_letters_total", 1)
+
+
+@pytest.fixture(scope="module")
+def watched(bootstrap, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("watched")
+    with Deployment(bootstrap, folder, {"checkpoint.interval": "1s"}).create_topics() as deployment:
+        worker = deployment.start()
+        job = {"job_name": "occfm", "static_configs": [{"targets": [f"127.0.0.1:{worker.port}"]}]}
+        with prometheus(folder, {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}) as server:
+            worker.wait_for(lambda: server.value("occfm_predictions_total") == 0, "a scrape before any event")
+            stream(deployment, worker)
+            done = "sum(occfm_dead_letters_total) * sum(occfm_checkpoints_total) * count(occfm_regret)"
+            worker.wait_for(lambda: server.value(done), "a scrape of the end, with a checkpoint")
+            yield Watched(deployment, worker, server)
+
+
+def assert_finite(result):
+    assert result, "no series, which is also what a misspelt name gives"
+    assert all(math.isfinite(value) for _, value in result), result
+
+
+@pytest.mark.parametrize("title", PANELS)
+def test_every_query_gives_finite_series_that_its_legend_tells_apart(watched, title):
+    for target in PANELS[title]["targets"]:
+        result = watched.query(target["expr"])
+        assert_finite(result)
+        named = re.findall(r"{{(\w+)}}", target["legendFormat"])
+        assert len({tuple(labels[name] for name in named) for labels, _ in result}) == len(result)
+
+
+def test_the_loss_panel_equals_the_backtest(watched):
+    done = watched.deployment.occfm("backtest", "--json")
+    assert done.returncode == 0, done.stderr
+    backtest = json.loads(done.stdout)
+    assert backtest["examples"] == EVENTS
+    loss = watched.panel("Loss", "predictor")
+    assert loss["model"] == pytest.approx(backtest["log_loss"], rel=1e-9)
+    assert loss["model"] < loss["linear"]
+
+    def regret_is_the_same():
+        expected = {name: backtest["regret"][name] / EVENTS for name in ("constant", "linear", "hindsight")}
+        return watched.panel("Regret for each example", "comparator") == pytest.approx(expected, rel=1e-6)
+
+    watched.worker.wait_for(regret_is_the_same, "the worker to refresh its regret", timeout=60, every=0.5)
+
+
+def test_the_first_figure_says_running(watched):
+    assert watched.query(PANELS["Shards running"]["targets"][0]["expr"]) == [({}, 1)]
+
+
+def test_the_variables_find_the_application_and_its_shards(watched):
+    found = {}
+    for variable in DASHBOARD["templating"]["list"]:
+        if variable["type"] == "query":
+            selector, name = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+            found[variable["name"]] = [labels[name] for labels, _ in watched.query(selector)]
+    assert found == {"application": [watched.deployment.application], "shard": ["0"]}
+
+
+def test_the_queries_in_the_manual_work(watched):
+    section = (ROOT / "docs/monitoring.md").read_text().partition("## Queries")[2].partition("## Metrics")[0]
+    queries = re.findall(r"\| `(.*)` \|$", section, re.MULTILINE)
+    assert len(queries) > 5
+    for query in queries:
+        assert_finite(watched.query(query))
+
+
+def test_the_real_endpoint_has_the_whole_catalogue_and_passes_the_linter(watched):
+    run_tool("promtool", "check", "metrics", input=watched.worker.get("/metrics")[1])
+    stored = set(watched.prometheus.api("label/__name__/values"))
+    for metric in (metric for table in TABLES.values() for metric in table):
+        assert metric.name + ("_bucket" if metric.kind == "histogram" else "") in stored
+
+
+def test_panels_are_described_and_do_not_overlap():
+    assert all(panel["description"] and panel["fieldConfig"]["defaults"]["unit"] for panel in PANELS.values())
+    boxes = [panel["gridPos"] for panel in DASHBOARD["panels"]]
+    cells = [(box["x"] + x, box["y"] + y) for box in boxes for x in range(box["w"]) for y in range(box["h"])]
+    assert len(cells) == len(set(cells)) == 24 * (1 + max(y for _, y in cells))
