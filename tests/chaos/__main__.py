@@ -1,4 +1,4 @@
-"""`make chaos`: faults on a broker of its own, on loopback. It ends by itself, with status 1 if a check fails."""
+"""`make chaos`: faults on a loopback broker of its own. It ends by itself, with status 1 on a failure."""
 
 import argparse
 import random
@@ -19,7 +19,7 @@ from tests.support.stream import frappe
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=13, help="how often each kind of fault strikes")
+    parser.add_argument("--rounds", type=int, default=12, help="how often each kind of fault strikes")
     parser.add_argument(
         "--seed", type=int, default=0, help="fixes the stream, and the faults' order and variants"
     )

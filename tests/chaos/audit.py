@@ -1,4 +1,4 @@
-"""A clean rerun of a journal, with no checkpoint and none of the recovery code, against what was published."""
+"""A clean rerun of a journal, with no checkpoint and no recovery code, against what was published."""
 
 import bisect
 

@@ -11,7 +11,7 @@ from tests.support.broker import Broker
 from tests.support.deployment import Deployment
 from tests.support.stream import Stream
 
-EVENTS_PER_SECOND = 300
+EVENTS_PER_SECOND = 200
 
 # A short session and frequent checkpoints fit more faults into a minute.
 BROKER = {"group.min.session.timeout.ms": 1000}

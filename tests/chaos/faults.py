@@ -1,4 +1,4 @@
-"""The faults. Each starts from a worker that predicts and a standby, and checks that it hit what it aimed at."""
+"""The faults. Each starts from a worker that predicts and a standby, and makes sure of hitting its aim."""
 
 import time
 
@@ -55,26 +55,27 @@ class Faults:
 
     def corrupt_checkpoint(self, worker):
         fleet = self._fleet
-        fleet.wait_for(lambda: worker.metric("occfm_checkpoints_total") >= 2, "a checkpoint to fall back on")
+        for _ in range(2):  # One to fall back on, and one to damage.
+            fleet.await_checkpoint()
+        worker = fleet.predicting()
         fleet.freeze(worker)
         victim = self._random.choice(sorted(fleet.finished_checkpoints()[-1].iterdir()))
         data = bytearray(victim.read_bytes())
         data[self._random.randrange(len(data))] ^= 0x80
         victim.write_bytes(data)
         fleet.kill(worker)
-        assert victim.parent.name in fleet.predicting().log.read_text(), "the damage was not reported"
+        fleet.predicting()
+        assert f"{victim} is damaged" in fleet.logs(), "the damage was not reported"
 
     def _store_outage(self, worker, keep_up):
         """Predictions go on through it, and half of the time a successor must recover during it."""
-        fleet, name = self._fleet, "occfm_checkpoint_failures_total"
-        before = worker.metric(name)
-        fleet.wait_for(lambda: keep_up() or worker.metric(name) > before, "a checkpoint to fail")
+        fleet = self._fleet
+        fleet.wait_for(lambda: keep_up() or fleet.any_reports("store"), "a checkpoint to fail")
         if self._random.random() < 0.5:
             fleet.kill(worker)
-        worker = fleet.predicting()
+        fleet.predicting()
         self._volume.mend()
-        written = worker.metric("occfm_checkpoints_total")
-        fleet.wait_for(lambda: worker.metric("occfm_checkpoints_total") > written, "checkpoints to resume")
+        fleet.await_checkpoint()
 
 
 KINDS = [name for name in vars(Faults) if not name.startswith("_")]

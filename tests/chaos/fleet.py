@@ -1,4 +1,4 @@
-"""Two workers of one shard, and what can be seen of them from outside: endpoints, the store, the broker."""
+"""The workers of one shard, and what can be seen of them from outside: endpoints, the store, the broker."""
 
 import contextlib
 import json
@@ -10,6 +10,9 @@ from pathlib import Path
 from confluent_kafka import OFFSET_END, Consumer, KafkaException, TopicPartition
 
 from tests.support.waiting import wait_for
+
+WORKERS = 3
+"""With two spare, the next fault need not wait for a replacement to start."""
 
 
 class Fleet:
@@ -38,7 +41,7 @@ class Fleet:
         return wait_for(holds, what, timeout=300, every=every)
 
     def replenish(self):
-        while len(self.workers) < 2:
+        while len(self.workers) < WORKERS:
             self.workers.append(self.deployment.start(wait=False))
             self._logs.append(self.workers[-1].log)
 
@@ -48,6 +51,10 @@ class Fleet:
             if (body := worker.get("/readyz")[1]) and json.loads(body)["state"] in states:
                 return worker
         return None
+
+    def any_reports(self, outage):
+        replies = (worker.get("/readyz")[1] for worker in self.workers)
+        return any(outage in json.loads(body)["outages"] for body in replies if body)
 
     def predicting(self, among=None):
         """Waits until a worker commits predictions, and returns it."""
@@ -79,10 +86,12 @@ class Fleet:
         return self.predicting()
 
     def stop(self):
-        """The standby first, so that the last checkpoint is from the worker that lived through the faults."""
+        """The standbys first, so that the last checkpoint is from the worker that lived through the faults."""
         active = self.wait_for(lambda: self.in_state("running"), "a running worker")
-        for worker in sorted(self.workers, key=lambda worker: worker is active):
-            worker.stop()
+        for worker in self.workers:
+            if worker is not active:
+                worker.kill()
+        active.stop()
 
     def kill(self, worker):
         worker.kill()
@@ -117,6 +126,10 @@ class Fleet:
 
     def finished_checkpoints(self):
         return sorted(manifest.parent for manifest in self.checkpoints.glob("*/manifest.json"))
+
+    def await_checkpoint(self):
+        earlier = set(self.finished_checkpoints())
+        self.wait_for(lambda: set(self.finished_checkpoints()) - earlier, "a new checkpoint")
 
     def _unfinished_checkpoint(self):
         """Only the newest counts: an older one with no manifest is abandoned, or being pruned."""

@@ -109,7 +109,7 @@ class Stream(threading.Thread):
         return [(time_ms, topics.features, event), *labels]
 
     def is_consumed(self):
-        """Whether the workers have committed the end of every input partition. Ask once the stream has ended."""
+        """Whether the workers have committed the end of every input partition."""
         deployment = self._deployment
         with Reader(deployment.bootstrap, group=f"{deployment.application}.inputs") as reader:
             partitions = reader.partitions(deployment.topics.features) + reader.partitions(
