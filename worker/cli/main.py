@@ -11,6 +11,7 @@ from worker.cli.backtest import backtest
 from worker.cli.check import check
 from worker.cli.demo import demo
 from worker.cli.feed import feed
+from worker.cli.model import model
 from worker.cli.run import run
 from worker.errors import WorkerError
 
@@ -39,6 +40,7 @@ app.command()(run)
 app.command()(feed)
 app.command()(backtest)
 app.command()(check)
+app.add_typer(model, name="model")
 
 
 def main() -> None:

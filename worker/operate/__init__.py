@@ -1,0 +1,1 @@
+"""What `occfm model` does: read models from the store, and tell the shards what to do."""
