@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 System = Literal["broker", "registry", "store"]
 
@@ -38,6 +36,7 @@ class Patience:
         self.stop = stop or threading.Event()
         self.outages: set[System] = set()
         self.retries: Counter[System] = Counter()
+        self.log = logging.LoggerAdapter(logging.getLogger(__name__))
         self.on_beat: Callable[[], None] = lambda: None
 
     def pulse(self) -> None:
@@ -52,14 +51,14 @@ class Patience:
 
     def failed(self, system: System, error: object) -> None:
         if system not in self.outages:
-            log.warning("the %s is unavailable; retrying: %s", system, error)
+            self.log.warning("the %s is unavailable; retrying: %s", system, error)
         self.outages.add(system)
         self.retries[system] += 1
 
     def succeeded(self, system: System) -> None:
         if system in self.outages:
             self.outages.discard(system)
-            log.info("the %s is back", system)
+            self.log.info("the %s is back", system)
 
     def retry(self, system: System, outage: type[Exception], attempt: Callable[[], T]) -> T:
         """Repeat `attempt` for as long as it raises `outage`."""

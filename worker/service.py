@@ -80,8 +80,14 @@ class Worker:
         settings, patience = self._settings, Patience(stop=stop)
         patience.on_beat = lambda: self._beat("broker" in patience.outages)
         with serve(settings.metrics, _profile(settings), self.status), suppress(Interrupted):
+            log.info(
+                "starting application %s (%s, solver %s, %d shard(s)) on %s, with checkpoints in %s",
+                *(settings.application, settings.task, settings.model.solver, settings.shards),
+                *(settings.kafka.bootstrap_servers, settings.checkpoint.store),
+            )
             counts = patience.retry("broker", BrokerUnavailable, self._ensure_topics)
             self._beat(False)
+            log.info("loading kernels; the first start on a machine compiles them, in about half a minute")
             warm_up(settings)
             with closing(Cluster(settings.kafka, settings.application).member()) as consumer:
                 group = Membership(consumer, settings.topic_names.journal, settings.shards, self._release)
@@ -93,6 +99,7 @@ class Worker:
                         self._supervise(group.assigned, watch.counts)
                         self.status.joined = group.joined
                 finally:
+                    log.info("stopping")
                     self._release(set(self._tenures), False)
         if isinstance(self._failure, Gap):
             raise WorkerError(

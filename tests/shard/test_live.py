@@ -175,3 +175,13 @@ def test_constant_sharing_does_not_starve_checkpoints(simulate):
     simulation.run(*shards, turns=25)
     assert shards[0].status.predictions < 1000
     assert shards[0].status.checkpoints >= 2 and shards[0].status.merges >= 5
+
+
+def test_lag_grows_while_records_cannot_be_fetched(simulate, monkeypatch):
+    simulation = simulate()
+    shard = simulation.start()
+    monkeypatch.setattr("tests.support.fake_kafka.FakeConsumer.consume", lambda *_: [])
+    simulation.feed(10)
+    simulation.run(shard, turns=200)
+    assert shard.status.lag_records == {"features": 10, "labels": 10}
+    assert shard.status.lag_s["features"] == pytest.approx(10, abs=1.1)

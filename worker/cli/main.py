@@ -50,5 +50,7 @@ def main() -> None:
     try:
         app(prog_name="occfm")
     except WorkerError as error:
-        print(f"occfm: {error}", file=sys.stderr)
+        from worker.monitoring.logs import report_failure
+
+        report_failure(str(error))
         sys.exit(error.exit_status)

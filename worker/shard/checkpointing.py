@@ -44,6 +44,10 @@ class Checkpointing:
             self.urgent or age_s >= interval_s or self._replay_s >= self._settings.max_replay.total_seconds()
         )
 
+    def is_ready(self) -> bool:
+        """Whether `begin` would be quick. Asking starts the preparation."""
+        return self._writer.ready(self._state.engine.state)
+
     def begin(self) -> None:
         """Only between steps, when the state is a committed one."""
         self._writer.submit(self._state.checkpoint())

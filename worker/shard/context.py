@@ -49,7 +49,7 @@ class ShardContext:
         self.surveyor = self._clients.enter_context(closing(self.cluster.surveyor()))
         self.offsets = Offsets(self.surveyor)
         self.patience.outages, self.patience.retries = self.status.outages, self.status.retries
-        self.patience.on_beat = self._beat
+        self.patience.log, self.patience.on_beat = self.log, self._beat
 
     def __enter__(self) -> Self:
         return self

@@ -24,6 +24,7 @@ class Reporting:
         self._regret_after_s = 0.0
         self._regret_stale = True
         self._warned_s: dict[str, float] = {}
+        self._waiting_since_ms: dict[tuple[Role, int, int], int] = {}
         self._judged = state.engine.statistics()
 
     def recovered(self) -> None:
@@ -72,13 +73,19 @@ class Reporting:
         now_ms = self._context.clock.now_ms()
         records: dict[str, int] = {"features": 0, "labels": 0}
         ages_s: dict[str, float] = {"features": 0.0, "labels": 0.0}
+        waiting, self._waiting_since_ms = self._waiting_since_ms, {}
         for role, number, lane in intake.lanes():
-            if (behind := ends[role][number] - lane.start) > 0:
-                records[role] += behind
-                # A record that is not fetched yet has no known time, and may have only just arrived.
-                if len(lane.merge_ms) or lane.tripped or not intake.sources[role].reader.drained:
-                    oldest_ms = int(lane.merge_ms[0]) if len(lane.merge_ms) else lane.reached_ms or now_ms
-                    ages_s[role] = max(ages_s[role], (now_ms - oldest_ms) / 1000)
+            if (behind := ends[role][number] - lane.start) <= 0:
+                continue
+            # A record that is not fetched has no known time, but it is at least as old as our wait for it.
+            place = role, number, lane.start
+            oldest_ms = self._waiting_since_ms[place] = waiting.get(place, now_ms)
+            if len(lane.merge_ms):
+                oldest_ms = int(lane.merge_ms[0])
+            elif lane.reached_ms and not intake.sources[role].reader.drained:
+                oldest_ms = lane.reached_ms
+            records[role] += behind
+            ages_s[role] = max(ages_s[role], (now_ms - oldest_ms) / 1000)
         self._status.lag_records, self._status.lag_s = records, ages_s
 
     def _judge_keys(self, statistics: Statistics) -> None:

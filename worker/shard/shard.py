@@ -185,7 +185,7 @@ class Shard:
 
     def _chores(self) -> None:
         checkpoint_due = self._checkpointing.is_due()
-        if checkpoint_due and self._sharing.settled:
+        if checkpoint_due and self._checkpointing.is_ready() and self._sharing.settled:
             self._checkpointing.begin()
         self._sharing.start_round(only_to_send=checkpoint_due)
         self._reporting.refresh_regret()

@@ -1,26 +1,43 @@
 """Compiles or loads the kernels before a worker joins its group, so that a standby is ready to take over."""
 
-import numpy as np
+from confluent_kafka import Message
 
-from occfm.keys import category_key
-from occfm.rows import rows_of
-from worker.engine.engine import Engine
-from worker.engine.records import Events, Labels, StepInput, blobs_of
-from worker.engine.settings import EngineSettings
+from worker.codec.avro.decoder import event_decoder, label_decoder
+from worker.codec.avro.encoders import Encoders, Writer
+from worker.codec.settings import InputSettings, LimitSettings, OutputSettings, RegistrySettings
+from worker.engine.records import FOREVER, StepInput
+from worker.settings import Settings
+from worker.shard.rules import Rules
+from worker.shard.state import ShardState, Sharer
 
 _EXAMPLES = 400
 """Enough for a solver to take its first linear steps."""
+_START_MS = 1_700_000_000_000
 
 
-def warm_up(settings: EngineSettings) -> None:
-    numbers = np.arange(_EXAMPLES)
-    ids = blobs_of(str(number).encode() for number in numbers)
-    features = rows_of(
-        [(category_key("a", str(n % 5)), 1), (category_key("b", str(n % 7)), 1)] for n in numbers
-    )
-    ones, labels = np.ones(_EXAMPLES), ((numbers % 5 + numbers % 7) % 2).astype(np.float64)
-    engine = Engine(settings)
-    events = Events(ids, numbers + 1, features, ones, labels, labels)
-    delayed = {} if settings.labels.mode == "inline" else {0: Labels(ids, numbers + 1, labels, ones)}
-    engine.step(StepInput({0: events}, delayed))
+def warm_up(settings: Settings) -> None:
+    """Takes a throwaway shard through one step. The kernels are the same for every schema and framing."""
+    registry, limits, task, mode = RegistrySettings(), LimitSettings(), settings.task, settings.labels.mode
+    event_writer, label_writer = Writer("event", "raw", "", registry), Writer("label", "raw", "", registry)
+    events, labels = [], []
+    for number in range(_EXAMPLES):
+        shared = {"event_id": str(number), "label": float((number % 5 + number % 7) % 2)}
+        features = {"categorical": {"a": str(number % 5), "b": str(number % 7)}}
+        events.append(
+            Message(value=event_writer.encode(shared | features | {"event_time": _START_MS + number}))
+        )
+        labels.append(Message(value=label_writer.encode(shared | {"label_time": _START_MS + number})))
+    decoding = ("", InputSettings(), registry, limits, task, mode)
+    given = StepInput({0: event_decoder(*decoding).decode(events, FOREVER).records}, {})
+    if mode != "inline":
+        given.labels[0] = label_decoder(*decoding).decode(labels, FOREVER).records
+
+    rules = Rules.of(settings)
+    engine = ShardState(0, rules).engine
+    predictions = engine.step(given).predictions
+    Encoders(OutputSettings(), registry, limits, settings.topic_names).predictions(predictions, task, 0)
     engine.regret()
+    if settings.shards > 1:
+        peer = ShardState(1, rules).engine.learner
+        if isinstance(peer, Sharer) and isinstance(engine.learner, Sharer):
+            peer.absorb(0, engine.learner.share())
