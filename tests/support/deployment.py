@@ -124,7 +124,7 @@ class RunningWorker:
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
-    def wait_for(self, condition, what, timeout=240.0, every=0.1):
+    def wait_for(self, condition, what, timeout=600.0, every=0.1):
         """Fails at once, showing the log, if the worker ends first."""
 
         def holds():

@@ -92,7 +92,7 @@ class SecureBroker(Broker):
 
     def allow(self, rights):
         """Grants `USER` each (resource type, name, operation). A name that ends in * is a prefix."""
-        admin = AdminClient({"bootstrap.servers": self.bootstrap})
+        admin = AdminClient({"bootstrap.servers": self.bootstrap, "log_level": 4})
         bindings = {
             AclBinding(
                 resource,
