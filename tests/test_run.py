@@ -85,7 +85,9 @@ def test_it_reads_partitions_that_are_added_while_it_runs(deployment):
     [([], "does not exist"), (["--set", "model.solvr=ocg"], "did you mean model.solver")],
 )
 def test_a_wrong_setting_is_one_line_and_status_2(deployment, arguments, named):
-    ended = deployment.occfm("run", "--set", "metrics.enabled=false", *arguments)
+    ended = deployment.occfm(
+        "run", "--set", "metrics.enabled=false", "--set", "log.level=warning", *arguments
+    )
     assert ended.returncode == 2
     (line,) = ended.stderr.splitlines()
     assert named in line

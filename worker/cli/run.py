@@ -1,11 +1,13 @@
 """`occfm run`."""
 
+import logging
 from typing import Annotated
 
 import typer
 
 from worker.cli.options import Config, Overrides
 from worker.cli.signals import stop_on_signal
+from worker.errors import WorkerError
 
 
 def run(
@@ -26,4 +28,11 @@ def run(
 
     from worker.service import Worker
 
-    Worker(settings, accept_gap=accept_gap).run(stop)
+    try:
+        Worker(settings, accept_gap=accept_gap).run(stop)
+    except WorkerError:
+        raise
+    except Exception:
+        # Through the log, so that a collector that expects JSON does not lose the traceback.
+        logging.getLogger("worker").exception("the worker failed unexpectedly")
+        raise typer.Exit(1) from None
