@@ -23,10 +23,10 @@ from occfm.solvers.pairs import Entries, PairSums, TooManyPairs, add_outer, pair
 from occfm.solvers.spectral import Spectral, moved, zero_matrix
 from occfm.solvers.targets import guarded, new_targets, observe, standard_frame, warm_up
 from occfm.state import State, nest
-from occfm.table import CLOCK, UNSEEN, FeatureTable, Index
+from occfm.table import UNSEEN, FeatureTable, Index
 
-BLOCKS, GRADIENT_SQUARES, FEATURE_SQUARES, _RADIUS, _LEFT_IN_BLOCK, _HELD_FACTOR = range(6)
-"""Places in `progress`: blocks ended, Σ‖∇f‖², Σ‖x̂‖², δ, examples left in the block, and the last ½ℓ′."""
+BLOCKS, GRADIENTS, GRADIENT_SQUARES, USUAL_SQUARE, _RADIUS, _LEFT_IN_BLOCK, _HELD_FACTOR = range(7)
+"""Places in `progress`: blocks ended, t, Σ‖∇f‖², the mean ‖x̂‖², δ, the block's remainder, the latest ½ℓ′."""
 
 _LEAST_REACH = 10.0
 _LONG_EXAMPLE = 3.0
@@ -49,7 +49,7 @@ class ConvexLearner(TableLearner):
         self._standardized = options.radius == "auto"
         self._matrix = zero_matrix()
         self._gradients = PairSums(options.max_pairs)
-        self._progress = np.zeros(6)
+        self._progress = np.zeros(7)
         self._targets = new_targets(None if self._standardized else max(self._radius, _LEAST_REACH))
         self._progress[_LEFT_IN_BLOCK] = self._block
 
@@ -175,10 +175,9 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> tuple[int,
             centre, unit = standard_frame(model.targets, model.logistic)
             score, label = form, (label - centre) / unit if unit > 0 else 0.0
         squared_norm = _squared_norm(example)
-        progress[FEATURE_SQUARES] += squared_norm
+        share = _count_length(progress, squared_norm)
         if model.standardized:
-            usual = progress[FEATURE_SQUARES] / index.counters[CLOCK]
-            weight *= min(1.0, _LONG_EXAMPLE * usual / squared_norm) ** 2
+            weight *= share * share
         factor = 0.5 * weight * slope_of(model.logistic, score, label)
         progress[GRADIENT_SQUARES] += (factor * squared_norm) ** 2
         progress[_LEFT_IN_BLOCK] -= 1
@@ -202,6 +201,16 @@ def _half_quadratic_form(matrix: Spectral, example: Example) -> float:
                 along += matrix.vectors[term, place] * example.values[at]
         total += matrix.values[term] * along * along
     return 0.5 * total
+
+
+@kernel(_nrt=False)
+def _count_length(progress: Floats, squared_norm: float) -> float:
+    """Update the mean of ‖x̂‖², and return the share of this one that counts as ordinary."""
+    usual = progress[USUAL_SQUARE]
+    ordinary: float = min(squared_norm, _LONG_EXAMPLE * usual) if usual else squared_norm
+    progress[GRADIENTS] += 1
+    progress[USUAL_SQUARE] += (ordinary - usual) / progress[GRADIENTS]
+    return ordinary / squared_norm
 
 
 @kernel(_nrt=False)

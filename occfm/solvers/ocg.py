@@ -15,7 +15,7 @@ import numpy as np
 from occfm.arrays import Floats
 from occfm.example import Example
 from occfm.jit import kernel
-from occfm.solvers.convex import BLOCKS, FEATURE_SQUARES, GRADIENT_SQUARES, ConvexLearner
+from occfm.solvers.convex import BLOCKS, GRADIENT_SQUARES, GRADIENTS, USUAL_SQUARE, ConvexLearner
 from occfm.solvers.lanczos import extreme_eigenpair
 from occfm.solvers.pairs import Entries, multiply
 from occfm.solvers.spectral import Spectral, add_multiple, dot, plus_outer
@@ -36,9 +36,9 @@ class ConditionalGradient(ConvexLearner):
 
     def _auto_radius(self) -> float:
         # A step moves scores by up to γδ‖x̂‖². With this δ, that noise and the ball's own bias both fade.
-        mean_square = float(self._progress[FEATURE_SQUARES]) / self._examples
         # With few features an atom has nowhere to point but along x̂, so the ball must be smaller.
-        return min(_RADIUS_FACTOR, self._size / 2) * math.pow(self._progress[BLOCKS], 0.25) / mean_square
+        factor = min(_RADIUS_FACTOR, self._size / 2)
+        return float(factor * self._progress[BLOCKS] ** 0.25 / self._progress[USUAL_SQUARE])
 
     def _affordable_block(self) -> int:
         return (
@@ -67,8 +67,9 @@ class ConditionalGradient(ConvexLearner):
         """By default of order δ/(L·t^¾), as the regret bound asks, with L the gradients' root mean square."""
         if self.options.eta is not None:
             return float(self.options.eta)
-        typical = math.sqrt(self._progress[GRADIENT_SQUARES] / self._examples)
-        return _ETA_FACTOR * self._radius / (typical * math.pow(self._examples, 0.75)) if typical else 0.0
+        t = self._progress[GRADIENTS]
+        typical = math.sqrt(self._progress[GRADIENT_SQUARES] / t)
+        return _ETA_FACTOR * self._radius / (typical * math.pow(t, 0.75)) if typical else 0.0
 
 
 @kernel(_nrt=False)

@@ -208,7 +208,11 @@ def test_a_row_wider_than_the_table_works(options):
 def test_a_wrong_number_is_refused_and_changes_nothing(options, column):
     learner = trained(options, 100)
     before = fingerprint(learner)
-    out_of_range = {"value": [], "weight": [-1], "label": [1e300] if options.task == "regression" else [-1, 2]}
+    out_of_range = {
+        "value": [],
+        "weight": [-1],
+        "label": [1e300] if options.task == "regression" else [-1, 2],
+    }
     for wrong in [np.nan, np.inf, -np.inf, *out_of_range[column]]:
         rows, labels = mixed_stream(options.task, 10, seed=1, levels=30)
         turns = in_order(labels)
