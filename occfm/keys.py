@@ -29,12 +29,12 @@ def mix(bits: np.uint64) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
-@kernel
+@kernel(forceinline=True)
 def hash_bytes(seed: np.uint64, data: Bytes, start: int, stop: int) -> np.uint64:
     """FNV-1a, then mixed. A field's hash seeds its value's, which keeps the two apart."""
     bits = seed ^ _FNV_BASIS
     for position in range(start, stop):
-        bits = (bits ^ np.uint64(data[position])) * _FNV_PRIME
+        bits = (bits ^ np.uint64(data[np.uint64(position)])) * _FNV_PRIME
     return mix(bits)
 
 

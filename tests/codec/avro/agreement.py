@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import fastavro
+import numba
 import numpy as np
 from confluent_kafka import Message
 
@@ -87,10 +88,14 @@ def compare(seed, folder, counts):
                 assert expected == reason, (expected, detail)
 
 
+@numba.njit
+def read_past_the_end(data):
+    return copy_bytes(data[:4], 0, 5, data, 0)
+
+
 def bounds_are_checked():
-    source = np.zeros(8, np.uint8)
     try:
-        copy_bytes(source[:4], 0, 5, source, 0)
+        read_past_the_end(np.zeros(8, np.uint8))
     except IndexError:
         return True
     return False

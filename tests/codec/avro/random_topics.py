@@ -1,6 +1,6 @@
 """Random schemas with mappings that fit them, and random bytes in those schemas.
 
-The bytes are written here and not by fastavro, which never splits an array into blocks or repeats a map's key.
+The bytes are written here, as fastavro never splits an array into blocks or repeats a map's key.
 """
 
 import itertools
@@ -62,6 +62,8 @@ class RandomTopic:
         if self.time_unit != "s" and rng.random() < 0.4:
             unit = {"ms": "millis", "us": "micros", "ns": "nanos"}[self.time_unit]
             time |= {"type": "long", "logicalType": f"timestamp-{unit}"}
+        elif rng.random() < 0.3:
+            time = {"type": "string", "iso": True}
         else:
             self.settings["time_unit"] = self.time_unit
         label = {"type": rng.choice(["int", "double", "float", "boolean"]), "near": 0}
@@ -204,6 +206,12 @@ class RandomTopic:
                 return long(rng.randrange(3))
             case "fixed":
                 return rng.randbytes(node["size"])
+            case "string" if "iso" in node:
+                date = f"{rng.randint(1996, 2004)}-{rng.randint(1, 12):02}-{rng.choice([1, 15, 28, 28, 29, 31]):02}"
+                clock = ":".join(f"{rng.randint(0, most):02}" for most in (24, 60, 60))
+                fraction = rng.choice(["", ".5", ".250", ".999999", ".123456789"])
+                zone = rng.choice(["", "Z", "Z", "+05:30", "-11:00", "+0100"])
+                return text(f"{date}{rng.choice('T ')}{clock}{fraction}{zone}")
             case "string":
                 return text(rng.choice(TEXTS))
             case "bytes":

@@ -14,9 +14,10 @@ from occfm.keys import MAX_INDEX, hash_bytes, tagged
 from worker.codec.avro import program as op
 from worker.codec.avro import wire
 from worker.codec.avro.features import LARGEST_VALUE
+from worker.codec.avro.iso_time import read_iso_time
 from worker.codec.avro.program import Tables
 from worker.codec.avro.record import EARLIEST_MS, LATEST_MS
-from worker.codec.avro.wire import inlined
+from worker.codec.avro.wire import inlined, inner
 
 ACCEPTED, DEFERRED, UNKNOWN_FRAME = 0, 1, 2
 # The faults carry on from those of `wire`.
@@ -85,10 +86,10 @@ def run_batch(tables: Tables, batch: Batch, limits: Limits, scratch: Scratch, ou
     """Returns how many messages were accepted, or NO_ROOM if ids or features might not fit in `out`."""
     count, lengths = len(out.status), batch.lengths
     first_payload = len(lengths) - count
-    key_stop, stop = lengths[0], 0
-    for part in range(first_payload):
+    key_stop = stop = lengths[0]
+    for part in range(1, first_payload):
         stop += lengths[part]
-    row = entry = out.id_bounds[0] = out.feature_bounds[0] = np.int64(0)
+    row = entry = out.id_bounds[0] = out.feature_bounds[0] = count - count
     for message in range(count):
         if out.feature_bounds[row] + limits.features > len(out.keys):
             return NO_ROOM
@@ -130,7 +131,7 @@ def _entry_of(entries: Ints, entry: int, data: Bytes, start: int) -> int:
     return -1
 
 
-@kernel(_nrt=False)
+@inner
 def _run(
     code: Ints,
     address: int,
@@ -151,7 +152,8 @@ def _run(
     # An item takes a byte or more, unless it is null or an empty record. REWIND may read it three times.
     items_left = 3 * (len(data) - position) + _EMPTY_ITEMS
     map_keys_left = len(scratch.seen) // 2
-    integer = start = stop = depth = mark = 0
+    # A literal zero would have numba compile every callee a second time, for that one value.
+    integer = start = stop = depth = mark = row - row
     number, name, sound = 0.0, np.uint64(0), True
 
     while position >= 0:
@@ -238,10 +240,9 @@ def _run(
             return ACCEPTED if sound and out.id_bounds[row + 1] > out.id_bounds[row] else DEFERRED
 
         elif operation == op.DIGITS:
-            stop = np.int64(op.TEXT_ROOM)  # type: ignore[assignment]
-            start = wire.write_digits(data, stop, integer)
+            start, stop = wire.write_digits(data, integer), wire.TEXT_ROOM
         elif operation == op.HEX:
-            if 2 * (stop - start) <= op.TEXT_ROOM:
+            if 2 * (stop - start) <= wire.TEXT_ROOM:
                 start, stop = 0, wire.write_hex(data, start, stop)
             else:
                 sound = False
@@ -262,6 +263,8 @@ def _run(
         elif operation == op.INDEX:
             name = np.uint64(integer)
             sound &= 0 <= integer <= MAX_INDEX
+        elif operation == op.CLEAR:
+            queued[a, 0] = queued[a, 1] = 0
         elif operation == op.PUSH:
             queue = np.uint64(a)
             if queued[queue, 0] == limits.features:
@@ -298,6 +301,8 @@ def _run(
         elif operation == op.REAL_TIME:
             time_ms = number * (a / _MILLISECOND_NS)
             out.time_ms[row] = int(time_ms) if 0 <= time_ms <= LATEST_MS else -1
+        elif operation == op.TEXT_TIME:
+            out.time_ms[row] = read_iso_time(data, start, stop)
         elif operation == op.MESSAGE_TIME:
             out.time_ms[row] = timestamp
         elif operation == op.STORE:
@@ -319,8 +324,6 @@ def _run(
 @inlined
 def _reset(scratch: Scratch, out: Columns, row: int) -> None:
     scratch.clock[0] += np.uint64(1)
-    for queue in range(len(scratch.queued)):
-        scratch.queued[queue, 0] = scratch.queued[queue, 1] = 0
     out.id_bounds[row + 1] = out.id_bounds[row]
     out.time_ms[row] = -1
     out.numbers[op.WEIGHT, row] = 1.0

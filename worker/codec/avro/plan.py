@@ -64,6 +64,8 @@ class _Planner:
         if mapping.absent_label == 1:
             add(op.CONSTANT, 1)
             add(op.STORE, op.LABEL, real(0), real(1))
+        for queue in queues:
+            add(op.CLEAR, queue)
         if keys_first:
             add(op.MARK)
             self._value(self._schema.root, [use for use in uses if use.role is Role.KEYS], _Place())

@@ -13,6 +13,7 @@ import numpy as np
 
 from occfm.arrays import Ints
 from occfm.keys import hash_text
+from worker.codec.avro.wire import TEXT_ROOM
 
 # Reading.
 LONG = 0  # Into integer and number.
@@ -44,29 +45,28 @@ POSITION = 23  # integer = the item's place in its array.
 # Naming a feature.
 NAME = 24  # name = the hash of text with seed a. If b, text is a map's key and must not repeat.
 INDEX = 25  # name = integer.
-PUSH = 26  # Queue name for the parallel array a.
-POP = 27
+CLEAR = 26  # Empty the queue of names for the parallel array a.
+PUSH = 27  # Add name to that queue.
+POP = 28
 # Keeping.
-NUMERIC = 28  # A feature of kind b, called a, or by name if a is zero.
-CATEGORY = 29  # Likewise.
-ID = 30
-TIME = 31  # From integer, in units of a nanoseconds.
-REAL_TIME = 32  # From number, likewise.
-MESSAGE_TIME = 33
-STORE = 34  # number to column a. It must lie between the reals b and c.
+NUMERIC = 29  # A feature of kind b, called a, or by name if a is zero.
+CATEGORY = 30  # Likewise.
+ID = 31
+TIME = 32  # From integer, in units of a nanoseconds.
+REAL_TIME = 33  # From number, likewise.
+TEXT_TIME = 34
+MESSAGE_TIME = 35
+STORE = 36  # number to column a. It must lie between the reals b and c.
 # Leaving a record to Python, which then accepts it or says what is wrong.
-DEFER = 35
-NEED_TIME = 36
-NEED_LABEL = 37
-NEED_BALANCE = 38  # The parallel array a must have used every name.
+DEFER = 37
+NEED_TIME = 38
+NEED_LABEL = 39
+NEED_BALANCE = 40  # The parallel array a must have used every name.
 # Not an instruction, but a row of some instruction's table.
-DATA = 39
+DATA = 41
 
 WEIGHT, LABEL, INCUMBENT = range(3)
 """The columns of STORE."""
-
-TEXT_ROOM = 256
-"""A batch's buffer starts with this much room for DIGITS and HEX. The constants come next."""
 
 
 class Tables(NamedTuple):

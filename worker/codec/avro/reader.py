@@ -149,6 +149,10 @@ class Reader:
                 records[index] = self._record(messages[index], payloads[index], latest_ms)
             except BadRecord as error:
                 faults[index] = error
+        if records and not self.by_fastavro:
+            log.warning(
+                "Some records of %s need fastavro, which is a hundred times slower.", messages[0].topic()
+            )
         self.by_fastavro += len(records)
 
         events, places = scan.events, np.flatnonzero(scan.status == machine.ACCEPTED)

@@ -163,6 +163,8 @@ class Scalars:
                 add(op.ID)
             case Role.TIME if is_number:
                 add(op.TIME if kind in _INTEGERS else op.REAL_TIME, NANOSECONDS[mapping.time_unit])
+            case Role.TIME if kind == "string":
+                add(op.TEXT_TIME)
             case Role.LABEL if as_text:
                 self._match_positive()
             case Role.LABEL | Role.INCUMBENT if is_number or kind == "boolean":

@@ -4,17 +4,25 @@ Readers take the buffer cut off at the end of the message, and return the positi
 negative status. Positions are cast to unsigned, which spares each access numba's test for a negative index.
 """
 
+from typing import Any
+
 import numpy as np
+from numba.extending import intrinsic
 
 from occfm.arrays import Bytes
 from occfm.jit import kernel
 
 TRUNCATED, BAD_NUMBER, BAD_LENGTH, BAD_TEXT = -1, -2, -3, -4
 
+TEXT_ROOM = 256
+"""A batch's buffer starts with this much room for numbers and bytes that are turned into text."""
 LONGEST_LONG = 10
+_HIGH_BITS = np.uint64(0x8080808080808080)
 _ZERO, _MINUS, _LETTER_A = ord("0"), ord("-"), ord("a")
 
-inlined = kernel(_nrt=False, forceinline=True)
+# These can be called only from other kernels, which saves compiling a way in from Python.
+inner = kernel(_nrt=False, no_cpython_wrapper=True)
+inlined = kernel(_nrt=False, no_cpython_wrapper=True, forceinline=True)
 
 
 @inlined
@@ -34,26 +42,38 @@ def read_long(data: Bytes, position: int) -> tuple[int, int]:
     return 0, TRUNCATED
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _load(_: Any, array: Any, position: Any, kind: Any) -> Any:
+    """One unaligned load of a number, which numba has no way to say. All its platforms are little-endian."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = context.make_array(array)(context, builder, arguments[0]).data
+        pointer = context.get_value_type(kind.dtype).as_pointer()
+        return builder.load(builder.bitcast(builder.gep(first, [arguments[1]]), pointer), align=1)
+
+    return kind.dtype(array, position, kind), generate
+
+
 @inlined
-def _little_endian(data: Bytes, position: int, size: int) -> np.uint64:
-    bits = np.uint64(0)
-    for byte in range(size):
-        bits |= np.uint64(data[np.uint64(position + byte)]) << np.uint64(8 * byte)
-    return bits
+def _touch(data: Bytes, position: int) -> None:
+    """Compiles to nothing, unless numba's bounds checks are on. They do not see into `_load`."""
+    data[np.uint64(position)]
 
 
 @inlined
 def read_float(data: Bytes, position: int) -> tuple[float, int]:
     if position + 4 > len(data):
         return 0.0, TRUNCATED
-    return np.float64(np.uint32(_little_endian(data, position, np.int64(4))).view(np.float32)), position + 4  # type: ignore[arg-type]
+    _touch(data, position + 3)
+    return np.float64(_load(data, position, np.float32)), position + 4
 
 
 @inlined
 def read_double(data: Bytes, position: int) -> tuple[float, int]:
     if position + 8 > len(data):
         return 0.0, TRUNCATED
-    return np.uint64(_little_endian(data, position, np.int64(8))).view(np.float64), position + 8  # type: ignore[arg-type]
+    _touch(data, position + 7)
+    return _load(data, position, np.float64), position + 8
 
 
 @inlined
@@ -76,7 +96,7 @@ def read_block_count(data: Bytes, position: int) -> tuple[int, int]:
     return count, position
 
 
-@kernel(_nrt=False)
+@inner
 def read_decimal(data: Bytes, start: int, stop: int, bound: int, divisor: float) -> float:
     """NaN unless the unscaled integer is under `bound`, which keeps the one division exactly rounded."""
     unscaled = -1 if start < stop and data[start] >= 128 else 0
@@ -89,15 +109,18 @@ def read_decimal(data: Bytes, start: int, stop: int, bound: int, divisor: float)
 
 @inlined
 def is_utf8(data: Bytes, start: int, stop: int) -> bool:
-    while start < stop:
-        if data[np.uint64(start)] >= 128:
-            return _is_utf8_beyond_ascii(data, start, stop)
-        start += 1
-    return True
+    """Passes over ASCII eight bytes at a time, where the message has that many left."""
+    while start < stop and start + 8 <= len(data):
+        beyond = np.uint64(8 * max(start + 8 - stop, 0))
+        _touch(data, start + 7)
+        if _load(data, start, np.uint64) << beyond & _HIGH_BITS:
+            break
+        start += 8
+    return start >= stop or _is_utf8_bytewise(data, start, stop)
 
 
-@kernel(_nrt=False)
-def _is_utf8_beyond_ascii(data: Bytes, position: int, stop: int) -> bool:
+@inner
+def _is_utf8_bytewise(data: Bytes, position: int, stop: int) -> bool:
     while position < stop:
         lead = int(data[position])
         position += 1
@@ -117,9 +140,9 @@ def _is_utf8_beyond_ascii(data: Bytes, position: int, stop: int) -> bool:
 
 
 @inlined
-def write_digits(data: Bytes, stop: int, integer: int) -> int:
-    """Write decimal text that ends at `stop`, and return where it starts."""
-    rest = np.uint64(-integer if integer < 0 else integer)
+def write_digits(data: Bytes, integer: int) -> int:
+    """Write decimal text that ends where the room does, and return where it starts."""
+    rest, stop = np.uint64(-integer if integer < 0 else integer), TEXT_ROOM
     while True:
         stop -= 1
         data[np.uint64(stop)] = np.uint64(_ZERO) + rest % np.uint64(10)
@@ -132,7 +155,7 @@ def write_digits(data: Bytes, stop: int, integer: int) -> int:
     return stop
 
 
-@kernel(_nrt=False)
+@inner
 def write_hex(data: Bytes, start: int, stop: int) -> int:
     """Write a span in hexadecimal at the start of the buffer, and return where that stops."""
     for digit in range(2 * (stop - start)):
