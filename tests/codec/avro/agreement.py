@@ -17,7 +17,8 @@ import numba
 import numpy as np
 from confluent_kafka import Message
 
-from tests.codec.avro.random_topics import NOW_MS, RandomTopic, corrupted
+from tests.codec.avro.random_topics import RandomTopic, corrupted
+from tests.codec.avro.topics import LATEST_MS, NOW_MS
 from worker.codec.avro.decoder import event_decoder
 from worker.codec.avro.mapping import event_mapping
 from worker.codec.avro.record import record_of
@@ -26,7 +27,6 @@ from worker.codec.avro.wire import copy_bytes
 from worker.codec.settings import InputSettings, LimitSettings, RegistrySettings
 
 LIMITS = LimitSettings()
-LATEST_MS = NOW_MS + 60_000
 UNREADABLE = {Reason.TRUNCATED, Reason.TRAILING_BYTES, Reason.MALFORMED, Reason.FRAMING}
 # fastavro takes a negative branch or symbol from the end, any byte as a boolean, integers of any length,
 # and a block of -2^63 items as an empty one.

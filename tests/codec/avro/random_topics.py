@@ -7,7 +7,8 @@ import itertools
 import math
 import struct
 
-NOW_MS = 1_700_000_000_000
+from tests.codec.avro.topics import NOW_MS
+
 TEXTS = ["", "a", "b", "name", "value", "click", "7", "naïve", "東京", "🙂", "a.b", "x" * 200]
 SCALARS = ["boolean", "int", "long", "float", "double", "string", "bytes"]
 
@@ -207,7 +208,8 @@ class RandomTopic:
             case "fixed":
                 return rng.randbytes(node["size"])
             case "string" if "iso" in node:
-                date = f"{rng.randint(1996, 2004)}-{rng.randint(1, 12):02}-{rng.choice([1, 15, 28, 28, 29, 31]):02}"
+                day = rng.choice([1, 15, 28, 28, 29, 31])
+                date = f"{rng.randint(1996, 2004)}-{rng.randint(1, 12):02}-{day:02}"
                 clock = ":".join(f"{rng.randint(0, most):02}" for most in (24, 60, 60))
                 fraction = rng.choice(["", ".5", ".250", ".999999", ".123456789"])
                 zone = rng.choice(["", "Z", "Z", "+05:30", "-11:00", "+0100"])

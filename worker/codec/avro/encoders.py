@@ -90,7 +90,7 @@ class Encoders:
             "detail": reject.detail,
             "key": key,
             "value": value,
-            "headers": [{"name": name, "value": data} for name, data in headers_of(message)],
+            "headers": [{"name": name, "value": data} for name, data in headers_of([message])[0] or []],
             "key_length": len(key or b""),
             "value_length": len(value or b""),
             "value_sha256": hashlib.sha256(value or b"").hexdigest(),

@@ -94,7 +94,7 @@ def wrong_framing(payload: bytes, framing: Framing, symptom: str) -> BadRecord |
 
 def _prefix_header_frames(payloads: list[bytes], messages: Sequence[Message], header: str) -> None:
     """Put each schema id that travels in a header where it would otherwise be, before its payload."""
-    all_headers = list(map(Message.headers, messages))
+    all_headers = headers_of(messages)
     if not any(all_headers):
         return
     for index, headers in enumerate(all_headers):
@@ -111,5 +111,18 @@ def own_frame(name: SchemaName, framing: Framing, topic: str, registry: Registry
     return b"" if framing == "raw" else single_object_frame(parsed_schema(name))
 
 
-def headers_of(message: Message) -> list[tuple[str, Any]]:
-    return list(message.headers() or [])
+def headers_of(messages: Sequence[Message]) -> list[Any]:
+    """Each message's list of names and values, or None. The only safe way to read a stranger's headers.
+
+    If a name is not UTF-8 the client raises, and from then on returns a list that crashes the interpreter
+    when it is read. So such a message loses its headers for good.
+    """
+    found: list[Any] = []
+    remaining = map(Message.headers, messages)
+    while len(found) < len(messages):
+        try:
+            found.extend(remaining)
+        except (SystemError, UnicodeDecodeError):
+            messages[len(found)].set_headers([])
+            found.append(None)
+    return found

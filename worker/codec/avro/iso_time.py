@@ -1,11 +1,9 @@
 """The usual form of ISO 8601, as in 2024-05-17T09:30:00.250+02:00, compiled. Python reads the others."""
 
-import numpy as np
-
 from occfm.arrays import Bytes
 from worker.codec.avro.wire import inner
 
-# So far below zero that a year with this in it is negative too.
+# Not a digit. It is so far below zero that any number with it in is negative too.
 _INVALID = -(10**6)
 _SHORTEST = len("2024-05-17T09:30:00")
 _ZERO, _DASH, _PLUS, _COLON, _POINT, _SPACE, _T, _Z = b"0-+:. TZ"
@@ -28,10 +26,10 @@ def read_iso_time(data: Bytes, start: int, stop: int) -> int:
     time_ms = 1000 * (((day * 24 + hour) * 60 + minute) * 60 + second)
 
     position, worth = start + _SHORTEST, 100
-    if position + 1 < stop and data[position] == _POINT and _ZERO <= data[position + 1] <= _ZERO + 9:
+    if position + 1 < stop and data[position] == _POINT and _digit(data, position + 1) >= 0:
         position += 1
-        while position < stop and _ZERO <= data[position] <= _ZERO + 9:
-            time_ms += worth * (np.int64(data[position]) - _ZERO)
+        while position < stop and _digit(data, position) >= 0:
+            time_ms += worth * _digit(data, position)
             position, worth = position + 1, worth // 10
     if position == stop or (position + 1 == stop and data[position] == _Z):
         return time_ms
@@ -45,9 +43,13 @@ def read_iso_time(data: Bytes, start: int, stop: int) -> int:
 
 
 @inner
+def _digit(data: Bytes, position: int) -> int:
+    return int(data[position]) - _ZERO if _ZERO <= data[position] <= _ZERO + 9 else _INVALID
+
+
+@inner
 def _pair(data: Bytes, position: int) -> int:
-    tens, ones = np.int64(data[position]) - _ZERO, np.int64(data[position + 1]) - _ZERO
-    return 10 * tens + ones if 0 <= tens <= 9 and 0 <= ones <= 9 else _INVALID
+    return 10 * _digit(data, position) + _digit(data, position + 1)
 
 
 @inner

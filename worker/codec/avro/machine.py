@@ -22,7 +22,7 @@ from worker.codec.avro.wire import inlined, inner
 ACCEPTED, DEFERRED, UNKNOWN_FRAME = 0, 1, 2
 # The faults carry on from those of `wire`.
 BAD_BRANCH, BAD_SYMBOL, BAD_BOOLEAN, BAD_COUNT, TRAILING, TOO_DEEP, TOO_MANY, TOO_LARGE = range(-5, -13, -1)
-NO_ROOM = -1
+NO_ROOM_FOR_FEATURES, NO_ROOM_FOR_IDS = -1, -2
 
 _MILLISECOND_NS = 10**6
 _EMPTY_ITEMS = 4096
@@ -83,7 +83,7 @@ def new_scratch(max_depth: int, max_features: int, parallel_arrays: int) -> Scra
 
 @kernel(_nrt=False)
 def run_batch(tables: Tables, batch: Batch, limits: Limits, scratch: Scratch, out: Columns) -> int:
-    """Returns how many messages were accepted, or NO_ROOM if ids or features might not fit in `out`."""
+    """Returns how many messages were accepted, or what `out` might have no room for."""
     count, lengths = len(out.status), batch.lengths
     first_payload = len(lengths) - count
     key_stop = stop = lengths[0]
@@ -92,9 +92,9 @@ def run_batch(tables: Tables, batch: Batch, limits: Limits, scratch: Scratch, ou
     row = entry = out.id_bounds[0] = out.feature_bounds[0] = count - count
     for message in range(count):
         if out.feature_bounds[row] + limits.features > len(out.keys):
-            return NO_ROOM
+            return NO_ROOM_FOR_FEATURES
         if out.id_bounds[row] + limits.id_bytes > len(out.ids):
-            return NO_ROOM
+            return NO_ROOM_FOR_IDS
         start, stop = stop, stop + lengths[first_payload + message]
         key_start, key_stop = key_stop, key_stop + (lengths[1 + message] if first_payload > 1 else 0)
         data = batch.data[:stop]

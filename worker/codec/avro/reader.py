@@ -114,17 +114,20 @@ class Reader:
         # Remembered for this batch only, as the registry may yet be given the schema.
         refused: dict[bytes, BadRecord] = {}
         for index in unknown:
-            frame = None
+            if index in faults:
+                continue
             try:
                 frame = frame_of(payloads[index], self._catalog.framing)
-                if frame in refused:
-                    faults[index] = refused[frame]
-                elif frame not in self._fits:
-                    self.learn(frame)
             except BadRecord as fault:
-                faults.setdefault(index, fault)
-                if frame is not None:
+                faults[index] = fault
+                continue
+            if frame not in self._fits and frame not in refused:
+                try:
+                    self.learn(frame)
+                except BadRecord as fault:
                     refused[frame] = fault
+            if frame in refused:
+                faults[index] = refused[frame]
 
     def _finish(
         self,

@@ -1,5 +1,6 @@
 """What the worker asks of Schema Registry."""
 
+import functools
 import json
 import uuid
 from collections.abc import Callable
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from confluent_kafka.schema_registry import Schema
 
 T = TypeVar("T")
+_Version = tuple[str, int]
 
 # No such subject, version or schema. A 404 without one of these comes from a proxy or a wrong URL.
 _NOT_FOUND = (40401, 40402, 40403)
@@ -40,16 +42,11 @@ class Registry:
 
     def writer_schema(self, frame: bytes) -> WriterSchema:
         wanted = schema_id(frame)
-        name, client = f"schema {wanted}", self._client
-        found = self._ask(
-            lambda: (
-                client.get_schema(wanted) if isinstance(wanted, int) else client.get_schema_by_guid(wanted)
-            )
-        )
+        name, found = f"schema {wanted}", self._ask(functools.partial(self._fetch, wanted))
         if found is None:
             raise BadRecord(Reason.UNKNOWN_SCHEMA, f"the registry has no {name}")
         try:
-            references: dict[tuple[str, int], Any] = {}
+            references: dict[_Version, Any] = {}
             self._gather_references(found, references)
             return WriterSchema(_definition(found), references.values())
         except BadSchema as error:
@@ -63,7 +60,7 @@ class Registry:
         found = self._ask(lambda: self._client.lookup_schema(subject, schema))
         number = None if found is None else found.schema_id
         if number is None and self._settings.auto_register:
-            number = self._ask(lambda: self._client.register_schema(subject, schema))
+            number = self._ask(lambda: self._client.register_schema(subject, schema), registering=True)
         if number is None:
             raise UsageError(
                 f"the registry's subject {subject} lacks our schema: "
@@ -75,20 +72,33 @@ class Registry:
         """Shows that the address and the credentials work."""
         return self._ask(self._client.get_subjects) or []
 
-    def _gather_references(self, schema: "Schema", gathered: dict[tuple[str, int], Any]) -> None:
+    def _fetch(self, wanted: int | str) -> "Schema":
+        client = self._client
+        schema = client.get_schema(wanted) if isinstance(wanted, int) else client.get_schema_by_guid(wanted)
+        if schema.schema_str is None:
+            # The client takes any JSON object for an answer, and would keep it.
+            client.clear_caches()  # type: ignore[no-untyped-call]
+            raise KeyError("schema")
+        return schema
+
+    def _gather_references(
+        self, schema: "Schema", gathered: dict[_Version, Any], within: tuple[_Version, ...] = ()
+    ) -> None:
         """Each after those that it uses, and once."""
         for reference in schema.references or []:
-            place = (reference.subject or "", reference.version or 0)
+            subject, version = place = (reference.subject or "", reference.version or 0)
+            if place in within:
+                raise BadSchema(f"version {version} of {subject} refers to itself")
             if place in gathered:
                 continue
             # Old records may use a version that has since been soft-deleted.
-            found = self._ask(lambda place=place: self._client.get_version(*place, deleted=True))  # type: ignore[misc]
+            found = self._ask(functools.partial(self._client.get_version, subject, version, deleted=True))
             if found is None:
-                raise BadSchema(f"it refers to version {place[1]} of {place[0]}, which the registry lacks")
-            self._gather_references(found.schema, gathered)
+                raise BadSchema(f"it refers to version {version} of {subject}, which the registry lacks")
+            self._gather_references(found.schema, gathered, (*within, place))
             gathered[place] = _definition(found.schema)
 
-    def _ask(self, request: Callable[[], T]) -> T | None:
+    def _ask(self, request: Callable[[], T], registering: bool = False) -> T | None:
         """None only if the registry itself says that there is no such thing."""
         from confluent_kafka.schema_registry.error import SchemaRegistryError
 
@@ -99,7 +109,7 @@ class Registry:
             status = error.http_status_code
             if status == 404 and error.error_code in _NOT_FOUND:
                 return None
-            if status in _REFUSED_SCHEMA and error.error_code != -1:
+            if registering and status in _REFUSED_SCHEMA and error.error_code != -1:
                 raise UsageError(f"{where} refused our schema: {error.error_message}") from None
             # The body stays out of the message, since a proxy may echo the credentials in it.
             outcome = "refused the credentials" if status in (401, 403) else "failed"

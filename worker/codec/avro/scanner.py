@@ -45,12 +45,15 @@ class Scanner:
         self._settings = limits
         self._limits = Limits(limits.max_message_bytes, limits.max_features, limits.max_id_bytes)
         self._scratch = machine.new_scratch(limits.max_depth, limits.max_features, parallel_arrays)
-        self._make_room(2 * limits.max_id_bytes, 2 * limits.max_features)
+        # How much of these a batch fills is known only afterwards, so they are kept and copied from.
+        self._ids = np.empty(2 * limits.max_id_bytes, np.uint8)
+        self._keys = np.empty(2 * limits.max_features, np.uint64)
+        self._values = np.empty(len(self._keys), np.float32)
 
     def scan(self, payloads: list[bytes], keys: list[bytes], timestamps: Ints, latest_ms: int) -> Scan:
         """`keys` and `timestamps` may be empty if no plan uses them."""
         count = len(payloads)
-        parts = [self.program.constants, *keys, *payloads]
+        parts: list[bytes | bytearray] = [self.program.constants, *keys, *payloads]
         data = np.frombuffer(bytearray().join(parts), np.uint8)
         batch = Batch(data, np.fromiter(map(len, parts), np.int64, len(parts)), timestamps, latest_ms)
         status, time_ms = np.empty(count, np.int64), np.empty(count, np.int64)
@@ -59,9 +62,13 @@ class Scanner:
         while True:
             out = Columns(status, id_bounds, self._ids, time_ms, bounds, self._keys, self._values, numbers)
             size = machine.run_batch(self.program.tables, batch, self._limits, self._scratch, out)
-            if size != machine.NO_ROOM:
+            if size >= 0:
                 break
-            self._make_room(2 * len(self._ids), 2 * len(self._keys))
+            if size == machine.NO_ROOM_FOR_IDS:
+                self._ids = np.empty(2 * len(self._ids), np.uint8)
+            else:
+                self._keys = np.empty(2 * len(self._keys), np.uint64)
+                self._values = np.empty(len(self._keys), np.float32)
         features = bounds[size]
         events = Events(
             ids=Blobs(id_bounds[: size + 1], self._ids[: id_bounds[size]].copy()),
@@ -78,9 +85,3 @@ class Scanner:
             return too_many_features(self._settings)
         reason, detail = _FAULTS[status]
         return BadRecord(reason, detail.format(limits=self._settings))
-
-    def _make_room(self, id_bytes: int, features: int) -> None:
-        """These buffers outlive the batch, since how much of them it fills is known only afterwards."""
-        self._ids = np.empty(id_bytes, np.uint8)
-        self._keys = np.empty(features, np.uint64)
-        self._values = np.empty(features, np.float32)

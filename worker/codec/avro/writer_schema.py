@@ -60,6 +60,8 @@ class WriterSchema:
             raise BadSchema(f"it uses the undefined type {error.name}") from None
         except _NOT_A_SCHEMA as error:
             raise BadSchema(f"it is not a valid Avro schema ({type(error).__name__}: {error})") from None
+        for named in self._named.values():
+            _check_definition(named)
         self.root: Node = self.resolve(self._envelope["fields"][0]["type"])
         self.name: str = self.root["name"] if kind_of(self.root) == "record" else kind_of(self.root)
 
@@ -85,9 +87,10 @@ class WriterSchema:
     def read(self, body: bytes) -> Any:
         """fastavro believes any length or depth, so `body` must have passed the kernel's checks first."""
         try:
-            return fastavro.schemaless_reader(io.BytesIO(body), self._envelope, None)["it"]  # type: ignore[call-overload,index]
+            envelope: Any = fastavro.schemaless_reader(io.BytesIO(body), self._envelope, None)
         except (ArithmeticError, ValueError, EOFError, IndexError) as error:
             raise BadRecord(Reason.MALFORMED, f"a value cannot be read ({type(error).__name__})") from None
+        return envelope["it"]
 
 
 def kind_of(node: Node) -> str:
@@ -124,6 +127,15 @@ def _bare(node: Any) -> Any:
     elif meaning and meaning != "decimal":
         bare["meaning"] = str(meaning)
     return bare
+
+
+def _check_definition(named: Node) -> None:
+    """What fastavro lets through, but a plan relies on."""
+    if kind_of(named) == "fixed" and not (type(named.get("size")) is int and 0 <= named["size"] < 2**31):
+        raise BadSchema(f"the size of {named['name']} is not a number of bytes")
+    names = [field["name"] for field in named["fields"]] if kind_of(named) == "record" else []
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise BadSchema(f"the fields of {named['name']} do not all have names of their own")
 
 
 def _is_valid_decimal(node: dict[str, Any]) -> bool:
