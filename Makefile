@@ -35,6 +35,8 @@ kafka: ## Run a real Kafka broker on 127.0.0.1:9092, or on PORT, until interrupt
 bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.dimension
+	$(BIN)/python -m benchmarks.regret
 
 chaos: $(VENV)/.dev ## Kill, freeze and starve a worker on a real broker, then check that nothing was lost
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -34,7 +34,7 @@ def regret_bounds(solver: str, radius: float, seed: int) -> Floats:
     scores, scaled = learner.run(clicks.rows, turns._replace(capture=~turns.capture))
     online = losses("classification", scores, clicks.labels).cumsum()
     bounds, best = [], None
-    for horizon in HORIZONS:
+    for horizon in HORIZONS.tolist():
         rows, labels = scaled.slice(0, horizon), clicks.labels[:horizon]
         best, loss, bound = solve("classification", rows, labels, radius, start=best, iterations=200)
         bounds.append((online[horizon - 1] - loss, online[horizon - 1] - bound))
@@ -58,7 +58,7 @@ def plot(curves: dict[tuple[float, str], Floats], path: Path) -> None:
         guide = anchor * (HORIZONS[FITTED] / HORIZONS[FITTED][0]) ** 0.75
         panel.loglog(HORIZONS[FITTED], guide, "--", color="gray", label="$T^{3/4}$")
         panel.set(title=f"radius {radius:g}", xlabel="examples, T")
-        panel.legend(frameon=False)
+        panel.legend(frameon=False, loc="upper left")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("regret against the best fixed matrix")
     with rc_context({"svg.hashsalt": "occfm"}):  # So that equal figures give an equal file.

@@ -84,7 +84,7 @@ def spectrum(factors: Factors, count: int = 32) -> Floats:
         return np.vstack([2.0 * factors.w0 * head + factors.w @ rest, product])
 
     values, _ = largest_eigenpairs(times, len(factors.w) + 1, count, tolerance=1e-6)
-    return values[np.abs(values) > 1e-9 * abs(values[0])]
+    return values[: np.count_nonzero(np.abs(values) > 1e-9 * abs(values[0]))]
 
 
 def _pairs_that_meet(rows: Rows) -> tuple[Keys, Ints, Ints]:

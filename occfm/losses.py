@@ -32,7 +32,7 @@ def losses(task: Task, scores: Floats, labels: Floats) -> Floats:
     """Each example's squared error (not halved), or its log loss given log-odds and a label in [0, 1]."""
     if task == "regression":
         return np.square(scores - labels)
-    return np.logaddexp(0.0, scores) - labels * scores  # type: ignore[no-any-return]
+    return np.logaddexp(0.0, scores) - labels * scores
 
 
 def slopes(task: Task, scores: Floats, labels: Floats) -> Floats:

@@ -183,7 +183,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _note_columns(self, table: Any) -> None:
         for name in _COLUMN_ATTRIBUTES:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if not is_records(table):
             validate_data(self, table, skip_check_array=True)
 

@@ -64,7 +64,7 @@ class OCCFMClassifier(ClassifierMixin, OnlineEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> NDArray[Any]:
         positive = self._scores(X) > 0
-        return self.classes_[positive.astype(int)]
+        return self.classes_.take(positive.astype(int))
 
     def learn_one(self, x: Features, y: Any, w: float = 1.0) -> None:
         labels = np.array([y])

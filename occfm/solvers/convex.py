@@ -26,7 +26,7 @@ from occfm.state import State, nest
 from occfm.table import UNSEEN, FeatureTable, Index
 
 BLOCKS, GRADIENTS, GRADIENT_SQUARES, USUAL_SQUARE, _RADIUS, _LEFT_IN_BLOCK, _HELD_FACTOR = range(7)
-"""Places in `progress`: blocks ended, t, Σ‖∇f‖², the mean ‖x̂‖², δ, the block's remainder, the latest ½ℓ′."""
+"""Places in `progress`: blocks ended, t, the means of ‖∇f‖² and ‖x̂‖², δ, what is left of the block, ½ℓ′."""
 
 _LEAST_REACH = 10.0
 _LONG_EXAMPLE = 3.0
@@ -179,10 +179,12 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> tuple[int,
         if model.standardized:
             weight *= share * share
         factor = 0.5 * weight * slope_of(model.logistic, score, label)
-        progress[GRADIENT_SQUARES] += (factor * squared_norm) ** 2
+        # Later gradients count for more, or a few large ones at the start would keep the rate low for ever.
+        excess = (factor * squared_norm) ** 2 - progress[GRADIENT_SQUARES]
+        progress[GRADIENT_SQUARES] += 2.0 * excess / (progress[GRADIENTS] + 1.0)
         progress[_LEFT_IN_BLOCK] -= 1
         progress[_HELD_FACTOR] = factor
-        room = len(model.gradients.places) - model.gradients.count[0]
+        room = len(model.gradients.places) - model.gradients.filled[0]
         if progress[_LEFT_IN_BLOCK] <= 0 or pairs_among(size) > room:
             return turn + 1, _HELD
         add_outer(model.gradients, example, factor)

@@ -16,18 +16,19 @@ from occfm.keys import mix
 from occfm.learner import Factors, Options, Summary
 from occfm.losses import sigmoid
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
-from occfm.solvers.targets import guarded, new_targets, observe, standard_frame, warm_up
+from occfm.solvers.targets import WEIGHT, guarded, new_targets, observe, standard_frame, warm_up
 from occfm.state import State
 from occfm.table import COUNT, UNSEEN, FeatureTable, Index
 
 _DEFAULT_RANK = 8
-_DEFAULT_ETA = 0.04
+_REGRESSION_ETA, _LOGISTIC_ETA = 0.1, 0.4
+"""Log loss has at most a quarter of the curvature."""
 _FIRST_SIZE = 0.1
 """A new feature's factors are uniform within ± this."""
-_DECAY = 0.01
+_DECAY = 0.003
 """The L2 penalty on the factors that an example touches."""
-_BIAS_SHARE = 0.1
-"""w₀ moves with every example, so at the full rate it would mostly add noise."""
+_PATIENCE = 20.0
+"""A feature met n times has the rate η/√(1 + n/this). One rate cannot suit both a user and a weekday."""
 
 
 class _Model(NamedTuple):
@@ -36,6 +37,7 @@ class _Model(NamedTuple):
     w0: Floats
     w: Floats
     v: Floats
+    met: Floats
     targets: Floats
     sums: Floats
     """Scratch space for Vᵀx."""
@@ -46,9 +48,9 @@ class VanillaFM(TableLearner):
 
     def __init__(self, options: Options) -> None:
         rank = _DEFAULT_RANK if options.rank is None else options.rank
-        columns = {"w": (np.float64, ()), "v": (np.float64, (rank,))}
+        columns = {"w": (np.float64, ()), "v": (np.float64, (rank,)), "met": (np.float64, ())}
         super().__init__(options, FeatureTable(options.max_features, columns))
-        self._eta = float(options.eta or _DEFAULT_ETA)
+        self._eta = float(options.eta or (_LOGISTIC_ETA if self._logistic else _REGRESSION_ETA))
         self._w0 = np.zeros(1)
         self._targets = new_targets()
 
@@ -67,8 +69,8 @@ class VanillaFM(TableLearner):
         return Summary(self._examples, self._table.count, self._table.evictions, v.shape[1], norm, norm)
 
     def _take_turns(self, job: Job, start: int) -> int:
-        w, v = self._table.columns["w"], self._table.columns["v"]
-        model = _Model(self._logistic, self._eta, self._w0, w, v, self._targets, np.empty(v.shape[1]))
+        w, v, met = (self._table.columns[name] for name in ("w", "v", "met"))
+        model = _Model(self._logistic, self._eta, self._w0, w, v, met, self._targets, np.empty(v.shape[1]))
         return _take_turns(model, self._table.index, job, start)
 
     def _own_state(self) -> State:
@@ -134,18 +136,27 @@ def _output(model: _Model, example: Example) -> float:
 
 @kernel(_nrt=False)
 def _descend(model: _Model, example: Example, weight: float, slope: float, curvature: float) -> None:
-    """One step, shortened where it would overshoot, as a fixed rate does on wide or heavy examples."""
-    v, steepness = model.v, 1.0
+    """One step, shortened where it would overshoot, as a plain one does on wide or heavy examples."""
+    v = model.v
+    steepness = bias_rate = _rate(model.eta, model.targets[WEIGHT])
     for at in range(example.size[0]):
         row, x = example.rows[at], example.values[at]
-        steepness += x * x
+        squares = 1.0
         for factor in range(len(model.sums)):
-            steepness += (x * (model.sums[factor] - v[row, factor] * x)) ** 2
-    rate = model.eta * weight / (1.0 + model.eta * weight * curvature * steepness)
-    model.w0[0] -= _BIAS_SHARE * rate * slope
+            squares += (model.sums[factor] - v[row, factor] * x) ** 2
+        steepness += _rate(model.eta, model.met[row]) * x * x * squares
+    share = weight / (1.0 + weight * curvature * steepness)
+    model.w0[0] -= share * bias_rate * slope
     for at in range(example.size[0]):
         row, x = example.rows[at], example.values[at]
+        rate = share * _rate(model.eta, model.met[row])
+        model.met[row] += share
         model.w[row] -= rate * slope * x
         for factor in range(len(model.sums)):
             others = model.sums[factor] - v[row, factor] * x
             v[row, factor] -= rate * (slope * x * others + _DECAY * v[row, factor])
+
+
+@kernel(_nrt=False)
+def _rate(eta: float, met: float) -> float:
+    return eta / math.sqrt(1.0 + met / _PATIENCE)

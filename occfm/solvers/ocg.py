@@ -67,8 +67,7 @@ class ConditionalGradient(ConvexLearner):
         """By default of order δ/(L·t^¾), as the regret bound asks, with L the gradients' root mean square."""
         if self.options.eta is not None:
             return float(self.options.eta)
-        t = self._progress[GRADIENTS]
-        typical = math.sqrt(self._progress[GRADIENT_SQUARES] / t)
+        t, typical = self._progress[GRADIENTS], math.sqrt(self._progress[GRADIENT_SQUARES])
         return _ETA_FACTOR * self._radius / (typical * math.pow(t, 0.75)) if typical else 0.0
 
 

@@ -37,7 +37,7 @@ class Entries(NamedTuple):
     values: Floats
     slots: NDArray[np.int32]
     """A hash table over `places`."""
-    count: Ints
+    filled: Ints
 
 
 class PairSums:
@@ -47,7 +47,7 @@ class PairSums:
 
     @property
     def count(self) -> int:
-        return int(self.entries.count[0])
+        return int(self.entries.filled[0])
 
     def reserve(self, features: int) -> bool:
         """Make room for an example with this many features, or say that it might not fit."""
@@ -59,7 +59,7 @@ class PairSums:
         return True
 
     def clear(self) -> None:
-        self.entries.count[0] = 0
+        self.entries.filled[0] = 0
         self.entries.slots[:] = 0
 
     def dense(self, size: int) -> Floats:
@@ -117,16 +117,16 @@ def add_outer(entries: Entries, example: Example, factor: float) -> None:
             place = np.uint64(max(row, column)) << _SHIFT | np.uint64(min(row, column))
             slot = slot_of(entries.slots, entries.places, place)
             if entries.slots[slot] == 0:
-                entries.places[entries.count[0]], entries.values[entries.count[0]] = place, 0.0
-                entries.count[0] += 1
-                entries.slots[slot] = entries.count[0]
+                entries.places[entries.filled[0]], entries.values[entries.filled[0]] = place, 0.0
+                entries.filled[0] += 1
+                entries.slots[slot] = entries.filled[0]
             entries.values[entries.slots[slot] - 1] += factor * x * y
 
 
 @kernel(_nrt=False)
 def multiply(entries: Entries, vector: Floats, product: Floats) -> None:
     """Add the matrix times `vector` to `product`."""
-    for entry in range(entries.count[0]):
+    for entry in range(entries.filled[0]):
         row, column = entries.places[entry] >> _SHIFT, entries.places[entry] & _LOW_HALF
         value = entries.values[entry]
         product[row] += value * vector[column]
@@ -136,5 +136,5 @@ def multiply(entries: Entries, vector: Floats, product: Floats) -> None:
 
 @kernel(_nrt=False)
 def _fill_slots(entries: Entries) -> None:
-    for entry in range(entries.count[0]):
+    for entry in range(entries.filled[0]):
         entries.slots[slot_of(entries.slots, entries.places, entries.places[entry])] = entry + 1

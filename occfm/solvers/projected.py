@@ -7,7 +7,7 @@ import math
 
 from occfm.example import Example
 from occfm.solvers.base import Job
-from occfm.solvers.convex import BLOCKS, GRADIENT_SQUARES, ConvexLearner
+from occfm.solvers.convex import BLOCKS, GRADIENT_SQUARES, GRADIENTS, ConvexLearner
 from occfm.solvers.pairs import TooManyPairs, pairs_among
 from occfm.solvers.spectral import project
 
@@ -37,7 +37,7 @@ class _Projected(ConvexLearner):
 
     def _natural_rate(self) -> float:
         """δ/(L√t), with L the root mean square of the gradients. A block's errors can all point one way."""
-        squares = self._block * self._progress[GRADIENT_SQUARES]
+        squares = self._block * self._progress[GRADIENTS] * self._progress[GRADIENT_SQUARES]
         return self._radius / math.sqrt(squares) if squares else 0.0
 
 

@@ -40,10 +40,11 @@ def test_a_step_of_the_vanilla_fm_follows_the_gradient():
     slope = 1 / (1 + np.exp(-learner.run(row, in_order(np.zeros(1))).scores[0]))
     after = select(learner.factors(), keys)
     np.testing.assert_allclose(np.diag(interactions(before)), 0, atol=1e-15)
+    rate = eta / np.sqrt(1 + 1 / 20)
     pairs = np.outer(x, x) - np.diag(x * x)
-    np.testing.assert_allclose((before.w - after.w) / eta, slope * x, rtol=1e-4)
+    np.testing.assert_allclose((before.w - after.w) / rate, slope * x, rtol=1e-4)
     np.testing.assert_allclose(
-        (before.u - after.u) / eta, slope * pairs @ before.u + 0.01 * before.u, rtol=1e-3
+        (before.u - after.u) / rate, slope * pairs @ before.u + 0.003 * before.u, rtol=1e-3
     )
 
 
