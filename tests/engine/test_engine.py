@@ -125,6 +125,26 @@ def test_a_frozen_model_scores_and_is_measured_but_does_not_change():
     assert (engine.statistics().examples, engine.statistics().learned) == (100, 50)
 
 
+def test_features_are_let_go_once_their_event_is_learned(monkeypatch):
+    settings = EngineSettings(model={"solver": "linear"})
+    unswept, swept = Engine(settings), Engine(settings)
+    steps = [
+        StepInput({0: events_of((f"{n:04}", n))}, {0: labels_of((f"{n - 10:04}", n, n % 2))})
+        for n in range(300)
+    ]
+    expected = [unswept.step(step).scores for step in steps]
+    monkeypatch.setattr("worker.engine.pending._VALUES_BETWEEN_SWEEPS", 0)
+    assert np.array_equal([swept.step(step).scores for step in steps], expected)
+
+    def rows_held(engine):
+        pending = engine._join.pending
+        return np.count_nonzero(np.diff(pending.features(np.arange(len(pending))).bounds))
+
+    assert rows_held(swept) <= 21 < rows_held(unswept) == 300
+    assert fingerprint(swept.state()) == fingerprint(unswept.state())
+    assert rows_held(unswept) == unswept.statistics().open_events == 10
+
+
 def test_a_column_behaves_as_a_queue():
     random = np.random.default_rng(0)
     column, expected = Column(np.empty((0, 2))), np.empty((0, 2))

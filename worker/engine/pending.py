@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.arrays import Floats, Ints
+from occfm.arrays import Floats, Floats32, Ints, Keys
+from occfm.jit import kernel
 from occfm.rows import Rows
 from occfm.state import State
 from worker.engine import id_index
@@ -29,6 +30,8 @@ Entries = NDArray[Any]
 
 _NO_SCORE = np.finfo(np.float64).max
 """Stands for NaN, which no checkpoint may hold."""
+
+_VALUES_BETWEEN_SWEEPS = 2**20
 
 
 class Column:
@@ -65,6 +68,9 @@ class Column:
     def drop(self, count: int) -> None:
         self._start += count
 
+    def truncate(self, size: int) -> None:
+        self._stop = self._start + size
+
 
 def _flat_bytes(items: NDArray[Any]) -> NDArray[np.uint8]:
     # numpy moves overlapping one-dimensional bytes in place; for other shapes it makes a copy first.
@@ -75,6 +81,7 @@ class Pending:
     """Entry i has its features in row i and what was predicted for it in `scores[i]`.
 
     An entry's serial number is its place plus the count of entries that have left the queue.
+    Once an entry will not be learned from any more, its row may be emptied.
     """
 
     def __init__(self, score_columns: int) -> None:
@@ -85,6 +92,7 @@ class Pending:
         self._bounds = Column(np.zeros(1, np.int64))
         self._keys = Column(np.empty(0, np.uint64))
         self._values = Column(np.empty(0, np.float32))
+        self._values_after_sweep = 0
 
     def __len__(self) -> int:
         return len(self.entries.items)
@@ -126,8 +134,18 @@ class Pending:
         self._keys.drop(values)
         self._values.drop(values)
         self.first_serial += count
+        if len(self._keys.items) > 2 * self._values_after_sweep + _VALUES_BETWEEN_SWEEPS:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Labels mostly come long before the window ends, and from then on only the id is needed."""
+        kept = _keep_unlearned(self.entries.items, self._bounds.items, self._keys.items, self._values.items)
+        self._keys.truncate(kept)
+        self._values.truncate(kept)
+        self._values_after_sweep = kept
 
     def state(self) -> State:
+        self._sweep()  # Also makes the state independent of when earlier sweeps ran.
         return State(
             {},
             {
@@ -147,3 +165,18 @@ class Pending:
         )
         self.index = id_index.new_index(len(self))
         id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
+
+
+@kernel(_nrt=False)
+def _keep_unlearned(entries: Entries, bounds: Ints, keys: Keys, values: Floats32) -> int:
+    """Pack the rows of open entries at the front, in place, and return how many values they have."""
+    first = bounds[0]
+    start = kept = bounds[0] = 0
+    for place in range(len(entries)):
+        stop = bounds[place + 1] - first
+        if entries[place].kind <= CLICKED:
+            for offset in range(stop - start if kept < start else 0):
+                keys[kept + offset], values[kept + offset] = keys[start + offset], values[start + offset]
+            kept += stop - start
+        start, bounds[place + 1] = stop, kept
+    return int(kept)

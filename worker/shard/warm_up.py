@@ -37,6 +37,7 @@ def warm_up(settings: Settings) -> None:
     predictions = engine.step(given).predictions
     Encoders(OutputSettings(), registry, limits, settings.topic_names).predictions(predictions, task, 0)
     engine.regret()
+    engine.state()
     if settings.shards > 1:
         peer = ShardState(1, rules).engine.learner
         if isinstance(peer, Sharer) and isinstance(engine.learner, Sharer):
