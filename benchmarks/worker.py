@@ -44,7 +44,7 @@ def cpu_seconds_of(pid: int) -> float:
 def stage(deployment: Deployment, traffic: Traffic, numbers: range, first_ms: int) -> Producer:
     """Sends events and labels in an open transaction, whose commit then reveals the whole backlog at once."""
     kafka = KafkaSettings(bootstrap_servers=deployment.bootstrap)
-    patient = {"queue.buffering.max.messages": 0, "transaction.timeout.ms": 900_000, "linger.ms": 100}
+    patient = {"queue.buffering.max.messages": 0, "transaction.timeout.ms": 900_000}
     producer = Producer(producer_config(kafka, f"{deployment.application}-traffic") | patient)
     producer.init_transactions()
     producer.begin_transaction()

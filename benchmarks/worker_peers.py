@@ -15,6 +15,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, Message, Producer, Topic
 from benchmarks.traffic import PARTITIONS, encode
 from worker.codec.schemas import parsed_schema
 from worker.kafka.clients import consumer_config, producer_config
+from worker.kafka.reader import FETCH_RECORDS, calm_collector
 from worker.kafka.settings import KafkaSettings, TopicNames, TopicSettings, topic_names
 
 Handler = Callable[[list[Message], Producer], None]
@@ -89,13 +90,14 @@ def run(peer: str, bootstrap: str, application: str, records: int) -> float:
         for topic in (topics.features, topics.labels)
         for partition in range(PARTITIONS)
     ]
+    calm_collector()
     started = time.process_time()
     consumer.assign(inputs)
     give_up_s = time.monotonic() + 900
     while records > 0:
         if time.monotonic() > give_up_s:
             raise SystemExit(f"{records} records never came")
-        if not (messages := consumer.consume(20_000, 0.05)):
+        if not (messages := consumer.consume(2 * FETCH_RECORDS, 0.05)):
             continue
         producer.begin_transaction()
         handle(messages, producer)

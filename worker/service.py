@@ -11,7 +11,7 @@ from worker.kafka.admin import BrokerUnavailable
 from worker.kafka.clients import consumer_config
 from worker.kafka.cluster import Cluster
 from worker.kafka.group import Membership
-from worker.kafka.reader import Gap
+from worker.kafka.reader import Gap, calm_collector
 from worker.kafka.topics import ensure_topics
 from worker.kafka.transactions import Fenced
 from worker.kafka.watch import TopicWatch
@@ -89,6 +89,7 @@ class Worker:
             self._beat(False)
             log.info("loading kernels; the first start on a machine compiles them, in about half a minute")
             warm_up(settings)
+            calm_collector()
             with closing(Cluster(settings.kafka, settings.application).member()) as consumer:
                 group = Membership(consumer, settings.topic_names.journal, settings.shards, self._release)
                 watch = TopicWatch(consumer, settings.topic_names, settings.shards, counts)

@@ -64,9 +64,11 @@ def consumer_config(kafka: KafkaSettings, group_id: str) -> Config:
 
 def producer_config(kafka: KafkaSettings, transactional_id: str | None = None) -> Config:
     # murmur2 puts a key on the partition that Java's producer would choose.
-    defaults = {"partitioner": "murmur2_random"}
+    defaults: Config = {"partitioner": "murmur2_random"}
     required: Config = {"enable.idempotence": True}
     if transactional_id:
+        # A commit sends everything at once, so waiting for fuller batches adds no latency.
+        defaults["linger.ms"] = 100
         required["transactional.id"] = transactional_id
     return defaults | _shared(kafka, without=_CONSUMER_ONLY) | required
 

@@ -1,5 +1,6 @@
 """Reads chosen partitions of one topic, and knows which of them are caught up."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,6 +16,12 @@ log = logging.getLogger(__name__)
 
 FETCH_RECORDS = 10_000
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError.OFFSET_OUT_OF_RANGE)
+
+
+def calm_collector() -> None:
+    """Call after start-up. Each message counts toward a collection, and a full one walks all of numba."""
+    gc.freeze()
+    gc.set_threshold(5 * FETCH_RECORDS)
 
 
 class Gap(WorkerError):
