@@ -44,7 +44,9 @@ def with_data_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_flags(**given: Any) -> None:
         flags = {name: value for name in _HELP if (value := given.pop(f"data_{name}")) is not None}
-        options = {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
+        options: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()
+        }
         command(**given, data_options=DataOptions(**options))
 
     own = inspect.signature(command, eval_str=True).parameters.values()

@@ -84,7 +84,8 @@ def _without_repeats(group: _Group, places: int) -> _Group:
     )
     if len(pairs) == len(merged):
         return group
-    return _Group(np.searchsorted(pairs, rows * places), pairs % places, np.bincount(merged, group.values))
+    sums = np.bincount(merged, group.values).astype(np.float64)
+    return _Group(np.searchsorted(pairs, rows * places), pairs % places, sums)
 
 
 def _single_and_several(categories: _Group, vocabulary: Vocabulary) -> tuple[_Group, _Tags]:

@@ -10,7 +10,8 @@ from occfm.jit import kernel
 from occfm.keys import ROOT, hash_bytes
 from worker.engine.records import Blobs, blobs_of
 
-POINT, COMMA = ord("."), ord(",")
+POINT, COMMA = np.uint8(ord(".")), np.uint8(ord(","))
+"""Not plain integers, for each of which numba would compile `parse_number` again."""
 _ZERO, _NINE, _PLUS, _MINUS, _LOWER_E, _UPPER_E = b"09+-eE"
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(309)])
 _FULL_MANTISSA = 10**17
@@ -48,7 +49,7 @@ class Cells(NamedTuple):
         _hash_cells(seed, self.data, self.starts, self.stops, hashes)
         return hashes
 
-    def numbers(self, decimal_mark: int = POINT) -> Floats:
+    def numbers(self, decimal_mark: np.uint8 = POINT) -> Floats:
         """NaN wherever the text is not a plain number."""
         numbers = np.empty(self.size)
         _parse_cells(self.data, self.starts, self.stops, decimal_mark, numbers)
@@ -87,7 +88,7 @@ def cells_of(texts: Iterable[str]) -> Cells:
 
 
 @kernel
-def parse_number(data: Bytes, start: int, stop: int, decimal_mark: int) -> float:
+def parse_number(data: Bytes, start: int, stop: int, decimal_mark: np.uint8) -> float:
     """A number like -12.5e3, or NaN. Exact up to 15 digits, and within a few last bits beyond."""
     sign = 1.0
     if start < stop and (data[start] == _MINUS or data[start] == _PLUS):
@@ -125,9 +126,8 @@ def parse_number(data: Bytes, start: int, stop: int, decimal_mark: int) -> float
     while mantissa > 2**53 and mantissa % 10 == 0:
         mantissa //= 10
         exponent += 1
-    if exponent < 0:
-        return sign * mantissa / _POWERS_OF_TEN[-exponent if exponent > -308 else 308]
-    return sign * mantissa * _POWERS_OF_TEN[exponent if exponent < 308 else 308]
+    scale: float = _POWERS_OF_TEN[abs(exponent) if abs(exponent) < 308 else 308]
+    return sign * mantissa / scale if exponent < 0 else sign * mantissa * scale
 
 
 @kernel
@@ -142,7 +142,7 @@ def parse_digits(data: Bytes, start: int, stop: int) -> int:
 
 
 @kernel
-def _parse_cells(data: Bytes, starts: Ints, stops: Ints, decimal_mark: int, numbers: Floats) -> None:
+def _parse_cells(data: Bytes, starts: Ints, stops: Ints, decimal_mark: np.uint8, numbers: Floats) -> None:
     for cell in range(len(starts)):
         numbers[cell] = parse_number(data, starts[cell], stops[cell], decimal_mark)
 

@@ -74,6 +74,8 @@ class Layout(ABC):
     """What a position in the file is called."""
     named = True
     """Whether the columns have names of their own."""
+    nested = False
+    """Whether records may differ in their fields."""
     localised = False
     """Whether the file may come from a spreadsheet in a country that writes 1.234 for 1,234."""
 

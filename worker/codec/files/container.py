@@ -17,6 +17,7 @@ _ROWS_A_CHUNK = 8192
 class AvroContainer(Layout):
     description = "an Avro container"
     unit = "row"
+    nested = True
 
     def chunks(self) -> Iterator[Chunk]:
         done = 0

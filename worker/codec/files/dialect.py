@@ -58,7 +58,7 @@ def find_dialect(text: bytes, options: DataOptions) -> Dialect:
     rows = _rows(text, separator, quotes)
     if not rows:
         raise BadDataError("there are no rows of data")
-    if len(rows) == 1 and not any(map(_is_value, rows[0].cells)):
+    if len(rows) == 1 and not any(map(_VALUE_LIKE.match, rows[0].cells)):
         raise BadDataError("there is a header, but no rows of data")
     shape = _Shape(rows)
     header = None
@@ -107,7 +107,7 @@ def _rows(text: bytes, separator: str, quotes: bool) -> list[_Row]:
 
 def _best_separator(text: bytes) -> str:
     """Of those that cut nearly the most lines into one number of cells, the one that gives the most cells."""
-    fits = {}
+    fits: dict[str, tuple[int, int]] = {}
     for separator in SEPARATORS.values():
         for quotes in (True, False) if separator in ("\t", "::") else (True,):
             bounds = split_records(text, 1, separator, quotes=quotes).bounds[: _SAMPLE_RECORDS + 1]
@@ -151,8 +151,19 @@ class _Shape:
     def is_data(self, row: _Row) -> bool:
         if not self.typed:
             return self._shares_a_word(row)
-        judged = [cell for place, cell in enumerate(row.cells) if place in self.typed and cell]
-        return 2 * sum(_is_value(cell) or is_missing(cell) for cell in judged) >= max(len(judged), 1)
+        judged = [
+            self._conforms(place, cell)
+            for place, cell in enumerate(row.cells)
+            if place in self.typed and cell
+        ]
+        return 2 * sum(judged) >= max(len(judged), 1)
+
+    def _conforms(self, place: int, cell: str) -> bool:
+        if cell.lower() not in LABEL_WORDS:
+            return _is_value(cell) or is_missing(cell)
+        # Above numbers, or above yes and no, `y` is a name.
+        lengths = {len(value) == 1 for value in self._values[place] if value.lower() in LABEL_WORDS}
+        return (len(cell) == 1) in lengths
 
     def is_caption(self, row: _Row) -> bool:
         return (

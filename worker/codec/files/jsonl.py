@@ -24,6 +24,7 @@ _MOST_BRACKETS = 2000
 
 class JsonLines(Layout):
     description = "JSON Lines"
+    nested = True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

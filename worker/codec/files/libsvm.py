@@ -83,7 +83,7 @@ def _parse(
                 starts[row], stops[row], lines[row], labelled = start, position, line, True
             elif not (colon - start == 3 and _is_query_id(data, start)):
                 index = parse_digits(data, start, colon)
-                value = parse_number(data, colon + 1, position, np.int64(POINT))
+                value = parse_number(data, colon + 1, position, POINT)
                 if index < 0 or not abs(value) <= LARGEST:
                     return row, start
                 keys[pair], values[pair] = _INDEX_TAG | np.uint64(index), value

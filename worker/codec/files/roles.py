@@ -42,6 +42,7 @@ class Roles:
 
     def __init__(self, first: Chunk, layout: Layout, options: DataOptions) -> None:
         self._options, self._localised, named = options, layout.localised, layout.named
+        self._nested = layout.nested
         self._profiles = {name: Profile(column) for name, column in first.columns.items()}
         self._roles: dict[str, Role] = {}
         self._fields: dict[str, str] = {}
@@ -103,6 +104,13 @@ class Roles:
             if name.startswith(prefix):
                 self._roles.setdefault(name, role)
         guessed = name not in self._roles
+        # As a feature, a label that some records spell or shape differently would give the answer away.
+        label = (self.column(Role.LABEL) or "").casefold()
+        if guessed and self._nested and f"{name.casefold()}.".startswith(f"{label}."):
+            raise profile.column.fault(
+                int(profile.column.cells.filled().argmax()),
+                "may be the label in another form; mend it, or use --ignore",
+            )
         if guessed and profile.kind != Kind.EMPTY:
             if profile.kind == Kind.TEXT:
                 profile.refuse_units()

@@ -97,7 +97,6 @@ def _cause(text: bytes, fault: int, position: int) -> str:
 def _parse(data: Bytes, out: _Parsed) -> tuple[int, int, int]:
     """The count of rows, then the kind of the first fault (or 0) and its position."""
     position = row = feature = line = 0
-    point = np.int64(POINT)
     while position < len(data):
         line_start, head_tokens, space_start, space_stop, scale, barred = position, 0, 0, 0, 1.0, False
         while True:
@@ -125,7 +124,7 @@ def _parse(data: Bytes, out: _Parsed) -> tuple[int, int, int]:
                         return row, _LONG_HEAD, start
                     head_tokens += 1
                 continue
-            value = parse_number(data, colon + 1, position, point) if colon >= 0 else 1.0
+            value = parse_number(data, colon + 1, position, POINT) if colon >= 0 else 1.0
             stop = colon if colon >= 0 else position
             if not abs(value if opens_namespace else value * scale) <= LARGEST:
                 return row, _BAD_VALUE, start
