@@ -11,4 +11,14 @@ python3 -m pip --python "$prefix/venv/bin/python" install --quiet --no-cache-dir
 find "$prefix/venv" -type d -name tests -prune -exec rm -r {} +
 install -D deploy/occfm.sh "$prefix/bin/occfm"
 
-deploy/compile-kernels.sh "$prefix"
+# A kernel is compiled at its first call, so run the real worker once in each way that it can be set up.
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+awk 'BEGIN { print "user,price,rating"; for (n = 0; n < 3000; n++) print "u" n % 7 "," n % 11 / 8 "," n % 5 }' \
+    > "$scratch/ratings.csv"
+export TMPDIR="$scratch" NUMBA_CACHE_DIR="$prefix/kernels"
+"$prefix/bin/occfm" demo --json --events 20000
+"$prefix/bin/occfm" demo --json --events 3000 --set model.solver=ocg
+"$prefix/bin/occfm" demo --json --data "$scratch/ratings.csv" --task regression
+# numba writes some of its files for their owner alone.
+chmod -R a+rX "$prefix"

@@ -1,0 +1,95 @@
+"""The compose file's own commands and settings, with its hosts replaced by servers on loopback."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import yaml
+
+from deploy.generate import ROOT
+from tests.support.deployment import OCCFM
+from tests.support.prometheus import get, reading
+from tests.support.registry import StandInRegistry
+from tests.support.topics import read_topic, unique_name
+from tests.support.waiting import free_port, wait_for
+from worker.monitoring.settings import MetricsSettings
+from worker.settings import load_settings
+
+SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+IMAGE_VARIABLES = dict(re.findall(r"^ENV (OCCFM_\w+)=(.*)$", (ROOT / "deploy/Dockerfile").read_text(), re.M))
+
+
+def command_of(service):
+    """With each mounted file at its place in the checkout."""
+    mounts = {inside: ROOT / outside for outside, inside, *_ in (v.split(":") for v in service["volumes"])}
+    return [*OCCFM, *(mounts.get(argument, argument) for argument in service["command"])]
+
+
+def test_the_addresses_that_the_other_test_replaces_lead_to_the_services():
+    settings = load_settings(ROOT / "deploy/compose/occfm.toml")
+    kafka, registry = SERVICES["kafka"]["environment"], SERVICES["schema-registry"]["environment"]
+    assert f"INSIDE://{settings.kafka.bootstrap_servers}," in kafka["KAFKA_ADVERTISED_LISTENERS"]
+    assert (
+        registry["SCHEMA_REGISTRY_LISTENERS"].replace("0.0.0.0", "schema-registry") == settings.registry.url
+    )
+    assert IMAGE_VARIABLES["OCCFM_METRICS__HOST"] == "0.0.0.0"
+    (job,) = yaml.safe_load((ROOT / "deploy/compose/prometheus.yml").read_text())["scrape_configs"]
+    (target,) = job["dns_sd_configs"]
+    assert (target["names"], target["port"]) == (["worker"], settings.metrics.port)
+
+
+def test_the_worker_and_the_feeder_run_learn_and_stop(bootstrap, tmp_path):
+    application, port = unique_name(), free_port()
+    url = f"http://127.0.0.1:{port}"
+    with StandInRegistry() as registry, ExitStack() as running:
+        here = {
+            "OCCFM_APPLICATION": application,
+            "OCCFM_KAFKA__BOOTSTRAP_SERVERS": bootstrap,
+            "OCCFM_REGISTRY__URL": registry.url,
+            "OCCFM_METRICS__HOST": "127.0.0.1",
+            "OCCFM_METRICS__PORT": str(port),
+            "PYTHONPATH": str(ROOT),
+        }
+        processes = {}
+
+        def start(name):
+            log = running.enter_context((tmp_path / f"{name}.log").open("w"))
+            env = os.environ | IMAGE_VARIABLES | here
+            process = subprocess.Popen(command_of(SERVICES[name]), cwd=tmp_path, env=env, stderr=log)
+            processes[name] = running.enter_context(process)
+            running.callback(process.kill)
+
+        def all_run():
+            for name, process in processes.items():
+                assert process.poll() is None, (tmp_path / f"{name}.log").read_text()
+            return True
+
+        def is_healthy():
+            *_, code = SERVICES["worker"]["healthcheck"]["test"]
+            check = [sys.executable, "-c", code.replace(str(MetricsSettings().port), str(port))]
+            return subprocess.run(check, capture_output=True).returncode == 0
+
+        assert not is_healthy()
+        start("worker")
+        wait_for(lambda: all_run() and get(f"{url}/readyz")[0] == 200, "the worker", timeout=300, every=0.2)
+        assert is_healthy()
+        start("feeder")
+        learned = "occfm_learned_examples_total"
+        wait_for(
+            lambda: all_run() and (reading(url, learned) or 0) > 2000, "learning", timeout=300, every=0.5
+        )
+        assert reading(url, "occfm_dead_letters_total") == 0
+        assert reading(url, "occfm_join_outcomes_total", outcome="matched") > 2000
+        for process in reversed(processes.values()):
+            process.terminate()
+            assert process.wait(120) == 0
+
+    predictions = read_topic(bootstrap, f"{application}.predictions", at_least=2000)
+    schema_ids = {version["subject"]: version["id"] for version in registry.versions}
+    prefix = b"\0" + schema_ids[f"{application}.predictions-value"].to_bytes(4)
+    assert {message.value()[:5] for message in predictions} == {prefix}
+    assert list((tmp_path / "checkpoints" / application).rglob("*.safetensors"))
+    assert all(json.loads(line)["level"] for line in (tmp_path / "worker.log").read_text().splitlines())
