@@ -119,9 +119,10 @@ def admit(index: Index, example: Example, size: int) -> None:
     for at in range(size):
         if example.rows[at] == UNSEEN:
             example.rows[at] = insert(index, example.keys[at])
-        index.used[example.rows[at]] = index.counters[CLOCK]
+        row = example.rows[at]
         if example.keys[at] < _FIRST_CATEGORY:
-            observe_value(index.scales[example.rows[at]], example.raw[at])
+            observe_value(index.scales[row], example.raw[at], index.counters[CLOCK] - index.used[row] - 1)
+        index.used[row] = index.counters[CLOCK]
 
 
 @kernel(_nrt=False)

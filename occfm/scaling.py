@@ -1,8 +1,9 @@
 """Online scaling of numeric values, from the past alone.
 
-A value stays linear within a few times its feature's typical size and grows as a logarithm beyond, and is
-then divided by the root mean square of such values. So units do not matter, a linear relation stays
-linear, and neither a heavy tail nor one wild value can swamp the rest. A feature that is always 1 stays 1.
+A value stays linear within a few times its feature's typical size, and grows as a logarithm beyond. It is
+then standardised, and also centred if nearly every example has the feature. So units do not matter, a linear
+relation stays linear, and neither a heavy tail nor one wild value can swamp the rest. A feature that is
+always 1 stays 1.
 """
 
 import math
@@ -11,41 +12,70 @@ import numpy as np
 
 from occfm.jit import kernel
 
-SCALE = np.dtype([("count", "f8"), ("typical", "f8"), ("rms", "f8")])
-"""One feature's statistics. `typical` is a geometric mean of magnitudes. All are zero at first."""
+SCALE = np.dtype([(name, "f8") for name in ("count", "typical", "tail", "mean", "variance", "absences")])
+"""One feature's statistics, all zero at first.
+
+`typical` is the geometric mean of the values' sizes. `tail` is the mean square of log(size / typical) where
+that is positive, or −1 once a value was negative. `mean` and `variance` are those of the compressed values.
+"""
 
 LARGEST = 8.0
-"""No scaled value is larger in magnitude."""
+"""No scaled value is larger in size."""
 
-_KNEE = 5.0
+# Zero means absent, so centring would make a zero look average. Whether a feature has too many for that is
+# settled early, since a later change would upset what the model has learned.
+_TRIAL = 1024
+_MOST_ABSENCES = 0.01
 
 
 @kernel(_nrt=False)
-def _compressed(size: float, typical: float) -> float:
-    knee = _KNEE * typical
-    return size if size <= knee else knee * (1.0 + math.log(size / knee))
+def _compressed(value: float, typical: float, tail: float) -> float:
+    # Counts and amounts that span orders of magnitude do best as logarithms, so their knee comes early.
+    size, knee = abs(value), typical * max(1.0, min(15.0 - 17.5 * tail, 8.0))
+    return value if size <= knee else math.copysign(knee * (1.0 + math.log(size / knee)), value)
 
 
 @kernel(_nrt=False)
 def scaled_value(scale: np.void, value: float) -> float:
-    if scale["count"] == 0.0:
+    count, mean, square = scale["count"], scale["mean"], scale["variance"]
+    if count == 0.0 or (square == 0.0 and value == mean):
         return math.copysign(1.0, value)
-    return math.copysign(min(_compressed(abs(value), scale["typical"]) / scale["rms"], LARGEST), value)
+    value = _compressed(value, scale["typical"], scale["tail"])
+    if square > 0.0 and scale["absences"] <= _MOST_ABSENCES * _TRIAL:
+        # A mean near zero does no harm, and following its noise would.
+        centre = mean**3 / (mean * mean + 0.1 * square)
+        value, mean = value - centre, mean - centre
+    square += mean * mean
+    # Counting the value itself keeps it modest while the statistics rest on few.
+    value /= math.sqrt((count * square + value * value) / (count + 1.0))
+    return max(-LARGEST, min(value, LARGEST))
 
 
 @kernel(_nrt=False)
-def observe_value(scale: np.void, value: float) -> None:
-    size, count = abs(value), scale["count"] + 1.0
+def observe_value(scale: np.void, value: float, absences: int) -> None:
+    """Take in a value that is not zero, after `absences` examples without the feature."""
+    count = scale["count"] + 1.0
     scale["count"] = count
+    if value < 0.0:
+        scale["tail"] = -1.0
     if count == 1.0:
-        scale["typical"] = scale["rms"] = size
-    elif size != scale["typical"] or size != scale["rms"]:
-        # Later values weigh more, and early steps may be long, so that a wild first value is soon forgotten.
-        rate, longest = 2.0 / (count + 1.0), 3.0 + 100.0 / count
-        typical = scale["typical"] * math.exp(
-            rate * max(-longest, min(math.log(size / scale["typical"]), longest))
-        )
-        kept = min(_compressed(size, typical), LARGEST * _KNEE * typical)
-        square = scale["rms"] ** 2
-        scale["typical"] = typical
-        scale["rms"] = min(math.sqrt(square + rate * (kept * kept - square)), LARGEST * typical)
+        scale["typical"], scale["mean"] = abs(value), value
+        return
+    if count <= _TRIAL:
+        scale["absences"] += absences * (1.0 if count > 32 else 32.0)
+    if scale["variance"] == 0.0 and value == scale["mean"]:
+        return
+    # Later values weigh more, and early steps may be long, so that a wild first value is soon forgotten.
+    rate, slack = 2.0 / (count + 1.0), 100.0 / count
+    step = max(-3.0 - slack, min(math.log(abs(value) / scale["typical"]), 3.0 + slack))
+    typical = scale["typical"] * math.exp(rate * step)
+    if scale["tail"] >= 0.0:
+        scale["tail"] += (max(0.0, min(step, 3.0)) ** 2 - scale["tail"]) / (count + 16.0)
+    deviation, variance = _compressed(value, typical, scale["tail"]) - scale["mean"], scale["variance"]
+    if variance > 0.0:
+        reach = (LARGEST + slack) * math.sqrt(variance)
+        deviation = max(-reach, min(deviation, reach))
+    widest = LARGEST * typical
+    scale["typical"] = typical
+    scale["mean"] = max(-widest, min(scale["mean"] + rate * deviation, widest))
+    scale["variance"] = min((1.0 - rate) * (variance + rate * deviation * deviation), widest * widest)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.adaptive.lanes import LANES, Lanes, accumulate, load, splat, store
-from occfm.adaptive.model import WEIGHT, Record, inner
+from occfm.adaptive.model import WEIGHT, WEIGHT_CURVATURE, Record, inner
 from occfm.arrays import Floats32, Ints
 from occfm.example import Example
 from occfm.table import UNSEEN
@@ -48,39 +48,20 @@ def open_head(head: Record) -> None:
 
 
 @inner
-def _new_seat(head: Record, row: int, prior: float) -> int:
-    seat: int = head.size
-    head.size += 1
-    head.rows[seat] = row
-    head.covariance[seat, seat] = prior
-    return seat
-
-
-@inner
-def find_direction(head: Record, members: Record, seats: Seats, example: Example, size: int) -> float:
-    """Seat the features that have earned it, set `direction` to Σx, and return xᵀΣx."""
+def find_direction(head: Record, seats: Seats, example: Example, size: int) -> float:
+    """Set `direction` to Σx, and return xᵀΣx."""
     head.term_seats[0], head.term_values[0] = 0, 1.0
     terms = 1
     for at in range(size):
-        row, value = example.rows[at], example.values[at]
-        if seats[row] <= 0 and head.size < SEATS:
-            seats[row] -= 1
-            if seats[row] <= -members.knobs[0]:
-                seats[row] = _new_seat(head, row, members.knobs[1] / members.width**members.knobs[2])
-        seat = seats[row]
-        if seat <= 0:
-            continue
-        head.term_seats[terms], head.term_values[terms] = seat, value
-        terms += 1
-        if value != 1.0 and head.square_seat[seat] == 0 and head.size < SEATS and head.square_count < SQUARES:
-            head.square_seat[seat] = _new_seat(head, row, members.knobs[3] / members.width)
-            head.is_square[head.square_seat[seat]] = 1
-            head.square_count += 1
-        if head.square_seat[seat] != 0:
-            head.term_seats[terms], head.term_values[terms] = head.square_seat[seat], value * value
+        seat, value = seats[example.rows[at]], example.values[at]
+        if seat:
+            head.term_seats[terms], head.term_values[terms] = seat, value
             terms += 1
+            if head.square_seat[seat]:
+                head.term_seats[terms], head.term_values[terms] = head.square_seat[seat], value * value
+                terms += 1
     direction = head.direction
-    for seat in range(SEATS):
+    for seat in range(head.size):
         direction[seat] = 0.0
     for term in range(terms):
         line, value = head.covariance[head.term_seats[term]], head.term_values[term]
@@ -127,19 +108,59 @@ def narrow(head: Record, members: Record, spread: float, curvature: float) -> No
             line[other] -= factor * direction[other]
 
 
+def reseat(head: Record, members, cells, seats: Seats, rows, values, examples: int) -> None:
+    K = members["knobs"]
+    known = rows != UNSEEN
+    rows, places, counts = np.unique(rows[known], return_inverse=True, return_counts=True)
+    varied = np.bincount(places, values[known] != 1.0, len(rows)) > 0.5 * counts
+    merit = counts * np.where(seats[rows] > 0, 2.0, 1.0)
+    best = np.argsort(-merit, kind="stable")[: SEATS - 1]
+    best = best[(merit[best] >= K[0] * examples) & (counts[best] >= min(0.5 * examples, K[29]))]
+    numeric = best[varied[best]][:SQUARES]
+    # A square keeps its seat, since its weight has no other home.
+    squared = np.union1d(head["rows"][np.flatnonzero(head["is_square"])], rows[numeric][: SQUARES - head["square_count"]])
+    others = rows[best][~np.isin(rows[best], squared)][: SEATS - 1 - 2 * len(squared)]
+    wanted = np.append(squared, others)
+    _keep(head, seats, np.isin(head["rows"], wanted))
+    width = max(members["width"], 1.0)
+    prior = K[1] / width ** K[2]
+    fresh = wanted[seats[wanted] == 0]
+    seats[fresh] = _add(head, fresh, prior / (1 + prior * cells[fresh, WEIGHT_CURVATURE, 0]))
+    fresh = squared[head["square_seat"][seats[squared]] == 0]
+    places = _add(head, fresh, K[3] / width)
+    head["square_seat"][seats[fresh]], head["is_square"][places] = places, 1
+    head["square_count"] = len(squared)
+
+
+def _add(head, rows, variances):
+    places = head["size"] + np.arange(len(rows))
+    head["rows"][places], head["covariance"][places, places] = rows, variances
+    head["size"] += len(rows)
+    return places
+
+
 def follow_eviction(head: Record, seats: Seats, moves: Ints) -> None:
-    """Give up the seats of evicted features, and close the ranks."""
     size = head["size"]
-    rows = np.append(0, moves[head["rows"][1:size]])
-    kept = np.flatnonzero(rows != UNSEEN)
+    head["rows"][1:size] = moves[head["rows"][1:size]]
+    _keep(head, seats, head["rows"] != UNSEEN)
+
+
+def _keep(head, seats, keep) -> None:
+    """Give up the other seats, and close the ranks."""
+    size = head["size"]
+    kept = np.append(0, 1 + np.flatnonzero(keep[1:size]))
+    if len(kept) == size:
+        return
     renumbered = np.zeros(SEATS, np.int64)
     renumbered[kept] = np.arange(len(kept))
-    head["rows"][:size] = rows
+    rows = head["rows"][1:size]
+    rows = rows[rows != UNSEEN]
+    seats[rows] = renumbered[seats[rows]]
     head["square_seat"] = renumbered[head["square_seat"]]
     for name in ("rows", "is_square", "square_seat", "squares"):
         head[name][: len(kept)] = head[name][kept]
         head[name][len(kept) :] = 0
-    head["covariance"] = np.pad(head["covariance"][np.ix_(kept, kept)], (0, SEATS - len(kept)))
+    remaining = head["covariance"][np.ix_(kept, kept)]
+    head["covariance"] = 0
+    head["covariance"][: len(kept), : len(kept)] = remaining
     head["size"], head["square_count"] = len(kept), head["is_square"].sum()
-    weights = 1 + np.flatnonzero(head["is_square"][1 : len(kept)] == 0)
-    seats[head["rows"][weights]] = weights

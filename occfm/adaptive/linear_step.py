@@ -35,6 +35,8 @@ class Gradient(NamedTuple):
     """Each column's row in the table."""
     diagonals: Floats32
     """(columns, 2, lanes): Σ g x² and Σ h x²."""
+    searched: int
+    """Atoms are sought on this many examples. Any others are held out, to judge them."""
 
 
 class Candidates(NamedTuple):
@@ -51,8 +53,12 @@ class Candidates(NamedTuple):
 def find_candidates(model, window: Window, keys: Keys, largest_rms: Floats, precision: float) -> Candidates:
     members, head, target, cells, seats, signs = model
     K = members["knobs"]
+    global CANDIDATES
+    CANDIDATES = int(K[32])
     entries = int(window.positions[NEXT_ENTRY] - window.starts[window.positions[OLDEST] % EXAMPLES])
     most = min(entries, len(keys))
+    full = bool(signs[:, 1:].all())
+    searched = window.size * 3 // 4 if full else window.size
     gradient = Gradient(
         np.zeros(window.size + 1, np.int64),
         np.empty(entries, np.uint32),
@@ -60,24 +66,25 @@ def find_candidates(model, window: Window, keys: Keys, largest_rms: Floats, prec
         np.empty((window.size, 2, LANES), np.float32),
         np.empty(most, np.int64),
         np.zeros((most, 2, LANES), np.float32),
+        searched,
     )
-    costs = np.zeros(signs.shape)
+    costs = np.zeros(signs.shape) + (0 if full else np.inf)
     columns = np.zeros(len(keys), np.uint32)
     sums = np.zeros_like(signs)
     count = _take_gradient(
-        members, head, target, cells, seats, signs, window, precision, gradient, columns, sums, np.zeros_like(signs), costs
+        members, head, target, cells, seats, signs, window, precision, gradient, columns, sums, np.zeros_like(signs), costs[: members["rank"] * full]
     )
     rows = gradient.rows[:count]
     scales = 1 / np.sqrt(gradient.diagonals[:count, _BEND] + np.float32(K[9]))
     vectors = _extreme_vectors(gradient, scales, _start(keys[rows], int(members["examples"])), int(K[10])) * scales
     moments = np.zeros((CANDIDATES, 3, LANES))
     for candidate in range(CANDIDATES):
-        _measure(gradient, vectors[candidate], moments[candidate])
+        _measure(gradient, searched * full, vectors[candidate], moments[candidate])
     slope, bend, square = moments.transpose(1, 0, 2)
     limit = largest_rms**2 * count / np.maximum(square, 1e-30)
     steps = np.clip(-slope / np.maximum(bend, 1e-30) * K[11], -limit, limit)
     atoms = vectors * np.sqrt(np.abs(steps)).astype(np.float32)[:, None]
-    return Candidates(rows, atoms, np.sign(steps), -steps * slope - 0.5 * steps**2 * bend, costs)
+    return Candidates(rows, atoms, np.sign(steps), -steps * slope - 0.5 * steps**2 * bend, costs / 4)
 
 
 def _start(keys: Keys, examples: int) -> Floats32:
@@ -123,7 +130,8 @@ def _take_gradient(
         place = (window.positions[OLDEST] + example) & (EXAMPLES - 1)
         stop = window.starts[(place + 1) & (EXAMPLES - 1)] if example + 1 < size else window.positions[NEXT_ENTRY]
         clear_sums(members, sums)
-        clear_sums(members, squares)
+        for atom in range(len(costs)):
+            store(squares, atom, 0.0)
         scores = load(members.bias)
         for position in range(window.starts[place], stop):
             row, value = window.rows[position & (ENTRIES - 1)], window.values[position & (ENTRIES - 1)]
@@ -136,7 +144,7 @@ def _take_gradient(
             gradient.columns[filled], gradient.values[filled] = column_of[row] - 1, value
             filled += 1
             scores += add_feature(members, head, cells, seats, sums, row, value)
-            for atom in range(members.rank):
+            for atom in range(len(costs)):
                 part = load(cells, row, ATOMS + atom) * value
                 store(squares, atom, load(squares, atom) + part * part)
         gradient.bounds[example + 1] = filled
@@ -145,11 +153,11 @@ def _take_gradient(
         slope, bend = slope * (precision * window.weights[place]), bend * (precision * window.weights[place])
         store(gradient.derivatives, example, _SLOPE, slope)
         store(gradient.derivatives, example, _BEND, bend)
-        for at in range(gradient.bounds[example], filled):
+        for at in range(gradient.bounds[example], filled if example < gradient.searched else 0):
             column, square = gradient.columns[at], gradient.values[at] * gradient.values[at]
             store(gradient.diagonals, column, _SLOPE, load(gradient.diagonals, column, _SLOPE) + slope * square)
             store(gradient.diagonals, column, _BEND, load(gradient.diagonals, column, _BEND) + bend * square)
-        for atom in range(members.rank):
+        for atom in range(len(costs)):
             share = 0.5 * load(signs, atom) * (load(sums, atom) * load(sums, atom) - load(squares, atom))
             accumulate(costs, atom, share * (0.5 * bend * share - slope))
     return count
@@ -158,7 +166,7 @@ def _take_gradient(
 @inner
 def _apply(gradient: Gradient, work: Floats32) -> None:
     """Add Xᵀ diag(g) X times `work[:, 0]` to `work[:, 1]`."""
-    for example in range(len(gradient.derivatives)):
+    for example in range(gradient.searched):
         start, stop = np.uint64(gradient.bounds[example]), np.uint64(gradient.bounds[example + 1])
         total = splat(0.0)
         for at in range(start, stop):
@@ -208,9 +216,9 @@ def _combine(basis: Floats32, weights: Floats32, result: Floats32) -> None:
 
 
 @entry
-def _measure(gradient: Gradient, vector: Floats32, moments: Floats) -> None:
+def _measure(gradient: Gradient, first: int, vector: Floats32, moments: Floats) -> None:
     """Σ g z, Σ h z² and ‖vector‖², where z is the vector's share of an example's score as an atom."""
-    for example in range(len(gradient.derivatives)):
+    for example in range(first, len(gradient.derivatives)):
         total = squares = splat(0.0)
         for at in range(gradient.bounds[example], gradient.bounds[example + 1]):
             part = load(vector, gradient.columns[at]) * gradient.values[at]

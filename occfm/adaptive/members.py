@@ -78,9 +78,9 @@ def refine(
     joint_evidence: float,
 ) -> None:
     """Move each parameter by −gain · ∂f · slope / (1 + bend · Σ gain · ∂f²), which cannot overshoot."""
-    sums, steps = scratch
+    sums, _, steps = scratch
     weight_prior, atom_prior = priors(members)
-    spread = find_direction(head, members, seats, example, size)
+    spread = find_direction(head, seats, example, size)
     bias_gain = gain(load(members.bias_prior), load(members.bias_curvature), load(members.weight_boldness))
     reach = bias_gain + load(members.joint) * spread
     for at in range(size):

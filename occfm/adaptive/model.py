@@ -39,6 +39,8 @@ MEMBERS = np.dtype(
         ("atom_thinning", *_EACH),
         ("weight_boldness", *_EACH),
         ("atom_boldness", *_EACH),
+        ("pace", *_EACH),
+        ("seed", *_EACH),
         ("memory", *_EACH),
         ("joint", *_EACH),
         ("apart", *_EACH),
@@ -50,7 +52,7 @@ MEMBERS = np.dtype(
         # ‖w‖², and Σ_i (‖u_i‖² + |Σ_j s_j u_ij²|).
         ("weight_square", *_EACH_WIDE),
         ("atom_mass", *_EACH_WIDE),
-        ("knobs", "f8", (32,)),
+        ("knobs", "f8", (48,)),
         # The mean of ‖x‖².
         ("width", "f8"),
         ("examples", "i8"),
@@ -66,6 +68,7 @@ class Scratch(NamedTuple):
 
     sums: Floats32
     """(rank, lanes): u_jᵀx."""
+    trace: Floats32
     steps: Floats32
     """(features, 4, lanes)."""
 

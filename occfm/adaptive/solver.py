@@ -38,21 +38,26 @@ RECIPES = dict(
     atom_thinning=[0, 1, 0, 0, 0, 0, 0.5, 0.5],
     weight_boldness=[0, 0, 0, 0, 0, 0.4, 0.4, 0],
     atom_boldness=[0, 0, 0, 0, 0, 0.4, 0.4, 0],
+    pace=[0, 2, 2, 2, 2, 2, 2, 2],
+    seed=[0.5] * 8,
     memory=[1, 1, 1, 1, 1, 1, 1, 1],
     joint=[1, 1, 0, 0, 0, 0, 1, 1],
     apart=[0, 0, 1, 1, 1, 1, 0.1, 0],
     bias_prior=[0, 0, 4, 4, 4, 4, 0.1, 0],
 )
-KNOBS = np.zeros(32)
-KNOBS[:29] = [5, 1.5, 1, 0.2, 0.05, 0.6, 0.02, 0.02, 1e-7, 5, 10, 1, 0.5, 0.5, 0.1, 1e-3, 0.01, 1, 60, 200, 0.02,
-  64, 1.3, 8192, 0.1, 0.15, 0.5, 1, 2]
+KNOBS = np.zeros(48)
+KNOBS[:35] = [0.01, 1.5, 1, 0.2, 0.05, 0.6, 0.02, 0.02, 1e-7, 5, 6, 1, 0.5, 0.5, 0.1, 1e-3, 0.01, 1, 60, 200, 0.02,
+  64, 1.3, 65536, 0.2, 0.3, 0.5, 1, 4, 3, 262144, 16, 2, 1e9, 10]
+KNOBS[[5, 6, 7, 8, 13, 12, 1, 3, 4, 34]] = 0.5, 0.08, 0.05, 5e-7, 0, 0.25, 3, 0.1, 0.1, 6
 _RECORDS = {"members": MEMBERS, "head": heads.HEAD, "mix": MIX, "target": TARGET, "watch": WATCH}
 
 
 class Adaptive:
+    trace = np.zeros((0, 2, 8), np.float32)
+
     def __init__(self, options: Options) -> None:
         self.options = options
-        rank = 16 if options.rank is None else options.rank
+        rank = int(KNOBS[31]) if options.rank is None else options.rank
         columns = {"cells": (np.float32, (ATOMS + rank, LANES)), "seats": (np.int16, ())}
         self.table = FeatureTable(options.max_features, columns)
         self.window = new_window()
@@ -69,6 +74,7 @@ class Adaptive:
         m.target["noise"] = 1
         m.watch["next_step"] = m.watch["block"] = KNOBS[21]
         self.log = []
+        self.added = False
 
     def run(self, rows: Rows, turns: Turns) -> Outcome:
         check_turns(self.options.task, rows, turns)
@@ -85,7 +91,7 @@ class Adaptive:
 
     def _run(self, rows: Rows, turns: Turns, prescaled: bool) -> Outcome:
         example, captured = example_for(rows), captured_for(rows, turns.row[turns.capture])
-        scratch = Scratch(np.empty_like(self.model.signs), np.empty((len(example.keys), 3, LANES), np.float32))
+        scratch = Scratch(np.empty_like(self.model.signs), self.trace, np.empty((len(example.keys), 3, LANES), np.float32))
         scores, turn = np.empty(len(turns.row)), 0
         while True:
             turn, reason = take_turns(
@@ -154,33 +160,40 @@ class Adaptive:
             watch["harm"] = watch["lead"] = 0
             watch["block"], watch["next_step"] = K[21], examples
             open_mix(mix, K)
+        if examples >= watch["next_seating"]:
+            count = min(self.window.size, 2048)
+            heads.reseat(head, members, cells, seats, *self.window.latest(count), count)
+            watch["next_seating"] = min(2 * examples, examples + 32768)
         if examples >= watch["next_step"]:
+            self.window.keep_latest(int(K[30] / max(members["width"], 1)))
             self._linear_step()
-            watch["block"] = min(watch["block"] * (K[22] if not signs[:, 1:].all() else K[28]), K[23])
+            watch["block"] = min(watch["block"] * (K[22] if not signs[:, 1:].all() and self.added else K[28]), K[23])
             watch["next_step"] = examples + int(watch["block"])
-        watch["due"] = examples + 1 if examples < FIRST_LABELS and not target["logistic"] else watch["next_step"]
+        watch["due"] = examples + 1 if examples < FIRST_LABELS and not target["logistic"] else min(watch["next_step"], watch["next_seating"])
         publish(mix, members, head, target)
 
     def _linear_step(self) -> None:
         K = KNOBS
         members, head, mix, target, watch, cells, seats, signs = self.model
-        if not len(signs):
+        if not len(signs) or (K[33] < 1 and signs[:, 1:].all()):
             return
         width = max(members["width"], 1.0)
         prior = members["atom_prior"] / width ** (1 + members["atom_thinning"])
-        largest = np.minimum(min(K[24], K[25] / math.sqrt(width)), K[26] * np.sqrt(prior))
+        largest = members["seed"] * np.minimum(min(K[24], K[25] / math.sqrt(width)), np.sqrt(prior))
         precision = 1.0 if target["logistic"] else (target["noise"] + K[16]) ** -K[17]
         found = find_candidates((members, head, target, cells, seats, signs), self.window, self.table.keys, largest, precision)
         costs = np.where(signs == 0, -np.inf, found.costs * K[27])
         lanes = np.arange(LANES)
         factors, plan = self._ones(), []
-        for candidate in range(CANDIDATES):
+        for candidate in range(int(K[32])):
             places = costs.argmin(axis=0)
-            taken = found.gains[candidate] > np.maximum(costs[places, lanes], 0)
+            taken = found.gains[candidate] > np.where(signs[places, lanes] == 0, 0, np.maximum(costs[places, lanes], 0) + K[34])
+            taken &= candidate < members["pace"]
             where = places[taken], lanes[taken]
             factors[ATOMS:][where] = signs[where] == 0
             signs[where], costs[where] = found.signs[candidate, taken], np.inf
             plan.append(np.where(taken, places, -1))
+        self.added = np.max(plan) >= 0
         self.log.append(("step", int(members["examples"]), int((factors == 0).sum())))
         if not factors.all():
             self._rescale(factors)

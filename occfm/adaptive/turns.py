@@ -64,6 +64,10 @@ def take_turns(
                 total += add_feature(members, head, cells, seats, scratch.sums, example.rows[at], example.values[at])
         store(members.scores, total + pair_terms(members, signs, scratch.sums))
         scores[turn] = published_score(mix, members)
+        if len(scratch.trace):
+            store(scratch.trace, turn, 0, load(members.scores))
+            scratch.trace[turn, 1, 0] = target.offset
+            scratch.trace[turn, 1, 1] = target.unit
         if turns.capture[turn]:
             capture(captured, example, size)
         if not learning:

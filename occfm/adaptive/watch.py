@@ -18,6 +18,7 @@ WATCH = np.dtype(
         # The count of examples at which Python next has work to do.
         ("due", "i8"),
         ("next_step", "i8"),
+        ("next_seating", "i8"),
         ("block", "f8"),
         ("restarts", "i8"),
     ]

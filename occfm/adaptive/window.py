@@ -10,8 +10,8 @@ from occfm.arrays import Floats, Floats32, Ints
 from occfm.example import Example
 from occfm.table import UNSEEN
 
-EXAMPLES = 1 << 15
-ENTRIES = 1 << 18
+EXAMPLES = 1 << 14
+ENTRIES = 1 << 16
 """Together these bound the work of a linear step, whatever the width of the examples."""
 
 OLDEST, NEXT, NEXT_ENTRY = range(3)
@@ -36,6 +36,11 @@ class Window(NamedTuple):
         examples, entries = self.positions[NEXT], self.positions[NEXT_ENTRY]
         lengths = (examples, examples, examples, entries, entries, None)
         return {name: array[:length] for name, array, length in zip(self._fields, self, lengths, strict=True)}
+
+    def latest(self, count: int):
+        places = np.arange(self.starts[(self.positions[NEXT] - count) % EXAMPLES], self.positions[NEXT_ENTRY])
+        places &= ENTRIES - 1
+        return self.rows[places], self.values[places]
 
     def keep_latest(self, count: int) -> None:
         self.positions[OLDEST] = max(self.positions[OLDEST], self.positions[NEXT] - count)
