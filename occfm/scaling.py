@@ -15,8 +15,9 @@ from occfm.jit import kernel
 SCALE = np.dtype([(name, "f8") for name in ("count", "typical", "tail", "mean", "variance", "absences")])
 """One feature's statistics, all zero at first.
 
-`typical` is the geometric mean of the values' sizes. `tail` is the mean square of log(size / typical) where
-that is positive, or −1 once a value was negative. `mean` and `variance` are those of the compressed values.
+`typical` is the geometric mean of the values' sizes. `tail` is the mean of log²(size / typical) over the
+larger values, with their signs: near zero unless one side is long. `mean` and `variance` are those of the
+compressed values.
 """
 
 LARGEST = 8.0
@@ -31,7 +32,7 @@ _MOST_ABSENCES = 0.01
 @kernel(_nrt=False)
 def _compressed(value: float, typical: float, tail: float) -> float:
     # Counts and amounts that span orders of magnitude do best as logarithms, so their knee comes early.
-    size, knee = abs(value), typical * max(1.0, min(15.0 - 17.5 * tail, 8.0))
+    size, knee = abs(value), typical * max(1.0, min(20.0 - 36.0 * abs(tail), 8.0))
     return value if size <= knee else math.copysign(knee * (1.0 + math.log(size / knee)), value)
 
 
@@ -56,21 +57,18 @@ def observe_value(scale: np.void, value: float, absences: int) -> None:
     """Take in a value that is not zero, after `absences` examples without the feature."""
     count = scale["count"] + 1.0
     scale["count"] = count
-    if value < 0.0:
-        scale["tail"] = -1.0
     if count == 1.0:
         scale["typical"], scale["mean"] = abs(value), value
         return
     if count <= _TRIAL:
-        scale["absences"] += absences * (1.0 if count > 32 else 32.0)
+        scale["absences"] += absences * (1.0 if count > 32 else 32.0)  # An early one decides at once.
     if scale["variance"] == 0.0 and value == scale["mean"]:
         return
     # Later values weigh more, and early steps may be long, so that a wild first value is soon forgotten.
     rate, slack = 2.0 / (count + 1.0), 100.0 / count
     step = max(-3.0 - slack, min(math.log(abs(value) / scale["typical"]), 3.0 + slack))
     typical = scale["typical"] * math.exp(rate * step)
-    if scale["tail"] >= 0.0:
-        scale["tail"] += (max(0.0, min(step, 3.0)) ** 2 - scale["tail"]) / (count + 16.0)
+    scale["tail"] += (math.copysign(max(0.0, min(step, 3.0)) ** 2, value) - scale["tail"]) / (count + 8.0)
     deviation, variance = _compressed(value, typical, scale["tail"]) - scale["mean"], scale["variance"]
     if variance > 0.0:
         reach = (LARGEST + slack) * math.sqrt(variance)

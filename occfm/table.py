@@ -91,6 +91,11 @@ class FeatureTable:
         self.index.counters[ROOM] = min(len(self.index.keys), len(self.index.slots) // 2, self.limit)
         return moves
 
+    def add_column(self, name: str, like: NDArray[Any]) -> None:
+        """A further array, which starts as a copy of `like`."""
+        self.columns[name] = aligned_zeros((len(self.index.keys), *like.shape[1:]), like.dtype)
+        self.columns[name][: self.count] = like[: self.count]
+
     def state(self) -> State:
         count, index = self.count, self.index
         arrays = {f"columns/{name}": self.column(name) for name in self.columns}

@@ -1,4 +1,4 @@
-"""A full covariance over the bias, the first frequent features and their squares, shared by all members.
+"""A full covariance over the bias, the most frequent features and their squares, shared by the members.
 
 It gives these terms Newton steps, which a curvature for each feature alone cannot when they are correlated.
 """
@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.adaptive.lanes import LANES, Lanes, accumulate, load, splat, store
-from occfm.adaptive.model import WEIGHT, WEIGHT_CURVATURE, Record, inner
-from occfm.arrays import Floats32, Ints
+from occfm.adaptive.model import WEIGHT, WEIGHT_CURVATURE, Model, Record, inner
+from occfm.adaptive.recipes import LINEAR
+from occfm.arrays import Bools, Floats, Floats32, Ints
 from occfm.example import Example
 from occfm.table import UNSEEN
 
 SEATS = 128
-SQUARES = 32
 
 HEAD = np.dtype(
     [
@@ -23,11 +23,12 @@ HEAD = np.dtype(
         ("is_square", "i8", (SEATS,)),
         # For a weight's seat, the seat of its square, or zero.
         ("square_seat", "i8", (SEATS,)),
+        # z, which is zero at other seats.
         ("squares", "f4", (SEATS, LANES)),
-        # The covariance times the latest example.
-        ("direction", "f8", (SEATS,)),
+        # The latest example's terms, and the covariance times them.
         ("term_seats", "i8", (SEATS,)),
         ("term_values", "f8", (SEATS,)),
+        ("direction", "f8", (SEATS,)),
         ("size", "i8"),
         ("square_count", "i8"),
         # Leverage that the covariance has not yet taken in.
@@ -35,47 +36,48 @@ HEAD = np.dtype(
     ]
 )
 
-Seats = NDArray[np.int16]
-"""For each feature: its seat if positive, else minus the times that it has been seen."""
-
-_SIGHTINGS = 5
-_BIAS_PRIOR = 4.0
+BIAS_PRIOR = 4.0
+# Like the members' priors, these are shared out over ‖x‖².
+_INDICATOR_PRIOR, _NUMBER_PRIOR, _SQUARE_PRIOR = 1.5, 3.0, 0.1
+_MOST_SQUARES = 32
+_LEAST_FREQUENCY = 0.01
+_LEAST_SIGHTINGS = 3
+_LEVERAGE_PER_UPDATE = 0.1
 
 
 def open_head(head: Record) -> None:
     head["size"] = 1
-    head["covariance"][0, 0] = _BIAS_PRIOR
+    head["covariance"][0, 0] = BIAS_PRIOR
 
 
 @inner
-def find_direction(head: Record, seats: Seats, example: Example, size: int) -> float:
+def find_direction(model: Model, example: Example, size: int) -> float:
     """Set `direction` to Σx, and return xᵀΣx."""
-    head.term_seats[0], head.term_values[0] = 0, 1.0
-    terms = 1
+    head, terms = model.head, 0
     for at in range(size):
-        seat, value = seats[example.rows[at]], example.values[at]
-        if seat:
-            head.term_seats[terms], head.term_values[terms] = seat, value
+        seat, value = model.seats[example.rows[at]], example.values[at]
+        head.term_seats[terms], head.term_values[terms] = seat, value
+        terms += seat != 0
+        if head.square_seat[seat]:
+            head.term_seats[terms], head.term_values[terms] = head.square_seat[seat], value * value
             terms += 1
-            if head.square_seat[seat]:
-                head.term_seats[terms], head.term_values[terms] = head.square_seat[seat], value * value
-                terms += 1
     direction = head.direction
     for seat in range(head.size):
-        direction[seat] = 0.0
+        direction[seat] = head.covariance[0, seat]
     for term in range(terms):
         line, value = head.covariance[head.term_seats[term]], head.term_values[term]
         for seat in range(head.size):
             direction[seat] += value * line[seat]
-    spread = 0.0
+    spread: float = direction[0]
     for term in range(terms):
         spread += head.term_values[term] * direction[head.term_seats[term]]
     return max(spread, 0.0)
 
 
 @inner
-def move_head(head: Record, members: Record, cells: Floats32, step: Lanes) -> None:
+def move_head(model: Model, step: Lanes) -> None:
     """Move each seated weight by `step` times its part of `direction`."""
+    head, members, cells = model.head, model.members, model.cells
     store(members.bias, load(members.bias) + step * head.direction[0])
     growth = splat(0.0)
     for seat in range(1, head.size):
@@ -91,13 +93,13 @@ def move_head(head: Record, members: Record, cells: Floats32, step: Lanes) -> No
 
 
 @inner
-def narrow(head: Record, members: Record, spread: float, curvature: float) -> None:
+def narrow(head: Record, spread: float, curvature: float) -> None:
     """Take an example's curvature into the covariance.
 
-    That costs seats², so examples of little leverage are sampled: one stands in for those before it.
+    That costs seats², so examples are sampled by their leverage: one stands in for those since the last.
     """
     head.owed += curvature * spread
-    if head.owed < members.knobs[4] or spread == 0.0:
+    if head.owed < _LEVERAGE_PER_UPDATE or spread == 0.0:
         return
     share = head.owed / (1.0 + head.owed) / spread
     head.owed = 0.0
@@ -108,46 +110,47 @@ def narrow(head: Record, members: Record, spread: float, curvature: float) -> No
             line[other] -= factor * direction[other]
 
 
-def reseat(head: Record, members, cells, seats: Seats, rows, values, examples: int) -> None:
-    K = members["knobs"]
-    known = rows != UNSEEN
-    rows, places, counts = np.unique(rows[known], return_inverse=True, return_counts=True)
-    varied = np.bincount(places, values[known] != 1.0, len(rows)) > 0.5 * counts
-    merit = counts * np.where(seats[rows] > 0, 2.0, 1.0)
+def reseat(model: Model, entries: NDArray[np.int32], values: Floats32, examples: int) -> None:
+    """Seat the features that are most frequent among the entries of some recent examples."""
+    head, seats, width = model.head, model.seats, model.members["width"]
+    known = entries != UNSEEN
+    rows, places, counts = np.unique(entries[known], return_inverse=True, return_counts=True)
+    numeric = np.bincount(places, values[known] != 1.0, len(rows)) > 0.5 * counts
+    merit = counts * np.where(seats[rows] > 0, 2.0, 1.0)  # Leaving forfeits what the covariance knew.
     best = np.argsort(-merit, kind="stable")[: SEATS - 1]
-    best = best[(merit[best] >= K[0] * examples) & (counts[best] >= min(0.5 * examples, K[29]))]
-    numeric = best[varied[best]][:SQUARES]
+    best = best[merit[best] >= max(_LEAST_FREQUENCY * examples, min(0.5 * examples, _LEAST_SIGHTINGS))]
     # A square keeps its seat, since its weight has no other home.
-    squared = np.union1d(head["rows"][np.flatnonzero(head["is_square"])], rows[numeric][: SQUARES - head["square_count"]])
-    others = rows[best][~np.isin(rows[best], squared)][: SEATS - 1 - 2 * len(squared)]
-    wanted = np.append(squared, others)
-    _keep(head, seats, np.isin(head["rows"], wanted))
-    width = max(members["width"], 1.0)
-    prior = K[1] / width ** K[2]
+    squared = head["rows"][head["is_square"] == 1]
+    newly = rows[best[numeric[best]]]
+    squared = np.append(squared, newly[~np.isin(newly, squared)])[:_MOST_SQUARES]
+    wanted = np.append(squared, rows[best][~np.isin(rows[best], squared)])[: SEATS - 1 - len(squared)]
+    _keep(model, np.isin(head["rows"], wanted))
+
     fresh = wanted[seats[wanted] == 0]
-    seats[fresh] = _add(head, fresh, prior / (1 + prior * cells[fresh, WEIGHT_CURVATURE, 0]))
+    prior = np.where(np.isin(fresh, rows[numeric]), _NUMBER_PRIOR, _INDICATOR_PRIOR) / width
+    seats[fresh] = _add(head, fresh, prior / (1 + prior * model.cells[fresh, WEIGHT_CURVATURE, LINEAR]))
     fresh = squared[head["square_seat"][seats[squared]] == 0]
-    places = _add(head, fresh, K[3] / width)
-    head["square_seat"][seats[fresh]], head["is_square"][places] = places, 1
+    added = _add(head, fresh, np.full(len(fresh), _SQUARE_PRIOR / width))
+    head["square_seat"][seats[fresh]], head["is_square"][added] = added, 1
     head["square_count"] = len(squared)
 
 
-def _add(head, rows, variances):
-    places = head["size"] + np.arange(len(rows))
+def unseat_evicted(model: Model, moves: Ints) -> None:
+    rows = model.head["rows"][1 : model.head["size"]]
+    rows[:] = moves[rows]
+    _keep(model, model.head["rows"] != UNSEEN)
+
+
+def _add(head: Record, rows: Ints, variances: Floats) -> Ints:
+    places: Ints = head["size"] + np.arange(len(rows))
     head["rows"][places], head["covariance"][places, places] = rows, variances
     head["size"] += len(rows)
     return places
 
 
-def follow_eviction(head: Record, seats: Seats, moves: Ints) -> None:
-    size = head["size"]
-    head["rows"][1:size] = moves[head["rows"][1:size]]
-    _keep(head, seats, head["rows"] != UNSEEN)
-
-
-def _keep(head, seats, keep) -> None:
+def _keep(model: Model, keep: Bools) -> None:
     """Give up the other seats, and close the ranks."""
-    size = head["size"]
+    head, size = model.head, model.head["size"]
     kept = np.append(0, 1 + np.flatnonzero(keep[1:size]))
     if len(kept) == size:
         return
@@ -155,7 +158,7 @@ def _keep(head, seats, keep) -> None:
     renumbered[kept] = np.arange(len(kept))
     rows = head["rows"][1:size]
     rows = rows[rows != UNSEEN]
-    seats[rows] = renumbered[seats[rows]]
+    model.seats[rows] = renumbered[model.seats[rows]]
     head["square_seat"] = renumbered[head["square_seat"]]
     for name in ("rows", "is_square", "square_seat", "squares"):
         head[name][: len(kept)] = head[name][kept]

@@ -133,7 +133,9 @@ def store(call: _Call) -> None:
 def accumulate(call: _Call) -> None:
     """`accumulate(array, *index, lanes)` adds to a float64 array, for sums too long for float32."""
     builder, address = call.builder, call.address(-1, _WIDE)
-    builder.store(builder.fadd(builder.load(address, align=1), builder.fpext(call.lanes(-1), _WIDE)), address, 1)
+    builder.store(
+        builder.fadd(builder.load(address, align=1), builder.fpext(call.lanes(-1), _WIDE)), address, 1
+    )
 
 
 @_primitive(types.none)

@@ -5,14 +5,16 @@ import math
 import numpy as np
 
 from occfm.adaptive.lanes import LANES, load, magnitude, splat, store
-from occfm.adaptive.model import LINEAR, Record, entry, inner
+from occfm.adaptive.model import Model, Record, entry, inner
+from occfm.adaptive.recipes import LINEAR
+from occfm.arrays import Floats32
 
 MIX = np.dtype(
     [
         ("weights", "f8", (LANES,)),
         ("covariance", "f8", (LANES, LANES)),
         ("direction", "f8", (LANES,)),
-        # The published score is `offset` + Σ published · f.
+        # The published score is offset + Σ published · f.
         ("published", "f8", (LANES,)),
         ("offset", "f8"),
         # An upper bound on the published matrix's nuclear norm, and on each member's.
@@ -24,66 +26,53 @@ MIX = np.dtype(
     ]
 )
 
-# Covers what float32 rounding can hide from the running sums.
+_LINEAR_START = 0.5
+_CONTRAST_PRIOR, _SUM_PRIOR = 0.08, 0.05
+_WANDER = 5e-7
+"""The variance that each weight gains with each example, so that the mix can always change its mind."""
 _MARGIN = 1.0 + 1e-4
+"""Covers what float32 rounding can hide from the norms' running sums."""
 
 
-def open_mix(mix: Record, knobs) -> None:
-    mix["weights"] = (1 - knobs[5]) / (LANES - 1)
-    mix["weights"][LINEAR] = knobs[5]
-    mix["covariance"] = knobs[6] * (np.eye(LANES) - 1 / LANES) + knobs[7] / LANES**2
+def open_mix(mix: Record) -> None:
+    mix["weights"] = (1 - _LINEAR_START) / (LANES - 1)
+    mix["weights"][LINEAR] = _LINEAR_START
+    mix["covariance"] = _CONTRAST_PRIOR * (np.eye(LANES) - 1 / LANES) + _SUM_PRIOR / LANES**2
 
 
 @inner
-def mixed(mix: Record, members: Record) -> float:
+def weighted_sum(weights: Floats32, scores: Floats32) -> float:
     total = 0.0
     for lane in range(LANES):
-        total += mix.weights[lane] * members.scores[lane]
+        total += weights[lane] * scores[lane]
     return total
 
 
 @inner
-def published_score(mix: Record, members: Record) -> float:
-    total: float = mix.offset
+def update_mix(mix: Record, scores: Floats32, slope: float, bend: float) -> None:
+    direction, covariance = mix.direction, mix.covariance
     for lane in range(LANES):
-        total += mix.published[lane] * members.scores[lane]
-    return total
-
-
-@inner
-def update_mix(mix: Record, members: Record, slope: float, bend: float) -> None:
-    spread = 0.0
+        direction[lane] = weighted_sum(covariance[lane], scores)
+    damping = 1.0 / (1.0 + bend * max(weighted_sum(direction, scores), 0.0))
     for lane in range(LANES):
-        total = 0.0
+        mix.weights[lane] -= direction[lane] * (slope * damping)
         for other in range(LANES):
-            total += mix.covariance[lane, other] * members.scores[other]
-        mix.direction[lane] = total
-        spread += total * members.scores[lane]
-    damping = 1.0 / (1.0 + bend * max(spread, 0.0))
+            covariance[lane, other] -= (direction[lane] * direction[other]) * (bend * damping)
     for lane in range(LANES):
-        mix.weights[lane] -= mix.direction[lane] * slope * damping
-        for other in range(LANES):
-            mix.covariance[lane, other] -= bend * damping * (mix.direction[lane] * mix.direction[other])
-        mix.covariance[lane, lane] += members.knobs[8]
+        covariance[lane, lane] += _WANDER
 
 
 @entry
-def publish(mix: Record, members: Record, head: Record, target: Record) -> None:
+def publish(model: Model) -> None:
     """Set the published model from the mix. An automatic radius doubles to hold it.
 
-    Under a fixed one, the model is the point nearest the mix that fits, on the path from the mix through the
-    linear member and the constant to zero. Every point of that path is a blend of two sound models.
+    Under a fixed radius, the model is the first that fits on the path from the mix through the linear member
+    and the constant to zero. Every point of that path is a blend of two sound models.
     """
-    square_mass = splat(0.0)
-    if head.square_count:
-        for seat in range(head.size):
-            square_mass += 2.0 * magnitude(load(head.squares, seat))
-    store(mix.square_mass, square_mass)
+    mix, target = model.mix, model.target
+    _bound_members(model)
     constant = whole = 2.0 * abs(target.offset) * _MARGIN
     for lane in range(LANES):
-        border = 2.0 * math.sqrt(max(members.weight_square[lane], 0.0) + float(members.bias[lane]) ** 2)
-        mass = max(members.atom_mass[lane], 0.0) + mix.square_mass[lane]
-        mix.norms[lane] = target.unit * (border + mass) * _MARGIN
         whole += abs(mix.weights[lane]) * mix.norms[lane]
     while not mix.radius_is_fixed and mix.radius < whole:
         mix.radius *= 2.0
@@ -102,3 +91,18 @@ def publish(mix: Record, members: Record, head: Record, target: Record) -> None:
     mix.published[LINEAR] += target.unit * of_linear
     mix.offset = of_offset * target.offset
     mix.norm = min(whole, mix.radius)
+
+
+@inner
+def _bound_members(model: Model) -> None:
+    """‖C‖_* ≤ 2‖(b, w)‖ + Σ_j ‖u_j‖² + Σ_i |Σ_j s_j u_ij²| + 2 Σ_i |z_i|, by the triangle inequality."""
+    members, head, mix = model.members, model.head, model.mix
+    square_mass = splat(0.0)
+    for seat in range(head.size if head.square_count else 0):
+        square_mass += magnitude(load(head.squares, seat))
+    store(mix.square_mass, square_mass)
+    for lane in range(LANES):
+        bias = np.float64(members.bias[lane])
+        border = math.sqrt(abs(members.weight_square[lane]) + bias * bias)
+        bound = 2.0 * (border + mix.square_mass[lane]) + abs(members.atom_mass[lane])
+        mix.norms[lane] = bound * (model.target.unit * _MARGIN)

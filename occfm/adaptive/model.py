@@ -1,7 +1,10 @@
 """What the solver keeps, laid out for kernels.
 
-A member is a CCFM: f = b + wᵀx + ½ Σ_j s_j [(u_jᵀx)² − Σ_i u_ij² x_i²] + Σ_i z_i x_i², with atoms u_j and signs
-s_j. Member k lives in lane k of every array. The published score is offset + unit · Σ_k weight_k · f_k.
+A member is a CCFM, with atoms u_j and signs s_j:
+
+    f = b + wᵀx + ½ Σ_j s_j [(u_jᵀx)² − Σ_i u_ij² x_i²] + Σ_i z_i x_i²
+
+Member k lives in lane k of every array. The model's score is offset + unit · Σ_k weight_k · f_k.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.adaptive.lanes import LANES
+from occfm.adaptive.recipes import Recipe
 from occfm.arrays import Floats32
 from occfm.jit import kernel
 
@@ -25,52 +29,50 @@ inner = kernel(_nrt=False, no_cpython_wrapper=True, forceinline=True)
 WEIGHT, WEIGHT_CURVATURE, ATOM_CURVATURE, SELF, ATOMS = range(5)
 """A feature's cell holds w_i, the curvature sums of w_i and of u_i, Σ_j s_j u_ij², and then u_i."""
 
-LINEAR = 0
-"""The member that never has atoms. It is the yardstick for drift, and the fallback for a small radius."""
-
-_EACH = ("f4", (LANES,))
-_EACH_WIDE = ("f8", (LANES,))
-
 MEMBERS = np.dtype(
     [
-        # How each member learns: see `recipes`.
-        ("weight_prior", *_EACH),
-        ("atom_prior", *_EACH),
-        ("atom_thinning", *_EACH),
-        ("weight_boldness", *_EACH),
-        ("atom_boldness", *_EACH),
-        ("pace", *_EACH),
-        ("seed", *_EACH),
-        ("memory", *_EACH),
-        ("joint", *_EACH),
-        ("apart", *_EACH),
-        ("bias_prior", *_EACH),
-        ("bias", *_EACH),
-        ("bias_curvature", *_EACH),
-        # The latest example's f.
-        ("scores", *_EACH),
+        *((name, "f4", (LANES,)) for name in Recipe._fields),
+        ("bias", "f4", (LANES,)),
+        ("bias_curvature", "f4", (LANES,)),
         # ‖w‖², and Σ_i (‖u_i‖² + |Σ_j s_j u_ij²|).
-        ("weight_square", *_EACH_WIDE),
-        ("atom_mass", *_EACH_WIDE),
-        ("knobs", "f8", (48,)),
-        # The mean of ‖x‖².
+        ("weight_square", "f8", (LANES,)),
+        ("atom_mass", "f8", (LANES,)),
+        # The mean of ‖x‖², and at least 1.
         ("width", "f8"),
-        ("examples", "i8"),
         # No member has an atom at this place or after.
         ("rank", "i8"),
-    ],
-    align=True,
+    ]
 )
+
+
+class Model(NamedTuple):
+    members: Record
+    head: Record
+    mix: Record
+    target: Record
+    watch: Record
+    cells: Floats32
+    """(features, 4 + rank, lanes): all that an example needs of a feature lies together."""
+    seats: NDArray[np.uint8]
+    """Each feature's seat in the head, or zero."""
+    signs: Floats32
+    """(rank, lanes): ±1, or 0 where a member has no atom."""
 
 
 class Scratch(NamedTuple):
     """What one example's passes hand to each other."""
 
+    scores: Floats32
+    """(lanes,): f."""
     sums: Floats32
     """(rank, lanes): u_jᵀx."""
-    trace: Floats32
     steps: Floats32
-    """(features, 4, lanes)."""
+    """(features, 3, lanes)."""
+
+
+def scratch_for(model: Model, width: int) -> Scratch:
+    steps = np.empty((width, 3, LANES), np.float32)
+    return Scratch(np.empty(LANES, np.float32), np.empty_like(model.signs), steps)
 
 
 def new_record(dtype: np.dtype[np.void]) -> Record:

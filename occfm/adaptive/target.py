@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from occfm.adaptive.lanes import Lanes, larger, smaller, splat
-from occfm.adaptive.model import Record, inner
+from occfm.adaptive.model import Record, entry, inner
 from occfm.arrays import Floats
 
 TARGET = np.dtype(
@@ -18,6 +18,7 @@ TARGET = np.dtype(
         ("variance", "f8"),
         # The mean squared error of late, in units.
         ("noise", "f8"),
+        ("count", "i8"),
         # The largest recent distances of a label from the mean, falling.
         ("extremes", "f8", (4,)),
     ]
@@ -29,7 +30,8 @@ FIRST_LABELS = 16
 _USUAL_DEVIATIONS = 6.0
 _FARTHEST = 100.0
 _EXTREMES_FADE = 1.0 - 1e-4
-_LONGEST_MEMORY = 1e5
+_NOISE_MEMORY = 1000.0
+_LEAST_NOISE = 0.01
 _UNIT_SLACK = 1.25
 _SETTLED_COUNT = 30.0
 
@@ -37,7 +39,8 @@ _SETTLED_COUNT = 30.0
 @inner
 def observe_label(target: Record, label: float, weight: float) -> float:
     """Update the moments, and return the label to learn from."""
-    deviation = label - target.mean
+    given, deviation = label, label - target.mean
+    target.count += 1
     if not target.logistic:
         # A far label is clipped unless several as far came lately: rare large values are real, one is not.
         size = abs(deviation)
@@ -46,7 +49,7 @@ def observe_label(target: Record, label: float, weight: float) -> float:
             target.extremes[place], size = max(faded, size), min(faded, size)
         reach = max(_USUAL_DEVIATIONS * math.sqrt(target.variance), 2.0 * target.extremes[3])
         deviation = max(-reach, min(deviation, reach))
-        label = target.mean + deviation
+        label = target.mean + deviation if target.count > FIRST_LABELS else given
     target.weight += weight
     rate = weight / target.weight
     target.mean += rate * deviation
@@ -64,13 +67,28 @@ def standard_label(target: Record, label: float) -> float:
         return label
     if target.unit == 0.0:
         return 0.0
-    return max(-_FARTHEST, min((label - target.offset) / target.unit, _FARTHEST))  # type: ignore[no-any-return]
+    farthest = _FARTHEST if target.count > FIRST_LABELS else _USUAL_DEVIATIONS
+    return max(-farthest, min(float(label - target.offset) / float(target.unit), farthest))
 
 
 @inner
+def precision(target: Record) -> float:
+    """What an example of weight one is worth. Labels with little noise are believed sooner."""
+    return 1.0 if target.logistic else 1.0 / (target.noise + _LEAST_NOISE)
+
+
+@inner
+def observe_error(target: Record, error: float) -> None:
+    target.noise += (error * error - target.noise) * max(2.0 / (target.count + 8), 1.0 / _NOISE_MEMORY)
+
+
+@entry
 def unit_is_stale(target: Record) -> bool:
-    square, slack = target.unit**2, _UNIT_SLACK**2
-    return not target.logistic and not square / slack <= target.variance <= square * slack
+    """The unit follows the labels' spread in rare steps, so that the members' problem holds still."""
+    if target.logistic or target.variance == 0.0:
+        return False
+    square, slack = target.unit * target.unit, _UNIT_SLACK * _UNIT_SLACK
+    return not square / slack <= target.variance <= square * slack
 
 
 @inner
@@ -87,10 +105,18 @@ def derivatives(target: Record, scores: Lanes, label: float) -> tuple[Lanes, Lan
     return chance - label, chance * chance * odds
 
 
+@inner
+def derivatives_of_one(target: Record, score: float, label: float) -> tuple[float, float]:
+    if not target.logistic:
+        return max(-_FARTHEST, min(score - label, _FARTHEST)), 1.0
+    chance = 1.0 / (1.0 + math.exp(-max(-30.0, min(score + target.offset, 30.0))))
+    return chance - label, chance * (1.0 - chance)
+
+
 def start_from(target: Record, labels: Floats, weights: Floats) -> None:
     """Set the moments from the first labels, around their median: any one of them may be wild."""
-    by_size = labels[np.argsort(np.abs(labels), kind="stable")]
-    centre = np.sort(by_size[: len(labels) - 1 + len(labels) % 2])[(len(labels) - 1) // 2]
+    middle = np.sort(labels)[[(len(labels) - 1) // 2, len(labels) // 2]]
+    centre = middle[np.abs(middle).argmin()]
     distances = np.sort(np.abs(labels - centre))
     reach = _USUAL_DEVIATIONS * distances[-2:][0]
     clipped = np.clip(labels, centre - reach, centre + reach)

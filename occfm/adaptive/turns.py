@@ -1,115 +1,116 @@
-"""The loop over turns. It hands back to Python for the rare work: growing the table, linear steps, restarts."""
+"""The loop over turns. It hands back to Python for rare work: growing the table, linear steps, restarts."""
 
-import math
 from typing import NamedTuple
 
-from occfm.adaptive.head import Seats
-from occfm.adaptive.lanes import larger, load, magnitude, store
-from occfm.adaptive.members import add_feature, clear_sums, pair_terms, refine
-from occfm.adaptive.mix import mixed, publish, published_score, update_mix
-from occfm.adaptive.model import Record, Scratch, entry
-from occfm.adaptive.target import derivatives, observe_label, standard_label, unit_is_stale
-from occfm.adaptive.watch import watch_losses
+import numpy as np
+
+from occfm.adaptive.head import narrow
+from occfm.adaptive.lanes import larger, load, magnitude, prefetch
+from occfm.adaptive.members import Lesson, refine, score_members
+from occfm.adaptive.mix import publish, update_mix, weighted_sum
+from occfm.adaptive.model import Model, Scratch, entry, inner
+from occfm.adaptive.target import (
+    derivatives,
+    derivatives_of_one,
+    observe_error,
+    observe_label,
+    precision,
+    standard_label,
+    unit_is_stale,
+)
+from occfm.adaptive.watch import watch_errors
 from occfm.adaptive.window import Window, remember
-from occfm.arrays import Floats, Floats32
+from occfm.arrays import Floats
 from occfm.example import Captured, Example, admit, capture, gather, has_room
 from occfm.learner import Turns
 from occfm.rows import Rows
-from occfm.table import UNSEEN, Index
+from occfm.table import COUNT, Index, home_slot
 
 FINISHED, NEEDS_ROOM, NEEDS_UPKEEP = range(3)
 
-_HEAVIEST = 1e6
-_LIGHTEST = 1e-20
+# Within these, the sums stay well inside float32.
+_LIGHTEST, _HEAVIEST = 1e-20, 1e6
+_LONGEST_STEP = 12.0
+"""In log-odds. A confident mistake has almost no curvature, and a plain Newton step would have no end."""
+_SURPRISE = 0.25
+"""The share of a logistic example's evidence that is its squared slope, and not its curvature."""
+_WIDTH_MEMORY = 65536
+_FEATURES_IN_CACHE = 16384
 
 
-class Model(NamedTuple):
-    members: Record
-    head: Record
-    mix: Record
-    target: Record
-    watch: Record
-    cells: Floats32
-    """(features, 4 + rank, lanes)."""
-    seats: Seats
-    signs: Floats32
-    """(rank, lanes): ±1, or 0 where a member has no atom."""
+class Work(NamedTuple):
+    """One call's input, scratch space and output."""
+
+    rows: Rows
+    turns: Turns
+    prescaled: bool
+    example: Example
+    scratch: Scratch
+    captured: Captured
+    scores: Floats
 
 
 @entry
-def take_turns(
-    model: Model,
-    index: Index,
-    window: Window,
-    rows: Rows,
-    turns: Turns,
-    example: Example,
-    scratch: Scratch,
-    captured: Captured,
-    scores: Floats,
-    first: int,
-    prescaled: bool,
-) -> tuple[int, int]:
+def take_turns(model: Model, index: Index, window: Window, work: Work, first: int) -> tuple[int, int]:
     """Take turns from `first` on. Returns the next turn to take, and the reason for stopping."""
-    members, head, mix, target, watch, cells, seats, signs = model
+    rows, turns, prescaled, example, scratch, captured, scores = work
     for turn in range(first, len(turns.row)):
+        if index.counters[COUNT] > _FEATURES_IN_CACHE and turn + 2 < len(turns.row):
+            _look_ahead(model, index, rows, turns.row[turn + 1], turns.row[turn + 2])
         size = gather(index, rows, turns.row[turn], example, prescaled)
         learning = turns.weight[turn] > 0.0
         if learning and not has_room(index, example, size):
             return turn, NEEDS_ROOM
-        clear_sums(members, scratch.sums)
-        total = load(members.bias)
-        for at in range(size):
-            if example.rows[at] != UNSEEN:
-                total += add_feature(members, head, cells, seats, scratch.sums, example.rows[at], example.values[at])
-        store(members.scores, total + pair_terms(members, signs, scratch.sums))
-        scores[turn] = published_score(mix, members)
-        if len(scratch.trace):
-            store(scratch.trace, turn, 0, load(members.scores))
-            scratch.trace[turn, 1, 0] = target.offset
-            scratch.trace[turn, 1, 1] = target.unit
+        score_members(model, scratch, example, size)
+        scores[turn] = model.mix.offset + weighted_sum(model.mix.published, scratch.scores)
         if turns.capture[turn]:
             capture(captured, example, size)
-        if not learning:
-            continue
-        admit(index, example, size)
-        weight = max(_LIGHTEST, min(turns.weight[turn], _HEAVIEST))
-        K = members.knobs
-        members.examples += 1
-        width = 0.0
-        for at in range(size):
-            width += example.values[at] * example.values[at]
-        members.width += (max(width, 1.0) - members.width) / min(members.examples, 65536)
-        blend = mixed(mix, members)
-        raw = turns.label[turn]
-        label = standard_label(target, raw)
-        slope, bend = derivatives(target, load(members.scores), label)
-        offset = target.offset
-        clipped = observe_label(target, raw, weight)
-        remember(window, example, size, raw if members.examples <= 16 else clipped, weight)
-        if target.logistic:
-            chance = 1.0 / (1.0 + math.exp(-max(-30.0, min(blend + offset, 30.0))))
-            error, curve = chance - label, chance * (1.0 - chance)
-            evidence = bend + (slope * slope - bend) * K[12]
-            joint = curve + (error * error - curve) * K[13]
-            bend = larger(bend, magnitude(slope) * K[14])
-            curve = max(curve, abs(error) * K[14])
-            scale = mix_scale = weight
-        else:
-            label = standard_label(target, clipped)
-            slope, bend = derivatives(target, load(members.scores), label)
-            error, curve = max(-100.0, min(blend - label, 100.0)), 1.0
-            evidence, joint = bend, 1.0
-            target.noise += (error * error - target.noise) * max(2.0 / (members.examples + 8), K[15])
-            mix_scale = weight / (target.noise + K[16])
-            scale = weight / (target.noise + K[16]) ** K[17]
-        alarm = watch_losses(watch, members, target, slope, error, label, weight)
-        update_mix(mix, members, error * mix_scale, curve * mix_scale)
-        refine(
-            members, head, cells, seats, signs, scratch, example, size,
-            slope * scale, bend * scale, evidence * scale, joint * scale,
-        )
-        publish(mix, members, head, target)
-        if alarm or members.examples >= watch.due or unit_is_stale(target):
-            return turn + 1, NEEDS_UPKEEP
+        if learning:
+            admit(index, example, size)
+            weight = max(_LIGHTEST, min(turns.weight[turn], _HEAVIEST))
+            label = observe_label(model.target, turns.label[turn], weight)
+            remember(window, example, size, label, weight)
+            alarm = _learn(model, scratch, example, size, standard_label(model.target, label), weight)
+            publish(model)
+            if alarm or model.target.count >= model.watch.due or unit_is_stale(model.target):
+                return turn + 1, NEEDS_UPKEEP
     return len(turns.row), FINISHED
+
+
+@inner
+def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: float, weight: float) -> bool:
+    """Learn from a standard label, given today's scores in `scratch`. Says whether a test has fired."""
+    members, target = model.members, model.target
+    width = 0.0
+    for at in range(size):
+        width += example.values[at] * example.values[at]
+    members.width += (max(width, 1.0) - members.width) / min(target.count, _WIDTH_MEMORY)
+
+    slope, bend = derivatives(target, load(scratch.scores), label)
+    mix_slope, mix_bend = derivatives_of_one(target, weighted_sum(model.mix.weights, scratch.scores), label)
+    observe_error(target, mix_slope)
+    weight *= precision(target)
+    evidence, mix_evidence = bend, mix_bend
+    if target.logistic:
+        evidence += (slope * slope - bend) * _SURPRISE
+        bend = larger(bend, magnitude(slope) * (1.0 / _LONGEST_STEP))
+        mix_bend = max(mix_bend, abs(mix_slope) * (1.0 / _LONGEST_STEP))
+    update_mix(model.mix, scratch.scores, mix_slope * weight, mix_bend * weight)
+    spread = refine(model, scratch, example, size, Lesson(slope * weight, bend * weight, evidence * weight))
+    narrow(model.head, spread, mix_evidence * weight)
+    return watch_errors(model.watch, target, slope, mix_slope, label)
+
+
+@inner
+def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after: int) -> None:
+    """Start to fetch what later turns will need. A key's first slot usually holds its row."""
+    for at in range(rows.bounds[row_after], rows.bounds[row_after + 1]):
+        prefetch(index.slots, home_slot(index.slots, rows.keys[at]))
+    for at in range(rows.bounds[next_row], rows.bounds[next_row + 1]):
+        row = np.int64(index.slots[home_slot(index.slots, rows.keys[at])]) - 1
+        if row >= 0:
+            prefetch(index.keys, row)
+            prefetch(index.used, row)
+            prefetch(model.seats, row)
+            for part in range(0, model.cells.shape[1], 2):
+                prefetch(model.cells, row, part)

@@ -1,6 +1,6 @@
 """The latest examples, kept for linear steps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,19 +31,24 @@ class Window(NamedTuple):
     def size(self) -> int:
         return int(self.positions[NEXT] - self.positions[OLDEST])
 
-    def filled(self) -> dict[str, NDArray[np.generic]]:
+    @property
+    def entries(self) -> int:
+        return int(self.positions[NEXT_ENTRY] - self.starts[self.positions[OLDEST] % EXAMPLES])
+
+    def filled(self) -> dict[str, NDArray[Any]]:
         """The arrays, without the parts never written."""
         examples, entries = self.positions[NEXT], self.positions[NEXT_ENTRY]
         lengths = (examples, examples, examples, entries, entries, None)
         return {name: array[:length] for name, array, length in zip(self._fields, self, lengths, strict=True)}
 
-    def latest(self, count: int):
-        places = np.arange(self.starts[(self.positions[NEXT] - count) % EXAMPLES], self.positions[NEXT_ENTRY])
-        places &= ENTRIES - 1
+    def latest(self, count: int) -> tuple[NDArray[np.int32], Floats32]:
+        """The rows and values of the last `count` examples, run together."""
+        start = self.starts[(self.positions[NEXT] - count) % EXAMPLES]
+        places = np.arange(start, self.positions[NEXT_ENTRY]) & (ENTRIES - 1)
         return self.rows[places], self.values[places]
 
     def keep_latest(self, count: int) -> None:
-        self.positions[OLDEST] = max(self.positions[OLDEST], self.positions[NEXT] - count)
+        self.positions[OLDEST] = max(self.positions[OLDEST], self.positions[NEXT] - max(count, 1))
 
     def follow_eviction(self, moves: Ints) -> None:
         rows = self.rows[: self.positions[NEXT_ENTRY]]
@@ -75,3 +80,11 @@ def remember(window: Window, example: Example, size: int, label: float, weight: 
     while window.starts[oldest & (EXAMPLES - 1)] < start + size - ENTRIES:
         oldest += 1
     positions[OLDEST] = oldest
+
+
+@inner
+def span_of(window: Window, position: int) -> tuple[int, int]:
+    """The positions of an example's entries."""
+    last = position + 1 == window.positions[NEXT]
+    stop = window.positions[NEXT_ENTRY] if last else window.starts[(position + 1) & (EXAMPLES - 1)]
+    return window.starts[position & (EXAMPLES - 1)], stop
