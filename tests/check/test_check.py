@@ -1,12 +1,18 @@
 import pytest
 from confluent_kafka.admin import AdminClient
 
+from tests.support.checkpoints import checkpoint_of
 from tests.support.checkup import lines_at, run_check
 from tests.support.deployment import now_ms
 from tests.support.messages import clicks, event, label
+from tests.support.registry import StandInRegistry
 from tests.support.topics import create_topics
 from tests.support.waiting import free_port
 from worker.check import matching
+from worker.checkpoints.store import CheckpointStore
+from worker.codec.avro.mapping import mapping_digest
+from worker.codec.schemas import schema_text
+from worker.settings import load_settings
 
 HOUR_AGO = now_ms() - 3_600_000
 
@@ -146,3 +152,38 @@ def test_on_a_busy_topic_the_search_is_bounded_and_starts_at_the_labels(ready, m
     report = run_check(ready)
     assert "at least 75.0% of the newest 40 labels" in report
     assert "the search stopped after 200 events" in report
+
+
+def test_more_events_in_a_window_than_the_join_may_hold(ready):
+    events, labels = clicks(150, HOUR_AGO)
+    ready.send([record | {"timestamp": HOUR_AGO} for record in events[:50]] + events[50:], labels)
+    report = run_check(ready, "labels.max_pending=110", "labels.window=30m")
+    assert "brought 100 events" in only("warning", report)
+    assert "raise labels.max_pending above 125" in report
+
+
+def test_records_are_read_through_the_registry_and_nothing_is_registered(ready):
+    with StandInRegistry(authorization="Bearer hush") as registry:
+        frame = b"\0" + registry.register("events", schema_text("event"))["id"].to_bytes(4)
+        registry.register(f"{ready.topics.predictions}-value", schema_text("prediction"))
+        events, labels = clicks(5, HOUR_AGO)
+        ready.send([record | {"value": frame + record["value"]} for record in events], labels)
+        framings = {"input.features.framing": "confluent", "output.framing": "confluent"}
+        ready.configure({"registry.url": registry.url, "registry.token": "hush", **framings})
+
+        dead_letters, models = lines_at("FAILED", run_check(ready))
+        assert "dead_letter.avsc" in dead_letters and "announcement.avsc" in models
+        report = run_check(ready, "registry.auto_register=true")
+        assert lines_at("FAILED", report) == []
+        assert "100.0% of the newest 5 labels" in report
+        assert len(registry.versions) == 2
+        refused = run_check(ready, "registry.token=mistyped")
+        assert "refused the credentials" in refused and "mistyped" not in refused
+
+
+def test_a_checkpoint_must_fit_the_task(ready):
+    settings = load_settings(ready.config)
+    store = CheckpointStore(settings.checkpoint, settings.application, 0)
+    store.write(checkpoint_of(7, task="regression", mapping_digest=mapping_digest(settings.input)))
+    assert "is for the task regression" in only("FAILED", run_check(ready))
+    assert "has 1 checkpoint" in run_check(ready, "task=regression")

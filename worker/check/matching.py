@@ -1,5 +1,8 @@
-"""Whether the newest labels find their events."""
+"""Whether the newest labels find their events, and the join has room for a whole window."""
 
+import math
+import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +13,7 @@ from worker.check.findings import Finding, counted, rough_duration
 from worker.check.records import decode_now
 from worker.check.sample import Sampler
 from worker.codec.avro.decoder import Decoder
+from worker.engine.join_rules import NEAR_THE_CAP
 from worker.engine.records import Events, Labels
 from worker.section import millis
 from worker.settings import Settings
@@ -21,6 +25,23 @@ class Seen(NamedTuple):
     id: bytes
     time_ms: int
     shard: int
+
+
+def check_room(events: Sampler, settings: Settings) -> Iterator[Finding]:
+    labels = settings.labels
+    by_shard: Counter[int] = Counter()
+    for partition, count in events.counts_since(time.time_ns() // 1_000_000 - millis(labels.window)).items():
+        by_shard[partition % settings.shards] += count
+    busiest = max(by_shard.values())
+    text = f"the last labels.window brought {counted(busiest, 'event')} for the busiest shard to hold"
+    if busiest <= NEAR_THE_CAP * labels.max_pending:
+        yield Finding("ok", text)
+    else:
+        yield Finding(
+            "warning",
+            f"{text}, so it would learn from only a sample",
+            f"raise labels.max_pending above {math.ceil(busiest / NEAR_THE_CAP)}, or shorten the window",
+        )
 
 
 def check_matching(

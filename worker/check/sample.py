@@ -26,6 +26,13 @@ class Sampler:
     def newest(self, count: int) -> list[Message]:
         return [message for batch in self.batches(count) for message in batch]
 
+    def counts_since(self, time_ms: int) -> dict[int, int]:
+        """By partition and Kafka timestamp. Transaction markers count too, and are few on a busy topic."""
+        with closing(self._cluster.reader()) as consumer:
+            offsets = Offsets(consumer, _ASK_TIMEOUT_S)
+            starts = offsets.at_time(self.topic, self._partitions, max(time_ms, 0))
+            return {number: end - starts[number] for number, end in offsets.ends(self.topic, starts).items()}
+
     def batches(self, count: int, around_ms: int | None = None) -> Iterator[list[Message]]:
         """About `count` records from the end, or mostly from before the Kafka timestamp `around_ms`."""
         share = -(-count // len(self._partitions))

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from worker.check.connection import check_brokers, describe_sign_in
 from worker.check.findings import Finding, Level, counted, rendered
-from worker.check.matching import check_matching
+from worker.check.matching import check_matching, check_room
 from worker.check.records import check_records
 from worker.check.rights import check_rights
 from worker.check.sample import Sampler
@@ -84,8 +84,10 @@ class Checkup:
         if len(self._samples) < 2:
             yield Finding("skipped", "it needs records from both topics")
             return
+        events = self._sampler("features")
+        yield from check_room(events, self._settings)
         yield from check_matching(
-            self._sampler("features"),
+            events,
             self._decoders["features"],
             self._samples["labels"],
             self._decoders["labels"],

@@ -37,7 +37,7 @@ for a place in about the last window."""
 
 CURSOR = np.dtype([(name, np.int64) for name in ("head", "tail", "first_serial", "turns", "examples")])
 
-_NEAR_THE_CAP = 0.8
+NEAR_THE_CAP = 0.8
 
 
 class Rules(NamedTuple):
@@ -255,8 +255,8 @@ def _settle(desk: Desk, now: Record, at: Record, place: int) -> None:
 @rule
 def _admits(rules: Rules, now: Record, at: Record, id_hash: int) -> bool:
     """Sample by id at the rate that keeps the queue near 80% of the cap, and taper to nothing at the cap."""
-    steady = _NEAR_THE_CAP * rules.max_pending / max(now.offered, 1.0)
-    taper = (1 - (at.tail - at.head) / rules.max_pending) / (1 - _NEAR_THE_CAP)
+    steady = NEAR_THE_CAP * rules.max_pending / max(now.offered, 1.0)
+    taper = (1 - (at.tail - at.head) / rules.max_pending) / (1 - NEAR_THE_CAP)
     return bool((np.uint64(id_hash) >> np.uint64(11)) * 2.0**-53 < min(steady, taper))
 
 
