@@ -80,6 +80,8 @@ def configure_logging(log: LogSettings) -> None:
     root.setLevel(max(level, logging.WARNING))
     for name in _OWN_LOGGERS:
         logging.getLogger(name).setLevel(level)
+    # librdkafka masks its own secrets, and says more only about what `kafka.client.debug` names.
+    logging.getLogger("librdkafka").setLevel(level if level == logging.DEBUG else logging.NOTSET)
     logging.getLogger("librdkafka").filters = [_OnceAMinute()]
     logging.captureWarnings(True)
 
