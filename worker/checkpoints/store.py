@@ -165,13 +165,6 @@ class CheckpointStore:
         except FileNotFoundError as error:
             raise CorruptCheckpoint(f"a step to repeat took in a model, but {error}") from None
 
-    def probe(self) -> None:
-        """Write, read and remove a small file."""
-        name = f"{self._home}/probe-{uuid.uuid4().hex}"
-        self._folder.write(name, b"occfm")
-        self._folder.read(name)
-        self._folder.remove(name)
-
     def _manifests(self, on_corrupt: OnCorrupt | None) -> Iterator[Manifest]:
         for file in reversed(self._folder.names(f"{self._home}/checkpoints")):
             name, _, rest = file.partition("/")
