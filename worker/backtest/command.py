@@ -46,7 +46,7 @@ def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> Non
     if request.predictions:
         from worker.backtest.predictions import PredictionTable
 
-        table = PredictionTable(request.predictions, run.engine, run.names)
+        table = PredictionTable(request.predictions, run)
     with _progress(run.origin, notes) as show:
         result, evaluation = evaluate(run, sample, [show, table.add] if table else [show])
 

@@ -12,7 +12,7 @@ import pyarrow.parquet
 
 from occfm.arrays import Floats
 from occfm.losses import probabilities
-from worker.engine.engine import Engine
+from worker.backtest.run import Run
 from worker.engine.records import StepOutput
 
 _OUTCOME = ("label", "weight", "incumbent")
@@ -22,31 +22,29 @@ _ROW_GROUP = 1 << 18
 class PredictionTable:
     """Labels come later than their events, so both wait in temporary files until `write` joins them."""
 
-    def __init__(self, path: Path, engine: Engine, names: Sequence[str]) -> None:
-        self._path, self._task = path, engine.settings.task
-        self._first_number = engine.statistics().events
+    def __init__(self, path: Path, run: Run) -> None:
+        self._path, self._task = path, run.engine.settings.task
+        self._first_number = run.engine.statistics().events
         self._events = 0
-        self._has_incumbent = False
-        scores = [(name, pa.float64()) for name in names]
-        self._scored = _Spool(
-            path.parent, [("id", pa.string()), ("time", pa.timestamp("ms", "UTC")), *scores]
-        )
-        self._known = _Spool(path.parent, [("number", pa.int64()), *((n, pa.float64()) for n in _OUTCOME)])
+        self._has_incumbent, self._has_times = False, run.origin.real_times
+        times = [("time", pa.timestamp("ms", "UTC"))] if self._has_times else []
+        self._scored = _Spool(path.parent, [("id", pa.string()), *times, *_doubles(run.names)])
+        self._known = _Spool(path.parent, [("number", pa.int64()), *_doubles(_OUTCOME)])
 
     def add(self, output: StepOutput) -> None:
         ids, examples = output.predictions.ids, output.examples
         text = pa.LargeStringArray.from_buffers(len(ids.bounds) - 1, *map(pa.py_buffer, ids))
+        times = [output.predictions.time_ms] if self._has_times else []
         scores = probabilities(output.scores) if self._task == "classification" else output.scores
-        self._scored.add([text.cast(pa.string()), output.predictions.time_ms, *scores.T])
-        self._known.add(
-            [examples.number - self._first_number, examples.label, examples.weight, examples.incumbent]
-        )
+        self._scored.add([text.cast(pa.string()), *times, *scores.T])
+        numbers = examples.number - self._first_number
+        self._known.add([numbers, examples.label, examples.weight, examples.incumbent])
         self._events += len(scores)
         self._has_incumbent |= not np.isnan(examples.incumbent).all()
 
     def write(self) -> None:
         added = _OUTCOME if self._has_incumbent else _OUTCOME[:-1]
-        schema = pa.schema([*self._scored.schema, *((name, pa.float64()) for name in added)])
+        schema = pa.schema([*self._scored.schema, *_doubles(added)])
         as_csv = self._path.suffix.lower() == ".csv"
         outcomes, start = self._outcomes(added), 0
         with (pyarrow.csv.CSVWriter if as_csv else pyarrow.parquet.ParquetWriter)(self._path, schema) as file:
@@ -90,6 +88,10 @@ class _Spool:
                     batches, rows = [], 0
             if rows:
                 yield pa.Table.from_batches(batches)
+
+
+def _doubles(names: Sequence[str]) -> list[tuple[str, pa.DataType]]:
+    return [(name, pa.float64()) for name in names]
 
 
 def _inert(text: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -72,6 +72,8 @@ class Result:
     hindsight_error: float = 0.0
     differences: list[Difference] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    compile_seconds: float | None = None
+    """Spent on compiling kernels or loading them from the cache, and left out of `seconds`."""
     auc_is_recent: bool = False
     """A live engine keeps too little for the AUC of the whole stream, and gives that of recent examples."""
 
@@ -103,6 +105,7 @@ class Result:
             "open_events": statistics.open_events,
             "dead_letters": self.dead_letters,
             "seconds": self.seconds,
+            "compile_seconds": self.compile_seconds,
             "events_per_second": self.events_per_second,
             **{key: candidates[MODEL][key] for key in MEASURES[self.task]},
             "regret": self.regret,

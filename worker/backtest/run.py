@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
+from numba.core.event import install_timer
 
 from occfm.learner import Learner, Options
 from occfm.regret import RegretReport
@@ -104,11 +105,13 @@ def evaluate(
 ) -> tuple[Result, Evaluation]:
     task, began_s = run.engine.settings.task, time.perf_counter()
     evaluation = Evaluation(task, run.names)
-    for output in run.outputs(sample):
-        evaluation.add(output.examples)
-        for watch in watchers:
-            watch(output)
-    seconds = time.perf_counter() - began_s
+    compiling_s: list[float] = []
+    with install_timer("numba:compiler_lock", compiling_s.append):
+        for output in run.outputs(sample):
+            evaluation.add(output.examples)
+            for watch in watchers:
+                watch(output)
+    seconds = time.perf_counter() - began_s - sum(compiling_s)
     statistics, regret, origin = run.statistics(), run.regret(evaluation), run.origin
     result = Result(
         task,
@@ -120,6 +123,7 @@ def evaluate(
         regret.hindsight_error,
         evaluation.differences(),
         origin.warnings + list(_doubts(statistics)),
+        compile_seconds=sum(compiling_s),
     )
     return result, evaluation
 
@@ -129,7 +133,7 @@ def _doubts(statistics: Statistics) -> Iterator[str]:
     join = statistics.join
     if (missed := join["unmatched_label"] + join["late_label"]) > statistics.labels / 10:
         yield (
-            f"{missed:,} of {statistics.labels:,} labels met no event within labels.window. Is the window too "
+            f"{missed:,} of {statistics.labels:,} labels met no event within labels.window. Is it too "
             "short, or do the two topics spell ids differently?"
         )
     if join["shed_event"]:

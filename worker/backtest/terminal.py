@@ -82,9 +82,10 @@ def regret_rows(result: Result) -> list[list[str]]:
 
 def _counts(result: Result) -> Iterator[str]:
     statistics = result.statistics
+    compiling = f", plus {result.compile_seconds:.1f} s to load kernels" if result.compile_seconds else ""
     yield (
         f"{statistics.events:,} events, {statistics.learned:,} learned, {result.dead_letters:,} dead "
-        f"letters, in {result.seconds:.1f} s ({result.events_per_second:,.0f} events/s)."
+        f"letters, in {result.seconds:.1f} s ({result.events_per_second:,.0f} events/s){compiling}."
     )
     if statistics.open_events:
         yield f"{statistics.open_events:,} events were still open at the end, and count in no measure."

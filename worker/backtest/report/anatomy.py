@@ -32,5 +32,5 @@ def anatomy_of(learner: Learner, sample: Sample) -> Anatomy:
     return Anatomy(
         spectrum(factors, _EIGENVALUES),
         [Strength([name(key)], weight) for key, weight in features if weight],
-        [Strength([name(first), name(second)], weight) for first, second, weight in pairs if weight],
+        [Strength(sorted([name(first), name(second)]), weight) for first, second, weight in pairs if weight],
     )
