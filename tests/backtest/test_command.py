@@ -37,7 +37,7 @@ def test_a_terminal_sees_progress_while_standard_output_holds_only_json(clicks):
     ) as child:
         os.close(theirs)
         shown = b""
-        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+        with os.fdopen(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
             while chunk := terminal.read(4096):
                 shown += chunk
         found = json.load(child.stdout)

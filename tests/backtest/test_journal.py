@@ -6,7 +6,7 @@ from occfm.model_file import load_model
 from tests.support import messages
 from tests.support.backtests import backtest
 from tests.support.deployment import Deployment, now_ms
-from tests.support.topics import new_topic, produce, read_topic
+from tests.support.topics import drop_before, new_topic, produce, read_topic
 from tests.support.waiting import wait_for
 from worker.checkpoints.settings import CheckpointSettings
 from worker.checkpoints.store import CheckpointStore
@@ -51,12 +51,6 @@ def republished(live, change):
     return topic
 
 
-def drop_before(live, topic, offset):
-    admin = AdminClient({"bootstrap.servers": live.bootstrap})
-    for future in admin.delete_records([TopicPartition(topic, 0, offset)]).values():
-        future.result()
-
-
 def test_it_repeats_the_run_and_finds_every_prediction(live, tmp_path):
     model, report = tmp_path / "model.safetensors", tmp_path / "report.html"
     found = run(live, "--journal", "--save-model", model, "--report", report).result
@@ -98,7 +92,7 @@ def test_one_wrong_prediction_fails_it(live, kind, change):
 
 def test_predictions_that_retention_removed_are_no_fault(live):
     topic = republished(live, lambda records: None)
-    drop_before(live, topic, 700)
+    drop_before(live.bootstrap, topic, 700)
     found = run(live, "--journal", "--set", f"topics.predictions={topic}").result
     assert (found["journal"]["expired"], found["journal"]["identical"]) == (700, 2300)
 
@@ -108,7 +102,7 @@ def test_a_journal_without_its_start_points_to_the_checkpoints(live):
     produce(
         live.bootstrap, topic, [{"value": m.value()} for m in read_topic(live.bootstrap, live.topics.journal)]
     )
-    drop_before(live, topic, 2)
+    drop_before(live.bootstrap, topic, 2)
     done = run(live, "--journal", "--set", f"topics.journal={topic}")
     assert (done.status, "Try --checkpoint oldest" in done.err) == (1, True)
 

@@ -63,10 +63,10 @@ def test_it_names_what_matters_and_users_text_stays_text(open_report, tmp_path):
     columns = {
         field: tags,
         "other": random.choice(list("pqr"), 3000),
-        "y": 5.0 * (tags == strong) + random.random(3000),
+        "gain": 5.0 * (tags == strong) + random.random(3000),
     }
     data = write_csv(tmp_path / "<i>.csv", columns)
-    page, _ = open_report("--data", data, "--label", "y", "--set", "model.solver=linear")
+    page, _ = open_report("--data", data, "--label", "gain", "--set", "model.solver=linear")
     assert page.locator("#features .name").first.inner_text() == f"{field}={strong}"
     assert "<i>.csv" in page.inner_text("header")
     assert page.locator("img, i, td b, script").count() == 0

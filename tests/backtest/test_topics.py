@@ -12,7 +12,7 @@ from confluent_kafka.admin import AdminClient
 from tests.support.backtests import backtest, click_columns
 from tests.support.deployment import Deployment, now_ms
 from tests.support.messages import event, label
-from tests.support.topics import create_topics, produce, read_topic, unique_name
+from tests.support.topics import drop_before, create_topics, produce, read_topic, unique_name
 from tests.support.waiting import wait_for
 
 EVENTS = 3000
@@ -37,12 +37,6 @@ def plain_labels(numbers):
 
 def run(deployment, *flags):
     return backtest("--config", deployment.config, *flags, "--json")
-
-
-def drop_before(deployment, topic, offset):
-    admin = AdminClient({"bootstrap.servers": deployment.bootstrap})
-    for future in admin.delete_records([TopicPartition(topic, 0, offset)]).values():
-        future.result()
 
 
 @pytest.fixture(scope="module")
@@ -123,15 +117,16 @@ def test_labels_follow_the_events_offsets_unless_given_their_own(deployment):
     assert (found["events"], found["labels"], found["examples"], found["warnings"]) == (50, 50, 50, [])
     found = run(deployment, "--from", "20,labels:30", "--to", "70,labels:60").result
     assert (found["events"], found["examples"], found["open_events"]) == (50, 30, 20)
+    assert "If you meant a time" in run(deployment, "--from", START_MS).result["warnings"][0]
     assert "has no partition 4" in run(deployment, "--to", "4:70").err
 
 
 def test_it_warns_when_retention_has_cut_the_range(deployment):
     deployment.create_topics(1).send(plain_events(range(100)), plain_labels(range(100)))
-    drop_before(deployment, deployment.topics.labels, 40)
+    drop_before(deployment.bootstrap, deployment.topics.labels, 40)
     for flags in ([], ["--from", "2h"], ["--from", "10"], ["--from", "labels:10"]):
         (warning,) = run(deployment, *flags).result["warnings"]
-        assert f"Retention has cut the start of the range from topic {deployment.topics.labels}" in warning
+        assert f"cut the start of the range from topic {deployment.topics.labels}" in warning
     assert run(deployment, "--from", at(START_MS + 500)).result["warnings"] == []
 
 
@@ -171,6 +166,13 @@ def test_it_ends_where_compaction_has_removed_the_last_offsets_of_the_range(depl
 def test_a_missing_topic_is_named(deployment):
     done = run(deployment)
     assert (done.status, f"there is no topic {deployment.topics.features}" in done.err) == (2, True)
+
+
+def test_a_topic_of_which_nothing_decodes_is_a_failure(deployment):
+    deployment.create_topics(1).send(plain_events(range(5)))
+    done = run(deployment, "--set", "input.features.framing=single-object")
+    assert (done.status, done.json["dead_letters"]) == (1, 5)
+    assert f"5 framing. The first is in topic {deployment.topics.features}, partition 0, offset 0" in done.err
 
 
 def test_an_id_is_no_formula_in_a_csv(deployment, tmp_path):

@@ -47,6 +47,8 @@ def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> Non
         from worker.backtest.predictions import PredictionTable
 
         table = PredictionTable(request.predictions, run)
+    if request.optimal:
+        notes.print("After the pass, the search for the best fixed model may take minutes.\n")
     with _progress(run.origin, notes) as show:
         result, evaluation = evaluate(run, sample, [show, table.add] if table else [show])
 

@@ -70,6 +70,11 @@ class Survey:
             )
         if unknown := given.keys() - default.keys() - {EVERY_PARTITION}:
             raise UsageError(f"{bound.flag}: topic {whole.topic} has no partition {min(unknown)}")
+        if max(given.values()) > max(whole.ends.values()):
+            self.warnings.append(
+                f"{bound.flag} names an offset past the end of topic {whole.topic}. If you meant a time, "
+                "write it as in 2026-03-01T12:00Z."
+            )
         return {n: given.get(n, given.get(EVERY_PARTITION, offset)) for n, offset in default.items()}
 
     def _check_retention(self, whole: Range, since_ms: int) -> None:
@@ -80,7 +85,7 @@ class Survey:
 
     def _warn_of_retention(self, topic: str, partitions: list[int]) -> None:
         self.warnings.append(
-            f"Retention has cut the start of the range from topic {topic} "
+            f"Retention seems to have cut the start of the range from topic {topic} "
             f"(partition {', '.join(map(str, partitions))}). Events without their labels bias the result, "
             "so choose a later --from."
         )

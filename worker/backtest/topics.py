@@ -41,6 +41,7 @@ class TopicSource:
         self._labels = label_decoder(topics.labels, *reading)
         self._waiting: dict[int | None, list[Message]] = {}
         self._reasons: Counter[str] = Counter()
+        self._first_reject: tuple[str, int, int, str] | None = None
 
         count = functools.partial(partitions_of, Admin(settings.kafka))
         with closing(cluster.reader()) as committed, closing(cluster.surveyor()) as uncommitted:
@@ -70,9 +71,12 @@ class TopicSource:
             )
             yield from self._drain(intake)
         self.origin.warnings += [*self._events.misfits(), *self._labels.misfits()]
-        if self._reasons:
+        if self._first_reject:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(self._reasons.items()))
-            self.origin.warnings.append(f"Records that could not be used: {reasons}. `occfm check` says why.")
+            where = "in topic {}, partition {}, offset {}: {}".format(*self._first_reject)
+            self.origin.warnings.append(f"Dead letters: {reasons}. The first is {where}.")
+            if not self._waiting:
+                self.origin.failures.append("No event could be decoded; `occfm check` helps to mend the settings.")
 
     def _drain(self, intake: Intake) -> Iterator[Step]:
         first = sum(sum(each.starts.values()) for each in self.ranges.values())
@@ -96,7 +100,10 @@ class TopicSource:
 
     def _step_of(self, cut: Cut) -> Step:
         self.origin.dead_letters += len(cut.rejected)
-        self._reasons.update(each.reject.reason.value for each in cut.rejected)
+        for offset, message, reject in cut.rejected:
+            self._reasons[reject.reason.value] += 1
+            place = (message.topic() or "", message.partition() or 0, offset, reject.detail)
+            self._first_reject = min(self._first_reject or place, place)
         messages = {}
         for partition, events in cut.given.events.items():
             waiting = self._waiting.get(partition, [])

@@ -1,0 +1,93 @@
+"""What a backtest costs beside its learner alone, with decoding left out, and its memory on a long stream."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from benchmarks.measure import cpu_seconds, data_folder, print_table, run_child
+from occfm.learner import Task, in_order
+from occfm.solvers.registry import new_learner
+from occfm.synthetic import ClickStream
+from worker.backtest.run import Backtest, evaluate
+from worker.backtest.source import Origin, Step
+from worker.codec.files.batch import numbered_ids
+from worker.codec.files.reader import open_data
+from worker.engine.records import Events, StepInput
+from worker.engine.settings import EngineSettings
+
+FILES = ("ml-100k.tsv", "ml-1m-half.dat.gz", "frappe.libfm.gz", "a9a.libsvm.gz", "criteo-10k.tsv.gz")
+ROUNDS = 5
+BATCH = 50_000
+
+
+class Decoded:
+    def __init__(self, batches: Iterable[Events]) -> None:
+        self.origin = Origin("decoded events")
+        self._batches = batches
+
+    def steps(self) -> Iterator[Step]:
+        return (Step(StepInput({0: events}, {}), lambda partition, row: {}) for events in self._batches)
+
+
+def settings_for(task: Task) -> EngineSettings:
+    return EngineSettings.model_validate({"task": task, "labels": {"mode": "inline", "window": "0s"}})
+
+
+def learn(task: Task, batches: Iterable[Events]) -> None:
+    learner = new_learner(settings_for(task).model.options(task))
+    for events in batches:
+        learner.run(events.features, in_order(events.label))
+
+
+def backtest(task: Task, batches: Iterable[Events]) -> None:
+    """All of it: the engine, the linear baseline, regret, the measures and the intervals."""
+    evaluate(Backtest(Decoded(batches), settings_for(task), {}))
+
+
+def clicks(count: int) -> Iterator[Events]:
+    stream = ClickStream(users=30_000, items=5000)
+    for first in range(0, count, BATCH):
+        rows, labels, *_ = stream.take(min(BATCH, count - first))
+        times, weights = np.zeros(rows.size, np.int64), np.ones(rows.size)
+        yield Events(numbered_ids(first, rows.size), times, rows, weights, labels, np.full(rows.size, np.nan))
+
+
+def cost_row(name: str, task: Task, batches: list[Events]) -> list[str]:
+    """The two take turns, so that a busy moment of the machine hits both."""
+    events = sum(map(len, batches))
+    rounds = [
+        (cpu_seconds(lambda: learn(task, batches)), cpu_seconds(lambda: backtest(task, batches)))
+        for _ in range(ROUNDS)
+    ]
+    alone, whole = np.min(rounds, axis=0) / events * 1e6
+    return [name, f"{events:,}", f"{alone:.2f}", f"{whole:.2f}", f"{whole / alone:.2f}×"]
+
+
+def memory_row(task: Task, count: int) -> list[str]:
+    cost = run_child([sys.executable, "-m", "benchmarks.backtest", "--only", task, str(count)])
+    return [task, f"{count:,}", f"{cost.peak_mib:.0f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", nargs=2, metavar=("TASK", "EVENTS"), help="one backtest on generated clicks"
+    )
+    if only := parser.parse_args().only:
+        backtest(only[0], clicks(int(only[1])))
+        return
+    files = [open_data(data_folder() / name) for name in FILES]
+    rows = [cost_row(data.path.name, data.task, [batch.events for batch in data.batches()]) for data in files]
+    rows.append(cost_row("generated clicks", "classification", list(clicks(500_000))))
+    print_table(["Data", "Events", "Learner alone, µs", "Backtest, µs", "Ratio (target 1.5×)"], rows)
+    tasks: tuple[Task, ...] = ("regression", "classification")
+    print_table(
+        ["Task", "Generated events", "Peak MiB"],
+        [memory_row(task, count) for task in tasks for count in (1_000_000, 10_000_000)],
+    )
+
+
+if __name__ == "__main__":
+    main()
