@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import cpu_seconds, data_folder, print_table, run_child
 from occfm.learner import Task, in_order
@@ -90,4 +91,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with threadpool_limits(1):  # As the command does.
+        main()

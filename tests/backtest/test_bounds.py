@@ -1,6 +1,6 @@
 import pytest
 
-from worker.backtest.bounds import EVERY_PARTITION, parse_bound
+from worker.backtest.sources.bounds import EVERY_PARTITION, parse_bound
 from worker.errors import UsageError
 
 NOON_MS = 1_772_366_400_000  # 2026-03-01T12:00Z

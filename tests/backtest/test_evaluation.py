@@ -3,7 +3,7 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics
 
-from worker.backtest.evaluation import Evaluation
+from worker.backtest.measures.evaluation import Evaluation
 from worker.engine.records import Examples
 
 NAMES = ["model", "linear"]

@@ -1,6 +1,4 @@
 import pytest
-from confluent_kafka import TopicPartition
-from confluent_kafka.admin import AdminClient
 
 from occfm.model_file import load_model
 from tests.support import messages
@@ -53,7 +51,9 @@ def republished(live, change):
 
 def test_it_repeats_the_run_and_finds_every_prediction(live, tmp_path):
     model, report = tmp_path / "model.safetensors", tmp_path / "report.html"
-    found = run(live, "--journal", "--save-model", model, "--report", report).result
+    done = run(live, "--journal", "--save-model", model, "--report", report)
+    found = done.result
+    assert "published predictions: 3,000 identical" in done.err
     assert (found["events"], found["journal"]["identical"], found["dead_letters"]) == (3000, 3000, 1)
     assert found["examples"] <= 2000 < found["candidates"]["model"]["examples"]
     store = CheckpointStore(CheckpointSettings(store=live.settings["checkpoint.store"]), live.application, 0)

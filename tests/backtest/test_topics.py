@@ -6,13 +6,13 @@ import fastavro
 import numpy as np
 import pandas as pd
 import pytest
-from confluent_kafka import Producer, TopicPartition
+from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 
 from tests.support.backtests import backtest, click_columns
 from tests.support.deployment import Deployment, now_ms
 from tests.support.messages import event, label
-from tests.support.topics import drop_before, create_topics, produce, read_topic, unique_name
+from tests.support.topics import create_topics, drop_before, produce, read_topic, unique_name
 from tests.support.waiting import wait_for
 
 EVENTS = 3000

@@ -104,3 +104,10 @@ def read_topic(bootstrap, topic, at_least=0, timeout=240.0):
     """All of a topic's committed messages, once there are `at_least` that many."""
     with Reader(bootstrap) as reader:
         return reader.read(topic, at_least, timeout)
+
+
+def drop_before(bootstrap, topic, offset, partition=0):
+    """Removes a partition's oldest records, as retention would."""
+    admin = AdminClient({"bootstrap.servers": bootstrap})
+    for future in admin.delete_records([TopicPartition(topic, partition, offset)]).values():
+        future.result()

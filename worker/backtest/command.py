@@ -31,10 +31,6 @@ def run_command(request: Request, *, as_json: bool) -> None:
             raise UsageError(
                 f"--fail-if-worse-than: {name!r} is none of {', '.join(rivals)}; --compare adds a solver"
             )
-    notes.print(plain(run.origin.title, "bold"), soft_wrap=True)
-    for name, fact in run.origin.facts.items():
-        notes.print(plain(f"  {name}: {fact}", "dim"), soft_wrap=True)
-    notes.print()
     try:
         _carry_out(request, run, notes, as_json)
     except (OSError, ModelFileError) as error:
@@ -47,10 +43,14 @@ def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> Non
         from worker.backtest.predictions import PredictionTable
 
         table = PredictionTable(request.predictions, run)
+    notes.print(plain(run.origin.title, "bold"), soft_wrap=True)
+    told = _tell(notes, run.origin, 0)
     if request.optimal:
-        notes.print("After the pass, the search for the best fixed model may take minutes.\n")
+        notes.print("After the pass, the search for the best fixed model may take minutes.")
     with _progress(run.origin, notes) as show:
         result, evaluation = evaluate(run, sample, [show, table.add] if table else [show])
+    _tell(notes, run.origin, told)
+    notes.print()
 
     print_result(result, notes if as_json else Console(highlight=False))
     if as_json:
@@ -80,6 +80,13 @@ def gate(result: Result, names: Sequence[str]) -> Iterator[str]:
             yield f"No example has both a label and a score from {title_of(name)}."
         elif not rivals[name].difference <= 0:
             yield f"The model is worse than {title_of(name)}. {evidence_of(rivals[name], result.loss_name)}"
+
+
+def _tell(notes: Console, origin: Origin, told: int) -> int:
+    """Prints the facts after the first `told`, and returns how many there are."""
+    for name, fact in list(origin.facts.items())[told:]:
+        notes.print(plain(f"  {name}: {fact}"), soft_wrap=True)
+    return len(origin.facts)
 
 
 @contextmanager

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from occfm.learner import Learner
 from worker.backtest.candidates import candidates_of
-from worker.backtest.export_format import export_folder
 from worker.backtest.request import Request
 from worker.backtest.run import Backtest, Run
 from worker.backtest.source import Origin, Source
+from worker.backtest.sources.export_format import export_folder
 from worker.errors import UsageError
 from worker.settings import Settings, load_settings
 
 if TYPE_CHECKING:
-    from worker.backtest.ranges import Range
+    from worker.backtest.sources.ranges import Range
 
 
 def prepare(request: Request) -> Run:
@@ -24,11 +24,11 @@ def prepare(request: Request) -> Run:
         return _backtest(request, source, settings, None)
     settings = _settings(request)
     if request.journal:
-        from worker.backtest.journal import JournalRun
+        from worker.backtest.sources.journal import JournalRun
 
         return JournalRun(settings, _shard(request, settings), request.checkpoint)
 
-    from worker.backtest.topics import TopicSource
+    from worker.backtest.sources.topics import TopicSource
 
     topics = TopicSource(settings, request.start, request.end)
     return _backtest(request, topics, settings, topics.ranges["features"])
@@ -42,7 +42,7 @@ def _settings(
 
 
 def _open_file(request: Request, path: Path) -> tuple[Source, Settings]:
-    from worker.backtest.files import FileSource
+    from worker.backtest.sources.files import FileSource
     from worker.codec.files.reader import open_data
 
     for override in request.overrides:
@@ -55,7 +55,7 @@ def _open_file(request: Request, path: Path) -> tuple[Source, Settings]:
 
 
 def _open_export(request: Request, folder: Path) -> tuple[Source, Settings]:
-    from worker.backtest.export_reader import ExportSource
+    from worker.backtest.sources.export_reader import ExportSource
 
     request.refuse_file_flags("an export has its own fields and times")
     source = ExportSource(folder)
@@ -74,7 +74,7 @@ def _backtest(request: Request, source: Source, settings: Settings, events: "Ran
     if learner:
         source.origin.warnings.append("Only the model starts warm. The other learners start from nothing.")
     if request.export:
-        from worker.backtest.export_writer import Exporting
+        from worker.backtest.sources.export_writer import Exporting
 
         source = Exporting(source, request.export, settings)
     return Backtest(source, settings, candidates, learner=learner, optimal=request.optimal)

@@ -11,7 +11,7 @@ from occfm.learner import Learner, Options
 from occfm.regret import RegretReport
 from occfm.rows import concat_rows
 from occfm.solvers.registry import new_learner
-from worker.backtest.evaluation import Evaluation
+from worker.backtest.measures.evaluation import Evaluation
 from worker.backtest.result import LINEAR, MODEL, Result
 from worker.backtest.sample import Sample
 from worker.backtest.source import Origin, Source

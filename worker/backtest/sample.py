@@ -57,4 +57,5 @@ def keys_of(rows: Rows) -> Keys:
 
 def rows_at(rows: Rows, places: Ints) -> Ints:
     """The rows that these places in `keys_of(rows)` belong to."""
-    return np.searchsorted(rows.bounds, rows.bounds[0] + places, "right") - 1
+    found: Ints = np.searchsorted(rows.bounds, rows.bounds[0] + places, "right") - 1
+    return found

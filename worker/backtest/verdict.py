@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from worker.backtest.bootstrap import FEWEST_EXAMPLES
+from worker.backtest.measures.bootstrap import FEWEST_EXAMPLES
 from worker.backtest.result import CONSTANT, INCUMBENT, LINEAR, Difference, Finding, Result
 
 _TITLES = {LINEAR: "the linear baseline", CONSTANT: "the best constant", INCUMBENT: "the incumbent"}

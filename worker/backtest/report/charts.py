@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 
 from occfm.arrays import Floats
-from worker.backtest.evaluation import Contest, Evaluation, constant_loss, reported_loss
+from worker.backtest.measures.evaluation import Contest, Evaluation, constant_loss, reported_loss
 from worker.backtest.report.plot import Plot, Series, bar_plot, line_plot, short
 from worker.backtest.result import CONSTANT, INCUMBENT, LINEAR, MODEL
 from worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Statistics

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jinja2
 
-from worker.backtest.evaluation import Evaluation
+from worker.backtest.measures.evaluation import Evaluation
 from worker.backtest.report import charts
 from worker.backtest.report.anatomy import Anatomy
 from worker.backtest.result import CONSTANT, INCUMBENT, LINEAR, MEASURES, MODEL, Difference, Result, ratio
@@ -116,6 +116,6 @@ def _size(result: Result) -> dict[str, str]:
     model = result.statistics.model
     return {
         "Features (evicted)": f"{model.features:,} ({model.evictions:,})",
-        "Rank": f"{model.rank:,}",
+        "Factors": f"{model.rank:,}",
         "Nuclear norm, at most (radius)": f"{model.nuclear_norm:,.5g} ({model.radius:,.5g})",
     }

@@ -87,7 +87,8 @@ def line_plot(
     frame = _frame(size, x_title)
     xs, ys = np.concatenate([s.x for s in finite]), np.concatenate([s.y for s in finite])
     across = Axis(xs.min(), xs.max(), frame.left, frame.right)
-    up = Axis(*(y_range or (ys.min(), ys.max())), frame.bottom, frame.top, widen=True)
+    low, high = y_range or (ys.min(), ys.max())
+    up = Axis(low, high, frame.bottom, frame.top, widen=True)
     lines = [
         Line(s.name, [(across.place(x), up.place(y)) for x, y in zip(s.x, s.y, strict=True)]) for s in finite
     ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from occfm.learner import Task
 from occfm.losses import probabilities
-from worker.backtest.stall import StallWatch
+from worker.backtest.sources.stall import StallWatch
 from worker.codec.avro.encoders import Writer
 from worker.engine.records import Predictions
 from worker.kafka.reader import FETCH_RECORDS, TopicReader

@@ -15,8 +15,8 @@ import numpy as np
 
 from occfm.arrays import Floats, Ints
 from occfm.rows import Rows, bounds_of
-from worker.backtest.export_format import FORMAT_VERSION, MANIFEST, Record
 from worker.backtest.source import Origin, Step
+from worker.backtest.sources.export_format import FORMAT_VERSION, MANIFEST, Record
 from worker.engine.records import Blobs, Events, Labels, StepInput, blobs_of
 from worker.errors import UsageError
 

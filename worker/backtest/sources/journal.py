@@ -7,13 +7,13 @@ from typing import Any
 from confluent_kafka import Message
 
 from occfm.regret import RegretReport
-from worker.backtest.evaluation import Evaluation
-from worker.backtest.published import Published
-from worker.backtest.ranges import partitions_of
+from worker.backtest.measures.evaluation import Evaluation
 from worker.backtest.result import CONSTANT, LINEAR, MODEL
 from worker.backtest.sample import Sample
 from worker.backtest.source import Origin, Step
-from worker.backtest.stall import StallWatch
+from worker.backtest.sources.published import Published
+from worker.backtest.sources.ranges import partitions_of
+from worker.backtest.sources.stall import StallWatch
 from worker.backtest.start import find_checkpoint
 from worker.checkpoints.store import CheckpointStore
 from worker.codec.avro.decoder import Decoded, event_decoder

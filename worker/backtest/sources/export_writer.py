@@ -14,9 +14,9 @@ from fastavro.write import Writer
 
 from occfm.arrays import Floats
 from occfm.rows import Rows
-from worker.backtest.export_format import FIELDS, FORMAT_VERSION, MANIFEST, Record
 from worker.backtest.sample import keys_of, rows_at
 from worker.backtest.source import Source, Step, flat_settings
+from worker.backtest.sources.export_format import FIELDS, FORMAT_VERSION, MANIFEST, Record
 from worker.engine.records import Records
 from worker.engine.settings import EngineSettings
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from confluent_kafka import Message
 
-from worker.backtest.bounds import parse_bound
-from worker.backtest.ranges import Range, Survey, partitions_of
 from worker.backtest.source import Origin, Step
-from worker.backtest.stall import StallWatch
+from worker.backtest.sources.bounds import parse_bound
+from worker.backtest.sources.ranges import Range, Survey, partitions_of
+from worker.backtest.sources.stall import StallWatch
 from worker.codec.avro.decoder import Decoded, event_decoder, label_decoder
 from worker.engine.records import Events, Labels
 from worker.errors import UsageError
@@ -76,7 +76,9 @@ class TopicSource:
             where = "in topic {}, partition {}, offset {}: {}".format(*self._first_reject)
             self.origin.warnings.append(f"Dead letters: {reasons}. The first is {where}.")
             if not self._waiting:
-                self.origin.failures.append("No event could be decoded; `occfm check` helps to mend the settings.")
+                self.origin.failures.append(
+                    "No event could be decoded; `occfm check` helps to mend the settings."
+                )
 
     def _drain(self, intake: Intake) -> Iterator[Step]:
         first = sum(sum(each.starts.values()) for each in self.ranges.values())

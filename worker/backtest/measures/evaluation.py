@@ -7,10 +7,10 @@ import numpy as np
 
 from occfm.arrays import Floats, Ints
 from occfm.learner import Task
-from worker.backtest.bootstrap import interval, resampled_means
-from worker.backtest.ranks import Ranks
+from worker.backtest.measures.bootstrap import interval, resampled_means
+from worker.backtest.measures.ranks import Ranks
+from worker.backtest.measures.tally import Tally
 from worker.backtest.result import CONSTANT, INCUMBENT, Difference, Measures, loss_measures, ratio
-from worker.backtest.tally import Tally
 from worker.engine.records import Examples
 
 _CERTAINTY = 1e-15

@@ -51,9 +51,11 @@ class Tally:
             if self.examples == self._cell_size * _MOST_CELLS:
                 self._merge_neighbours()
             stop = min(len(labels), start + self._cell_size * _MOST_CELLS - self.examples)
-            columns = (np.ascontiguousarray(c[start:stop]) for c in (labels, weights, scores, time_ms))
+            batch = _Batch._make(
+                np.ascontiguousarray(c[start:stop]) for c in (labels, weights, scores, time_ms)
+            )
             place = _Place(self.examples, self._cell_size, self.centre, self.task == "classification")
-            _accumulate(self._cells, self._end_ms, self._bins, place, _Batch(*columns))
+            _accumulate(self._cells, self._end_ms, self._bins, place, batch)
             self.examples += stop - start
             start = stop
 
@@ -69,7 +71,8 @@ class Tally:
     def bins(self, candidate: int) -> Floats:
         """Weight, Σ w·prediction and Σ w·label in narrow bins, by rising prediction. Shape (bins, 3)."""
         filled = self._bins[candidate][self._bins[candidate, :, 0] > 0]
-        return filled[np.argsort(filled[:, 1] / filled[:, 0], kind="stable")]
+        rising: Floats = filled[np.argsort(filled[:, 1] / filled[:, 0], kind="stable")]
+        return rising
 
     @property
     def _used(self) -> int:

@@ -3,8 +3,8 @@
 from contextlib import closing
 from typing import NamedTuple
 
-from worker.backtest.bounds import EVERY_PARTITION, Bound
-from worker.backtest.stall import StallWatch
+from worker.backtest.sources.bounds import EVERY_PARTITION, Bound
+from worker.backtest.sources.stall import StallWatch
 from worker.errors import UsageError
 from worker.kafka.admin import Admin
 from worker.kafka.cluster import Cluster
@@ -20,8 +20,10 @@ class Range(NamedTuple):
     """The first offset of each partition that is left out."""
 
     def __str__(self) -> str:
-        spans = ", ".join(f"{number}: {start}–{self.ends[number]}" for number, start in self.starts.items())
-        return f"{self.topic} (offsets by partition, {spans})"
+        first, last = (
+            ", ".join(f"{n}:{offset}" for n, offset in side.items()) for side in (self.starts, self.ends)
+        )
+        return f"{self.topic}, offsets {first} to {last}"
 
 
 class Survey:

@@ -1,0 +1,1 @@
+"""Loss, AUC, calibration and intervals, from a stream of examples."""
