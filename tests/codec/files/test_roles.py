@@ -87,6 +87,15 @@ def test_ratings_without_a_header(saved, separator):
     assert read(saved(content))[1] == Row(2.5, {"user=1": 1, "item=7": 1}, 900_000_060_000)
 
 
+def test_a_header_that_looks_like_data_is_found_by_the_labels_name(saved):
+    assert read(saved("a,b,y\ng,p,0.25\ne,p,0.75\n"))[0] == Row(0.25, {"a=g": 1, "b=p": 1})
+    assert read(saved("1,2,sold\n5.5,6.5,1\n7.5,8.5,0\n"), label="Sold")[0] == Row(1, {"1": 5.5, "2": 6.5})
+
+
+def test_a_nearly_empty_first_row_is_not_a_title(saved):
+    assert len(read(saved("1,,,,a\n0,1.5,2.5,3.5,b\n1,2.5,1.5,0.5,c\n"))) == 3
+
+
 def test_a_header_of_numbers_is_found_with_a_flag(saved):
     assert read(saved("note\n2023,2024\n5.5,1\n6.5,0\n"), header=2, label="2024")[0] == Row(1, {"2023": 5.5})
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from occfm.arrays import Bools, Ints
+from worker.codec.files.cells import Cells
 from worker.codec.files.chunks import Chunk, Layout, text_column
 from worker.codec.files.dialect import SEPARATORS, Dialect, find_dialect
 from worker.codec.files.faults import BadDataError, quoted
@@ -51,8 +52,10 @@ class Delimited(Layout):
                 break
             if len(kept := self._data_records(records)):
                 firsts, lines = records.bounds[kept], records.lines[kept]
+                data, starts, stops = records.cells
+                starts, stops = (_by_column(edges, firsts, dialect.width) for edges in (starts, stops))
                 columns = {
-                    name: text_column(name, records.cells.take(firsts + place), lines)
+                    name: text_column(name, Cells(data, starts[place], stops[place]), lines)
                     for place, name in enumerate(self._names)
                 }
                 if last:
@@ -100,6 +103,12 @@ class Delimited(Layout):
                     records.lines[record],
                 )
         return hashed
+
+
+def _by_column(edges: Ints, firsts: Ints, width: int) -> Ints:
+    """Shape (width, rows), from one value for each cell and the first cell of each row."""
+    regular = len(edges) == len(firsts) * width
+    return (edges.reshape(-1, width) if regular else edges[firsts[:, None] + np.arange(width)]).T.copy()
 
 
 def _refuse_total(last: Chunk) -> None:

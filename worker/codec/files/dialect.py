@@ -65,7 +65,11 @@ def find_dialect(text: bytes, options: DataOptions) -> Dialect:
     if options.header:
         header = _uncommented(text, options.header, separator)
     elif options.header is None:
-        header = shape.header(rows) or _commented_header(text, shape.first_data(rows), separator, shape)
+        header = (
+            _naming_the_label(rows, options.label)
+            or shape.header(rows)
+            or _commented_header(text, shape.first_data(rows), separator, shape)
+        )
     if header:
         names = header.cells[: max(header.reach, shape.reach)]
         width, header_line, first_line = len(names), header.line, header.line + 1
@@ -199,10 +203,18 @@ class _Shape:
     def first_data(self, rows: list[_Row]) -> int:
         """Only what is clearly a title is passed over. A doubtful row stays, and is reported if it is bad."""
         for row in rows:
-            full = len(row.cells) == self.width and row.filled > min(self.used / 2, 2)
+            begins_as_data = 0 in self.typed and _is_value(row.cells[0])
+            full = len(row.cells) == self.width and (row.filled > min(self.used / 2, 2) or begins_as_data)
             if full or all(_is_value(cell) for cell in row.cells if cell):
                 return row.line
         return rows[0].line
+
+
+def _naming_the_label(rows: list[_Row], label: str | None) -> _Row | None:
+    if label is None or label.isdecimal():
+        return None
+    named = (row for row in rows[:_MOST_TITLES] if row.filled > 1)
+    return next((row for row in named if label.lower() in map(str.lower, row.cells)), None)
 
 
 def _uncommented(text: bytes, line: int, separator: str) -> _Row | None:

@@ -106,9 +106,10 @@ def _entries_of(features: Features) -> Entries:
     return Entries(rows, keys[bounds[0] : bounds[-1]], values[bounds[0] : bounds[-1]], features.spell)
 
 
-@kernel
+@kernel(_nrt=False)
 def _append(rows: Ints, keys: Keys, values: Floats32, ends: Ints, to_keys: Keys, to_values: Floats32) -> None:
     for entry in range(len(rows)):
-        place = ends[rows[entry]]
+        row = np.uint64(rows[entry])
+        place = np.uint64(ends[row])
         to_keys[place], to_values[place] = keys[entry], values[entry]
-        ends[rows[entry]] = place + 1
+        ends[row] += 1

@@ -1,6 +1,7 @@
 """Telling formats apart by their content, since names of files often mislead."""
 
 import re
+from itertools import islice
 
 from worker.codec.files.chunks import Layout
 from worker.codec.files.faults import BadDataError
@@ -73,7 +74,9 @@ def _refuse_binary(head: bytes) -> None:
 
 def _text_format(text: bytes) -> Format:
     stripped = (line.strip() for line in text.replace("\xa0".encode(), b" ").split(b"\n"))
-    lines = [line for line in stripped if line and not line.startswith((b"#", b"//"))][:_OPENING_LINES]
+    lines = list(
+        islice((line for line in stripped if line and not line.startswith((b"#", b"//"))), _OPENING_LINES)
+    )
     if not lines:
         raise BadDataError("there are no rows of data, only blank lines and comments")
     if re.match(rb"<(!doctype|html|\?xml)", lines[0], re.IGNORECASE):

@@ -18,6 +18,7 @@ SPREADSHEET_ERRORS = frozenset({"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?",
 LARGEST = float(np.finfo(np.float32).max)
 
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n", "?", "-"})
+_NO_NUMBER_HAS = re.compile("[a-df-zA-DF-Z]")
 _INFINITE = frozenset({"inf", "infinity"})
 
 
@@ -36,6 +37,8 @@ def is_missing(text: str) -> bool:
 
 def readings(text: str) -> dict[Decimal, float]:
     """The text's value under each decimal mark with which it is a number."""
+    if _NO_NUMBER_HAS.search(text) and "inf" not in text.lower():
+        return {}
     text = unicodedata.normalize("NFKC", text).strip().replace("−", "-")
     if text.lower().lstrip("+-") in _INFINITE:
         return dict.fromkeys(_PATTERNS, math.inf)

@@ -38,7 +38,7 @@ def split_records(text: bytes, first_line: int, separator: str, *, quotes: bool 
     return Records(cells.take(slice(bounds[count])), bounds[: count + 1], numbers[:count], used, line, stray)
 
 
-@kernel
+@kernel(_nrt=False)
 def _split(
     data: Bytes, starts: Ints, stops: Ints, bounds: Ints, lines: Ints, mark: Bytes, quote: int, line: int
 ) -> tuple[int, int, int, int]:
@@ -95,7 +95,7 @@ def _split(
     return record, position, line, stray
 
 
-@kernel
+@kernel(_nrt=False)
 def _begins_with(data: Bytes, position: int, mark: Bytes) -> bool:
     matched = 0
     while matched < len(mark) and data[position + matched] == mark[matched]:
@@ -103,7 +103,7 @@ def _begins_with(data: Bytes, position: int, mark: Bytes) -> bool:
     return matched == len(mark)
 
 
-@kernel
+@kernel(_nrt=False)
 def _unquote(data: Bytes, position: int) -> tuple[int, int, int]:
     """The position after the closing quote (or -1), the end of the unescaped text, and its line breaks."""
     written, newlines = position, 0
