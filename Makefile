@@ -38,6 +38,7 @@ bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.dimension
 	$(BIN)/python -m benchmarks.regret
 	$(BIN)/python -m benchmarks.backtest
+	$(BIN)/python -m benchmarks.decode
 
 chaos: $(VENV)/.dev ## Kill, freeze and starve a worker on a real broker, then check that nothing was lost
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -108,6 +108,16 @@ def test_each_kind_of_field_becomes_features_in_the_kernel(tmp_path, node, datum
     assert {name for _, name, _ in named_features({"f": datum}, EventInput(**mapping))} == set(expected)
 
 
+def test_names_that_differ_in_one_byte_or_in_length_stay_apart(tmp_path):
+    names = {"a" * at + other + "a" * rest for at in range(18) for rest in range(18) for other in "\0ab"}
+    values = {name: number for number, name in enumerate(sorted(names))}
+    schema = record("View", f=map_of("int"), g=map_of("int"))
+    decoder = events(schema_file=saved(tmp_path, schema), fields=["f", "g"])
+    expected = {f"{field}.{name}": value for field in "fg" for name, value in values.items()}
+    for _ in range(2):
+        assert_features(decoder, message(written(schema, {"f": values, "g": values})), expected)
+
+
 def test_fastavro_takes_what_has_no_plan_and_the_order_is_kept(tmp_path):
     schema = record("View", f=["double", map_of(map_of("int"))])
     decoder = events(schema_file=saved(tmp_path, schema), fields=["f"])

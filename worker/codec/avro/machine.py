@@ -15,6 +15,7 @@ from worker.codec.avro import program as op
 from worker.codec.avro import wire
 from worker.codec.avro.features import LARGEST_VALUE
 from worker.codec.avro.iso_time import read_iso_time
+from worker.codec.avro.names import Names, hash_name, is_new_key, new_names
 from worker.codec.avro.program import Tables
 from worker.codec.avro.record import EARLIEST_MS, LATEST_MS
 from worker.codec.avro.wire import inlined, inner
@@ -52,9 +53,7 @@ class Scratch(NamedTuple):
     """Shape (parallel arrays, most features): the names that wait for their values."""
     queued: Ints
     """Shape (parallel arrays, 2): how many have been pushed, and popped."""
-    seen: Keys
-    """Shape (a power of two, 2): an open hash table of map keys, each beside the clock of its message."""
-    clock: Keys
+    names: Names
 
 
 class Columns(NamedTuple):
@@ -76,8 +75,7 @@ def new_scratch(max_depth: int, max_features: int, parallel_arrays: int) -> Scra
         stack=np.zeros((max_depth + 1, 3), np.int64),
         queues=np.zeros((parallel_arrays, max_features), np.uint64),
         queued=np.zeros((parallel_arrays, 2), np.int64),
-        seen=np.zeros((2 << max(max_features, 1024).bit_length(), 2), np.uint64),
-        clock=np.zeros(1, np.uint64),
+        names=new_names(max_features),
     )
 
 
@@ -151,7 +149,7 @@ def _run(
     full = filled + limits.features
     # An item takes a byte or more, unless it is null or an empty record. REWIND may read it three times.
     items_left = 3 * (len(data) - position) + _EMPTY_ITEMS
-    map_keys_left = len(scratch.seen) // 2
+    map_keys_left = len(scratch.names.seen) // 2
     # A literal zero would have numba compile every callee a second time, for that one value.
     integer = start = stop = depth = mark = row - row
     number, name, sound = 0.0, np.uint64(0), True
@@ -255,11 +253,13 @@ def _run(
             integer = stack[depth, _PLACE]
 
         elif operation == op.NAME:
-            name = hash_bytes(np.uint64(a), data, start, stop)
+            name = hash_name(scratch.names, np.uint64(a), data, start, stop)
             if code[at, 2]:
                 # Readers keep only the last value of a repeated key, and Python does just that.
                 map_keys_left -= 1
-                sound &= map_keys_left >= 0 and _is_new(scratch, name, stack[np.uint64(depth), _OPENED])
+                sound &= map_keys_left >= 0 and is_new_key(
+                    scratch.names, name, stack[np.uint64(depth), _OPENED]
+                )
         elif operation == op.INDEX:
             name = np.uint64(integer)
             sound &= 0 <= integer <= MAX_INDEX
@@ -323,7 +323,7 @@ def _run(
 
 @inlined
 def _reset(scratch: Scratch, out: Columns, row: int) -> None:
-    scratch.clock[0] += np.uint64(1)
+    scratch.names.clock[0] += np.uint64(1)
     out.id_bounds[row + 1] = out.id_bounds[row]
     out.time_ms[row] = -1
     out.numbers[op.WEIGHT, row] = 1.0
@@ -336,20 +336,6 @@ def _selected(code: Ints, first: int, count: int, name: np.uint64, otherwise: in
         if np.uint64(code[choice, 2]) == name:
             return int(code[choice, 1])
     return otherwise
-
-
-@inlined
-def _is_new(scratch: Scratch, name: np.uint64, opened: int) -> bool:
-    """Whether the map that opened at this position has not had this key before. Remembers it."""
-    seen, clock = scratch.seen, scratch.clock[0]
-    mask = np.uint64(len(seen) - 1)
-    slot, entry = name & mask, name + np.uint64(opened)
-    while seen[slot, 0] == clock:
-        if seen[slot, 1] == entry:
-            return False
-        slot = (slot + np.uint64(1)) & mask
-    seen[slot, 0], seen[slot, 1] = clock, entry
-    return True
 
 
 @inlined

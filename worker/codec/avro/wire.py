@@ -61,6 +61,13 @@ def _touch(data: Bytes, position: int) -> None:
 
 
 @inlined
+def read_word(data: Bytes, position: int) -> np.uint64:
+    """Eight bytes, which the caller knows to be there."""
+    _touch(data, position + 7)
+    return np.uint64(_load(data, position, np.uint64))
+
+
+@inlined
 def read_float(data: Bytes, position: int) -> tuple[float, int]:
     if position + 4 > len(data):
         return 0.0, TRUNCATED
@@ -112,8 +119,7 @@ def is_utf8(data: Bytes, start: int, stop: int) -> bool:
     """Passes over ASCII eight bytes at a time, where the message has that many left."""
     while start < stop and start + 8 <= len(data):
         beyond = np.uint64(8 * max(start + 8 - stop, 0))
-        _touch(data, start + 7)
-        if _load(data, start, np.uint64) << beyond & _HIGH_BITS:
+        if read_word(data, start) << beyond & _HIGH_BITS:
             break
         start += 8
     return start >= stop or _is_utf8_bytewise(data, start, stop)

@@ -55,13 +55,14 @@ class WriterSchema:
                 "name": "OccfmEnvelope",
                 "fields": [{"name": "it", "type": definition}],
             }
-            self._envelope: Node = fastavro.parse_schema(_bare(envelope), self._named)
+            parsed: Node = fastavro.parse_schema(_bare(envelope), self._named)
         except UnknownType as error:
             raise BadSchema(f"it uses the undefined type {error.name}") from None
         except _NOT_A_SCHEMA as error:
             raise BadSchema(f"it is not a valid Avro schema ({type(error).__name__}: {error})") from None
         for named in self._named.values():
             _check_definition(named)
+        self._envelope: Node = parsed
         self.root: Node = self.resolve(self._envelope["fields"][0]["type"])
         self.name: str = self.root["name"] if kind_of(self.root) == "record" else kind_of(self.root)
 
