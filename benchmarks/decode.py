@@ -5,11 +5,12 @@ Our figures run from Kafka messages to checked columns of hashed features. fasta
 
 import io
 import json
+import logging
 import random
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fastavro
 import numpy as np
@@ -22,11 +23,25 @@ from worker.codec.schemas import parsed_schema
 from worker.engine.records import FOREVER, Predictions, blobs_of
 from worker.settings import Settings
 
-COUNT, BATCH = 20_000, 2000
+COUNT, BATCH, FEW, ROUNDS = 10_000, 2000, 200, 40
 CATEGORIES, NUMBERS = 15, 5
 NOW_MS = 1_700_000_000_000
 
 Record = dict[str, Any]
+
+
+class Case(NamedTuple):
+    name: str
+    size: float
+    messages: int
+    """How many `ours` handles. The other two handle `FEW`."""
+    ours: Callable[[], object]
+    theirs: Callable[[], object]
+    one_by_one: Callable[[], object]
+
+    def microseconds(self) -> list[float]:
+        works = (self.ours, self.messages), (self.theirs, FEW), (self.one_by_one, FEW)
+        return [cpu_seconds(work) / count * 1e6 for work, count in works]
 
 
 def generated_events() -> Iterator[tuple[Record, dict[str, str], dict[str, float]]]:
@@ -64,7 +79,7 @@ def event_shapes() -> Iterator[tuple[str, Record | None, list[Record]]]:
     yield "array of {name, value}", team_schema({"features": pairs}), records
 
     nested = {"type": "map", "values": {"type": "map", "values": ["double", "string"]}}
-    records = [h | {"features": {"c": c, "n": n}} for h, c, n in events[:BATCH]]
+    records = [h | {"features": {"c": c, "n": n}} for h, c, n in events[:FEW]]
     yield "map of maps, which has no plan", team_schema({"features": nested}), records
 
 
@@ -74,16 +89,7 @@ def encoded(schema: Any, record: Record) -> bytes:
     return out.getvalue()
 
 
-def microseconds(work: Callable[[], object], count: int, repeats: int = 15) -> float:
-    work()
-    return cpu_seconds(work, repeats) / count * 1e6
-
-
-def row(name: str, size: float, ours: float, one: float, theirs: float) -> list[str]:
-    return [name, f"{size:.0f}", f"{ours:.2f}", f"{theirs:.1f}", f"{theirs / ours:.1f}×", f"{one:.0f}"]
-
-
-def decoding_row(name: str, decoder: Decoder[Any], schema: Any, records: Sequence[Record]) -> list[str]:
+def decoding_case(name: str, decoder: Decoder[Any], schema: Any, records: Sequence[Record]) -> Case:
     payloads = [encoded(schema, record) for record in records]
     messages = [Message(value=payload) for payload in payloads]
     batches = [messages[start : start + BATCH] for start in range(0, len(messages), BATCH)]
@@ -95,34 +101,34 @@ def decoding_row(name: str, decoder: Decoder[Any], schema: Any, records: Sequenc
             decoder.decode(batch, FOREVER)
 
     def one_by_one() -> None:
-        for message in batches[0][:200]:
+        for message in messages[:FEW]:
             decoder.decode([message], FOREVER)
 
     def theirs() -> None:
-        for message in batches[0]:
-            fastavro.schemaless_reader(io.BytesIO(message.value()), schema, None)
+        for payload in payloads[:FEW]:
+            fastavro.schemaless_reader(io.BytesIO(payload), schema, None)
 
-    times = microseconds(ours, len(messages)), microseconds(one_by_one, 200), microseconds(theirs, BATCH, 5)
-    return row(name, sum(map(len, payloads)) / len(payloads), *times)
+    return Case(name, sum(map(len, payloads)) / len(payloads), len(messages), ours, theirs, one_by_one)
 
 
-def encoding_row(settings: Settings) -> list[str]:
+def encoding_case(settings: Settings) -> Case:
     ids, scores = [f"{number:012d}" for number in range(BATCH)], np.random.default_rng(0).normal(size=BATCH)
     batch = Predictions(blobs_of(map(str.encode, ids)), np.full(BATCH, NOW_MS), scores, np.zeros(BATCH, bool))
     encoders = Encoders(settings.output, settings.registry, settings.limits, settings.topic_names)
     _, values = encoders.predictions(batch, "classification", 7)
     records = [encoders.decode_prediction(value) | {"event_time": NOW_MS} for value in values]
     schema, first = parsed_schema("prediction"), batch.slice(0, 1)
-    return row(
+    return Case(
         "predictions, encoded",
         len(values[0]),
-        microseconds(lambda: encoders.predictions(batch, "classification", 7), BATCH, 50),
-        microseconds(lambda: [encoders.predictions(first, "classification", 7) for _ in range(200)], 200),
-        microseconds(lambda: [encoded(schema, record) for record in records], BATCH, 5),
+        BATCH,
+        lambda: encoders.predictions(batch, "classification", 7),
+        lambda: [encoded(schema, record) for record in records[:FEW]],
+        lambda: [encoders.predictions(first, "classification", 7) for _ in range(FEW)],
     )
 
 
-def rows(folder: Path) -> Iterator[list[str]]:
+def all_cases(folder: Path) -> Iterator[Case]:
     default = Settings()
     others = default.registry, default.limits, default.task, default.labels.mode
     for name, schema, records in event_shapes():
@@ -137,19 +143,35 @@ def rows(folder: Path) -> Iterator[list[str]]:
                 "fields": fields,
             }
         decoder = event_decoder("events", Settings(input={"features": mapping}).input, *others)
-        yield decoding_row(name, decoder, fastavro.parse_schema(schema or parsed_schema("event")), records)
+        yield decoding_case(name, decoder, fastavro.parse_schema(schema or parsed_schema("event")), records)
     labels = [{"event_id": f"{n:012d}", "label_time": NOW_MS + n, "label": n % 2} for n in range(COUNT)]
-    yield decoding_row(
+    yield decoding_case(
         "labels", label_decoder("labels", default.input, *others), parsed_schema("label"), labels
     )
-    yield encoding_row(default)
+    yield encoding_case(default)
 
 
 def main() -> None:
-    print(f"Generated events of {CATEGORIES + NUMBERS} features, in batches of {BATCH:,}\n")
-    header = ["Messages", "Bytes", "µs each", "fastavro, µs", "Ratio", "A batch of one, µs"]
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
-        print_table(header, rows(Path(folder)))
+        cases = list(all_cases(Path(folder)))
+    # Taking turns gives every case the same chance of a moment when the machine is quiet.
+    best = np.min([[case.microseconds() for case in cases] for _ in range(ROUNDS)], axis=0)
+    print(f"Generated events of {CATEGORIES + NUMBERS} features, in batches of {BATCH:,}\n")
+    print_table(
+        ["Messages", "Bytes", "µs each", "fastavro, µs", "Ratio", "A batch of one, µs"],
+        [
+            [
+                case.name,
+                f"{case.size:.0f}",
+                f"{ours:.2f}",
+                f"{theirs:.1f}",
+                f"{theirs / ours:.1f}×",
+                f"{one:.0f}",
+            ]
+            for case, (ours, theirs, one) in zip(cases, best, strict=True)
+        ],
+    )
 
 
 if __name__ == "__main__":
