@@ -8,8 +8,11 @@ cd "$(dirname "$0")/.."
 
 python3 -m venv --without-pip "$prefix/venv"
 python3 -m pip --python "$prefix/venv/bin/python" install --quiet --no-cache-dir --constraint constraints.txt ".$extras"
-find "$prefix/venv" -type d -name tests -prune -exec rm -r {} +
+# The libraries' own tests, and the parts of Arrow that are for C++ programs and for its RPC protocol.
+find "$prefix/venv" \( -type d -name tests -o -path '*/pyarrow/include' -o -path '*/pyarrow/*flight*' \) \
+    -prune -exec rm -r {} +
 install -D deploy/occfm.sh "$prefix/bin/occfm"
+cp deploy/numba-target.sh "$prefix"
 
 # A kernel is compiled at its first call, so run the real worker once in each way that it can be set up.
 scratch=$(mktemp -d)
@@ -17,8 +20,14 @@ trap 'rm -r "$scratch"' EXIT
 awk 'BEGIN { print "user,price,rating"; for (n = 0; n < 3000; n++) print "u" n % 7 "," n % 11 / 8 "," n % 5 }' \
     > "$scratch/ratings.csv"
 export TMPDIR="$scratch" NUMBA_CACHE_DIR="$prefix/kernels"
-"$prefix/bin/occfm" demo --json --events 20000
-"$prefix/bin/occfm" demo --json --events 3000 --set model.solver=ocg
-"$prefix/bin/occfm" demo --json --data "$scratch/ratings.csv" --task regression
+"$prefix/bin/occfm" demo --events 20000
+"$prefix/bin/occfm" demo --events 3000 --set model.solver=ocg
+"$prefix/bin/occfm" demo --data "$scratch/ratings.csv" --task regression
+# The demo has one shard, and so merges nothing. -P keeps the checkout off the path.
+. deploy/numba-target.sh
+"$prefix/venv/bin/python" -P -c '
+from worker.settings import Settings
+from worker.shard.warm_up import warm_up
+warm_up(Settings(shards=2))'
 # numba writes some of its files for their owner alone.
 chmod -R a+rX "$prefix"

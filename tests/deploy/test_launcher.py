@@ -29,6 +29,7 @@ def launch(tmp_path):
     for folder in ("bin", "venv/bin", "tmp"):
         (tmp_path / folder).mkdir(parents=True)
     shutil.copy(ROOT / "deploy/occfm.sh", tmp_path / "bin/occfm")
+    shutil.copy(ROOT / "deploy/numba-target.sh", tmp_path)
     (tmp_path / "venv/bin/occfm").write_text(PROGRAM)
     (tmp_path / "venv/bin/occfm").chmod(0o755)
 
