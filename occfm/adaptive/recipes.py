@@ -32,7 +32,7 @@ RECIPES = [
     Recipe(6.0, 9.0, joint=1, pace=1),
     Recipe(0.15, 5.0, weight_boldness=0.4),
     Recipe(1.0, 1.0, thinning=1.0, weight_boldness=0.4, atom_boldness=0.2, pace=1),
-    Recipe(9.0, 0.5, atom_boldness=0.4, floor=0.002),
+    Recipe(9.0, 0.5, atom_boldness=0.4, floor=0.015),
     Recipe(10.0, 0.2, weight_boldness=0.4, joint=1),
 ]
 

@@ -8,7 +8,7 @@ the receiver hold curvature R that the sender lacked. The receiver then moves it
 
 Where evidence is slight, the shards' steps add up. Where it is ample, each shard has made the same
 correction, adding would diverge, and this is their average by evidence. κ = 1 would be exact for independent
-parameters. It is larger since the features of an example all correct the same error.
+parameters. It is the root mean square of ‖x‖, since the features of an example all correct the same error.
 
 Atoms can be merged only if they mean the same everywhere, so each member's are chosen by one shard.
 """
@@ -35,7 +35,6 @@ _PULLS = 6
 
 _UNCOUNTED = 1e-4
 """A float32 sum stops growing at last, so ΔH is taken to be at least this share of it."""
-T = {"kappa": 3.0, "power": 0.5, "mix": 1.0, "bias": 1.0, "leader": 0}
 
 
 @dataclass
@@ -48,7 +47,7 @@ class Membership:
 
     def chosen_by(self, shard: int) -> Bools:
         """The members whose atoms a shard chooses."""
-        chosen: Bools = (np.arange(LANES) - 1) * (1 - T["leader"]) % self.shards == shard
+        chosen: Bools = (np.arange(LANES) - 1) % self.shards == shard
         return chosen
 
     def mark_changed(self, table: FeatureTable, examples: int) -> None:
@@ -68,7 +67,7 @@ def make_share(ensemble: Ensemble, membership: Membership) -> State:
     model, table, target = ensemble.model, ensemble.table, ensemble.model.target
     rows = np.flatnonzero(table.index.used[: table.count] > membership.shared_at)
     cells = np.empty((len(rows), _PULLS + 1 + len(model.signs), LANES), np.float32)
-    _pack(model, _base(table), rows, T["kappa"] * model.members["width"] ** T["power"], cells)
+    _pack(model, _base(table), rows, math.sqrt(model.members["width"]), cells)
     values = {name: float(target[name]) for name in ("offset", "unit")}
     values["weight"] = float(target["weight"]) - membership.shared_weight
     membership.shared_at, membership.shared_weight = int(table.index.counters[CLOCK]), float(target["weight"])
@@ -108,11 +107,12 @@ def absorb_share(ensemble: Ensemble, membership: Membership, peer: int, share: S
     _merge(ensemble.model, _base(table), rows, given["cells"], masks, ratio)
     _merge_scales(table, rows, given["scales"].view(SCALE)[: len(rows)])
 
-    # Every example bears on the bias and the mix, so a plain average suits them.
-    members, mix, part = ensemble.model.members, ensemble.model.mix, 1 / membership.shards
+    # Every example bears on the bias and the mix, so only a shard with few of its own needs much of a peer's.
+    members, mix = ensemble.model.members, ensemble.model.mix
+    part = share.values["weight"] / (share.values["weight"] + target["weight"])
     bias = given["bias"] * ratio + (share.values["offset"] - target["offset"]) / target["unit"]
-    members["bias"] += T["bias"] * part * (bias - members["bias"])
-    mix["weights"] += T["mix"] * part * (given["mix"] - mix["weights"])
+    members["bias"] += part * (bias - members["bias"])
+    mix["weights"] += part * (given["mix"] - mix["weights"])
 
 
 def _base(table: FeatureTable) -> Floats32:

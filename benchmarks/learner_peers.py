@@ -1,0 +1,147 @@
+"""The seven real streams, and each learner as a child process that goes from a file to a mean loss.
+
+A child first does the whole job on a few rows, and reports the CPU time of the full job alone. So for every
+learner alike, starting Python, imports and loading compiled code are left out of that figure.
+"""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from benchmarks.measure import Cost, run_child
+
+
+class Stream(NamedTuple):
+    name: str
+    file: str
+    task: Literal["regression", "classification"]
+    order: Literal["file", "time"] = "file"
+
+
+STREAMS = [
+    Stream("MovieLens-100K", "ml-100k.tsv", "regression"),
+    Stream("MovieLens-100K by time", "ml-100k.tsv", "regression", "time"),
+    Stream("MovieLens-1M half by time", "ml-1m-half.dat.gz", "regression", "time"),
+    Stream("Frappe", "frappe.libfm.gz", "classification"),
+    Stream("ijcnn1", "ijcnn1.libsvm.bz2", "classification"),
+    Stream("a9a", "a9a.libsvm.gz", "classification"),
+    Stream("Criteo", "criteo-10k.tsv.gz", "classification"),
+]
+
+
+class Result(NamedTuple):
+    loss: float
+    """RMSE, or log loss."""
+    events: int
+    cpu_seconds: float
+    process: Cost
+
+
+def measure(learner: str, stream: Stream, warm_up: Path, file: Path, flags: str = "") -> Result:
+    arguments = [learner, stream.task, stream.order, flags, warm_up, file]
+    cost = run_child([sys.executable, "-m", "benchmarks.learner_peers", *arguments])
+    loss, events, seconds = json.loads(cost.output)
+    return Result(loss, events, seconds, cost)
+
+
+def write_vw_text(stream: Stream, source: Path, target: Path) -> None:
+    """The stream in Vowpal Wabbit's format, with short names. Named numbers (Criteo's counts) become buckets."""
+    import numpy as np
+
+    from occfm.keys import NUMERIC
+    from worker.codec.files.options import DataOptions
+    from worker.codec.files.reader import open_data
+
+    names: dict[int, int] = {}
+
+    def feature(key: int, value: float) -> str:
+        name = names.setdefault(key, len(names))
+        if key >> 62 == NUMERIC:
+            return f"f{name}_{int(np.sign(value)) * int(abs(value)).bit_length()}"
+        return f"f{name}" if value == 1 else f"f{name}:{value:.6g}"
+
+    with target.open("w") as text:
+        for batch in open_data(source, DataOptions(task=stream.task, order=stream.order)).batches():
+            bounds, keys, values = (array.tolist() for array in batch.events.features)
+            for start, stop, label in zip(bounds[:-1], bounds[1:], batch.events.label.tolist(), strict=True):
+                features = " ".join(map(feature, keys[start:stop], values[start:stop]))
+                print(f"{label if stream.task == 'regression' else 2 * label - 1:g} |a", features, file=text)
+
+
+def _occfm(stream: Stream, flags: str) -> tuple[float, int]:
+    from occfm.learner import Options, in_order
+    from occfm.losses import losses
+    from occfm.solvers.registry import new_learner
+    from worker.codec.files.options import DataOptions
+    from worker.codec.files.reader import open_data
+
+    learner, total, events = new_learner(Options(stream.task)), 0.0, 0
+    for batch in open_data(stream.file, DataOptions(task=stream.task, order=stream.order)).batches():
+        labels = batch.events.label
+        scores = learner.run(batch.events.features, in_order(labels)).scores
+        total, events = total + float(losses(stream.task, scores, labels).sum()), events + len(labels)
+    return total, events
+
+
+def _vowpal_wabbit(stream: Stream, flags: str) -> tuple[float, int]:
+    """Given `-d`, the library runs its own C++ parser and learning loop, as the `vw` command does."""
+    from vowpalwabbit import Workspace
+
+    loss = "squared" if stream.task == "regression" else "logistic"
+    learner = Workspace(arg_list=["-d", stream.file, "--loss_function", loss, "--quiet", *flags.split()])
+    result = learner.get_sum_loss(), int(learner.get_weighted_examples())
+    learner.finish()
+    return result
+
+
+def _river(stream: Stream, flags: str) -> tuple[float, int]:
+    """River's FM at rank 16, reading the text made for Vowpal Wabbit."""
+    from river import facto, optim
+
+    regression = stream.task == "regression"
+    model = (facto.FMRegressor if regression else facto.FMClassifier)(
+        n_factors=16,
+        weight_optimizer=optim.SGD(0.03),
+        latent_optimizer=optim.SGD(0.03),
+        intercept=3.0 * regression,
+        seed=0,
+    )
+    total, events = 0.0, 0
+    with Path(stream.file).open() as text:
+        for line in text:
+            label, _, *features = line.split()
+            x = dict.fromkeys(features, 1.0)
+            if regression:
+                total += (model.predict_one(x) - float(label)) ** 2
+                model.learn_one(x, float(label))
+            else:
+                total -= math.log(max(model.predict_proba_one(x)[label == "1"], 1e-15))
+                model.learn_one(x, label == "1")
+            events += 1
+    return total, events
+
+
+_LEARNERS: dict[str, Callable[[Stream, str], tuple[float, int]]] = {
+    "occfm": _occfm,
+    "vw": _vowpal_wabbit,
+    "river": _river,
+}
+
+
+def _child(learner: str, task: str, order: str, flags: str, warm_up: str, file: str) -> None:
+    run, stream = _LEARNERS[learner], Stream("", file, task, order)  # type: ignore[arg-type]
+    run(stream._replace(file=warm_up), flags)
+    started = time.process_time()
+    total, events = run(stream, flags)
+    seconds = time.process_time() - started
+    print(
+        json.dumps([math.sqrt(total / events) if task == "regression" else total / events, events, seconds])
+    )
+
+
+if __name__ == "__main__":
+    _child(*sys.argv[1:])
