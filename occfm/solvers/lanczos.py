@@ -11,7 +11,7 @@ import numpy as np
 from occfm.arrays import Floats
 from occfm.jit import kernel
 from occfm.keys import mix
-from occfm.solvers.spectral import combine, orthonormalize
+from occfm.solvers.spectral import orthonormalize
 
 _TOLERANCE = 1e-13
 _STEPS_BETWEEN_CHECKS = 12
@@ -36,7 +36,7 @@ def extreme_eigenpair(
         errors, enough = leak * np.abs(vectors[-1]), abs(values[best]) * _TOLERANCE
         if errors[best] <= enough and abs(values[other]) + errors[other] <= abs(values[best]) + enough:
             break
-    return float(values[best]), combine(vectors.T[[best]], basis[:steps])[0]
+    return float(values[best]), vectors[:, best] @ basis[:steps]
 
 
 @kernel(_nrt=False)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.arrays import Floats, Ints
+from occfm.factors import eigenpairs
 from occfm.jit import kernel
 
 _NEGLIGIBLE = 1e-13
@@ -43,18 +44,16 @@ def plus_outer(matrix: Spectral, factor: float, vector: Floats, most: int) -> Sp
     values, rotation = np.linalg.eigh(core)
     kept = np.argsort(-np.abs(values), kind="stable")[:most]
     kept = kept[np.abs(values[kept]) > _NEGLIGIBLE * np.abs(values).max()]
-    return Spectral(values[kept], combine(rotation.T[kept], basis))
+    return Spectral(values[kept], rotation.T[kept] @ basis)
 
 
 def moved(matrix: Spectral, moves: Ints) -> Spectral:
     """Renumber the places, dropping those that move to a negative one. No nuclear norm grows by that."""
     kept = np.flatnonzero(moves[: matrix.vectors.shape[1]] >= 0)
-    result = zero_matrix()
-    for value, old in zip(matrix.values, matrix.vectors, strict=True):
-        vector = np.zeros(moves.max() + 1)
-        vector[moves[kept]] = old[kept]
-        result = plus_outer(result, value, vector, len(matrix.values))
-    return result
+    columns = np.zeros((moves.max() + 1, len(matrix.values)))
+    columns[moves[kept]] = matrix.vectors.T[kept]
+    values, vectors = eigenpairs(columns, np.diag(matrix.values))
+    return Spectral(values, np.ascontiguousarray(vectors.T))
 
 
 def project(matrix: Floats, radius: float) -> Spectral:
@@ -65,13 +64,6 @@ def project(matrix: Floats, radius: float) -> Spectral:
     threshold = max(0.0, ((falling.cumsum() - radius) / np.arange(1, len(sizes) + 1)).max())
     kept = sizes - threshold > _NEGLIGIBLE * radius
     return Spectral(np.sign(values[kept]) * (sizes[kept] - threshold), np.ascontiguousarray(vectors.T[kept]))
-
-
-def combine(weights: Floats, vectors: Floats) -> Floats:
-    """weights @ vectors."""
-    result = np.zeros((len(weights), vectors.shape[1]))
-    _combine(np.ascontiguousarray(weights), vectors, result)
-    return result
 
 
 @kernel(_nrt=False, fastmath={"reassoc", "contract"})
@@ -108,10 +100,3 @@ def orthonormalize(basis: Floats, row: int, coordinates: Floats) -> None:
         coordinates[row], inverse = length, 1.0 / length
     for place in range(len(vector)):
         vector[place] *= inverse
-
-
-@kernel(_nrt=False)
-def _combine(weights: Floats, vectors: Floats, result: Floats) -> None:
-    for row in range(weights.shape[0]):
-        for term in range(weights.shape[1]):
-            add_multiple(result[row], weights[row, term], vectors[term])
