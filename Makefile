@@ -35,6 +35,11 @@ kafka: ## Run a real Kafka broker on 127.0.0.1:9092, or on PORT, until interrupt
 bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.memory_backlog
+	$(BIN)/python -m benchmarks.shards
+	$(BIN)/python -m benchmarks.shards_loss
 	$(BIN)/python -m benchmarks.dimension
 	$(BIN)/python -m benchmarks.regret
 	$(BIN)/python -m benchmarks.backtest

@@ -1,0 +1,127 @@
+"""How long writing a model of a million features holds up predictions, and the memory to restore it."""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks import memory_load as load
+from benchmarks.measure import print_table, run_child
+from worker.checkpoints.manifest import Checkpoint
+from worker.checkpoints.settings import CheckpointSettings
+from worker.checkpoints.store import CheckpointStore
+from worker.checkpoints.writer import BackgroundWriter
+from worker.engine.engine import Engine
+from worker.engine.records import StepInput
+from worker.engine.settings import EngineSettings, LabelSettings, ModelSettings
+
+MODEL_FEATURES = 1_000_000
+STEP_EVENTS = 500
+ROUNDS = 3
+# With room to spare, the first new feature after a restore makes the table grow: the dearer case.
+SETTINGS = EngineSettings(model=ModelSettings(max_features=2_000_000), labels=LabelSettings(window="1s"))
+
+
+class Traffic:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.sent = engine.statistics().events
+
+    def step(self, new_features_from: int | None = None) -> None:
+        indices = None
+        if new_features_from is not None:
+            indices = new_features_from + np.arange(STEP_EVENTS * load.FEATURES)
+        events, labels = load.events(self.sent, STEP_EVENTS, indices), load.labels(self.sent, STEP_EVENTS)
+        self.engine.step(StepInput({0: events}, {0: labels}))
+        self.sent += STEP_EVENTS
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.sent, 0, {}, SETTINGS.task, "", self.engine.state())
+
+    def longest_gap_ms(self, between_steps: Callable[[], bool]) -> float:
+        """The longest time from one step's predictions to the next's, until `between_steps` is true."""
+        longest, done = 0.0, False
+        while not done:
+            started = time.perf_counter()
+            done = between_steps()
+            self.step()
+            longest = max(longest, time.perf_counter() - started)
+        return 1000 * longest
+
+
+def write(store: CheckpointStore) -> dict[str, float]:
+    traffic, writer = Traffic(Engine(SETTINGS)), BackgroundWriter(store)
+    for first in range(0, MODEL_FEATURES, STEP_EVENTS * load.FEATURES):
+        traffic.step(new_features_from=first)
+    assert traffic.engine.learner.summary().features == MODEL_FEATURES
+
+    def in_background() -> bool:
+        if writer.ready(traffic.engine.state):
+            writer.submit(traffic.checkpoint())
+        result = writer.poll()
+        if isinstance(result, Exception):
+            raise result
+        return result is not None
+
+    def in_the_loop() -> bool:
+        return bool(store.write(traffic.checkpoint()))
+
+    until = time.monotonic() + 3
+    return {
+        "none": traffic.longest_gap_ms(lambda: time.monotonic() > until),
+        "background": max(traffic.longest_gap_ms(in_background) for _ in range(ROUNDS)),
+        "loop": traffic.longest_gap_ms(in_the_loop),
+    }
+
+
+def restore(store: CheckpointStore) -> dict[str, float]:
+    warming = Traffic(Engine(SETTINGS))
+    for _ in range(20):  # Loads the kernels, which are no part of the model.
+        warming.step()
+    del warming
+    load.reset_peak()
+    before, started = load.memory_mb("VmRSS"), time.perf_counter()
+    manifest = store.manifests()[0]
+    traffic = Traffic(Engine.restore(SETTINGS, store.load(manifest).parts))
+    seconds, restored = time.perf_counter() - started, load.memory_mb("VmHWM") - before
+    traffic.step(new_features_from=MODEL_FEATURES)
+    grown = load.memory_mb("VmHWM") - before
+    return {"size": manifest.bytes / 1e6, "seconds": seconds, "restored": restored, "grown": grown}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        gaps, memory = (
+            json.loads(run_child([sys.executable, "-m", "benchmarks.checkpoint", part, folder]).output)
+            for part in ("write", "restore")
+        )
+    size = memory["size"]
+    print(
+        f"{MODEL_FEATURES:,} features: a checkpoint of {size:.0f} MB, restored in {memory['seconds']:.1f} s\n"
+    )
+    print_table(
+        ["Checkpoint", f"Longest gap between steps of {STEP_EVENTS} events", "Target"],
+        [
+            ["none", f"{gaps['none']:.0f} ms", ""],
+            [f"in the background, worst of {ROUNDS}", f"{gaps['background']:.0f} ms", "under 250 ms"],
+            ["written in the loop instead", f"{gaps['loop']:.0f} ms", ""],
+        ],
+    )
+    print_table(
+        ["Peak memory", "MB", "Times the size", "Target"],
+        [
+            [name, f"{memory[key]:.0f}", f"{memory[key] / size:.2f}", "under 2"]
+            for key, name in (("restored", "restoring"), ("grown", "then learning new features"))
+        ],
+    )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        part = {"write": write, "restore": restore}[sys.argv[1]]
+        print(json.dumps(part(CheckpointStore(CheckpointSettings(store=sys.argv[2]), "benchmark", 0))))
+    else:
+        main()

@@ -1,0 +1,116 @@
+"""On a real broker: what shards cost in CPU time, and how long a standby needs to take over."""
+
+import argparse
+import json
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from benchmarks.measure import print_table
+from benchmarks.traffic import LABEL_DELAY, Traffic
+from benchmarks.worker import WARM_UP, cpu_seconds_of, stage
+from tests.support.broker import any_broker
+from tests.support.deployment import Deployment, RunningWorker, now_ms
+from tests.support.waiting import wait_for
+
+SHARDS = 4
+_LAYOUTS = ((1, 1), (SHARDS, SHARDS), (SHARDS, 1))
+
+
+@contextmanager
+def workers_on(
+    bootstrap: str, settings: dict[str, object], count: int
+) -> Iterator[tuple[Deployment, list[RunningWorker]]]:
+    """Workers among which the shards have come to rest."""
+    with tempfile.TemporaryDirectory() as folder, Deployment(bootstrap, folder, settings) as deployment:
+        deployment.create_topics(SHARDS)
+        workers = [deployment.start(wait=False) for _ in range(count)]
+        shards = deployment.settings.get("shards", 1)
+
+        def is_spread() -> bool:
+            replies = [worker.wait_for(lambda w=worker: w.get("/readyz"), "a reply") for worker in workers]
+            held = [len(json.loads(body)["shards"]) for status, body in replies if status == 200]
+            return len(held) == count and sum(held) == shards and max(held) - min(held) <= 1
+
+        wait_for(is_spread, "the shards to be dealt out", 600, every=0.2)
+        yield deployment, workers
+
+
+def total(workers: list[RunningWorker], metric: str) -> float:
+    return float(sum(worker.metric(metric) for worker in workers))
+
+
+def await_examples(workers: list[RunningWorker], count: int) -> None:
+    workers[0].wait_for(lambda: total(workers, "occfm_examples_total") >= count, "the backlog", 900, every=1)
+
+
+def cpu_cost(
+    bootstrap: str, traffic: Traffic, events: int, shards: int, processes: int
+) -> tuple[float, float]:
+    """Microseconds for each event, over all processes, and the count of shares absorbed meanwhile."""
+    first_ms = now_ms() - (WARM_UP + events + LABEL_DELAY) // 10
+    with workers_on(bootstrap, {"shards": shards}, processes) as (deployment, workers):
+        stage(deployment, traffic, range(WARM_UP), first_ms).commit_transaction()
+        await_examples(workers, WARM_UP)
+        if shards > 1:  # Merging has kernels of its own to load.
+            wait_for(lambda: all(worker.metric("occfm_merges_total") for worker in workers), "a merge", 600)
+        backlog = stage(deployment, traffic, range(WARM_UP, WARM_UP + events), first_ms)
+        merges = total(workers, "occfm_merges_total")
+        before = sum(cpu_seconds_of(worker.process.pid) for worker in workers)
+        backlog.commit_transaction()
+        await_examples(workers, WARM_UP + events)
+        seconds = sum(cpu_seconds_of(worker.process.pid) for worker in workers) - before
+        return 1e6 * seconds / events, total(workers, "occfm_merges_total") - merges
+
+
+def takeover(bootstrap: str, traffic: Traffic, events: int) -> list[str]:
+    """With default settings, kill the worker after this many events, and time the next prediction."""
+    first_ms = now_ms() - (events + LABEL_DELAY) // 10
+    with workers_on(bootstrap, {}, 2) as (deployment, workers):
+        standby, active = sorted(workers, key=lambda worker: "standby" not in worker.get("/readyz")[1])
+        stage(deployment, traffic, range(events), first_ms).commit_transaction()
+        await_examples([active], events)
+        saved = active.metric("occfm_checkpoints_total")
+        waiting = stage(deployment, traffic, range(events, events + 100), first_ms)
+        active.kill()
+        killed = time.monotonic()
+        waiting.commit_transaction()
+        standby.wait_for(lambda: "standby" not in standby.get("/readyz")[1], "the shard", every=0.05)
+        assigned_s = time.monotonic() - killed
+        standby.wait_for_metric("occfm_predictions_total", 1)
+        predicting_s = time.monotonic() - killed
+        steps = re.findall(r"after repeating (\d+) steps", standby.log.read_text())[-1]
+    return [f"{events:,}", f"{saved:.0f}", steps, f"{assigned_s:.1f} s", f"{predicting_s:.1f} s"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--events", type=int, default=800_000)
+    parser.add_argument("--only", choices=["cpu", "takeover"])
+    arguments = parser.parse_args()
+    traffic = Traffic(WARM_UP + arguments.events, indexed=False)
+    with any_broker() as bootstrap:
+        if arguments.only != "takeover":
+            costs = [cpu_cost(bootstrap, traffic, arguments.events, *layout) for layout in _LAYOUTS]
+            print(
+                f"A backlog of {arguments.events:,} generated events of 20 features. Target: within 1.3×.\n"
+            )
+            print_table(
+                ["Shards", "Workers", "Shares absorbed", "CPU µs an event", "Against one shard"],
+                [
+                    [*layout, f"{merges:.0f}", f"{cost:.1f}", f"{cost / costs[0][0]:.2f}×"]
+                    for layout, (cost, merges) in zip(_LAYOUTS, costs, strict=True)
+                ],
+            )
+        if arguments.only != "cpu":
+            print("Time from SIGKILL. Target: 15 s, plus a replay of under 15 s.\n")
+            print_table(
+                ["Events before", "Checkpoints before", "Steps repeated", "Shard assigned", "Predicting"],
+                [takeover(bootstrap, traffic, events) for events in (1000, arguments.events)],
+            )
+
+
+if __name__ == "__main__":
+    main()
