@@ -19,7 +19,7 @@ from worker.engine.records import Events, StepInput
 from worker.engine.settings import EngineSettings
 
 FILES = ("ml-100k.tsv", "ml-1m-half.dat.gz", "frappe.libfm.gz", "a9a.libsvm.gz", "criteo-10k.tsv.gz")
-ROUNDS = 5
+ROUNDS = 4
 BATCH = 50_000
 
 
@@ -66,28 +66,23 @@ def cost_row(name: str, task: Task, batches: list[Events]) -> list[str]:
     return [name, f"{events:,}", f"{alone:.2f}", f"{whole:.2f}", f"{whole / alone:.2f}×"]
 
 
-def memory_row(task: Task, count: int) -> list[str]:
-    cost = run_child([sys.executable, "-m", "benchmarks.backtest", "--only", task, str(count)])
-    return [task, f"{count:,}", f"{cost.peak_mib:.0f}"]
+def memory_row(count: int) -> list[str]:
+    """Classification is the worse case, since the exact AUC keeps every score."""
+    cost = run_child([sys.executable, "-m", "benchmarks.backtest", "--only-clicks", str(count)])
+    return [f"{count:,}", f"{cost.peak_mib:.0f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", nargs=2, metavar=("TASK", "EVENTS"), help="one backtest on generated clicks"
-    )
-    if only := parser.parse_args().only:
-        backtest(only[0], clicks(int(only[1])))
+    parser.add_argument("--only-clicks", type=int, metavar="N", help="one backtest on N generated events")
+    if count := parser.parse_args().only_clicks:
+        backtest("classification", clicks(count))
         return
     files = [open_data(data_folder() / name) for name in FILES]
     rows = [cost_row(data.path.name, data.task, [batch.events for batch in data.batches()]) for data in files]
     rows.append(cost_row("generated clicks", "classification", list(clicks(500_000))))
     print_table(["Data", "Events", "Learner alone, µs", "Backtest, µs", "Ratio (target 1.5×)"], rows)
-    tasks: tuple[Task, ...] = ("regression", "classification")
-    print_table(
-        ["Task", "Generated events", "Peak MiB"],
-        [memory_row(task, count) for task in tasks for count in (1_000_000, 10_000_000)],
-    )
+    print_table(["Generated events", "Peak MiB"], map(memory_row, (1_000_000, 10_000_000)))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.backtests import backtest, write_csv
+from tests.support.backtests import backtest, click_columns, write_csv
 from tests.support.browser import find_chromium, offline_browser
 
 
@@ -54,6 +54,15 @@ def test_it_leads_with_the_verdict_and_draws_every_chart(open_report, clicks_fil
     assert page.locator(".pill:visible").count() == len(found["differences"])
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_an_incumbent_is_drawn_only_where_it_has_scores(open_report, tmp_path):
+    columns = click_columns(4000)
+    columns["truth"] = [*columns["truth"][:2000], *[""] * 2000]
+    page, _ = open_report("--data", write_csv(tmp_path / "data.csv", columns), "--incumbent", "truth")
+    model, incumbent = (page.locator(f"#loss .{n} polyline").bounding_box() for n in ("model", "incumbent"))
+    assert incumbent["x"] == pytest.approx(model["x"], abs=10)
+    assert incumbent["width"] == pytest.approx(model["width"] / 2, rel=0.1)
 
 
 def test_it_names_what_matters_and_users_text_stays_text(open_report, tmp_path):

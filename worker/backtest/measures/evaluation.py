@@ -65,6 +65,7 @@ class Evaluation:
         self.names = list(names)
         self.everyone = Contest(task, names)
         self.with_incumbent = Contest(task, [*names, INCUMBENT])
+        """Its cells are marked with places among all examples, and those of `everyone` with event times."""
         self._ranks, self._incumbent_ranks = Ranks(), Ranks()
 
     def add(self, examples: Examples) -> None:
@@ -95,7 +96,8 @@ class Evaluation:
             probability = scores.clip(_CERTAINTY, 1 - _CERTAINTY)
             scores = np.log(probability) - np.log1p(-probability)
         together = np.column_stack([examples.scores[logged], scores])
-        self.with_incumbent.tally.add(labels, weights, together, examples.time_ms[logged])
+        places = self.everyone.tally.examples - len(examples.label) + logged
+        self.with_incumbent.tally.add(labels, weights, together, places)
 
 
 def constant_loss(task: Task, mean: Floats | float, weight: Floats, label: Floats, square: Floats) -> Floats:

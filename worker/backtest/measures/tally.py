@@ -39,11 +39,11 @@ class Tally:
         """For regression, the first label. Sums about it stay exact when the mean dwarfs the spread."""
         self._cell_size = 1
         self._cells = Cells(*np.zeros((4, _MOST_CELLS)), *np.zeros((2, _MOST_CELLS, candidates)))
-        self._end_ms = np.zeros(_MOST_CELLS, np.int64)
+        self._reached = np.zeros(_MOST_CELLS, np.int64)
         self._bins = np.zeros((candidates, _BINS, 3))
 
-    def add(self, labels: Floats, weights: Floats, scores: Floats, time_ms: Ints) -> None:
-        """`scores` has shape (examples, candidates): estimates, or log-odds."""
+    def add(self, labels: Floats, weights: Floats, scores: Floats, marks: Ints) -> None:
+        """`scores` has shape (examples, candidates): estimates, or log-odds. `marks` locate examples."""
         if self.task == "regression" and self.examples == 0 and len(labels):
             self.centre = float(labels[0])
         start = 0
@@ -52,10 +52,10 @@ class Tally:
                 self._merge_neighbours()
             stop = min(len(labels), start + self._cell_size * _MOST_CELLS - self.examples)
             batch = _Batch._make(
-                np.ascontiguousarray(c[start:stop]) for c in (labels, weights, scores, time_ms)
+                np.ascontiguousarray(c[start:stop]) for c in (labels, weights, scores, marks)
             )
             place = _Place(self.examples, self._cell_size, self.centre, self.task == "classification")
-            _accumulate(self._cells, self._end_ms, self._bins, place, batch)
+            _accumulate(self._cells, self._reached, self._bins, place, batch)
             self.examples += stop - start
             start = stop
 
@@ -64,9 +64,9 @@ class Tally:
         return Cells(*(column[: self._used] for column in self._cells))
 
     @property
-    def end_ms(self) -> Ints:
-        """The latest event time that each cell has reached."""
-        return np.maximum.accumulate(self._end_ms[: self._used])
+    def reached(self) -> Ints:
+        """The highest mark so far, at the end of each cell."""
+        return np.maximum.accumulate(self._reached[: self._used])
 
     def bins(self, candidate: int) -> Floats:
         """Weight, Σ w·prediction and Σ w·label in narrow bins, by rising prediction. Shape (bins, 3)."""
@@ -83,8 +83,8 @@ class Tally:
         for column in self._cells:
             column[:half] = column[::2] + column[1::2]
             column[half:] = 0
-        self._end_ms[:half] = np.maximum(self._end_ms[::2], self._end_ms[1::2])
-        self._end_ms[half:] = 0
+        self._reached[:half] = np.maximum(self._reached[::2], self._reached[1::2])
+        self._reached[half:] = 0
         self._cell_size *= 2
 
 
@@ -99,11 +99,11 @@ class _Batch(NamedTuple):
     labels: Floats
     weights: Floats
     scores: Floats
-    time_ms: Ints
+    marks: Ints
 
 
 @kernel
-def _accumulate(cells: Cells, end_ms: Ints, bins: Floats, place: _Place, batch: _Batch) -> None:
+def _accumulate(cells: Cells, reached: Ints, bins: Floats, place: _Place, batch: _Batch) -> None:
     cell, filled = divmod(place.examples, place.cell_size)
     for example in range(len(batch.labels)):
         label, weight = batch.labels[example], batch.weights[example]
@@ -111,7 +111,7 @@ def _accumulate(cells: Cells, end_ms: Ints, bins: Floats, place: _Place, batch: 
         cells.weight[cell] += weight
         cells.label[cell] += weight * (label - place.centre)
         cells.square[cell] += weight * (label - place.centre) ** 2
-        end_ms[cell] = max(end_ms[cell], batch.time_ms[example])
+        reached[cell] = max(reached[cell], batch.marks[example])
         for candidate in range(batch.scores.shape[1]):
             score = batch.scores[example, candidate]
             prediction, loss = _logistic(score, label) if place.logistic else (score, (score - label) ** 2)

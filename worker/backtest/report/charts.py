@@ -28,13 +28,11 @@ def loss_chart(evaluation: Evaluation, real_times: bool) -> Plot | None:
     ends = everyone.tally.cells.examples.cumsum()
     if logged.tally.examples:
         incumbent = _loss_series(logged)[logged.names.index(INCUMBENT)]
-        if logged.tally.examples < everyone.tally.examples:
-            reached_ms = np.interp(incumbent.x, logged.tally.cells.examples.cumsum(), logged.tally.end_ms)
-            incumbent = incumbent._replace(x=np.interp(reached_ms, everyone.tally.end_ms, ends))
-        series.insert(-1, incumbent)
+        places = np.interp(incumbent.x, logged.tally.cells.examples.cumsum(), logged.tally.reached)
+        series.insert(-1, incumbent._replace(x=places))
 
     def with_time(examples: float) -> str:
-        return f"{short(examples)}\n{moment(np.interp(examples, ends, everyone.tally.end_ms))}"
+        return f"{short(examples)}\n{moment(np.interp(examples, ends, everyone.tally.reached))}"
 
     x_title, x_text = ("", with_time) if real_times else ("examples", None)
     return line_plot(series, WIDE, x_title, y_range=_telling_range(series), x_text=x_text)
