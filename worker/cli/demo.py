@@ -31,6 +31,7 @@ def demo(
 
     from worker.backtest.terminal import plain
     from worker.codec.files.reader import open_data
+    from worker.demo.compiling import compile_kernels
     from worker.demo.display import Display
     from worker.demo.session import Session
     from worker.demo.settings import demo_settings
@@ -54,6 +55,7 @@ def demo(
     console.print(*map(plain, [*lines, f"Events go through it as Avro.{late}", ""]), sep="\n")
 
     with Display(console, task) as display:
+        compile_kernels(settings)
         outcome = Session(settings, label_delay, display.update).run(batches, events, stop_on_signal())
     if as_json:
         extras = {
