@@ -1,7 +1,7 @@
 """The default solver beside Vowpal Wabbit and River's FM: CPU time from file to result, loss and peak memory.
 
-Every learner reads an uncompressed text file and tests, then trains, on each row. `occfm backtest` is the whole
-command, start-up included, which also runs a linear baseline and works out regret.
+Every learner reads an uncompressed text file and tests, then trains, on each row. `occfm backtest` is the
+whole command, start-up included, which also runs a linear baseline and works out regret.
 """
 
 import argparse
@@ -12,13 +12,13 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-from benchmarks.learner_peers import STREAMS, Result, Stream, measure, write_vw_text
+from benchmarks.learner_peers import STREAMS, Result, Stream, measure, read_stream, write_vw_text
 from benchmarks.measure import data_folder, print_table, run_child
 
 # Vowpal Wabbit's speed does not depend on its learning rate. `learner_accuracy` tunes that.
 VW_MODELS = {"vw": "-b 22", "vw -q": "-b 22 -q aa", "vw --lrq 8": "-b 22 --lrq aa8"}
 WARM_UP_ROWS = 500
-RIVER_ROWS = 20_000
+RIVER_ROWS = 10_000
 
 
 def first_rows(file: Path, count: int) -> Path:
@@ -39,7 +39,7 @@ def compare(stream: Stream, folder: Path, repeats: int) -> None:
     source, text = data_folder() / stream.file, folder / "stream.vw"
     plain = folder / source.name.removesuffix(".gz")
     plain.write_bytes(gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes())
-    write_vw_text(stream, plain, text)
+    write_vw_text(stream.task, *read_stream(stream, plain), text)
     few, few_text = first_rows(plain, WARM_UP_ROWS), first_rows(text, WARM_UP_ROWS)
     runs: dict[str, list[Result]] = {name: [] for name in ("occfm", *VW_MODELS, "occfm backtest")}
     for _ in range(repeats):  # In turns, so that a busy spell of the machine falls on all alike.

@@ -8,11 +8,15 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from benchmarks.measure import Cost, run_child
+
+if TYPE_CHECKING:  # A peer's process must not pay for occfm's imports.
+    from occfm.arrays import Floats
+    from occfm.rows import Rows
 
 
 class Stream(NamedTuple):
@@ -48,41 +52,50 @@ def measure(learner: str, stream: Stream, warm_up: Path, file: Path, flags: str 
     return Result(loss, events, seconds, cost)
 
 
-def write_vw_text(stream: Stream, source: Path, target: Path) -> None:
-    """The stream in Vowpal Wabbit's format, with short names. Named numbers (Criteo's counts) become buckets."""
+def read_stream(stream: Stream, path: Path) -> "tuple[Rows, Floats]":
     import numpy as np
 
+    from occfm.rows import concat_rows
+
+    batches = list(_batches(stream._replace(file=str(path))))
+    return concat_rows([rows for rows, _ in batches]), np.concatenate([labels for _, labels in batches])
+
+
+def write_vw_text(task: str, rows: "Rows", labels: "Floats", target: Path) -> None:
+    """Vowpal Wabbit's format, with short names. Named numbers (Criteo's counts) become log2 buckets."""
     from occfm.keys import NUMERIC
-    from worker.codec.files.options import DataOptions
-    from worker.codec.files.reader import open_data
 
     names: dict[int, int] = {}
 
     def feature(key: int, value: float) -> str:
         name = names.setdefault(key, len(names))
         if key >> 62 == NUMERIC:
-            return f"f{name}_{int(np.sign(value)) * int(abs(value)).bit_length()}"
+            return f"f{name}_{int(math.copysign(int(value).bit_length(), value))}"
         return f"f{name}" if value == 1 else f"f{name}:{value:.6g}"
 
+    bounds, keys, values = (array.tolist() for array in rows)
     with target.open("w") as text:
-        for batch in open_data(source, DataOptions(task=stream.task, order=stream.order)).batches():
-            bounds, keys, values = (array.tolist() for array in batch.events.features)
-            for start, stop, label in zip(bounds[:-1], bounds[1:], batch.events.label.tolist(), strict=True):
-                features = " ".join(map(feature, keys[start:stop], values[start:stop]))
-                print(f"{label if stream.task == 'regression' else 2 * label - 1:g} |a", features, file=text)
+        for start, stop, label in zip(bounds[:-1], bounds[1:], labels.tolist(), strict=True):
+            features = " ".join(map(feature, keys[start:stop], values[start:stop]))
+            print(f"{label if task == 'regression' else 2 * label - 1:g} |a", features, file=text)
+
+
+def _batches(stream: Stream) -> "Iterator[tuple[Rows, Floats]]":
+    from worker.codec.files.options import DataOptions
+    from worker.codec.files.reader import open_data
+
+    for batch in open_data(stream.file, DataOptions(task=stream.task, order=stream.order)).batches():
+        yield batch.events.features, batch.events.label
 
 
 def _occfm(stream: Stream, flags: str) -> tuple[float, int]:
     from occfm.learner import Options, in_order
     from occfm.losses import losses
     from occfm.solvers.registry import new_learner
-    from worker.codec.files.options import DataOptions
-    from worker.codec.files.reader import open_data
 
     learner, total, events = new_learner(Options(stream.task)), 0.0, 0
-    for batch in open_data(stream.file, DataOptions(task=stream.task, order=stream.order)).batches():
-        labels = batch.events.label
-        scores = learner.run(batch.events.features, in_order(labels)).scores
+    for rows, labels in _batches(stream):
+        scores = learner.run(rows, in_order(labels)).scores
         total, events = total + float(losses(stream.task, scores, labels).sum()), events + len(labels)
     return total, events
 

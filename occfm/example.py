@@ -25,7 +25,9 @@ from occfm.rows import Rows
 from occfm.scaling import LARGEST, observe_value, scaled_value
 from occfm.table import CLOCK, COUNT, LIMIT, ROOM, UNSEEN, Index, insert, slot_of
 
-_FIRST_CATEGORY = np.uint64(CATEGORY << 62)
+FIRST_CATEGORY = np.uint64(CATEGORY << 62)
+"""Keys below this have numeric values, which are scaled."""
+
 _MOST_TO_RANK = 96
 
 
@@ -91,7 +93,7 @@ def gather(index: Index, rows: Rows, row: int, example: Example, prescaled: bool
         place = index.slots[slot_of(index.slots, index.keys, key)] - 1
         if prescaled:
             value = raw
-        elif key >= _FIRST_CATEGORY:
+        elif key >= FIRST_CATEGORY:
             value = max(-LARGEST, min(raw, LARGEST))
         elif place == UNSEEN:
             value = math.copysign(1.0, raw)
@@ -120,7 +122,7 @@ def admit(index: Index, example: Example, size: int) -> None:
         if example.rows[at] == UNSEEN:
             example.rows[at] = insert(index, example.keys[at])
         row = example.rows[at]
-        if example.keys[at] < _FIRST_CATEGORY:
+        if example.keys[at] < FIRST_CATEGORY:
             observe_value(index.scales[row], example.raw[at], index.counters[CLOCK] - index.used[row] - 1)
         index.used[row] = index.counters[CLOCK]
 

@@ -27,7 +27,7 @@ from occfm.adaptive.window import new_window
 from occfm.arrays import Bools, Floats32, Ints
 from occfm.learner import Factors
 from occfm.state import State, nest
-from occfm.table import FeatureTable
+from occfm.table import FeatureTable, aligned_zeros
 
 BASE = "base"
 """The table's column for cells as other shards know them. Only a shard has it."""
@@ -41,7 +41,9 @@ class Ensemble:
         self.table = FeatureTable(max_features, columns)
         self.window = new_window()
         records = {name: new_record(dtype) for name, dtype in _RECORDS.items()}
-        self.model = model = Model(**records, **self.table.columns, signs=np.zeros((rank, LANES), np.float32))
+        self.model = model = Model(
+            **records, **self.table.columns, signs=aligned_zeros((rank, LANES), np.float32)
+        )
         self.births = np.zeros((rank, LANES), np.int64)
         """When each atom was found, which tells it from an earlier one in its place. Zero for none."""
         for name in Recipe._fields:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.adaptive.lanes import LANES, accumulate, larger, load, root, splat, store
-from occfm.adaptive.members import add_feature, clear, pair_terms
+from occfm.adaptive.members import add_feature, clear, fetch_cell, pair_terms
 from occfm.adaptive.model import ATOMS, Model, entry, inner
 from occfm.adaptive.target import derivatives, precision, standard_label
 from occfm.adaptive.window import ENTRIES, EXAMPLES, OLDEST, Window, span_of
@@ -18,6 +18,7 @@ from occfm.table import UNSEEN
 
 SLOPE, BEND = range(2)
 
+_FETCH_AHEAD = 6
 _KRYLOV_DEPTH = 6
 """Refinement finishes what these few products start, and more of them measured no better."""
 
@@ -92,6 +93,7 @@ def _fill(
         scores = load(model.members.bias)
         for at in range(start, stop):
             row, value = window.rows[at & (ENTRIES - 1)], window.values[at & (ENTRIES - 1)]
+            fetch_cell(model, max(window.rows[(at + _FETCH_AHEAD) & (ENTRIES - 1)], 0))
             if row != UNSEEN:
                 if column_of[row] == 0:
                     gradient.rows[columns] = row

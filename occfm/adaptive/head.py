@@ -114,8 +114,11 @@ def reseat(model: Model, entries: NDArray[np.int32], values: Floats32, examples:
     """Seat the features that are most frequent among the entries of some recent examples."""
     head, seats, width = model.head, model.seats, model.members["width"]
     known = entries != UNSEEN
-    rows, places, counts = np.unique(entries[known], return_inverse=True, return_counts=True)
-    numeric = np.bincount(places, values[known] != 1.0, len(rows)) > 0.5 * counts
+    rows, counts = np.unique(entries[known], return_counts=True)
+    frequent = counts >= 0.5 * _LEAST_FREQUENCY * examples
+    rows, counts = rows[frequent], counts[frequent]
+    varied = np.sort(entries[values != 1.0])
+    numeric = np.searchsorted(varied, rows, "right") - np.searchsorted(varied, rows) > 0.5 * counts
     merit = counts * np.where(seats[rows] > 0, 2.0, 1.0)  # Leaving forfeits what the covariance knew.
     best = np.argsort(-merit, kind="stable")[: SEATS - 1]
     best = best[merit[best] >= max(_LEAST_FREQUENCY * examples, min(0.5 * examples, _LEAST_SIGHTINGS))]

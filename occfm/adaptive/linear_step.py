@@ -13,8 +13,10 @@ from occfm.arrays import Bools, Floats, Floats32, Ints, Keys
 
 _CANDIDATES = 2
 _PRIOR_CURVATURE = 5.0
+_ENTRIES_FOR_FREE_PLACES = 16384
+"""These steps come thick and fast, and refinement makes up for a rough start."""
 _HELD_OUT = 0.25
-_CLEAR_GAIN = 6.0
+_CLEAR_GAIN = 10.0
 """In log-likelihood. An atom that refinement has shaped gives way only to one this much better."""
 
 
@@ -35,6 +37,7 @@ def propose_atoms(model: Model, window: Window, keys: Keys, choosing: Bools) -> 
     """
     free = model.signs == 0
     swapping = not free[:, choosing].any()
+    window = window if swapping else window.ending(_ENTRIES_FOR_FREE_PLACES)
     searched = window.size - int(swapping * _HELD_OUT * window.size)
     gradient, costs = take_gradient(model, window, len(keys), searched)
     # Scaling by curvature keeps frequent features from taking every atom.
@@ -44,11 +47,10 @@ def propose_atoms(model: Model, window: Window, keys: Keys, choosing: Bools) -> 
     vectors *= scales
     costs = costs if swapping else np.where(free, 0.0, np.inf)
     lanes, proposals = np.arange(LANES), []
-    for number, vector in enumerate(vectors):
+    for vector in vectors:
         steps, gains = _line_search(model, gradient, searched if swapping else 0, vector)
         places = costs.argmin(axis=0)
-        taken = choosing & (number < model.members["pace"])
-        taken &= gains > np.maximum(costs[places, lanes], 0.0) + swapping * _CLEAR_GAIN
+        taken = choosing & (gains > np.maximum(costs[places, lanes], 0.0) + swapping * _CLEAR_GAIN)
         if taken.any():
             signs = np.zeros_like(model.signs)
             signs[places, lanes] = np.sign(steps) * taken
@@ -59,9 +61,9 @@ def propose_atoms(model: Model, window: Window, keys: Keys, choosing: Bools) -> 
 
 
 def _line_search(model: Model, gradient: Gradient, first: int, vector: Floats32) -> tuple[Floats, Floats]:
-    """Each member's Newton step along v vᵀ, and the fall in loss from it, to second order.
+    """Each member's step along v vᵀ, and the fall in loss that a whole Newton step would bring.
 
-    The step is kept short: a young atom is mostly noise, and refinement lengthens one that is not.
+    The step is shorter: a young atom is mostly noise, and refinement lengthens one that is not.
     """
     moments = np.zeros((3, LANES))
     _measure(gradient, first, vector, moments)
@@ -71,7 +73,7 @@ def _line_search(model: Model, gradient: Gradient, first: int, vector: Floats32)
     largest_entry = np.minimum(min(0.1, 0.15 / math.sqrt(width)), 0.5 * np.sqrt(prior))
     limit = largest_entry**2 * len(vector) / np.maximum(square, 1e-30)
     steps = np.clip(-slope / np.maximum(bend, 1e-30), -limit, limit)
-    return steps, -steps * slope - 0.5 * steps**2 * bend
+    return steps, 0.5 * slope**2 / np.maximum(bend, 1e-30) * (steps != 0)
 
 
 @entry

@@ -3,7 +3,18 @@
 from typing import NamedTuple
 
 from occfm.adaptive.head import find_direction, move_head
-from occfm.adaptive.lanes import LANES, Lanes, accumulate, larger, load, magnitude, rough_power, splat, store
+from occfm.adaptive.lanes import (
+    LANES,
+    Lanes,
+    accumulate,
+    larger,
+    load,
+    magnitude,
+    prefetch,
+    rough_power,
+    splat,
+    store,
+)
 from occfm.adaptive.model import (
     ATOM_CURVATURE,
     ATOMS,
@@ -38,6 +49,13 @@ class Lesson(NamedTuple):
 def clear(sums: Floats32, rank: int) -> None:
     for atom in range(rank):
         store(sums, atom, 0.0)
+
+
+@inner
+def fetch_cell(model: Model, row: int) -> None:
+    """Start to bring a cell into the cache. Two parts fill a line."""
+    for part in range(0, ATOMS + model.members.rank, 2):
+        prefetch(model.cells, row, part)
 
 
 @inner

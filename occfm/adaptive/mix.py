@@ -52,7 +52,11 @@ def weighted_sum(weights: Floats32, scores: Floats32) -> float:
 def update_mix(mix: Record, scores: Floats32, slope: float, bend: float) -> None:
     direction, covariance = mix.direction, mix.covariance
     for lane in range(LANES):
-        direction[lane] = weighted_sum(covariance[lane], scores)
+        direction[lane] = 0.0
+    for other in range(LANES):
+        score = scores[other]
+        for lane in range(LANES):
+            direction[lane] += covariance[other, lane] * score
     damping = 1.0 / (1.0 + bend * max(weighted_sum(direction, scores), 0.0))
     for lane in range(LANES):
         mix.weights[lane] -= direction[lane] * (slope * damping)

@@ -16,6 +16,7 @@ from occfm.adaptive.lanes import LANES
 from occfm.adaptive.recipes import Recipe
 from occfm.arrays import Floats32
 from occfm.jit import kernel
+from occfm.table import aligned_zeros
 
 Record = Any
 """One element of a structured array. Kernels take it by reference, as a single pointer."""
@@ -71,12 +72,13 @@ class Scratch(NamedTuple):
 
 
 def scratch_for(model: Model, width: int) -> Scratch:
-    steps = np.empty((width, 3, LANES), np.float32)
-    return Scratch(np.empty(LANES, np.float32), np.empty_like(model.signs), steps)
+    start = 1 + len(model.signs)
+    memory = aligned_zeros((start + 3 * width, LANES), np.float32)
+    return Scratch(memory[0], memory[1:start], memory[start:].reshape(width, 3, LANES))
 
 
 def new_record(dtype: np.dtype[np.void]) -> Record:
-    return np.zeros(1, dtype)[0]
+    return aligned_zeros((1,), dtype)[0]
 
 
 def fields_of(record: Record) -> dict[str, NDArray[Any]]:

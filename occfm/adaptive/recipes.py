@@ -21,17 +21,15 @@ class Recipe(NamedTuple):
     """Above zero, the member never stops learning, and so follows slow drift."""
     joint: float = 0.0
     """1 if the head's covariance steers the bias and the seated features, 0 if their own gains do."""
-    pace: float = 2.0
-    """The most atoms that it takes from one linear step."""
 
 
 RECIPES = [
-    Recipe(1.5, 0.0, joint=1, pace=0),
+    Recipe(1.5, 0.0, joint=1),
     Recipe(0.15, 1.5, thinning=0.5, weight_boldness=0.4, atom_boldness=0.2, joint=1),
     Recipe(0.3, 0.4, thinning=0.5, atom_boldness=0.2, floor=0.01),
-    Recipe(6.0, 9.0, joint=1, pace=1),
+    Recipe(6.0, 9.0, joint=1),
     Recipe(0.15, 5.0, weight_boldness=0.4),
-    Recipe(1.0, 1.0, thinning=1.0, weight_boldness=0.4, atom_boldness=0.2, pace=1),
+    Recipe(1.0, 1.0, thinning=1.0, weight_boldness=0.4, atom_boldness=0.2),
     Recipe(9.0, 0.5, atom_boldness=0.4, floor=0.015),
     Recipe(10.0, 0.2, weight_boldness=0.4, joint=1),
 ]

@@ -11,7 +11,7 @@ from occfm.adaptive.lanes import LANES
 from occfm.adaptive.linear_step import propose_atoms
 from occfm.adaptive.mix import open_mix, publish
 from occfm.adaptive.model import scratch_for
-from occfm.adaptive.recipes import KEEPER
+from occfm.adaptive.recipes import KEEPER, LINEAR
 from occfm.adaptive.sharing import Membership, absorb_share, join, make_share
 from occfm.adaptive.target import FIRST_LABELS, start_from, unit_is_stale
 from occfm.adaptive.turns import FINISHED, NEEDS_ROOM, Work, take_turns
@@ -137,7 +137,7 @@ class Adaptive:
         if examples >= schedule.next_seating:
             sample = min(window.size, _SEATING_SAMPLE)
             reseat(model, *window.latest(sample), sample)
-            schedule.next_seating = examples + min(examples, _LONGEST_SEATING)
+            schedule.next_seating = examples + min(2 * examples, _LONGEST_SEATING)
         if examples >= schedule.next_step:
             self._take_linear_step()
         starting = regression and examples < FIRST_LABELS
@@ -156,7 +156,7 @@ class Adaptive:
 
     def _take_linear_step(self) -> None:
         ensemble, schedule, model = self.ensemble, self.schedule, self.ensemble.model
-        choosing = self._membership.chosen_by(self._membership.shard) & (model.members["pace"] > 0)
+        choosing = self._membership.chosen_by(self._membership.shard) & (np.arange(LANES) != LINEAR)
         swapping = model.signs[:, choosing].all()
         proposals = []
         if model.signs[:, choosing].size:

@@ -6,7 +6,7 @@ import numpy as np
 
 from occfm.adaptive.head import narrow
 from occfm.adaptive.lanes import larger, load, magnitude, prefetch
-from occfm.adaptive.members import Lesson, refine, score_members
+from occfm.adaptive.members import Lesson, fetch_cell, refine, score_members
 from occfm.adaptive.mix import publish, update_mix, weighted_sum
 from occfm.adaptive.model import Model, Scratch, entry, inner
 from occfm.adaptive.target import (
@@ -21,7 +21,7 @@ from occfm.adaptive.target import (
 from occfm.adaptive.watch import watch_errors
 from occfm.adaptive.window import Window, remember
 from occfm.arrays import Floats
-from occfm.example import Captured, Example, admit, capture, gather, has_room
+from occfm.example import FIRST_CATEGORY, Captured, Example, admit, capture, gather, has_room
 from occfm.learner import Turns
 from occfm.rows import Rows
 from occfm.table import COUNT, Index, home_slot
@@ -35,7 +35,7 @@ _LONGEST_STEP = 12.0
 _SURPRISE = 0.25
 """The share of a logistic example's evidence that is its squared slope, and not its curvature."""
 _WIDTH_MEMORY = 65536
-_FEATURES_IN_CACHE = 16384
+_FEATURES_IN_CACHE = 1024
 
 
 class Work(NamedTuple):
@@ -112,5 +112,6 @@ def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after
             prefetch(index.keys, row)
             prefetch(index.used, row)
             prefetch(model.seats, row)
-            for part in range(0, model.cells.shape[1], 2):
-                prefetch(model.cells, row, part)
+            fetch_cell(model, row)
+            if rows.keys[at] < FIRST_CATEGORY:
+                prefetch(index.scales, row)

@@ -41,6 +41,12 @@ class Window(NamedTuple):
         lengths = (examples, examples, examples, entries, entries, None)
         return {name: array[:length] for name, array, length in zip(self._fields, self, lengths, strict=True)}
 
+    def ending(self, entries: int) -> "Window":
+        """A view of the last examples that hold about this many entries."""
+        view = self._replace(positions=self.positions.copy())
+        view.keep_latest(self.size * entries // max(self.entries, 1))
+        return view
+
     def latest(self, count: int) -> tuple[NDArray[np.int32], Floats32]:
         """The rows and values of the last `count` examples, run together."""
         start = self.starts[(self.positions[NEXT] - count) % EXAMPLES]

@@ -1,0 +1,97 @@
+"""How the default solver's cost grows with the length of a stream and with its number of features.
+
+The events are generated clicks, held in memory. Only the solver's calls are timed.
+"""
+
+import argparse
+import time
+
+import numpy as np
+
+from benchmarks.measure import print_table
+from occfm.adaptive.solver import Adaptive
+from occfm.arrays import Floats
+from occfm.learner import Options, in_order
+from occfm.losses import losses
+from occfm.rows import Rows
+from occfm.synthetic import ClickStream
+
+BATCH = 5000
+EXTRA_FIELDS = 5
+
+
+def timed(learner: Adaptive, rows: Rows, labels: Floats) -> tuple[float, float]:
+    """CPU seconds, and the sum of losses."""
+    started = time.process_time()
+    scores = learner.run(rows, in_order(labels)).scores
+    return time.process_time() - started, float(losses("classification", scores, labels).sum())
+
+
+def by_length(events: int) -> None:
+    learner, stream, lines = Adaptive(Options("classification")), ClickStream(), []
+    for tenth in range(10):
+        batches = (stream.take(BATCH) for _ in range(events // 10 // BATCH))
+        seconds, loss, least = np.array(
+            [
+                (*timed(learner, b.rows, b.labels), -np.log(np.abs(1 - b.labels - b.probabilities)).sum())
+                for b in batches
+            ]
+        ).T
+        count = len(seconds) * BATCH
+        if tenth in (0, 4, 9):
+            cost, longest = f"{seconds.sum() / count * 1e6:.2f}", f"{seconds.max() * 1e3:.0f}"
+            lines.append(
+                [
+                    f"{(tenth + 1) * count:,}",
+                    cost,
+                    longest,
+                    *(f"{x.sum() / count:.4f}" for x in (loss, least)),
+                ]
+            )
+    print_table(["Tenth ending at", "µs an event", "Longest call, ms", "Log loss", "True model's"], lines)
+
+
+def widened(rows: Rows, values: np.ndarray) -> Rows:
+    """Clicks with more categorical fields, which carry no signal."""
+    keys = np.hstack([rows.keys.reshape(rows.size, -1), values.astype(np.uint64) | np.uint64(3 << 62)])
+    ones = np.hstack([rows.values.reshape(rows.size, -1), np.ones(values.shape, np.float32)])
+    return Rows(np.arange(rows.size + 1) * keys.shape[1], keys.ravel(), ones.ravel())
+
+
+def by_features(most: int) -> None:
+    """Features are drawn evenly, so that no cache helps, and are timed once all have been seen."""
+    lines, rng, per_batch = [], np.random.default_rng(0), BATCH * EXTRA_FIELDS
+    for features in (10**power for power in range(4, 9) if 10**power <= most):
+        learner, stream = Adaptive(Options("classification", max_features=features + 1000)), ClickStream()
+        filling, seconds = max(features // per_batch, 20), []
+        for batch in range(filling + 60):
+            clicks = stream.take(BATCH)
+            values = (
+                batch * per_batch + np.arange(per_batch)
+                if batch < filling
+                else rng.integers(0, features, per_batch)
+            )
+            rows = widened(clicks.rows, values.reshape(BATCH, -1) % features)
+            seconds.append(timed(learner, rows, clicks.labels)[0])
+        table = learner.ensemble.table
+        size = sum(a.nbytes for a in table.state().arrays.values()) + table.index.slots.nbytes
+        cost = np.mean(seconds[filling:]) / BATCH * 1e6
+        lines.append(
+            [f"{table.count:,}", f"{cost:.2f}", f"{max(seconds) * 1e3:.0f}", f"{size / table.count:.0f}"]
+        )
+    print_table(["Features", "µs an event", "Longest call, ms", "Bytes a feature"], lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--events", type=int, default=10_000_000)
+    parser.add_argument("--features", type=int, default=10_000_000, help="ten million take 7 GB of memory")
+    given = parser.parse_args()
+    clicks = ClickStream().take(BATCH)
+    timed(Adaptive(Options("classification")), clicks.rows, clicks.labels)  # Compiles or loads the kernels.
+    by_length(given.events)
+    by_features(given.features)
+
+
+if __name__ == "__main__":
+    main()
