@@ -33,6 +33,10 @@ kafka: ## Run a real Kafka broker on 127.0.0.1:9092, or on PORT, until interrupt
 	$(PYTHON) -m tests.support.broker --port $(PORT)
 
 bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
+	$(BIN)/python -m benchmarks.learner
+	$(BIN)/python -m benchmarks.learner_accuracy
+	$(BIN)/python -m benchmarks.learner_scale
+	$(BIN)/python -m benchmarks.learner_merging
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.checkpoint
