@@ -1,19 +1,20 @@
 """What an example costs as the dimension grows: a linear step against a projection.
 
-`ocg`, `ogd` and `ftrl` take a step for every example here, as their definitions say.
+`ocg`, `ogd` and `ftrl` take a step for every example here, as their definitions say. A last line gives
+the speed of `ocg` in its default blocks, on MovieLens.
 """
 
 import functools
 
 import numpy as np
 
-from benchmarks.measure import cpu_seconds, print_table
+from benchmarks.measure import cpu_seconds, data_folder, print_table
 from occfm.keys import index_key
 from occfm.learner import Learner, Options, in_order
 from occfm.rows import Rows
 from occfm.solvers.registry import new_learner, restore_learner
 
-DIMENSIONS = (32, 128, 512, 1024, 2048, 4096)
+DIMENSIONS = (32, 128, 512, 1024, 2048)
 FIELDS = 4
 PROJECTED = ("ogd", "ftrl")
 SOLVERS = (*PROJECTED, "ocg", "adaptive")
@@ -50,6 +51,15 @@ def microseconds(solver: str, dimension: int) -> float:
     )
 
 
+def ocg_on_movielens() -> str:
+    ratings = np.loadtxt(data_folder() / "ml-100k.tsv", dtype=np.int64)
+    keys = (2 * ratings[:, :2] + [index_key(0), index_key(1)]).astype(np.uint64).ravel()
+    rows = Rows(np.arange(0, keys.size + 1, 2), keys, np.ones(keys.size, np.float32))
+    turns = in_order(ratings[:, 2].astype(float))
+    seconds = cpu_seconds(lambda: new_learner(Options("regression", "ocg")).run(rows, turns))
+    return f"ocg with its defaults on MovieLens-100K: {rows.size / seconds:,.0f} examples a CPU second"
+
+
 def main() -> None:
     for solver in SOLVERS:
         microseconds(solver, DIMENSIONS[0])  # Compiles the kernels.
@@ -60,6 +70,7 @@ def main() -> None:
         table.append((f"{dimension:,}", *cells, f"{costs['ogd'] / costs['ocg']:,.1f}"))
     print("CPU microseconds for an example:\n")
     print_table(("Features", *SOLVERS, "ogd / ocg"), table)
+    print(ocg_on_movielens())
 
 
 if __name__ == "__main__":

@@ -179,7 +179,7 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> tuple[int,
         if model.standardized:
             weight *= share * share
         factor = 0.5 * weight * slope_of(model.logistic, score, label)
-        # Later gradients count for more, or a few large ones at the start would keep the rate low for ever.
+        # Later examples count for more in both means, or a few wild ones at the start would last for ever.
         excess = (factor * squared_norm) ** 2 - progress[GRADIENT_SQUARES]
         progress[GRADIENT_SQUARES] += 2.0 * excess / (progress[GRADIENTS] + 1.0)
         progress[_LEFT_IN_BLOCK] -= 1
@@ -211,7 +211,7 @@ def _count_length(progress: Floats, squared_norm: float) -> float:
     usual = progress[USUAL_SQUARE]
     ordinary: float = min(squared_norm, _LONG_EXAMPLE * usual) if usual else squared_norm
     progress[GRADIENTS] += 1
-    progress[USUAL_SQUARE] += (ordinary - usual) / progress[GRADIENTS]
+    progress[USUAL_SQUARE] += 2.0 * (ordinary - usual) / (progress[GRADIENTS] + 1.0)
     return ordinary / squared_norm
 
 

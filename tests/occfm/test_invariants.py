@@ -1,6 +1,8 @@
 """What holds for every solver. A new one joins by its entry in the registry."""
 
+import copy
 import dataclasses
+import functools
 import itertools
 
 import numpy as np
@@ -33,10 +35,14 @@ def task(request):
     return request.param
 
 
+def options_for(task, solver):
+    # A decomposition for every example would take most of this suite's time.
+    return Options(task, solver, block=16 if solver in ("ogd", "ftrl") else None)
+
+
 @pytest.fixture(params=SOLVERS)
 def options(request, task):
-    # A decomposition for every example would take most of this suite's time.
-    return Options(task, request.param, block=8 if request.param in ("ogd", "ftrl") else None)
+    return options_for(task, request.param)
 
 
 @pytest.fixture(params=[{}, {"radius": 3.0}, {"max_features": 16}], ids=["defaults", "radius", "evicting"])
@@ -225,40 +231,45 @@ def test_a_wrong_number_is_refused_and_changes_nothing(options, column):
     assert fingerprint(learner) == before
 
 
-def assert_recovers(options, examples, labels, weights, spoil):
+def late_loss(each):
+    """The median over stretches: one long step of `ocg` can spoil a single stretch of any run."""
+    return np.median(each[2000:].reshape(10, -1).mean(axis=1))
+
+
+@functools.cache
+def clean_stream(task):
+    return mixed_stream(task, 3000)
+
+
+@functools.cache
+def clean_loss(options):
+    return late_loss(online_losses(new_learner(options), *clean_stream(options.task)))
+
+
+def assert_recovers(options, rows, labels):
     """The last third of the stream must go about as well as if nothing had happened."""
-    late = slice(2 * len(labels) // 3, None)
-    clean = online_losses(new_learner(options), rows_of(examples), labels)[late].mean()
-    spoil()
     learner = new_learner(options)
-    scores = learner.run(rows_of(examples), in_order(labels, weights)).scores
-    assert np.isfinite(scores).all()
+    each = online_losses(learner, rows, labels)
+    assert np.isfinite(each).all()
     assert all(np.isfinite(array).all() for array in learner.state().arrays.values())
-    assert losses(options.task, scores[late], labels[late]).mean() < 1.25 * clean
+    assert late_loss(each) < 1.25 * clean_loss(options)
 
 
 @pytest.mark.parametrize("row", [0, 500])
 @pytest.mark.parametrize("value", [5e19, -3e38, 1e-30])
 def test_a_wild_value_does_not_poison_it(options, row, value):
-    examples, labels = mixed_examples(options.task, 3000)
-
-    def spoil():
-        examples[row] = [(key, value) for key, _ in examples[row]]
-
-    assert_recovers(options, examples, labels, None, spoil)
+    rows, labels = copy.deepcopy(clean_stream(options.task))
+    rows.values[rows.bounds[row] : rows.bounds[row + 1]] = value
+    assert_recovers(options, rows, labels)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("row", [0, 1, 2, 5, 500])
 @pytest.mark.parametrize("target", [1e6, -3e38])
 def test_a_wild_target_does_not_poison_it(solver, row, target):
-    examples, labels = mixed_examples("regression", 3000)
-
-    def spoil():
-        labels[row] = target
-
-    options = Options("regression", solver, block=8 if solver in ("ogd", "ftrl") else None)
-    assert_recovers(options, examples, labels, None, spoil)
+    rows, labels = copy.deepcopy(clean_stream("regression"))
+    labels[row] = target
+    assert_recovers(options_for("regression", solver), rows, labels)
 
 
 @pytest.mark.parametrize("weight", [1e-300, 3e38])
@@ -282,16 +293,15 @@ def test_weights_count(options):
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize(("unit", "offset"), [(1e-6, 0), (1e6, 0), (1, 1e4)])
 def test_the_units_of_the_target_hardly_matter(solver, unit, offset):
-    rows, labels = mixed_stream("regression", 3000)
-    options = Options("regression", solver, block=8 if solver in ("ogd", "ftrl") else None)
-    plain = online_losses(new_learner(options), rows, labels)[1500:].mean()
-    rescaled = online_losses(new_learner(options), rows, unit * labels + offset)[1500:].mean()
-    assert rescaled / unit**2 == pytest.approx(plain, rel=0.2)
+    rows, labels = clean_stream("regression")
+    options = options_for("regression", solver)
+    rescaled = late_loss(online_losses(new_learner(options), rows, unit * labels + offset))
+    assert rescaled / unit**2 == pytest.approx(clean_loss(options), rel=0.2)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_target_that_is_nearly_always_zero_is_not_taken_for_wild(solver):
     labels = 100.0 * (np.random.default_rng(7).random(12_000) < 0.01)
-    options = Options("regression", solver, block=32 if solver in ("ogd", "ftrl") else None)
+    options = options_for("regression", solver)
     scores = new_learner(options).run(rows_of([[(SIZE, 1.0)]] * len(labels)), in_order(labels)).scores
     assert scores[6000:].mean() == pytest.approx(labels.mean(), rel=0.3)

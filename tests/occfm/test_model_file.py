@@ -107,3 +107,13 @@ def test_restoring_takes_under_twice_the_files_size(tmp_path):
     command = [sys.executable, "-c", MEASURE_RESTORE, tmp_path / "small", tmp_path / "large"]
     peak = int(subprocess.check_output(command, cwd=Path(occfm.__file__).parent.parent))
     assert 0.5 < peak / (tmp_path / "large").stat().st_size < 2
+
+
+@pytest.mark.parametrize(("solver", "chance"), [("adaptive", 0.882260), ("ocg", 0.557841)])
+def test_a_file_of_format_one_still_scores_and_learns(solver, chance):
+    """Each file, and its figure, came from the release that introduced the format. Never regenerate them."""
+    model = occfm.load(Path(__file__).parent / "data" / f"format-1-{solver}.safetensors")
+    event = {"user": "ann", "ad": "shoes", "price": 4, 3: 0.5}
+    assert model.predict_proba_one(event)["yes"] == pytest.approx(chance, abs=1e-5)
+    model.partial_fit([event] * 500, ["no"] * 500)
+    assert model.predict_one(event) == "no"

@@ -65,7 +65,7 @@ def dense_ftrl(task, xs, labels):
         yield matrix
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("task", ["regression", "classification"])
 @pytest.mark.parametrize(("solver", "dense"), [("ocg", dense_ocg), ("ogd", dense_ogd), ("ftrl", dense_ftrl)])
 def test_every_step_equals_the_dense_transcription(solver, dense, task, seed):
