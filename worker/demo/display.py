@@ -76,12 +76,13 @@ class Display(ExitStack):
         if model is None or not linear:
             return None
         gain = 1 - model / linear
+        standing = "level with" if abs(gain) < 5e-4 else f"{abs(gain):.1%} {'below' if gain > 0 else 'above'}"
         best = (
             "" if true_loss is None else f" The true chances behind the clicks would score {true_loss:.4f}."
         )
         return (
             f"Each event was scored before its label was known. The model's {self._loss_name} is "
-            f"{abs(gain):.1%} {'below' if gain > 0 else 'above'} that of a linear model, which cannot learn "
+            f"{standing} that of a linear model, which cannot learn "
             f"interactions.{best} Regret is the model's loss less a rival's, so below zero it is ahead. "
             "The rival `hindsight` is the final model, had it been there from the start."
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import filterfalse, islice, pairwise
 from typing import NamedTuple
 
 from worker.codec.files.faults import BadDataError, quoted
@@ -15,6 +15,7 @@ from worker.codec.files.splitting import BLANKS, split_records
 SEPARATORS = {"tab": "\t", "::": "::", "semicolon": ";", "comma": ",", "pipe": "|", "space": BLANKS}
 
 _SAMPLE_RECORDS = 120
+_CELLS_JUDGED = 16
 _MOST_TITLES = 50
 _VALUE_LIKE = re.compile(r"[-+]?[$€£]?[.,]?\d")
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?\n', re.IGNORECASE)
@@ -112,8 +113,8 @@ def _rows(text: bytes, separator: str, quotes: bool) -> list[_Row]:
 def _best_separator(text: bytes) -> str:
     """Of those that cut nearly the most lines into one number of cells, the one that gives the most cells."""
     fits: dict[str, tuple[int, int]] = {}
-    for separator in SEPARATORS.values():
-        for quotes in (True, False) if separator in ("\t", "::") else (True,):
+    for separator in (mark for mark in SEPARATORS.values() if mark == BLANKS or mark.encode() in text):
+        for quotes in (True, False) if separator in ("\t", "::") and b'"' in text else (True,):
             bounds = split_records(text, 1, separator, quotes=quotes).bounds[: _SAMPLE_RECORDS + 1]
             widths = Counter(width for width in (bounds[1:] - bounds[:-1]).tolist() if width > 1)
             if widths:
@@ -147,7 +148,7 @@ class _Shape:
         ]
         self.used = sum(map(bool, columns))
         self._values = [set(column) for column in columns]
-        present = [[cell for cell in column if not is_missing(cell)] for column in columns]
+        present = [list(islice(filterfalse(is_missing, column), _CELLS_JUDGED)) for column in columns]
         self.typed = {
             place for place, cells in enumerate(present) if sum(map(_is_value, cells)) > 0.8 * len(cells)
         }

@@ -9,7 +9,7 @@ from worker.codec.files.options import DataOptions, Format
 from worker.codec.files.source import Source
 from worker.codec.files.text import opening, wide_encoding
 
-_OPENING_BYTES = 1 << 16
+_OPENING_BYTES = 1 << 14
 _OPENING_LINES = 200
 _BINARY: dict[bytes, Format] = {b"PAR1": "parquet", b"Obj\x01": "avro"}
 _REFUSED = {

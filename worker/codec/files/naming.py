@@ -1,5 +1,6 @@
 """What the name of a column says about it."""
 
+import functools
 import re
 
 # Each group outranks those after it: `label` is the label even if there is also a `rating`.
@@ -27,10 +28,11 @@ _AMOUNT_WORDS = frozenset(
 )
 
 
-def words(name: str) -> list[str]:
+@functools.lru_cache(4096)
+def words(name: str) -> tuple[str, ...]:
     """`userId`, `user_id` and `USER ID` all give user, id. Of a nested name, only the last part counts."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.rpartition(".")[2])
-    return re.findall(r"[^\W_]+", spaced.casefold())
+    return tuple(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
 def _rank(name: str, groups: tuple[str, ...]) -> int | None:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from occfm.arrays import Floats, Ints
-from worker.codec.files.cells import COMMA, POINT
+from worker.codec.files.cells import COMMA, POINT, Cells
 from worker.codec.files.chunks import Column
 from worker.codec.files.labels import LABEL_PAIRS, LABEL_WORDS
 from worker.codec.files.naming import names_amount, names_id, names_row
@@ -15,8 +15,10 @@ from worker.codec.files.numbers import Decimal, ambiguity, decimal_shown_by, is_
 from worker.codec.files.times import is_date
 
 _SAMPLE_CELLS = 5000
-_MOST_TEXTS_TRIED = 60
+_PROBE_CELLS = 100
+_MOST_TEXTS_TRIED, _FEW_TEXTS_TRIED = 60, 12
 _FEW_VALUES = 20
+_QUARTILES = np.array([0.25, 0.5, 0.75])
 _WITH_UNIT = re.compile(
     r"-?[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*(?:\s?[%$€£¥°]\w?|\s[^\W\d]{1,4})|\d+[.,]\d+[a-z]+"
 )
@@ -34,12 +36,25 @@ class Kind(StrEnum):
     ROW_ID = "row id"
 
 
+def _is_plainly_text(cells: Cells) -> bool:
+    """Spares a closer look, which in a wide file costs more than reading many thousand rows."""
+    if cells.size < _PROBE_CELLS or np.isnan(cells.numbers()).mean() < 0.8:
+        return False
+    texts = map(cells.text, range(0, cells.size, cells.size // 4))
+    return not any(is_missing(text) or readings(text) for text in texts)
+
+
 class Profile:
     def __init__(self, column: Column, decimal: Decimal | None = None) -> None:
         self.column = column
         self._mark = decimal or "point"
         cells = column.cells
         self._places = np.flatnonzero(cells.filled())[:_SAMPLE_CELLS]
+        plainly_text = not names_row(column.name) and _is_plainly_text(
+            cells.take(self._places[:_PROBE_CELLS])
+        )
+        if plainly_text:
+            self._places = self._places[:_PROBE_CELLS]
         self._cells = cells.take(self._places)
         self._numbers = self._cells.numbers(COMMA if decimal == "comma" else POINT)
         self._odd_texts: list[str] = []
@@ -47,12 +62,12 @@ class Profile:
         """The different texts that are neither numbers nor spellings of "no value"."""
         self._word_share = 0.0
         if len(odd := np.flatnonzero(np.isnan(self._numbers))):
-            self._read_odd(odd)
+            self._read_odd(odd, _FEW_TEXTS_TRIED if plainly_text else _MOST_TEXTS_TRIED)
         self.values: Floats = self._numbers[~np.isnan(self._numbers)]
 
-    def _read_odd(self, odd: Ints) -> None:
+    def _read_odd(self, odd: Ints, most: int) -> None:
         firsts, places = self._cells.take(odd).distinct()
-        self._odd_texts = self._cells.take(odd[firsts[:_MOST_TEXTS_TRIED]]).texts()
+        self._odd_texts = self._cells.take(odd[firsts[:most]]).texts()
         found = [readings(text) for text in self._odd_texts]
         is_word = [not values and not is_missing(t) for values, t in zip(found, self._odd_texts, strict=True)]
         self._words = [text for text, word in zip(self._odd_texts, is_word, strict=True) if word]
@@ -65,7 +80,10 @@ class Profile:
     def decimal(self) -> Decimal | None:
         if self.column.stored != "unknown" or self._word_share > 0.5:
             return None
-        fractions = np.flatnonzero(~self._cells.all_digits())[:_MOST_TEXTS_TRIED]
+        digits = self._cells.all_digits()
+        if digits.all():
+            return None
+        fractions = np.flatnonzero(~digits)[:_MOST_TEXTS_TRIED]
         return decimal_shown_by([*self._odd_texts, *self._cells.take(fractions).texts()])
 
     @cached_property
@@ -163,7 +181,7 @@ class Profile:
             return len(distinct) < 0.9 * len(self.values) or distinct[-1] > 2**53
         if len(distinct) <= _FEW_VALUES:
             return False
-        low, middle, high = np.quantile(self.values, (0.25, 0.5, 0.75))
+        low, middle, high = distinct[np.searchsorted(counts.cumsum(), len(self.values) * _QUARTILES)]
         long_tail = 10 * middle < distinct[-1]
         leaning = 4 * middle < distinct[-1] and high - middle > 1.2 * (middle - low)
         if distinct[0] <= 3 and (long_tail or (leaning and counts.argmax() < 5)):
