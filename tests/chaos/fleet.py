@@ -86,7 +86,7 @@ class Fleet:
         return self.predicting()
 
     def stop(self):
-        """The standbys first, so that the last checkpoint is from the worker that lived through the faults."""
+        """The standbys go first, so that none takes over from the worker that lived through the faults."""
         active = self.wait_for(lambda: self.in_state("running"), "a running worker")
         for worker in self.workers:
             if worker is not active:
