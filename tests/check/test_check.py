@@ -1,6 +1,7 @@
 import pytest
 from confluent_kafka.admin import AdminClient
 
+from tests.codec.avro.topics import map_of, record, saved, written
 from tests.support.checkpoints import checkpoint_of
 from tests.support.checkup import lines_at, run_check
 from tests.support.deployment import now_ms
@@ -136,7 +137,7 @@ def test_labels_later_than_the_window(ready):
 def test_topics_keyed_differently_fail_only_with_shards(deployment):
     deployment.configure({"shards": 2}).create_topics()
     events, labels = clicks(50, HOUR_AGO)
-    deployment.send(events, [record | {"key": b"one user"} for record in labels])
+    deployment.send(events, [each | {"key": b"one user"} for each in labels])
     assert "keyed differently" in only("FAILED", run_check(deployment))
     assert lines_at("FAILED", run_check(deployment, "shards=1")) == []
     assert "4 shards cannot share" in run_check(deployment, "shards=4")
@@ -145,10 +146,8 @@ def test_topics_keyed_differently_fail_only_with_shards(deployment):
 def test_on_a_busy_topic_the_search_is_bounded_and_starts_at_the_labels(ready, monkeypatch):
     monkeypatch.setattr(matching, "EVENTS_SEARCHED", 200)
     events, labels = clicks(2000, HOUR_AGO)
-    stamped = [record | {"timestamp": HOUR_AGO + number} for number, record in enumerate(events)]
-    ready.send(
-        stamped, [record | {"timestamp": HOUR_AGO + 1000} for record in labels[:10] + labels[970:1000]]
-    )
+    stamped = [each | {"timestamp": HOUR_AGO + number} for number, each in enumerate(events)]
+    ready.send(stamped, [each | {"timestamp": HOUR_AGO + 1000} for each in labels[:10] + labels[970:1000]])
     report = run_check(ready)
     assert "at least 75.0% of the newest 40 labels" in report
     assert "the search stopped after 200 events" in report
@@ -156,7 +155,7 @@ def test_on_a_busy_topic_the_search_is_bounded_and_starts_at_the_labels(ready, m
 
 def test_more_events_in_a_window_than_the_join_may_hold(ready):
     events, labels = clicks(150, HOUR_AGO)
-    ready.send([record | {"timestamp": HOUR_AGO} for record in events[:50]] + events[50:], labels)
+    ready.send([each | {"timestamp": HOUR_AGO} for each in events[:50]] + events[50:], labels)
     report = run_check(ready, "labels.max_pending=110", "labels.window=30m")
     assert "brought 100 events" in only("warning", report)
     assert "raise labels.max_pending above 125" in report
@@ -167,7 +166,7 @@ def test_records_are_read_through_the_registry_and_nothing_is_registered(ready):
         frame = b"\0" + registry.register("events", schema_text("event"))["id"].to_bytes(4)
         registry.register(f"{ready.topics.predictions}-value", schema_text("prediction"))
         events, labels = clicks(5, HOUR_AGO)
-        ready.send([record | {"value": frame + record["value"]} for record in events], labels)
+        ready.send([each | {"value": frame + each["value"]} for each in events], labels)
         framings = {"input.features.framing": "confluent", "output.framing": "confluent"}
         ready.configure({"registry.url": registry.url, "registry.token": "hush", **framings})
 
@@ -187,3 +186,10 @@ def test_a_checkpoint_must_fit_the_task(ready):
     store.write(checkpoint_of(7, task="regression", mapping_digest=mapping_digest(settings.input)))
     assert "is for the task regression" in only("FAILED", run_check(ready))
     assert "has 1 checkpoint" in run_check(ready, "task=regression")
+
+
+def test_a_mapping_that_needs_the_slow_decoder(ready):
+    schema = record("View", nested=map_of(map_of("double")))
+    ready.send([{"key": b"1", "value": written(schema, {"nested": {"a": {"b": 2.0}}})}])
+    mapping = {"schema_file": saved(ready.folder, schema), "fields": ["nested"]}
+    assert "beyond the compiled decoder" in run_check(ready.configure({"input.features": mapping}))

@@ -52,6 +52,9 @@ def check_records(
         )
     for misfit in decoder.misfits():
         yield Finding("FAILED", misfit, mapping_advice)
+    if decoder.by_fastavro:
+        text = "some records are beyond the compiled decoder, and will be read many times more slowly"
+        yield Finding("warning", text, "map simpler fields, if speed matters (docs/your-topics.md)")
     if len(decoded.accepted):
         yield from _oddities(decoded.records, settings, mapping_advice)
 
