@@ -44,7 +44,7 @@ def _exercise_solver(options: Options) -> None:
     numbers = np.arange(_EXAMPLES)
     rows = rows_of([(index_key(n % 5), 1), (index_key(5 + n % 7), 1)] for n in numbers.tolist())
     learner = new_learner(options)
-    learner.run(rows, in_order((numbers % 5 + numbers % 7) % 2.0))
+    learner.run(rows, in_order(((numbers % 5 + numbers % 7) % 2).astype(np.float64)))
     learner.predict(rows, scaled=True)
 
 
