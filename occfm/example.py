@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from occfm.arrays import Floats, Ints, Keys
+from occfm.arrays import Floats, Floats32, Ints, Keys
 from occfm.jit import kernel
 from occfm.keys import CATEGORY
 from occfm.rows import Rows
@@ -49,10 +49,10 @@ class Captured(NamedTuple):
     """Room for examples as the model saw them."""
 
     rows: Rows
-    count: Ints
+    taken: Ints
 
     def filled(self) -> Rows:
-        bounds = self.rows.bounds[: self.count[0] + 1]
+        bounds = self.rows.bounds[: self.taken[0] + 1]
         return Rows(bounds, self.rows.keys[: bounds[-1]], self.rows.values[: bounds[-1]])
 
 
@@ -129,12 +129,12 @@ def admit(index: Index, example: Example, size: int) -> None:
 
 @kernel(_nrt=False)
 def capture(captured: Captured, example: Example, size: int) -> None:
-    start = captured.rows.bounds[captured.count[0]]
+    start = captured.rows.bounds[captured.taken[0]]
     for at in range(size):
         captured.rows.keys[start + at] = example.keys[at]
         captured.rows.values[start + at] = example.values[at]
-    captured.count[0] += 1
-    captured.rows.bounds[captured.count[0]] = start + size
+    captured.taken[0] += 1
+    captured.rows.bounds[captured.taken[0]] = start + size
 
 
 @kernel(_nrt=False)
@@ -144,7 +144,7 @@ def _capture_all(index: Index, rows: Rows, example: Example, captured: Captured,
 
 
 @kernel(_nrt=False)
-def _sort(keys: Keys, values: Floats, ordered: Keys, sums: Floats) -> None:
+def _sort(keys: Keys, values: Floats32, ordered: Keys, sums: Floats) -> None:
     """Order by key, so that the order of features changes no bit. Repeats add up and leave zeros behind."""
     size, rising = len(keys), True
     for at in range(size):

@@ -99,7 +99,7 @@ class FeatureTable:
     def state(self) -> State:
         count, index = self.count, self.index
         arrays = {f"columns/{name}": self.column(name) for name in self.columns}
-        scales = index.scales[:count].view(np.float64).reshape(count, len(SCALE))
+        scales = index.scales[:count].view(np.float64).reshape(count, SCALE.itemsize // 8)
         return State(
             {"clock": int(index.counters[CLOCK]), "evictions": self.evictions},
             {"keys": self.keys, "used": index.used[:count], "scales": scales, **arrays},
@@ -109,7 +109,9 @@ class FeatureTable:
     def restore(cls, max_features: int, state: State) -> Self:
         """If the state has more than `max_features` rows, the excess goes at the next new feature."""
         table = cls(max_features, {})
-        arrays = {name: np.require(array, requirements="CAW") for name, array in state.arrays.items()}
+        arrays = {
+            name: np.require(array, requirements=["C", "A", "W"]) for name, array in state.arrays.items()
+        }
         table.columns = {n.removeprefix("columns/"): a for n, a in arrays.items() if n.startswith("columns/")}
         counters = table.index.counters
         counters[[COUNT, CLOCK, EVICTIONS]] = (

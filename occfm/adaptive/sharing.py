@@ -17,6 +17,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from occfm.adaptive.ensemble import BASE, Ensemble
 from occfm.adaptive.lanes import LANES, Lanes, larger, load, store
@@ -131,10 +132,11 @@ def _adopt_atoms(ensemble: Ensemble, chosen: Bools, share: State) -> Bools:
         share.arrays["births"][places],
     )
     model.members["rank"] = np.max(np.flatnonzero(model.signs.any(axis=1)) + 1, initial=model.members["rank"])
-    return places & (model.signs != 0)
+    places &= model.signs != 0
+    return places
 
 
-def _merge_scales(table: FeatureTable, rows: Ints, given: Floats32) -> None:
+def _merge_scales(table: FeatureTable, rows: Ints, given: NDArray[np.void]) -> None:
     """Shards see the same spread of values, but must agree on which features are centred."""
     numeric = np.flatnonzero(given["count"])
     scales, rows, given = table.index.scales, rows[numeric], given[numeric]

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from occfm.adaptive.head import narrow
 from occfm.adaptive.lanes import larger, load, magnitude, prefetch
 from occfm.adaptive.members import Lesson, fetch_cell, refine, score_members
@@ -107,7 +105,7 @@ def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after
     for at in range(rows.bounds[row_after], rows.bounds[row_after + 1]):
         prefetch(index.slots, home_slot(index.slots, rows.keys[at]))
     for at in range(rows.bounds[next_row], rows.bounds[next_row + 1]):
-        row = np.int64(index.slots[home_slot(index.slots, rows.keys[at])]) - 1
+        row = index.slots[home_slot(index.slots, rows.keys[at])] - 1
         if row >= 0:
             prefetch(index.keys, row)
             prefetch(index.used, row)

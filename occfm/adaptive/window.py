@@ -39,7 +39,9 @@ class Window(NamedTuple):
         """The arrays, without the parts never written."""
         examples, entries = self.positions[NEXT], self.positions[NEXT_ENTRY]
         lengths = (examples, examples, examples, entries, entries, None)
-        return {name: array[:length] for name, array, length in zip(self._fields, self, lengths, strict=True)}
+        return {
+            name: getattr(self, name)[:length] for name, length in zip(self._fields, lengths, strict=True)
+        }
 
     def ending(self, entries: int) -> "Window":
         """A view of the last examples that hold about this many entries."""
