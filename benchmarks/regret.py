@@ -67,7 +67,7 @@ def plot(curves: dict[tuple[float, str], Floats], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2, help="how many streams to average over")
+    parser.add_argument("--seeds", type=int, default=1, help="how many streams to average over")
     parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "regret.svg")
     arguments = parser.parse_args()
     curves, table = {}, []
@@ -75,10 +75,10 @@ def main() -> None:
         runs = np.array([regret_bounds(solver, radius, seed) for seed in range(arguments.seeds)])
         lower, upper = runs.mean(axis=0).T
         curves[radius, solver] = upper
-        each = sorted(exponent(run[:, 1]) for run in runs)
-        fits = f"{exponent(upper):.2f}", f"{each[0]:.2f} to {each[-1]:.2f}"
-        table.append((f"{radius:g}", solver, f"{lower[-1]:,.0f} to {upper[-1]:,.0f}", *fits))
-    print_table(("Radius", "Solver", f"Regret at T = {HORIZONS[-1]:,}", "Exponent", "Over seeds"), table)
+        table.append(
+            (f"{radius:g}", solver, f"{lower[-1]:,.0f} to {upper[-1]:,.0f}", f"{exponent(upper):.2f}")
+        )
+    print_table(("Radius", "Solver", f"Regret at T = {HORIZONS[-1]:,}", "Exponent"), table)
     plot(curves, arguments.plot)
 
 
