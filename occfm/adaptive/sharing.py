@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.adaptive.ensemble import BASE, Ensemble
-from occfm.adaptive.lanes import LANES, Lanes, larger, load, store
+from occfm.adaptive.lanes import LANES, Lanes, larger, load, prefetch, store
 from occfm.adaptive.members import count_cell, gain, priors
 from occfm.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model, entry, inner
 from occfm.arrays import Bools, Floats32, Ints, Keys
@@ -34,6 +34,7 @@ _STIFFNESS, _FRESH, _KNOWN = range(3)
 _PULLS = 6
 """Then it has Δθ + κP · ΔH · θ′, for the weight and each atom."""
 
+_FETCH_AHEAD = 2
 _UNCOUNTED = 1e-4
 """A float32 sum stops growing at last, so ΔH is taken to be at least this share of it."""
 
@@ -145,11 +146,19 @@ def _merge_scales(table: FeatureTable, rows: Ints, given: NDArray[np.void]) -> N
     scales["absences"][rows] = np.maximum(scales["absences"][rows], given["absences"])
 
 
+@inner
+def _fetch(model: Model, base: Floats32, row: int) -> None:
+    for part in range(0, base.shape[1], 2):
+        prefetch(model.cells, row, part)
+        prefetch(base, row, part)
+
+
 @entry
 def _pack(model: Model, base: Floats32, rows: Ints, kappa: float, shared: Floats32) -> None:
     members, floor = model.members, load(model.members.floor)
     weight_prior, atom_prior = priors(members)
     for at in range(len(rows)):
+        _fetch(model, base, rows[min(at + _FETCH_AHEAD, len(rows) - 1)])
         cell, old, out = model.cells[rows[at]], base[rows[at]], shared[at]
         known = load(old, WEIGHT_CURVATURE)
         stiffness = kappa * gain(weight_prior, known, load(members.weight_boldness), floor)
@@ -188,6 +197,7 @@ def _merge(model: Model, base: Floats32, rows: Ints, shared: Floats32, masks: Fl
     """`masks` marks the atoms that both shards have, and then those that this one takes over."""
     atom_ratio = math.sqrt(ratio)
     for at in range(len(rows)):
+        _fetch(model, base, rows[min(at + _FETCH_AHEAD, len(rows) - 1)])
         cell, old, given = model.cells[rows[at]], base[rows[at]], shared[at]
         count_cell(model, cell, -1.0)
         pull, share = _merge_evidence(cell, old, WEIGHT_CURVATURE, given[_WEIGHT:])
