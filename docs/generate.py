@@ -18,8 +18,8 @@ _INTRODUCTION = """\
 
 <!-- Written by `make generate`. -->
 
-Settings come from one TOML file (`--config`), then from variables, then from `--set` flags. Later ones win, and an
-unknown key is an error. Relative paths start at the working directory.
+Settings come from one TOML file (`--config`), then from variables, then from `--set` flags. Later ones win,
+and an unknown key is an error. Relative paths start at the working directory.
 
 | Where | Example |
 |---|---|
@@ -27,8 +27,8 @@ unknown key is an error. Relative paths start at the working directory.
 | Variable, with two underscores for each dot | `OCCFM_LABELS__WINDOW=30m` |
 | Flag | `--set labels.window=30m` |
 
-A duration has a unit: `ms`, `s`, `m`, `h` or `d`. In a variable or flag, lists and tables are written as in TOML. A
-secret is `{ env = "NAME" }`, `{ file = "PATH" }` or the text itself.
+A duration has a unit: `ms`, `s`, `m`, `h` or `d`. In a variable or flag, lists and tables are written as in
+TOML. A secret is `{ env = "NAME" }`, `{ file = "PATH" }` or the text itself.
 
 Commands exit with 0 when done, 1 when the work failed, and 2 for a wrong flag, setting or input file.
 """

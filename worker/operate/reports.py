@@ -93,18 +93,17 @@ def explanation(settings: Settings, model: StoredModel, event_json: str) -> Repo
         raise UsageError(f"the event has no features: they are read from the fields {fields}")
     names = {feature.key: feature.name for feature in features}
     found = explain(learner, rows_of([[(feature.key, feature.value) for feature in features]]))
+    terms = [([names[key]], amount) for key, amount in found.features]
+    terms += [([names[first], names[second]], amount) for first, second, amount in found.pairs]
     return {
         "version": model.manifest.version if model.manifest else None,
         "score": found.score,
         "probability": sigmoid(found.score) if learner.options.task == "classification" else None,
         "bias": found.bias,
-        "contributions": sorted(
-            (
-                {"features": [names[key] for key in keys], "contribution": amount}
-                for *keys, amount in (*found.features, *found.pairs)
-            ),
-            key=lambda term: -abs(term["contribution"]),
-        ),
+        "contributions": [
+            {"features": named, "contribution": amount}
+            for named, amount in sorted(terms, key=lambda term: -abs(term[1]))
+        ],
     }
 
 
