@@ -1,7 +1,9 @@
 """Commits a step's records and offsets together, or not at all."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -14,6 +16,7 @@ from worker.patience import Patience
 log = logging.getLogger(__name__)
 
 _CALL_TIMEOUT_S = 5.0
+_STUCK_S = 15.0
 _NEVER_ACCEPTED = (
     KafkaError.MSG_SIZE_TOO_LARGE,
     KafkaError.RECORD_LIST_TOO_LARGE,
@@ -79,7 +82,7 @@ class Transactions:
         for records in outgoing:
             self._send(records)
         if offsets:
-            self._call(lambda: producer.send_offsets_to_transaction(offsets, self._group, _CALL_TIMEOUT_S))
+            self._call(lambda: self._send_offsets(offsets))
         # A commit that timed out may still complete, so it is only ever repeated, never aborted.
         self._call(lambda: producer.commit_transaction(_CALL_TIMEOUT_S))
 
@@ -90,6 +93,25 @@ class Transactions:
                 produce(topic, value, key)
             except (BufferError, KafkaException):
                 self._call(lambda: produce(topic, value, key))  # noqa: B023
+
+    def _send_offsets(self, offsets: list[TopicPartition]) -> None:
+        """On a thread that can be left behind: after a broker's restart, this call may never return."""
+        outcome: SimpleQueue[BaseException | None] = SimpleQueue()
+
+        def send() -> None:
+            try:
+                self._producer.send_offsets_to_transaction(offsets, self._group, _CALL_TIMEOUT_S)
+                outcome.put(None)
+            except BaseException as failure:
+                outcome.put(failure)
+
+        threading.Thread(target=send, name="offsets", daemon=True).start()
+        try:
+            failure = outcome.get(timeout=_STUCK_S)
+        except Empty:
+            raise Fenced(f"the producer took over {_STUCK_S:.0f} s to send the input offsets") from None
+        if failure:
+            raise failure
 
     def _on_entry(self, error: KafkaError | None, message: Message) -> None:
         if error is None:
