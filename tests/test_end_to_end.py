@@ -11,10 +11,11 @@ EVENTS = 100_000
 
 def test_each_rating_gets_one_prediction_and_the_metrics_tell_their_error(deployment, data_folder):
     ratings_file = data_folder / "ml-100k.tsv"
-    deployment.configure({"task": "regression"}).create_topics(input_partitions=3)
-    worker = deployment.start()
+    deployment.configure({"task": "regression", "merge.max_wait": "5m"}).create_topics(input_partitions=3)
     fed = deployment.occfm("feed", ratings_file)
     assert fed.returncode == 0, fed.stderr
+    # On a backlog the order is fixed. Live, a race decides how many events are scored before the first label.
+    worker = deployment.start()
     worker.wait_for_metric("occfm_examples_total", EVENTS)
     reported = worker.metric("occfm_loss_total", predictor="model") / worker.metric(
         "occfm_example_weight_total"

@@ -9,7 +9,8 @@ from tests.support import messages
 from tests.support.data_files import sales, table_of
 from tests.support.deployment import OCCFM, now_ms
 from tests.support.java import CHECKOUT
-from tests.support.topics import read_topic
+from tests.support.topics import Reader, read_topic
+from tests.support.waiting import wait_for
 from worker.codec.avro.decoder import event_decoder
 from worker.codec.avro.features import named_features
 from worker.codec.files.reader import open_data
@@ -114,7 +115,9 @@ def test_generated_clicks_flow_until_sigterm_and_implicit_mode_sends_only_positi
     command = [*OCCFM, "feed", "--config", deployment.config, "--rate", "2000"]
     with subprocess.Popen(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True) as feeder:
         try:
-            read_topic(deployment.bootstrap, deployment.topics.features, at_least=500)
+            with Reader(deployment.bootstrap) as reader:  # A topic that keeps growing has no end to read to.
+                (partition,) = reader.partitions(deployment.topics.features)
+                wait_for(lambda: reader.consumer.get_watermark_offsets(partition, 60)[1] >= 500, "events")
             feeder.send_signal(signal.SIGTERM)
             summary = feeder.communicate(timeout=120)[0]
         finally:
