@@ -45,7 +45,8 @@ class Ensemble:
             **records, **self.table.columns, signs=aligned_zeros((rank, LANES), np.float32)
         )
         self.births = np.zeros((rank, LANES), np.int64)
-        """When each atom was found, which tells it from an earlier one in its place. Zero for none."""
+        """When each atom was found, which tells it from an earlier one in its place. Zero for none, and
+        negative for one that no other shard has."""
         for name in Recipe._fields:
             model.members[name] = [getattr(recipe, name) for recipe in RECIPES]
         model.members["width"] = model.target["noise"] = model.mix["radius"] = 1.0
@@ -65,10 +66,11 @@ class Ensemble:
             unseat_evicted(self.model, moves)
             rescale_cells(self.model, self.table.count, self._ones())
 
-    def add_atoms(self, proposals: list[Proposal]) -> None:
+    def add_atoms(self, proposals: list[Proposal], private: Bools) -> None:
         places = np.any([proposal.signs for proposal in proposals], axis=0)
         self.drop_atoms(places)
         self.births[places] = self.examples
+        self.births[places & private] = -self.examples
         for proposal in proposals:
             install(self.model, proposal)
 

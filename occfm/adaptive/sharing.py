@@ -10,11 +10,12 @@ Where evidence is slight, the shards' steps add up. Where it is ample, each shar
 correction, adding would diverge, and this is their average by evidence. κ = 1 would be exact for independent
 parameters. It is the root mean square of ‖x‖, since the features of an example all correct the same error.
 
-Atoms can be merged only if they mean the same everywhere, so each member's are chosen by one shard.
+Atoms can be merged only if they mean the same everywhere, so each member's are chosen by one shard. Until
+its first share arrives, the others choose stand-ins, which are never merged.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,11 +47,18 @@ class Membership:
     shared_at: int = 0
     """The table's clock at the last share. Rows used since have changed."""
     shared_weight: float = 0.0
+    heard: list[int] = field(default_factory=list)
+    """The peers whose shares have begun to arrive."""
 
     def chosen_by(self, shard: int) -> Bools:
         """The members whose atoms a shard chooses."""
         chosen: Bools = (np.arange(LANES) - 1) % self.shards == shard
         return chosen
+
+    def stood_in_for(self) -> Bools:
+        """The members of peers not yet heard from. Their atoms are chosen here meanwhile, for here alone."""
+        standing_in: Bools = ~np.any([self.chosen_by(shard) for shard in (self.shard, *self.heard)], axis=0)
+        return standing_in
 
     def mark_changed(self, table: FeatureTable, examples: int) -> None:
         """The features of the latest examples must be in the next share."""
@@ -61,6 +69,7 @@ def join(ensemble: Ensemble, shard: int, shards: int) -> Membership:
     if not 0 <= shard < shards:
         raise ValueError(f"there is no shard {shard} among {shards}")
     table = ensemble.table
+    np.abs(ensemble.births, out=ensemble.births)
     table.add_column(BASE, table.columns["cells"])
     return Membership(shard, shards, int(table.index.counters[CLOCK]), float(ensemble.model.target["weight"]))
 
@@ -95,9 +104,10 @@ def absorb_share(ensemble: Ensemble, membership: Membership, peer: int, share: S
         target["offset"], target["unit"] = share.values["offset"], share.values["unit"]
     if share.values["unit"] == 0.0 or share.values["weight"] == 0.0:
         return
+    membership.heard = sorted({*membership.heard, peer})
     ratio = share.values["unit"] / target["unit"]
     adopted = _adopt_atoms(ensemble, membership.chosen_by(peer), share)
-    common = (given["births"] == ensemble.births) & (ensemble.births != 0) & ~adopted
+    common = (given["births"] == ensemble.births) & (ensemble.births > 0) & ~adopted
     keys = given["keys"][: table.limit]
     rows = table.rows_of(keys)
     evictions = table.evictions

@@ -156,13 +156,14 @@ class Adaptive:
 
     def _take_linear_step(self) -> None:
         ensemble, schedule, model = self.ensemble, self.schedule, self.ensemble.model
-        choosing = self._membership.chosen_by(self._membership.shard) & (np.arange(LANES) != LINEAR)
+        standing_in = self._membership.stood_in_for()
+        choosing = (self._membership.chosen_by(self._membership.shard) | standing_in) & (np.arange(LANES) != LINEAR)
         swapping = model.signs[:, choosing].all()
         proposals = []
         if model.signs[:, choosing].size:
             proposals = propose_atoms(model, ensemble.window, ensemble.table.keys, choosing)
         if proposals:
-            ensemble.add_atoms(proposals)
+            ensemble.add_atoms(proposals, standing_in)
             self._membership.mark_changed(ensemble.table, ensemble.window.size)
         if proposals and (swapping or not model.signs[:, choosing].all()):
             schedule.block = min(schedule.block * _BUSY_GROWTH, _LONGEST_BUSY_BLOCK)
