@@ -100,13 +100,13 @@ def absorb_share(ensemble: Ensemble, membership: Membership, peer: int, share: S
     if given["signs"].shape != ensemble.model.signs.shape:
         ours, theirs = len(ensemble.model.signs), len(given["signs"])
         raise ValueError(f"shard {peer} has rank {theirs} and this one has {ours}, so they cannot merge")
+    membership.heard = sorted({*membership.heard, peer})
+    adopted = _adopt_atoms(ensemble, membership.chosen_by(peer), share)
     if target["unit"] == 0.0:  # This shard has yet to see two labels that differ.
         target["offset"], target["unit"] = share.values["offset"], share.values["unit"]
     if share.values["unit"] == 0.0 or share.values["weight"] == 0.0:
         return
-    membership.heard = sorted({*membership.heard, peer})
     ratio = share.values["unit"] / target["unit"]
-    adopted = _adopt_atoms(ensemble, membership.chosen_by(peer), share)
     common = (given["births"] == ensemble.births) & (ensemble.births > 0) & ~adopted
     keys = given["keys"][: table.limit]
     rows = table.rows_of(keys)
