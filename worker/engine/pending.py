@@ -48,15 +48,22 @@ class Column:
     def with_room(self, extra: int) -> NDArray[Any]:
         """The items, then `extra` unset places that `grow` can claim."""
         size = self._stop - self._start
-        full = self._stop + extra > len(self._buffer)
-        # Pages count only once touched, so sliding back early keeps memory within 1.25× of the items.
-        if full or self._start > size // 4 + 4096:
-            items = self.items
-            if not size * 5 // 4 + extra <= len(self._buffer) <= 8 * (size + extra) + 2**20:
-                self._buffer = np.empty((2 * (size + extra), *items.shape[1:]), items.dtype)
-            _flat_bytes(self._buffer[:size])[:] = _flat_bytes(items)
+        if self._stop + extra > len(self._buffer):
+            _flat_bytes(self._buffer[:size])[:] = _flat_bytes(self.items)
             self._start, self._stop = 0, size
+            # Slack pays for the sliding: less would slide too often, and more would waste memory.
+            least, ample = size + size // 10 + 2 * extra, size + size // 6 + 2 * extra + 4096
+            if not least <= len(self._buffer) <= 4 * ample:
+                self._resize(ample)
         return self._buffer[self._start : self._stop + extra]
+
+    def _resize(self, capacity: int) -> None:
+        shape = (capacity, *self._buffer.shape[1:])
+        try:
+            self._buffer.resize(shape)  # In place, so that the items are never in memory twice.
+        except ValueError:  # It has views, or is one.
+            items, self._buffer = self.items, np.empty(shape, self._buffer.dtype)
+            self._buffer[: len(items)] = items
 
     def grow(self, count: int) -> None:
         self._stop += count
