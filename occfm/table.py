@@ -20,7 +20,7 @@ UNSEEN = -1
 _CACHE_LINE = 64
 _FIRST_CAPACITY = 4096
 # Pages that nothing has touched cost no memory, so long strides are free and make copies rare.
-_GROWTH = 16
+_GROWTH = 256
 _EVICTED_AT_ONCE = 1 / 16
 _MOST_ROWS = 2**31 - 1
 

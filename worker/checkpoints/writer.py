@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import mmap
+import os
+import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -26,7 +28,7 @@ class BackgroundWriter:
 
     def __init__(self, store: CheckpointStore) -> None:
         self._store = store
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._thread = ThreadPoolExecutor(1, "checkpoint", _yield_to_scoring)
         self._room: Future[_Room] | None = None
         self._writing: Future[Manifest] | None = None
         self._pruning: Future[None] | None = None
@@ -83,6 +85,11 @@ class BackgroundWriter:
     def close(self, *, wait: bool = True) -> None:
         self._room = None
         self._thread.shutdown(wait=wait, cancel_futures=not wait)
+
+
+def _yield_to_scoring() -> None:
+    if sys.platform == "linux":  # Elsewhere, niceness belongs to the whole process.
+        os.nice(10)
 
 
 class _Room:
