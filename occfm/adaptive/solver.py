@@ -157,7 +157,8 @@ class Adaptive:
     def _take_linear_step(self) -> None:
         ensemble, schedule, model = self.ensemble, self.schedule, self.ensemble.model
         standing_in = self._membership.stood_in_for()
-        choosing = (self._membership.chosen_by(self._membership.shard) | standing_in) & (np.arange(LANES) != LINEAR)
+        choosing = self._membership.chosen_by(self._membership.shard) | standing_in
+        choosing[LINEAR] = False
         swapping = model.signs[:, choosing].all()
         proposals = []
         if model.signs[:, choosing].size:
