@@ -77,6 +77,14 @@ def scaled_rows(index: Index, rows: Rows) -> Rows:
     return captured.filled()
 
 
+def in_key_order(rows: Rows) -> Rows:
+    """Rows that every solver takes for the same. Sorting once saves each of their turns from doing it."""
+    span = slice(rows.bounds[0], rows.bounds[-1])
+    ordered = Rows(rows.bounds - span.start, rows.keys[span].copy(), rows.values[span].copy())
+    _sort_all(ordered, example_for(rows))
+    return ordered
+
+
 @kernel(_nrt=False)
 def gather(index: Index, rows: Rows, row: int, example: Example, prescaled: bool) -> int:
     """Fill `example` from one row, changing nothing else, and return its size.
@@ -141,6 +149,19 @@ def capture(captured: Captured, example: Example, size: int) -> None:
 def _capture_all(index: Index, rows: Rows, example: Example, captured: Captured, prescaled: bool) -> None:
     for row in range(len(rows.bounds) - 1):
         capture(captured, example, gather(index, rows, row, example, prescaled))
+
+
+@kernel(_nrt=False)
+def _sort_all(rows: Rows, scratch: Example) -> None:
+    for row in range(len(rows.bounds) - 1):
+        start, stop = rows.bounds[row], rows.bounds[row + 1]
+        keys, values, has_zero = rows.keys[start:stop], rows.values[start:stop], False
+        _sort(keys, values, scratch.keys, scratch.raw)
+        for at in range(len(keys)):
+            has_zero |= scratch.raw[at] == 0.0
+        # A repeat leaves a zero behind, and a sum that float32 would round. Such a row stays as it is.
+        for at in range(0 if has_zero else len(keys)):
+            keys[at], values[at] = scratch.keys[at], scratch.raw[at]
 
 
 @kernel(_nrt=False)

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from occfm.arrays import Ints, Keys
 from occfm.jit import kernel
+from occfm.prefetch import CACHE_LINE
 from occfm.scaling import SCALE
 from occfm.state import State
 
@@ -17,7 +18,6 @@ COUNT, ROOM, LIMIT, CLOCK, EVICTIONS = range(5)
 
 UNSEEN = -1
 
-_CACHE_LINE = 64
 _FIRST_CAPACITY = 4096
 # Pages that nothing has touched cost no memory, so long strides are free and make copies rare.
 _GROWTH = 256
@@ -164,8 +164,8 @@ class FeatureTable:
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Zeros that start on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
 
 

@@ -138,13 +138,6 @@ def accumulate(call: _Call) -> None:
     )
 
 
-@_primitive(types.none)
-def prefetch(call: _Call) -> None:
-    """`prefetch(array, *index)` starts to bring that place into the cache."""
-    read, keep, data = map(ir.IntType(32), (0, 3, 1))
-    call.llvm("llvm.prefetch.p0", ir.VoidType(), call.address(None, ir.IntType(8)), read, keep, data)
-
-
 @_primitive(_lanes)
 def larger(call: _Call) -> Any:
     """`larger(a, b)`, which is b where a is NaN."""

@@ -10,7 +10,6 @@ from occfm.adaptive.lanes import (
     larger,
     load,
     magnitude,
-    prefetch,
     rough_power,
     splat,
     store,
@@ -29,6 +28,7 @@ from occfm.adaptive.model import (
 )
 from occfm.arrays import Floats32
 from occfm.example import Example
+from occfm.prefetch import prefetch
 from occfm.table import UNSEEN
 
 _WEIGHT_GAIN, _ATOM_GAIN, _ATOM_SLOPE = range(3)
@@ -54,8 +54,8 @@ def clear(sums: Floats32, rank: int) -> None:
 @inner
 def fetch_cell(model: Model, row: int) -> None:
     """Start to bring a cell into the cache. Two parts fill a line."""
-    for part in range(0, ATOMS + model.members.rank, 2):
-        prefetch(model.cells, row, part)
+    for line in range((ATOMS + model.members.rank + 1) // 2):
+        prefetch(model.cells, row, line)
 
 
 @inner

@@ -21,10 +21,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.adaptive.ensemble import BASE, Ensemble
-from occfm.adaptive.lanes import LANES, Lanes, larger, load, prefetch, store
+from occfm.adaptive.lanes import LANES, Lanes, larger, load, store
 from occfm.adaptive.members import count_cell, gain, priors
 from occfm.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model, entry, inner
 from occfm.arrays import Bools, Floats32, Ints, Keys
+from occfm.prefetch import prefetch
 from occfm.scaling import SCALE
 from occfm.state import State
 from occfm.table import CLOCK, UNSEEN, FeatureTable, Index, insert
@@ -158,9 +159,9 @@ def _merge_scales(table: FeatureTable, rows: Ints, given: NDArray[np.void]) -> N
 
 @inner
 def _fetch(model: Model, base: Floats32, row: int) -> None:
-    for part in range(0, base.shape[1], 2):
-        prefetch(model.cells, row, part)
-        prefetch(base, row, part)
+    for line in range((base.shape[1] + 1) // 2):
+        prefetch(model.cells, row, line)
+        prefetch(base, row, line)
 
 
 @entry

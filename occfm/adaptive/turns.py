@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from occfm.adaptive.head import narrow
-from occfm.adaptive.lanes import larger, load, magnitude, prefetch
+from occfm.adaptive.lanes import larger, load, magnitude
 from occfm.adaptive.members import Lesson, fetch_cell, refine, score_members
 from occfm.adaptive.mix import publish, update_mix, weighted_sum
 from occfm.adaptive.model import Model, Scratch, entry, inner
@@ -19,10 +19,12 @@ from occfm.adaptive.target import (
 from occfm.adaptive.watch import watch_errors
 from occfm.adaptive.window import Window, remember
 from occfm.arrays import Floats
-from occfm.example import FIRST_CATEGORY, Captured, Example, admit, capture, gather, has_room
+from occfm.example import Captured, Example, admit, capture, gather, has_room
 from occfm.learner import Turns
+from occfm.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
+from occfm.prefetch import prefetch
 from occfm.rows import Rows
-from occfm.table import COUNT, Index, home_slot
+from occfm.table import Index
 
 FINISHED, NEEDS_ROOM, NEEDS_UPKEEP = range(3)
 
@@ -33,7 +35,6 @@ _LONGEST_STEP = 12.0
 _SURPRISE = 0.25
 """The share of a logistic example's evidence that is its squared slope, and not its curvature."""
 _WIDTH_MEMORY = 65536
-_FEATURES_IN_CACHE = 1024
 
 
 class Work(NamedTuple):
@@ -53,7 +54,7 @@ def take_turns(model: Model, index: Index, window: Window, work: Work, first: in
     """Take turns from `first` on. Returns the next turn to take, and the reason for stopping."""
     rows, turns, prescaled, example, scratch, captured, scores = work
     for turn in range(first, len(turns.row)):
-        if index.counters[COUNT] > _FEATURES_IN_CACHE and turn + 2 < len(turns.row):
+        if is_worth_looking_ahead(index, turns, turn):
             _look_ahead(model, index, rows, turns.row[turn + 1], turns.row[turn + 2])
         size = gather(index, rows, turns.row[turn], example, prescaled)
         learning = turns.weight[turn] > 0.0
@@ -101,15 +102,9 @@ def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: f
 
 @inner
 def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after: int) -> None:
-    """Start to fetch what later turns will need. A key's first slot usually holds its row."""
-    for at in range(rows.bounds[row_after], rows.bounds[row_after + 1]):
-        prefetch(index.slots, home_slot(index.slots, rows.keys[at]))
+    fetch_slots(index, rows, row_after)
     for at in range(rows.bounds[next_row], rows.bounds[next_row + 1]):
-        row = index.slots[home_slot(index.slots, rows.keys[at])] - 1
+        row = fetch_likely_row(index, rows.keys[at])
         if row >= 0:
-            prefetch(index.keys, row)
-            prefetch(index.used, row)
-            prefetch(model.seats, row)
+            prefetch(model.seats, row, 0)
             fetch_cell(model, row)
-            if rows.keys[at] < FIRST_CATEGORY:
-                prefetch(index.scales, row)

@@ -13,7 +13,9 @@ from occfm.arrays import Floats
 from occfm.example import Example, admit
 from occfm.jit import kernel
 from occfm.learner import Factors, Options, Summary
+from occfm.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
 from occfm.losses import sigmoid
+from occfm.prefetch import prefetch
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
 from occfm.solvers.targets import MEAN, guarded, new_targets, observe, warm_up
 from occfm.state import State
@@ -69,6 +71,11 @@ class Linear(TableLearner):
 def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
     example = job.example
     for turn in range(start, len(job.scores)):
+        if is_worth_looking_ahead(index, job.turns, turn):
+            fetch_slots(index, job.rows, job.turns.row[turn + 2])
+            row = job.turns.row[turn + 1]
+            for at in range(job.rows.bounds[row], job.rows.bounds[row + 1]):
+                prefetch(model.weights, fetch_likely_row(index, job.rows.keys[at]), 0)
         size = open_turn(index, job, turn)
         if size == NO_ROOM:
             return turn

@@ -1,11 +1,13 @@
 """The engine that live runs, recovery, backtests and the demo all drive."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from occfm.arrays import Bools, Floats, Ints
+from occfm.example import in_key_order
 from occfm.learner import Learner, Options, Turns
 from occfm.model_file import learner_of, model_state
 from occfm.regret import Regret, RegretReport
@@ -50,8 +52,8 @@ class Engine:
 
     def step(self, given: StepInput) -> StepOutput:
         merged = self.merger.merge(given)
-        events = merged.events
-        plan = self._join.plan(merged, given.marks, self.settings.labels)
+        events = replace(merged.events, features=in_key_order(merged.events.features))
+        plan = self._join.plan(merged._replace(events=events), given.marks, self.settings.labels)
         outcomes = plan.outcomes
         wanted = self._regret.wanted(len(outcomes.label))
         turns = self._turns(plan, wanted)

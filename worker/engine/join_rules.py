@@ -99,9 +99,11 @@ def run_join(
         # Not the clock: when labels lag, it is ahead of labels that this step has still to see.
         _close_windows(desk, rules, now, at, min(merge_ms, labels_until_ms))
         if is_event:
+            id_index.fetch(desk.index_, events.id_hash, event)
             _on_event(desk, rules, now, at, events, event)
             event += 1
         else:
+            id_index.fetch(desk.index_, labels.id_hash, label)
             _on_label(desk, rules, now, at, labels, label)
             label += 1
     _close_windows(desk, rules, now, at, min(max(now.clock_ms, quiet_until_ms), labels_until_ms))
