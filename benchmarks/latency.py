@@ -69,6 +69,16 @@ def measure(deployment: Deployment, pid: int, traffic: Traffic, rate: int, secon
     return [*(f"{1000 * quantile:.0f} ms" for quantile in quantiles), f"{cores:.2f}"]
 
 
+def measure_peer(bootstrap: str, traffic: Traffic, rate: int, seconds: int) -> list[str]:
+    with fresh_deployment(bootstrap) as deployment:
+        # It expects one record more than will come, and so stays alive to be measured.
+        records = 2 * rate * (WARM_UP_S + seconds) + 1
+        command = worker_peers.command("constant", bootstrap, deployment.application, records)
+        peer = deployment.enter_context(subprocess.Popen(command, cwd=ROOT))
+        deployment.callback(peer.kill)
+        return measure(deployment, peer.pid, traffic, rate, seconds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=int, default=10_000, help="events a second")
@@ -76,19 +86,14 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for the worker")
     arguments = parser.parse_args()
     rate, seconds = arguments.rate, arguments.seconds
-    events = rate * (WARM_UP_S + seconds)
-    traffic = Traffic(events)
+    traffic = Traffic(rate * (WARM_UP_S + seconds))
     with any_broker() as bootstrap:
+        measure_peer(bootstrap, traffic, rate, seconds)  # A new broker is slow, whichever loop comes first.
         with fresh_deployment(bootstrap) as deployment:
             # By default no checkpoint might fall within so short a run.
             worker = deployment.start("checkpoint.interval=10s", *arguments.set)
             ours = measure(deployment, worker.process.pid, traffic, rate, seconds)
-        with fresh_deployment(bootstrap) as deployment:
-            # It expects one record more than will come, and so stays alive to be measured.
-            command = worker_peers.command("constant", bootstrap, deployment.application, 2 * events + 1)
-            peer = deployment.enter_context(subprocess.Popen(command, cwd=ROOT))
-            deployment.callback(peer.kill)
-            theirs = measure(deployment, peer.pid, traffic, rate, seconds)
+        theirs = measure_peer(bootstrap, traffic, rate, seconds)
     print(f"{rate:,} generated events a second for {seconds} s, each with 20 named features and a label.\n")
     print_table(
         ["Loop", "Median", "p99", "p99.9", "Worst", "Cores used"],

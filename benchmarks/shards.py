@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from benchmarks.measure import print_table
 from benchmarks.traffic import LABEL_DELAY, Traffic
 from benchmarks.worker import WARM_UP, cpu_seconds_of, stage
@@ -17,6 +19,8 @@ from tests.support.waiting import wait_for
 
 SHARDS = 4
 _LAYOUTS = ((1, 1), (SHARDS, SHARDS), (SHARDS, 1))
+# Checkpoints go by the clock, so shards that outnumber the cores write more of them for each event.
+_CHECKPOINTS: dict[str, dict[str, object]] = {"As by default": {}, "None": {"checkpoint.max_replay": "5m"}}
 
 
 @contextmanager
@@ -47,11 +51,11 @@ def await_examples(workers: list[RunningWorker], count: int) -> None:
 
 
 def cpu_cost(
-    bootstrap: str, traffic: Traffic, events: int, shards: int, processes: int
-) -> tuple[float, float]:
-    """Microseconds for each event, over all processes, and the count of shares absorbed meanwhile."""
+    bootstrap: str, traffic: Traffic, events: int, settings: dict[str, object], shards: int, processes: int
+) -> float:
+    """Microseconds for each event, over all processes."""
     first_ms = now_ms() - (WARM_UP + events + LABEL_DELAY) // 10
-    with workers_on(bootstrap, {"shards": shards}, processes) as (deployment, workers):
+    with workers_on(bootstrap, settings | {"shards": shards}, processes) as (deployment, workers):
         stage(deployment, traffic, range(WARM_UP), first_ms).commit_transaction()
         await_examples(workers, WARM_UP)
         if shards > 1:  # Merging has kernels of its own to load.
@@ -62,7 +66,24 @@ def cpu_cost(
         backlog.commit_transaction()
         await_examples(workers, WARM_UP + events)
         seconds = sum(cpu_seconds_of(worker.process.pid) for worker in workers) - before
-        return 1e6 * seconds / events, total(workers, "occfm_merges_total") - merges
+        if shards > 1 and total(workers, "occfm_merges_total") == merges:
+            raise SystemExit("no share was absorbed during the run: give it more --events")
+        return 1e6 * seconds / events
+
+
+def compare_layouts(bootstrap: str, traffic: Traffic, events: int, repeats: int) -> None:
+    costs = np.empty((repeats, len(_CHECKPOINTS), len(_LAYOUTS)))
+    for repeat, mode, layout in np.ndindex(costs.shape):  # In turns, so that a busy spell falls on all.
+        settings = list(_CHECKPOINTS.values())[mode]
+        costs[repeat, mode, layout] = cpu_cost(bootstrap, traffic, events, settings, *_LAYOUTS[layout])
+    print(f"CPU µs an event, on a backlog of {events:,} generated events. Target: within 1.3×.\n")
+    print_table(
+        ["Checkpoints", *(f"Shards {shards}, workers {workers}" for shards, workers in _LAYOUTS)],
+        [
+            [name, *(f"{cost:.1f} ({cost / medians[0]:.2f}×)" for cost in medians)]
+            for name, medians in zip(_CHECKPOINTS, np.median(costs, axis=0), strict=True)
+        ],
+    )
 
 
 def takeover(bootstrap: str, traffic: Traffic, events: int) -> list[str]:
@@ -88,22 +109,13 @@ def takeover(bootstrap: str, traffic: Traffic, events: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=800_000)
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each layout; the median counts")
     parser.add_argument("--only", choices=["cpu", "takeover"])
     arguments = parser.parse_args()
     traffic = Traffic(WARM_UP + arguments.events, indexed=False)
     with any_broker() as bootstrap:
         if arguments.only != "takeover":
-            costs = [cpu_cost(bootstrap, traffic, arguments.events, *layout) for layout in _LAYOUTS]
-            print(
-                f"A backlog of {arguments.events:,} generated events of 20 features. Target: within 1.3×.\n"
-            )
-            print_table(
-                ["Shards", "Workers", "Shares absorbed", "CPU µs an event", "Against one shard"],
-                [
-                    [*layout, f"{merges:.0f}", f"{cost:.1f}", f"{cost / costs[0][0]:.2f}×"]
-                    for layout, (cost, merges) in zip(_LAYOUTS, costs, strict=True)
-                ],
-            )
+            compare_layouts(bootstrap, traffic, arguments.events, arguments.repeats)
         if arguments.only != "cpu":
             print("Time from SIGKILL. Target: 15 s, plus a replay of under 15 s.\n")
             print_table(

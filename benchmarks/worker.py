@@ -6,8 +6,10 @@ counts every thread, librdkafka's too, and leaves out start-up.
 
 import argparse
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import median
 
 import psutil
 from confluent_kafka import Producer
@@ -86,25 +88,43 @@ def measure_peer(bootstrap: str, traffic: Traffic, events: int, peer: str) -> fl
         return events / float(cost.output)
 
 
+def compare(bootstrap: str, shape: str, events: int, repeats: int, overrides: list[str]) -> None:
+    traffic = Traffic(WARM_UP + events, indexed=shape == "indexed")
+    rates: dict[str, list[float]] = defaultdict(list)
+    for _ in range(repeats):  # In turns, so that a busy spell of the machine falls on all alike.
+        rate, resident = measure_worker(bootstrap, traffic, events, overrides)
+        rates["occfm run"].append(rate)
+        for peer, (title, share) in _PEERS.items():
+            rates[title].append(measure_peer(bootstrap, traffic, max(round(events * share), 500), peer))
+    print(
+        f"{events:,} generated events, each with 20 {shape} features in "
+        f"{traffic.bytes_per_event:.0f} bytes. The worker ended at {resident / 2**20:.0f} MiB.\n"
+    )
+    ours = median(rates["occfm run"])
+    print_table(
+        ["Loop", "Events per CPU second", "Range", "occfm, as a ratio"],
+        [
+            (
+                title,
+                f"{median(runs):,.0f}",
+                f"{min(runs):,.0f} to {max(runs):,.0f}",
+                f"{ours / median(runs):.2f}×",
+            )
+            for title, runs in rates.items()
+        ],
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=500_000)
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each loop; the median counts")
     parser.add_argument("--features", choices=["named", "indexed"], action="append", help="default: both")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for the worker")
     arguments = parser.parse_args()
     with any_broker() as bootstrap:
         for shape in arguments.features or ["named", "indexed"]:
-            traffic = Traffic(WARM_UP + arguments.events, indexed=shape == "indexed")
-            ours, resident = measure_worker(bootstrap, traffic, arguments.events, arguments.set)
-            rows = [("occfm run", f"{ours:,.0f}", "")]
-            for peer, (title, share) in _PEERS.items():
-                theirs = measure_peer(bootstrap, traffic, max(round(arguments.events * share), 500), peer)
-                rows.append((title, f"{theirs:,.0f}", f"{ours / theirs:.2f}×"))
-            print(
-                f"{arguments.events:,} generated events, each with 20 {shape} features in "
-                f"{traffic.bytes_per_event:.0f} bytes. The worker ended at {resident / 2**20:.0f} MiB.\n"
-            )
-            print_table(["Loop", "Events per CPU second", "occfm, as a ratio"], rows)
+            compare(bootstrap, shape, arguments.events, arguments.repeats, arguments.set)
 
 
 if __name__ == "__main__":

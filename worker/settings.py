@@ -46,6 +46,8 @@ class SharingSettings(Section):
     """The least time between two shares of one shard."""
     examples: int = Field(1000, ge=1)
     """The fewest newly learned examples that are worth a share."""
+    max_bytes_per_second: int = Field(10_000_000, ge=1)
+    """Shares come less often than `interval` where a shard would otherwise absorb more than about this."""
 
 
 class Settings(EngineSettings):

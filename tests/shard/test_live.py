@@ -155,6 +155,18 @@ def test_each_share_is_absorbed_once_and_then_removed(simulate, tmp_path):
     assert len(list(tmp_path.rglob("shares/*/*.safetensors"))) < shards[0].state.exchange.shared
 
 
+def test_large_shares_come_less_often_and_still_arrive(simulate):
+    sharing = {"interval": "0s", "examples": 30, "max_bytes_per_second": 100}
+    simulation = simulate(shards=2, sharing=sharing)
+    simulation.feed(600)
+    shards = [simulation.start(0), simulation.start(1)]
+    simulation.run(*shards, turns=80)
+    assert [shard.state.exchange.shared for shard in shards] == [1, 1]
+    simulation.clock.seconds += 3600
+    simulation.run(*shards)
+    assert [shard.status.merges for shard in shards] == [2, 2]
+
+
 @pytest.mark.parametrize("keyed_alike", [True, False])
 def test_topics_keyed_differently_are_named(simulate, caplog, keyed_alike):
     simulation = simulate(shards=2, step={"max_records": 1000})

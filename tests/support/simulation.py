@@ -60,16 +60,16 @@ class Simulation:
         monkeypatch.setattr("os.fsync", lambda _: None)  # Only the process crashes here, not the machine.
         for module in ("worker.checkpoints.writer", "worker.shard.sharing"):
             monkeypatch.setattr(f"{module}.ThreadPoolExecutor", InlineExecutor)
-        for method in ("write", "write_state", "remove"):
+        for method in ("write", "write_state", "copy", "remove"):
             monkeypatch.setattr(Folder, method, self._watched(method))
 
     def _watched(self, method):
         original = getattr(Folder, method)
         original = getattr(original, "original", original)
 
-        def watched(*arguments):
+        def watched(*arguments, **options):
             self.cluster.at(f"before the store's {method}")
-            result = original(*arguments)
+            result = original(*arguments, **options)
             self.cluster.at(f"after the store's {method}")
             return result
 

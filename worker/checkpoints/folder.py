@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
@@ -81,8 +82,8 @@ class Folder:
                 kind = CorruptCheckpoint if isinstance(error, CorruptFile) else RefusedCheckpoint
                 raise kind(str(error).replace(str(path), self.url(name))) from None
 
-    def write_state(self, name: str, state: State) -> dict[str, Any]:
-        """Returns the file's size and hash."""
+    def write_state(self, name: str, state: State, *, hashed: bool = True) -> dict[str, Any]:
+        """Returns the file's size and hash, if `hashed`. The file has checksums of its own either way."""
         with self._writing(name) as path:
             try:
                 write_state(state, path)
@@ -90,7 +91,26 @@ class Folder:
                 raise UnsoundState(str(error).replace(str(path), self.url(name))) from None
             except OSError as error:
                 raise OSError(error.strerror or str(error.__cause__)) from None  # Without the path again.
-            return _fingerprint(path)
+            return _fingerprint(path) if hashed else {}
+
+    def copy(self, source: str, name: str) -> None:
+        """Within the store, so the bytes do not pass through here. For files that are never changed.
+
+        A failure may leave a part of the copy behind.
+        """
+        with self._reaching("read", source):
+            self._files.info(self._path(source))
+        with self._reaching("write", name, absent_is_outage=True):
+            if self._on_disk:
+                _link_or_copy(Path(self._path(source)), Path(self._path(name)))
+                return
+            if not self._files.async_impl:
+                self._files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+            try:
+                self._files.cp_file(self._path(source), self._path(name))
+            except NotImplementedError:
+                with self._local_copy(source) as path:
+                    self._upload(str(path), self._path(name))
 
     def remove(self, name: str) -> None:
         """A file, or a subfolder with all that it holds. Someone else may have been quicker."""
@@ -184,6 +204,18 @@ def _walk(top: Path) -> Iterator[str]:
 
     for folder, _, files in os.walk(top, onerror=unless_removed):
         yield from (f"{Path(folder).as_posix()}/{file}" for file in files)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    _make_folders(target.parent)
+    try:
+        target.hardlink_to(source)
+    except OSError:  # Not every file system has links.
+        with source.open("rb") as original, target.open("wb") as file:
+            shutil.copyfileobj(original, file)
+            file.flush()
+            os.fsync(file.fileno())
+    _sync(target.parent)
 
 
 def _make_folders(path: Path) -> None:

@@ -22,12 +22,13 @@ class Shares:
         self._shard = shard
 
     def put(self, generation: int, sequence: int, share: State) -> None:
-        self._folder.write_state(self._file(self._shard, generation, sequence), share)
+        self._folder.write_state(self._file(self._shard, generation, sequence), share, hashed=False)
 
-    def get(self, peer: int, generation: int, sequence: int) -> State | None:
-        """None if the peer has not written it yet."""
+    def take(self, peer: int, generation: int, sequence: int, copy: str) -> State | None:
+        """Read a peer's share through a copy, which outlives it. None if the peer has not written it yet."""
         try:
-            return self._folder.read_state(self._file(peer, generation, sequence))
+            self._folder.copy(self._file(peer, generation, sequence), copy)
+            return self._folder.read_state(copy)
         except FileNotFoundError:
             return None
 

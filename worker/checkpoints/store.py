@@ -156,12 +156,18 @@ class CheckpointStore:
         """Keep a copy of a state, or of the model file at a path or URL. Returns its name."""
         state = read_model(source, self._settings) if isinstance(source, str) else source
         name = _unique_name(step)
-        self._folder.write_state(f"{self._home}/taken-in/{name}/{file_of('model')}", state)
+        self._folder.write_state(self._taken_in_file(name), state, hashed=False)
         return name
+
+    def take_in_share(self, step: int, peer: int, generation: int, sequence: int) -> tuple[str, State] | None:
+        """A peer's share and the name of our copy, or None if the peer has not written it yet."""
+        name = _unique_name(step)
+        share = self.shares.take(peer, generation, sequence, self._taken_in_file(name))
+        return None if share is None else (name, share)
 
     def taken_in(self, name: str) -> State:
         try:
-            return self._folder.read_state(f"{self._home}/taken-in/{name}/{file_of('model')}")
+            return self._folder.read_state(self._taken_in_file(name))
         except FileNotFoundError as error:
             raise CorruptCheckpoint(f"a step to repeat took in a model, but {error}") from None
 
@@ -179,6 +185,9 @@ class CheckpointStore:
                 self._corrupt.add(name)
                 if on_corrupt:
                     on_corrupt(error)
+
+    def _taken_in_file(self, name: str) -> str:
+        return f"{self._home}/taken-in/{name}/{file_of('model')}"
 
     def _place(self, name: str) -> str:
         return f"{self._home}/checkpoints/{name}"

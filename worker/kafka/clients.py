@@ -69,6 +69,8 @@ def producer_config(kafka: KafkaSettings, transactional_id: str | None = None) -
     if transactional_id:
         # A commit sends everything at once, so waiting for fuller batches adds no latency.
         defaults["linger.ms"] = 100
+        # A step that follows another closely is told to try again, and by default would wait 100 ms.
+        defaults["retry.backoff.ms"] = 10
         required["transactional.id"] = transactional_id
     return defaults | _shared(kafka, without=_CONSUMER_ONLY) | required
 

@@ -30,6 +30,7 @@ class Sharing:
         self._round: tuple[Exchange, Future[_Arrived]] | None = None
         self._round_s = self._share_s = context.clock.monotonic_s()
         self._learned_at_share = state.engine.learned
+        self._share_bytes = 0
 
     @property
     def settled(self) -> bool:
@@ -49,7 +50,7 @@ class Sharing:
             may_share
             and self.settled
             and state.engine.learned - self._learned_at_share >= self._settings.examples
-            and now_s - self._share_s >= self._settings.interval.total_seconds()
+            and now_s - self._share_s >= self._share_pause_s()
         ):
             self._learned_at_share, self._share_s = state.engine.learned, now_s
             actions.insert(0, Action("share"))
@@ -76,8 +77,15 @@ class Sharing:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
+    def _share_pause_s(self) -> float:
+        """Every peer must absorb a share, so a large one, or one for many, is followed by a longer pause."""
+        absorbing_s = self._share_bytes * len(self._peers) / self._settings.max_bytes_per_second
+        return max(self._settings.interval.total_seconds(), absorbing_s)
+
     def _submit(self) -> None:
         exchange = self._state.exchange
+        if exchange.unsent:
+            self._share_bytes = sum(array.nbytes for array in exchange.unsent[-1][1].arrays.values())
         snapshot = replace(exchange, absorbed=dict(exchange.absorbed), unsent=list(exchange.unsent))
         self._round = exchange, self._thread.submit(self._swap, snapshot, self._state.version + 1)
 
@@ -95,22 +103,21 @@ class Sharing:
         return arrived if exchange is self._state.exchange else []
 
     def _swap(self, exchange: Exchange, step: int) -> _Arrived:
-        shares = self._context.store.shares
+        store = self._context.store
         for sequence, share in exchange.unsent:
-            shares.put(exchange.generation, sequence, share)
+            store.shares.put(exchange.generation, sequence, share)
         taken = {peer: exchange.absorbed.get(peer, 0) for peer in self._peers}
         arrived: _Arrived = []
         for peer, count in taken.items():
             for sequence in range(count, count + _MOST_FROM_A_PEER):
                 try:
-                    if (found := shares.get(peer, exchange.generation, sequence)) is None:
+                    if (found := store.take_in_share(step, peer, exchange.generation, sequence)) is None:
                         break
-                    arrived.append(
-                        (Action("absorb", self._context.store.take_in(step, found), peer=peer), found)
-                    )
+                    name, share = found
+                    arrived.append((Action("absorb", name, peer=peer), share))
                 except CorruptCheckpoint as error:
                     self._context.log.error("doing without a share of shard %d: %s", peer, error)
                     arrived.append((Action("absorb", peer=peer), None))
         if arrived or exchange.unsent:
-            shares.release(exchange.generation, {peer: count - 1 for peer, count in taken.items()})
+            store.shares.release(exchange.generation, {peer: count - 1 for peer, count in taken.items()})
         return arrived

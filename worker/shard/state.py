@@ -24,7 +24,9 @@ class Sharer(Protocol):
     """A learner that can merge with those of other shards."""
 
     def join_shards(self, shard: int, shards: int) -> None: ...
-    def share(self) -> State: ...
+    def share(self) -> State:
+        """It holds no view of live memory."""
+
     def absorb(self, peer: int, share: State) -> None: ...
 
 
@@ -84,7 +86,7 @@ class ShardState:
                 learner.absorb(action.peer, taken_in(action.name))
             exchange.absorbed[action.peer] = exchange.absorbed.get(action.peer, 0) + 1
         elif action.do == "share" and isinstance(learner, Sharer):
-            exchange.unsent.append((exchange.shared, learner.share().copy()))
+            exchange.unsent.append((exchange.shared, learner.share()))
             exchange.shared += 1
 
     def _join_shards(self) -> None:
