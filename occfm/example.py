@@ -29,6 +29,8 @@ FIRST_CATEGORY = np.uint64(CATEGORY << 62)
 """Keys below this have numeric values, which are scaled."""
 
 _MOST_TO_RANK = 96
+_FEWEST_TO_PRESORT = 8
+"""Narrower rows take longer to copy than to sort again."""
 
 
 class Example(NamedTuple):
@@ -80,12 +82,14 @@ def scaled_rows(index: Index, rows: Rows) -> Rows:
 def in_key_order(rows: Rows) -> Rows:
     """Rows that every solver takes for the same. Sorting once saves each of their turns from doing it."""
     span = slice(rows.bounds[0], rows.bounds[-1])
+    if span.stop - span.start < _FEWEST_TO_PRESORT * rows.size or _are_all_rising(rows):
+        return rows
     ordered = Rows(rows.bounds - span.start, rows.keys[span].copy(), rows.values[span].copy())
     _sort_all(ordered, example_for(rows))
     return ordered
 
 
-@kernel(_nrt=False)
+@kernel(_nrt=False, forceinline=True)
 def gather(index: Index, rows: Rows, row: int, example: Example, prescaled: bool) -> int:
     """Fill `example` from one row, changing nothing else, and return its size.
 
@@ -122,7 +126,7 @@ def has_room(index: Index, example: Example, size: int) -> bool:
     return fresh == 0 or bool(index.counters[COUNT] + fresh <= index.counters[ROOM])
 
 
-@kernel(_nrt=False)
+@kernel(_nrt=False, forceinline=True)
 def admit(index: Index, example: Example, size: int) -> None:
     """Give the example's new features rows, mark all as used, and update their scales."""
     index.counters[CLOCK] += 1
@@ -152,6 +156,22 @@ def _capture_all(index: Index, rows: Rows, example: Example, captured: Captured,
 
 
 @kernel(_nrt=False)
+def _are_all_rising(rows: Rows) -> bool:
+    for row in range(len(rows.bounds) - 1):
+        if not _is_rising(rows.keys[rows.bounds[row] : rows.bounds[row + 1]]):
+            return False
+    return True
+
+
+@kernel(_nrt=False)
+def _is_rising(keys: Keys) -> bool:
+    rising = True
+    for at in range(1, len(keys)):
+        rising &= keys[at - 1] < keys[at]
+    return rising
+
+
+@kernel(_nrt=False)
 def _sort_all(rows: Rows, scratch: Example) -> None:
     for row in range(len(rows.bounds) - 1):
         start, stop = rows.bounds[row], rows.bounds[row + 1]
@@ -167,12 +187,10 @@ def _sort_all(rows: Rows, scratch: Example) -> None:
 @kernel(_nrt=False)
 def _sort(keys: Keys, values: Floats32, ordered: Keys, sums: Floats) -> None:
     """Order by key, so that the order of features changes no bit. Repeats add up and leave zeros behind."""
-    size, rising = len(keys), True
+    size = len(keys)
     for at in range(size):
         ordered[at], sums[at] = keys[at], values[at]
-    for at in range(1, size):
-        rising &= keys[at - 1] < keys[at]
-    if rising:
+    if _is_rising(keys):
         return
     if size > _MOST_TO_RANK:
         _shell_sort(ordered, sums, size)

@@ -38,10 +38,7 @@ class Reservoir:
         self.seen += len(slots)
         if rows.size == 0:
             return
-        taken, from_end = np.unique(slots[slots >= 0][::-1], return_index=True)
-        last = rows.size - 1 - from_end
-        self._sources[taken] = self._stored + last
-        self._numbers[taken] = numbers[last]
+        _fill_slots(slots[slots >= 0], self._stored, numbers, self._sources, self._numbers)
         self._parts.append(concat_rows([rows]))
         self._stored += rows.size
         if self._stored > 2 * len(self._sources) or len(self._parts) > _MOST_PARTS:
@@ -72,6 +69,15 @@ class Reservoir:
         reservoir._stored = size
         reservoir._sources[:size] = np.arange(size)
         return reservoir
+
+
+@kernel
+def _fill_slots(slots: Ints, first_source: int, numbers: Floats, sources: Ints, held: Floats) -> None:
+    """In order, so that of two examples with one slot, the later stays."""
+    for at in range(len(slots)):
+        sources[slots[at]] = first_source + at
+        for column in range(held.shape[1]):
+            held[slots[at], column] = numbers[at, column]
 
 
 @kernel

@@ -103,7 +103,7 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
     return len(job.scores)
 
 
-@kernel(_nrt=False)
+@kernel(_nrt=False, forceinline=True)
 def _learn(model: _Model, example: Example, count: int, slope: float, curvature: float) -> None:
     size, bias, weights = example.size[0], model.bias, model.weights
     squared_norm = 0.0

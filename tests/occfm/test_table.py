@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from occfm.example import admit, example_for, gather, has_room, scaled_rows
+from occfm.example import admit, example_for, gather, has_room, in_key_order, scaled_rows
 from occfm.keys import category_key, index_key
 from occfm.rows import rows_of
 from occfm.table import UNSEEN, FeatureTable
@@ -102,3 +102,24 @@ def test_one_wild_value_does_not_ruin_a_scale(wild, place):
     ordinary, huge = scaled_after(history, [1.0, 3e38])
     assert 0.5 < ordinary < 1.3
     assert huge <= 8
+
+
+@pytest.mark.parametrize("width", [12, 40, 150])
+@pytest.mark.parametrize("distinct", [30, 10**9])
+def test_sorting_ahead_changes_nothing_that_a_solver_sees(width, distinct):
+    random = np.random.default_rng(width)
+    examples = [
+        [
+            (category_key("c", str(random.integers(distinct))), random.choice([0.1, 1e-9, 3.0]))
+            for _ in range(size)
+        ]
+        for size in random.integers(width // 2, 2 * width, 50)
+    ]
+    rows = rows_of([ones(2, 1), [], [(index_key(2), 0.0), *ones(1)], *examples]).slice(1, 53)
+    before = [array.copy() for array in rows]
+    ordered, index = in_key_order(rows), new_table().index
+    np.testing.assert_equal(list(rows), before)
+    np.testing.assert_equal(tuple(scaled_rows(index, ordered)), tuple(scaled_rows(index, rows)))
+    if distinct > 30:
+        last = ordered.keys[ordered.bounds[-2] :]
+        assert last.tolist() == sorted(key for key, _ in examples[-1])

@@ -32,7 +32,7 @@ def resampled_means(examples: int, weight: Floats, loss: Floats) -> Floats | Non
     starts = np.random.default_rng(0).integers(cells, size=(round(cells / length), _RESAMPLES))
     totals = np.zeros((_RESAMPLES, sums.shape[1]))
     for chosen in starts:
-        totals += blocks[chosen]
+        totals += blocks.take(chosen, axis=0)
     totals = totals[totals[:, 0] > 0]
     return totals[:, 1:] / totals[:, :1]
 
