@@ -81,12 +81,9 @@ def scaled_rows(index: Index, rows: Rows) -> Rows:
 
 def in_key_order(rows: Rows) -> Rows:
     """Rows that every solver takes for the same. Sorting once saves each of their turns from doing it."""
-    span = slice(rows.bounds[0], rows.bounds[-1])
-    if span.stop - span.start < _FEWEST_TO_PRESORT * rows.size or _are_all_rising(rows):
-        return rows
-    ordered = Rows(rows.bounds - span.start, rows.keys[span].copy(), rows.values[span].copy())
-    _sort_all(ordered, example_for(rows))
-    return ordered
+    bounds = rows.bounds - rows.bounds[0]
+    ordered = Rows(bounds, np.empty(bounds[-1], np.uint64), np.empty(bounds[-1], np.float32))
+    return ordered if _sort_all(rows, ordered, example_for(rows)) else rows
 
 
 @kernel(_nrt=False, forceinline=True)
@@ -172,16 +169,23 @@ def _is_rising(keys: Keys) -> bool:
 
 
 @kernel(_nrt=False)
-def _sort_all(rows: Rows, scratch: Example) -> None:
-    for row in range(len(rows.bounds) - 1):
+def _sort_all(rows: Rows, ordered: Rows, scratch: Example) -> bool:
+    """Fill `ordered`, unless that would not pay."""
+    count = len(rows.bounds) - 1
+    if len(ordered.keys) < _FEWEST_TO_PRESORT * count or _are_all_rising(rows):
+        return False
+    for row in range(count):
         start, stop = rows.bounds[row], rows.bounds[row + 1]
         keys, values, has_zero = rows.keys[start:stop], rows.values[start:stop], False
         _sort(keys, values, scratch.keys, scratch.raw)
         for at in range(len(keys)):
             has_zero |= scratch.raw[at] == 0.0
+        new_keys, new_values = ordered.keys[ordered.bounds[row] :], ordered.values[ordered.bounds[row] :]
         # A repeat leaves a zero behind, and a sum that float32 would round. Such a row stays as it is.
-        for at in range(0 if has_zero else len(keys)):
-            keys[at], values[at] = scratch.keys[at], scratch.raw[at]
+        for at in range(len(keys)):
+            new_keys[at] = keys[at] if has_zero else scratch.keys[at]
+            new_values[at] = values[at] if has_zero else scratch.raw[at]
+    return True
 
 
 @kernel(_nrt=False)

@@ -12,11 +12,13 @@ from worker.shard.state import ShardState, Sharer
 
 _EXAMPLES = 400
 """Enough for a solver to take its first linear steps."""
+_FEW_FEATURES = 10
+"""Fewer than the examples have, so that some are evicted."""
 _START_MS = 1_700_000_000_000
 
 
 def warm_up(settings: Settings) -> None:
-    """Takes a throwaway shard through one step. The kernels are the same for every schema and framing."""
+    """Takes throwaway shards through one step. The kernels are the same for every schema and framing."""
     registry, limits, task, mode = RegistrySettings(), LimitSettings(), settings.task, settings.labels.mode
     event_writer, label_writer = Writer("event", "raw", "", registry), Writer("label", "raw", "", registry)
     events, labels = [], []
@@ -28,7 +30,8 @@ def warm_up(settings: Settings) -> None:
         )
         labels.append(Message(value=label_writer.encode(shared | {"label_time": _START_MS + number})))
     decoding = ("", InputSettings(), registry, limits, task, mode)
-    given = StepInput({0: event_decoder(*decoding).decode(events, FOREVER).records}, {})
+    decoded = event_decoder(*decoding).decode(events, FOREVER).records
+    given = StepInput({0: decoded.slice(0, 1), 1: decoded.slice(1, _EXAMPLES)}, {})
     if mode != "inline":
         given.labels[0] = label_decoder(*decoding).decode(labels, FOREVER).records
 
@@ -37,7 +40,12 @@ def warm_up(settings: Settings) -> None:
     predictions = engine.step(given).predictions
     Encoders(OutputSettings(), registry, limits, settings.topic_names).predictions(predictions, task, 0)
     engine.regret()
+    engine.statistics()
     engine.state()
+    cramped = rules.model_copy(
+        update={"model": rules.model.model_copy(update={"max_features": _FEW_FEATURES})}
+    )
+    ShardState(0, cramped).engine.step(given)
     if settings.shards > 1:
         peer = ShardState(1, rules).engine.learner
         if isinstance(peer, Sharer) and isinstance(engine.learner, Sharer):

@@ -1,0 +1,47 @@
+"""A kernel that the warm-up misses is compiled in the middle of a step, while predictions wait."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.java import CHECKOUT
+
+# In a process of its own, since other tests have already loaded kernels into this one.
+SCRIPT = """
+import sys
+import numpy as np
+from numba.core.event import install_recorder
+from occfm.keys import category_key, index_key
+from occfm.rows import rows_of
+from worker.engine.records import Events, Labels, StepInput, blobs_of
+from worker.settings import Settings
+from worker.shard.rules import Rules
+from worker.shard.state import ShardState
+from worker.shard.warm_up import warm_up
+
+settings = Settings(task=sys.argv[1], shards=2, model={"max_features": 2000})
+warm_up(settings)
+random, count = np.random.default_rng(0), 3000
+rows = rows_of(
+    [(category_key("c", str(value)), 1.0) for value in random.integers(5000, size=20)] + [(index_key(1), n)]
+    for n in range(count)
+)
+ids, times = blobs_of(b"%d" % n for n in range(count)), 10**12 + np.arange(count)
+ones, unknown = np.ones(count), np.full(count, np.nan)
+events = Events(ids, times, rows, ones, unknown, unknown)
+labels = Labels(ids, times + 5, random.integers(2, size=count).astype(float), ones)
+with install_recorder("numba:compiler_lock") as loading:
+    engine, peer = (ShardState(number, Rules.of(settings)).engine for number in range(2))
+    for part in (np.arange(count // 2), np.arange(count // 2, count)):
+        engine.step(StepInput({0: events.take(part[::2]), 1: events.take(part[1::2])}, {0: labels.take(part)}))
+        peer.learner.absorb(0, engine.learner.share())
+    engine.regret(), engine.state()
+print(engine.statistics().model.evictions > 0, len(loading.buffer))
+"""
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_wide_events_on_several_partitions_need_no_further_kernel(task):
+    done = subprocess.run([sys.executable, "-c", SCRIPT, task], cwd=CHECKOUT, capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "0"], done.stderr
