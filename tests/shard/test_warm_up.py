@@ -34,7 +34,8 @@ labels = Labels(ids, times + 5, random.integers(2, size=count).astype(float), on
 with install_recorder("numba:compiler_lock") as loading:
     engine, peer = (ShardState(number, Rules.of(settings)).engine for number in range(2))
     for part in (np.arange(count // 2), np.arange(count // 2, count)):
-        engine.step(StepInput({0: events.take(part[::2]), 1: events.take(part[1::2])}, {0: labels.take(part)}))
+        partitions = {0: events.take(part[::2]), 1: events.take(part[1::2])}
+        engine.step(StepInput(partitions, {0: labels.take(part)}))
         peer.learner.absorb(0, engine.learner.share())
     engine.regret(), engine.state()
 print(engine.statistics().model.evictions > 0, len(loading.buffer))
