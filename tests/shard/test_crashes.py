@@ -77,6 +77,26 @@ def test_a_crash_at_any_one_point_leaves_the_model_of_an_uninterrupted_run(tmp_p
         assert run(str(fatal), crash) == expected, f"a crash {name}"
 
 
+@pytest.mark.parametrize("timed_out", ["before commit", "after commit"])
+def test_a_commit_that_times_out_and_then_fails_is_settled_by_recovery(simulate, timed_out):
+    simulation, shards = simulate(), {}
+    errors = [
+        (timed_out, KafkaError(KafkaError._TIMED_OUT, retriable=True)),
+        ("before commit", KafkaError(KafkaError.UNKNOWN, txn_requires_abort=True)),
+    ]
+
+    def fail(point):
+        if errors and point == errors[0][0]:
+            raise KafkaException(errors.pop(0)[1])
+
+    feed_with_garbage(simulation, 100)
+    simulation.cluster.at = fail
+    survive(simulation, shards, 40)
+    assert not errors
+    assert_exactly_once(simulation, shards, 100)
+    simulation.assert_equals_a_clean_rerun(shards[0])
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_random_faults_with_live_traffic_commands_and_merging(simulate, seed):
     simulation = simulate(

@@ -83,8 +83,25 @@ class Transactions:
             self._send(records)
         if offsets:
             self._call(lambda: self._send_offsets(offsets))
-        # A commit that timed out may still complete, so it is only ever repeated, never aborted.
-        self._call(lambda: producer.commit_transaction(_CALL_TIMEOUT_S))
+        self._commit()
+
+    def _commit(self) -> None:
+        """A commit that timed out may have completed, so the step must not be sent again after one."""
+        tries = 0
+
+        def attempt() -> None:
+            nonlocal tries
+            tries += 1
+            self._producer.commit_transaction(_CALL_TIMEOUT_S)
+
+        try:
+            self._call(attempt)
+        except _MustAbort as cause:
+            if tries > 1:
+                raise Fenced(
+                    f"a commit timed out and then failed, so its outcome is unknown: {cause}"
+                ) from None
+            raise
 
     def _send(self, records: Outgoing) -> None:
         produce, topic = self._producer.produce, records.topic
