@@ -37,6 +37,10 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     return compiled
 
 
+inlined = kernel(_nrt=False, no_cpython_wrapper=True, forceinline=True)
+"""A kernel that only other kernels call, and that is compiled into them."""
+
+
 @functools.cache
 def source_digest(path: Path) -> str:
     """A hash of a module and of every module of ours that it imports, directly or not."""

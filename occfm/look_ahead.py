@@ -6,7 +6,7 @@ A solver calls `fetch_slots` two turns ahead, and `fetch_likely_row` for each ke
 import numpy as np
 
 from occfm.example import FIRST_CATEGORY
-from occfm.jit import kernel
+from occfm.jit import inlined
 from occfm.learner import Turns
 from occfm.prefetch import prefetch
 from occfm.rows import Rows
@@ -14,15 +14,13 @@ from occfm.table import COUNT, Index, home_slot
 
 _FEATURES_IN_CACHE = 1024
 
-_inlined = kernel(_nrt=False, no_cpython_wrapper=True, forceinline=True)
 
-
-@_inlined
+@inlined
 def is_worth_looking_ahead(index: Index, turns: Turns, turn: int) -> bool:
     return bool(index.counters[COUNT] > _FEATURES_IN_CACHE and turn + 2 < len(turns.row))
 
 
-@_inlined
+@inlined
 def fetch_slots(index: Index, rows: Rows, row: int) -> None:
     start, stop = np.uint64(rows.bounds[row]), np.uint64(rows.bounds[row + 1])
     for at in range(start, stop):
@@ -33,7 +31,7 @@ def fetch_slots(index: Index, rows: Rows, row: int) -> None:
         prefetch(rows.keys, stop, line)
 
 
-@_inlined
+@inlined
 def fetch_likely_row(index: Index, key: np.uint64) -> int:
     """The row in the key's first slot, which is usually its own. Negative if the slot is empty."""
     row: int = index.slots[home_slot(index.slots, key)] - 1

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from occfm.adaptive.lanes import LANES, accumulate, larger, load, root, splat, store
 from occfm.adaptive.members import add_feature, clear, fetch_cell, pair_terms
-from occfm.adaptive.model import ATOMS, Model, entry, inner
+from occfm.adaptive.model import ATOMS, Model, entry
 from occfm.adaptive.target import derivatives, precision, standard_label
 from occfm.adaptive.window import ENTRIES, EXAMPLES, OLDEST, Window, span_of
 from occfm.arrays import Floats, Floats32, Ints, Keys
+from occfm.jit import inlined
 from occfm.table import UNSEEN
 
 SLOPE, BEND = range(2)
@@ -115,7 +116,7 @@ def _fill(
     return columns
 
 
-@inner
+@inlined
 def _add_diagonals(gradient: Gradient, example: int) -> None:
     for at in range(gradient.bounds[example], gradient.bounds[example + 1]):
         column, square = gradient.columns[at], gradient.values[at] * gradient.values[at]
@@ -124,7 +125,7 @@ def _add_diagonals(gradient: Gradient, example: int) -> None:
             store(gradient.diagonals, column, order, load(gradient.diagonals, column, order) + term)
 
 
-@inner
+@inlined
 def _add_costs(model: Model, gradient: Gradient, example: int, sums: Floats32, costs: Floats) -> None:
     slope, bend = load(gradient.derivatives, example, SLOPE), load(gradient.derivatives, example, BEND)
     for atom in range(model.members.rank):
@@ -136,7 +137,7 @@ def _add_costs(model: Model, gradient: Gradient, example: int, sums: Floats32, c
         accumulate(costs, atom, share * (0.5 * bend * share - slope))
 
 
-@inner
+@inlined
 def _apply(gradient: Gradient, work: Floats32) -> None:
     """Add Xᵀ diag(g) X times `work[:, 0]` to `work[:, 1]`."""
     columns, values = gradient.columns, gradient.values

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.adaptive.lanes import LANES, Lanes, accumulate, load, splat, store
-from occfm.adaptive.model import WEIGHT, WEIGHT_CURVATURE, Model, Record, inner
+from occfm.adaptive.model import WEIGHT, WEIGHT_CURVATURE, Model, Record
 from occfm.adaptive.recipes import LINEAR
 from occfm.arrays import Bools, Floats, Floats32, Ints
 from occfm.example import Example
+from occfm.jit import inlined
 from occfm.table import UNSEEN
 
 SEATS = 128
@@ -50,7 +51,7 @@ def open_head(head: Record) -> None:
     head["covariance"][0, 0] = BIAS_PRIOR
 
 
-@inner
+@inlined
 def find_direction(model: Model, example: Example, size: int) -> float:
     """Set `direction` to Σx, and return xᵀΣx."""
     head, terms = model.head, 0
@@ -74,7 +75,7 @@ def find_direction(model: Model, example: Example, size: int) -> float:
     return max(spread, 0.0)
 
 
-@inner
+@inlined
 def move_head(model: Model, step: Lanes) -> None:
     """Move each seated weight by `step` times its part of `direction`."""
     head, members, cells = model.head, model.members, model.cells
@@ -92,7 +93,7 @@ def move_head(model: Model, step: Lanes) -> None:
     accumulate(members.weight_square, growth)
 
 
-@inner
+@inlined
 def narrow(head: Record, spread: float, curvature: float) -> None:
     """Take an example's curvature into the covariance.
 

@@ -24,10 +24,10 @@ from occfm.adaptive.model import (
     Record,
     Scratch,
     entry,
-    inner,
 )
 from occfm.arrays import Floats32
 from occfm.example import Example
+from occfm.jit import inlined
 from occfm.prefetch import prefetch
 from occfm.table import UNSEEN
 
@@ -45,20 +45,20 @@ class Lesson(NamedTuple):
     """The curvature that lowers later gains."""
 
 
-@inner
+@inlined
 def clear(sums: Floats32, rank: int) -> None:
     for atom in range(rank):
         store(sums, atom, 0.0)
 
 
-@inner
+@inlined
 def fetch_cell(model: Model, row: int) -> None:
     """Start to bring a cell into the cache. Two parts fill a line."""
     for line in range((ATOMS + model.members.rank + 1) // 2):
         prefetch(model.cells, row, line)
 
 
-@inner
+@inlined
 def add_feature(model: Model, sums: Floats32, row: int, value: float) -> Lanes:
     """Add a feature's part to each u_jᵀx in `sums`, and return the terms of f that involve it alone."""
     head, cell, x = model.head, model.cells[row], splat(value)
@@ -70,7 +70,7 @@ def add_feature(model: Model, sums: Floats32, row: int, value: float) -> Lanes:
     return x * (load(cell, WEIGHT) + x * square)
 
 
-@inner
+@inlined
 def pair_terms(model: Model, sums: Floats32) -> Lanes:
     total = splat(0.0)
     for atom in range(model.members.rank):
@@ -78,7 +78,7 @@ def pair_terms(model: Model, sums: Floats32) -> Lanes:
     return 0.5 * total
 
 
-@inner
+@inlined
 def score_members(model: Model, scratch: Scratch, example: Example, size: int) -> None:
     clear(scratch.sums, model.members.rank)
     total = load(model.members.bias)
@@ -88,21 +88,21 @@ def score_members(model: Model, scratch: Scratch, example: Example, size: int) -
     store(scratch.scores, total + pair_terms(model, scratch.sums))
 
 
-@inner
+@inlined
 def gain(prior: Lanes, curvature: Lanes, boldness: Lanes, floor: Lanes) -> Lanes:
     """Without boldness and floor, this is the posterior variance."""
     precision = 1.0 + prior * curvature
     return prior * (rough_power(precision, boldness) / precision + floor)
 
 
-@inner
+@inlined
 def priors(members: Record) -> tuple[Lanes, Lanes]:
     """The prior variances of a weight and of an atom's entry."""
     thinning = rough_power(members.width, load(members.thinning))
     return load(members.weight_prior) / members.width, load(members.atom_prior) / (thinning * members.width)
 
 
-@inner
+@inlined
 def refine(model: Model, scratch: Scratch, example: Example, size: int, lesson: Lesson) -> float:
     """Move each parameter by −gain · ∂f · slope / (1 + bend · Σ gain · ∂f²), which does not overshoot.
 
@@ -124,7 +124,7 @@ def refine(model: Model, scratch: Scratch, example: Example, size: int, lesson: 
     return spread
 
 
-@inner
+@inlined
 def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> Lanes:
     """Note each feature's gains in `scratch.steps`, and return Σ gain · ∂f²."""
     members, floor = model.members, load(model.members.floor)
@@ -146,7 +146,7 @@ def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> 
     return reach
 
 
-@inner
+@inlined
 def _move_cells(
     model: Model, scratch: Scratch, example: Example, size: int, step: Lanes, evidence: Lanes
 ) -> None:
@@ -178,7 +178,7 @@ def _move_cells(
     accumulate(model.members.atom_mass, mass_growth)
 
 
-@inner
+@inlined
 def count_cell(model: Model, cell: Floats32, times: float) -> None:
     """Bring a cell's Σ_j s_j u_ij² up to date, and add its share to the norms' sums `times` times."""
     own = mass = splat(0.0)

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from occfm.adaptive.lanes import LANES, load, magnitude, splat, store
-from occfm.adaptive.model import Model, Record, entry, inner
+from occfm.adaptive.model import Model, Record, entry
 from occfm.adaptive.recipes import LINEAR
 from occfm.arrays import Floats32
+from occfm.jit import inlined
 
 MIX = np.dtype(
     [
@@ -40,7 +41,7 @@ def open_mix(mix: Record) -> None:
     mix["covariance"] = _CONTRAST_PRIOR * (np.eye(LANES) - 1 / LANES) + _SUM_PRIOR / LANES**2
 
 
-@inner
+@inlined
 def weighted_sum(weights: Floats32, scores: Floats32) -> float:
     total = 0.0
     for lane in range(LANES):
@@ -48,7 +49,7 @@ def weighted_sum(weights: Floats32, scores: Floats32) -> float:
     return total
 
 
-@inner
+@inlined
 def update_mix(mix: Record, scores: Floats32, slope: float, bend: float) -> None:
     direction, covariance = mix.direction, mix.covariance
     for lane in range(LANES):
@@ -97,7 +98,7 @@ def publish(model: Model) -> None:
     mix.norm = min(whole, mix.radius)
 
 
-@inner
+@inlined
 def _bound_members(model: Model) -> None:
     """‖C‖_* ≤ 2‖(b, w)‖ + Σ_j ‖u_j‖² + Σ_i |Σ_j s_j u_ij²| + 2 Σ_i |z_i|, by the triangle inequality."""
     members, head, mix = model.members, model.head, model.mix

@@ -24,9 +24,6 @@ Record = Any
 entry = kernel(_nrt=False)
 """A kernel that Python calls. None here allocates, so none needs reference counts."""
 
-inner = kernel(_nrt=False, no_cpython_wrapper=True, forceinline=True)
-"""A kernel that only other kernels call."""
-
 WEIGHT, WEIGHT_CURVATURE, ATOM_CURVATURE, SELF, ATOMS = range(5)
 """A feature's cell holds w_i, the curvature sums of w_i and of u_i, Σ_j s_j u_ij², and then u_i."""
 

@@ -23,8 +23,9 @@ from numpy.typing import NDArray
 from occfm.adaptive.ensemble import BASE, Ensemble
 from occfm.adaptive.lanes import LANES, Lanes, larger, load, store
 from occfm.adaptive.members import count_cell, gain, priors
-from occfm.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model, entry, inner
+from occfm.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model, entry
 from occfm.arrays import Bools, Floats32, Ints, Keys
+from occfm.jit import inlined
 from occfm.prefetch import prefetch
 from occfm.scaling import SCALE
 from occfm.state import State
@@ -157,7 +158,7 @@ def _merge_scales(table: FeatureTable, rows: Ints, given: NDArray[np.void]) -> N
     scales["absences"][rows] = np.maximum(scales["absences"][rows], given["absences"])
 
 
-@inner
+@inlined
 def _fetch(model: Model, base: Floats32, row: int) -> None:
     for line in range((base.shape[1] + 1) // 2):
         prefetch(model.cells, row, line)
@@ -185,7 +186,7 @@ def _pack(model: Model, base: Floats32, rows: Ints, kappa: float, shared: Floats
             store(old, part, load(cell, part))
 
 
-@inner
+@inlined
 def _pack_evidence(out: Floats32, stiffness: Lanes, known: Lanes, curvature: Lanes) -> Lanes:
     fresh = larger(curvature - known, 0.0)
     store(out, _STIFFNESS, stiffness)
@@ -223,7 +224,7 @@ def _merge(model: Model, base: Floats32, rows: Ints, shared: Floats32, masks: Fl
         count_cell(model, cell, 1.0)
 
 
-@inner
+@inlined
 def _merge_evidence(cell: Floats32, old: Floats32, part: int, given: Floats32) -> tuple[Lanes, Lanes]:
     """Add the sender's fresh curvature. Returns κP · ΔH, and one over the rule's denominator."""
     stiffness, fresh, known = load(given, _STIFFNESS), load(given, _FRESH), load(given, _KNOWN)
@@ -233,7 +234,7 @@ def _merge_evidence(cell: Floats32, old: Floats32, part: int, given: Floats32) -
     return pull, share
 
 
-@inner
+@inlined
 def _shift(cell: Floats32, old: Floats32, part: int, change: Lanes) -> None:
     """The base moves too, so that this shard does not pass the change on as its own."""
     store(cell, part, load(cell, part) + change)

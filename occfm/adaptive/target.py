@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from occfm.adaptive.lanes import Lanes, larger, smaller, splat
-from occfm.adaptive.model import Record, entry, inner
+from occfm.adaptive.model import Record, entry
 from occfm.arrays import Floats
+from occfm.jit import inlined
 
 TARGET = np.dtype(
     [
@@ -36,7 +37,7 @@ _UNIT_SLACK = 1.25
 _SETTLED_COUNT = 30.0
 
 
-@inner
+@inlined
 def observe_label(target: Record, label: float, weight: float) -> float:
     """Update the moments, and return the label to learn from."""
     given, deviation = label, label - target.mean
@@ -61,7 +62,7 @@ def observe_label(target: Record, label: float, weight: float) -> float:
     return label
 
 
-@inner
+@inlined
 def standard_label(target: Record, label: float) -> float:
     if target.logistic:
         return label
@@ -71,13 +72,13 @@ def standard_label(target: Record, label: float) -> float:
     return max(-farthest, min(float(label - target.offset) / float(target.unit), farthest))
 
 
-@inner
+@inlined
 def precision(target: Record) -> float:
     """What an example of weight one is worth. Labels with little noise are believed sooner."""
     return 1.0 if target.logistic else 1.0 / (target.noise + _LEAST_NOISE)
 
 
-@inner
+@inlined
 def observe_error(target: Record, error: float) -> None:
     target.noise += (error * error - target.noise) * max(2.0 / (target.count + 8), 1.0 / _NOISE_MEMORY)
 
@@ -91,7 +92,7 @@ def unit_is_stale(target: Record) -> bool:
     return not square / slack <= target.variance <= square * slack
 
 
-@inner
+@inlined
 def derivatives(target: Record, scores: Lanes, label: float) -> tuple[Lanes, Lanes]:
     """The first and second derivative of each member's loss, given a standard label."""
     if not target.logistic:
@@ -105,7 +106,7 @@ def derivatives(target: Record, scores: Lanes, label: float) -> tuple[Lanes, Lan
     return chance - label, chance * chance * odds
 
 
-@inner
+@inlined
 def derivatives_of_one(target: Record, score: float, label: float) -> tuple[float, float]:
     if not target.logistic:
         return max(-_FARTHEST, min(score - label, _FARTHEST)), 1.0

@@ -6,7 +6,7 @@ from occfm.adaptive.head import narrow
 from occfm.adaptive.lanes import larger, load, magnitude
 from occfm.adaptive.members import Lesson, fetch_cell, refine, score_members
 from occfm.adaptive.mix import publish, update_mix, weighted_sum
-from occfm.adaptive.model import Model, Scratch, entry, inner
+from occfm.adaptive.model import Model, Scratch, entry
 from occfm.adaptive.target import (
     derivatives,
     derivatives_of_one,
@@ -20,6 +20,7 @@ from occfm.adaptive.watch import watch_errors
 from occfm.adaptive.window import Window, remember
 from occfm.arrays import Floats
 from occfm.example import Captured, Example, admit, capture, gather, has_room
+from occfm.jit import inlined
 from occfm.learner import Turns
 from occfm.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
 from occfm.prefetch import prefetch
@@ -76,7 +77,7 @@ def take_turns(model: Model, index: Index, window: Window, work: Work, first: in
     return len(turns.row), FINISHED
 
 
-@inner
+@inlined
 def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: float, weight: float) -> bool:
     """Learn from a standard label, given today's scores in `scratch`. Says whether a test has fired."""
     members, target = model.members, model.target
@@ -100,7 +101,7 @@ def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: f
     return watch_errors(model.watch, target, slope, mix_slope, label)
 
 
-@inner
+@inlined
 def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after: int) -> None:
     fetch_slots(index, rows, row_after)
     for at in range(rows.bounds[next_row], rows.bounds[next_row + 1]):

@@ -6,9 +6,10 @@ Both compare squared errors, in variances of the label, with what one example ca
 import numpy as np
 
 from occfm.adaptive.lanes import LANES, Lanes, larger, load, smaller, store
-from occfm.adaptive.model import Record, entry, inner
+from occfm.adaptive.model import Record, entry
 from occfm.adaptive.recipes import LINEAR
 from occfm.adaptive.target import FIRST_LABELS
+from occfm.jit import inlined
 
 WATCH = np.dtype(
     [
@@ -39,7 +40,7 @@ def has_drifted(watch: Record) -> bool:
     return bool(watch.harm > _LEAST_HARM + _EXAMPLES_OF_LEAD * max(watch.lead, 0.0))
 
 
-@inner
+@inlined
 def watch_errors(watch: Record, target: Record, errors: Lanes, mix_error: float, label: float) -> bool:
     """Take in the errors on a standard label, and say whether a test has fired."""
     if target.variance == 0.0 or target.count <= FIRST_LABELS:

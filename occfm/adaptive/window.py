@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.adaptive.model import inner
 from occfm.arrays import Floats, Floats32, Ints
 from occfm.example import Example
+from occfm.jit import inlined
 from occfm.table import UNSEEN
 
 EXAMPLES = 1 << 14
@@ -74,7 +74,7 @@ def new_window() -> Window:
     )
 
 
-@inner
+@inlined
 def remember(window: Window, example: Example, size: int, label: float, weight: float) -> None:
     positions, size = window.positions, min(size, ENTRIES)
     start, place = positions[NEXT_ENTRY], positions[NEXT] & (EXAMPLES - 1)
@@ -90,7 +90,7 @@ def remember(window: Window, example: Example, size: int, label: float, weight: 
     positions[OLDEST] = oldest
 
 
-@inner
+@inlined
 def span_of(window: Window, position: int) -> tuple[int, int]:
     """The positions of an example's entries."""
     last = position + 1 == window.positions[NEXT]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.arrays import Bytes, Floats, Floats32, Ints, Keys
-from occfm.jit import kernel
+from occfm.jit import inlined, kernel
 from occfm.keys import MAX_INDEX, hash_bytes, tagged
 from worker.codec.avro import program as op
 from worker.codec.avro import wire
@@ -18,7 +18,7 @@ from worker.codec.avro.iso_time import read_iso_time
 from worker.codec.avro.names import Names, hash_name, is_new_key, new_names
 from worker.codec.avro.program import Tables
 from worker.codec.avro.record import EARLIEST_MS, LATEST_MS
-from worker.codec.avro.wire import inlined, inner
+from worker.codec.avro.wire import inner
 
 ACCEPTED, DEFERRED, UNKNOWN_FRAME = 0, 1, 2
 # The faults carry on from those of `wire`.

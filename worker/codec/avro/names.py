@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.arrays import Bytes, Keys
+from occfm.jit import inlined
 from occfm.keys import hash_bytes
-from worker.codec.avro.wire import inlined, read_word
+from worker.codec.avro.wire import read_word
 
 _RECENT_BITS = 10
 _SPREAD_FIRST, _SPREAD_LAST = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)

@@ -10,7 +10,7 @@ import numpy as np
 from numba.extending import intrinsic
 
 from occfm.arrays import Bytes
-from occfm.jit import kernel
+from occfm.jit import inlined, kernel
 
 TRUNCATED, BAD_NUMBER, BAD_LENGTH, BAD_TEXT = -1, -2, -3, -4
 
@@ -20,9 +20,8 @@ LONGEST_LONG = 10
 _HIGH_BITS = np.uint64(0x8080808080808080)
 _ZERO, _MINUS, _LETTER_A = ord("0"), ord("-"), ord("a")
 
-# These can be called only from other kernels, which saves compiling a way in from Python.
+# Such a kernel can be called only from other kernels, which saves compiling a way in from Python.
 inner = kernel(_nrt=False, no_cpython_wrapper=True)
-inlined = kernel(_nrt=False, no_cpython_wrapper=True, forceinline=True)
 
 
 @inlined
