@@ -8,15 +8,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import cpu_seconds, data_folder, print_table, run_child
-from occfm.learner import Task, in_order
+from occfm.analysis.synthetic import ClickStream
+from occfm.solvers.learner import Task, in_order
 from occfm.solvers.registry import new_learner
-from occfm.synthetic import ClickStream
-from worker.backtest.run import Backtest, evaluate
-from worker.backtest.source import Origin, Step
-from worker.codec.files.batch import numbered_ids
-from worker.codec.files.reader import open_data
-from worker.engine.records import Events, StepInput
-from worker.engine.settings import EngineSettings
+from occfm_worker.commands.backtest.run import Backtest, evaluate
+from occfm_worker.commands.backtest.source import Origin, Step
+from occfm_worker.datafiles.batch import numbered_ids
+from occfm_worker.datafiles.reader import open_data
+from occfm_worker.engine.records import Events, StepInput
+from occfm_worker.settings.engine import EngineSettings
 
 FILES = ("ml-100k.tsv", "ml-1m-half.dat.gz", "frappe.libfm.gz", "a9a.libsvm.gz", "criteo-10k.tsv.gz")
 ROUNDS = 4

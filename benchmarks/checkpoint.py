@@ -10,13 +10,13 @@ import numpy as np
 
 from benchmarks import memory_load as load
 from benchmarks.measure import print_table, run_child
-from worker.checkpoints.manifest import Checkpoint
-from worker.checkpoints.settings import CheckpointSettings
-from worker.checkpoints.store import CheckpointStore
-from worker.checkpoints.writer import BackgroundWriter
-from worker.engine.engine import Engine
-from worker.engine.records import StepInput
-from worker.engine.settings import EngineSettings, LabelSettings, ModelSettings
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import StepInput
+from occfm_worker.formats.checkpoint import Checkpoint
+from occfm_worker.settings.engine import EngineSettings, LabelSettings, ModelSettings
+from occfm_worker.settings.store import CheckpointSettings
+from occfm_worker.store.store import CheckpointStore
+from occfm_worker.store.writer import BackgroundWriter
 
 MODEL_FEATURES = 1_000_000
 STEP_EVENTS = 500

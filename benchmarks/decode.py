@@ -17,11 +17,11 @@ import numpy as np
 from confluent_kafka import Message
 
 from benchmarks.measure import cpu_seconds, print_table
-from worker.codec.avro.decoder import Decoder, event_decoder, label_decoder
-from worker.codec.avro.encoders import Encoders
-from worker.codec.schemas import parsed_schema
-from worker.engine.records import FOREVER, Predictions, blobs_of
-from worker.settings import Settings
+from occfm_worker.avro.decoder import Decoder, event_decoder, label_decoder
+from occfm_worker.avro.encoders import Encoders
+from occfm_worker.avro.schemas import parsed_schema
+from occfm_worker.engine.records import FOREVER, Predictions, blobs_of
+from occfm_worker.settings.root import Settings
 
 COUNT, BATCH, FEW, ROUNDS = 10_000, 2000, 200, 40
 CATEGORIES, NUMBERS = 15, 5

@@ -9,9 +9,9 @@ import functools
 import numpy as np
 
 from benchmarks.measure import cpu_seconds, data_folder, print_table
-from occfm.keys import index_key
-from occfm.learner import Learner, Options, in_order
-from occfm.rows import Rows
+from occfm.features.keys import index_key
+from occfm.features.rows import Rows
+from occfm.solvers.learner import Learner, Options, in_order
 from occfm.solvers.registry import new_learner, restore_learner
 
 DIMENSIONS = (32, 128, 512, 1024, 2048)

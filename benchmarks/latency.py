@@ -15,11 +15,11 @@ from benchmarks import worker_peers
 from benchmarks.measure import ROOT, print_table
 from benchmarks.traffic import LABEL_DELAY, Traffic
 from benchmarks.worker import cpu_seconds_of, fresh_deployment
-from occfm.arrays import Floats
+from occfm.kernels.arrays import Floats
+from occfm_worker.kafka.clients import consumer_config, producer_config
+from occfm_worker.settings.kafka import KafkaSettings
 from tests.support.broker import any_broker
 from tests.support.deployment import Deployment, now_ms
-from worker.kafka.clients import consumer_config, producer_config
-from worker.kafka.settings import KafkaSettings
 
 WARM_UP_S = 10
 

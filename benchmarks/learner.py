@@ -29,7 +29,17 @@ def first_rows(file: Path, count: int) -> Path:
 
 
 def backtest(stream: Stream, file: Path) -> Result:
-    command = [sys.executable, "-m", "worker", "backtest", "--data", file, "--task", stream.task, "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "occfm_worker",
+        "backtest",
+        "--data",
+        file,
+        "--task",
+        stream.task,
+        "--json",
+    ]
     cost = run_child(command)
     report = json.loads(cost.output)
     return Result(report.get("rmse") or report["log_loss"], report["events"], cost.cpu_seconds, cost)

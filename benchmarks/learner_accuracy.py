@@ -15,11 +15,11 @@ from vowpalwabbit import Workspace
 
 from benchmarks.learner_peers import STREAMS, read_stream, write_vw_text
 from benchmarks.measure import data_folder, print_table
-from occfm.arrays import Floats, Ints
-from occfm.keys import index_key
-from occfm.learner import Options, Task, in_order
-from occfm.losses import losses, probabilities
-from occfm.rows import Rows
+from occfm.features.keys import index_key
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats, Ints
+from occfm.solvers.learner import Options, Task, in_order
+from occfm.solvers.losses import losses, probabilities
 from occfm.solvers.registry import new_learner
 
 RATES = [f"-l {rate}" for rate in (0.1, 0.25, 0.5, 1, 2, 4, 8)]

@@ -8,11 +8,11 @@ import numpy as np
 
 from benchmarks.learner_peers import STREAMS, read_stream
 from benchmarks.measure import data_folder, print_table
-from occfm.adaptive.solver import Adaptive
-from occfm.arrays import Floats
-from occfm.learner import Options, Task, Turns
-from occfm.losses import losses
-from occfm.rows import Rows
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats
+from occfm.solvers.adaptive.solver import Adaptive
+from occfm.solvers.learner import Options, Task, Turns
+from occfm.solvers.losses import losses
 
 
 class Run(NamedTuple):

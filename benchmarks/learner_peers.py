@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from benchmarks.measure import Cost, run_child
 
 if TYPE_CHECKING:  # A peer's process must not pay for occfm's imports.
-    from occfm.arrays import Floats
-    from occfm.rows import Rows
+    from occfm.features.rows import Rows
+    from occfm.kernels.arrays import Floats
 
 
 class Stream(NamedTuple):
@@ -55,7 +55,7 @@ def measure(learner: str, stream: Stream, warm_up: Path, file: Path, flags: str 
 def read_stream(stream: Stream, path: Path) -> "tuple[Rows, Floats]":
     import numpy as np
 
-    from occfm.rows import concat_rows
+    from occfm.features.rows import concat_rows
 
     batches = list(_batches(stream._replace(file=str(path))))
     return concat_rows([rows for rows, _ in batches]), np.concatenate([labels for _, labels in batches])
@@ -63,7 +63,7 @@ def read_stream(stream: Stream, path: Path) -> "tuple[Rows, Floats]":
 
 def write_vw_text(task: str, rows: "Rows", labels: "Floats", target: Path) -> None:
     """Vowpal Wabbit's format, with short names. Named numbers (Criteo's counts) become log2 buckets."""
-    from occfm.keys import NUMERIC
+    from occfm.features.keys import NUMERIC
 
     names: dict[int, int] = {}
 
@@ -81,16 +81,16 @@ def write_vw_text(task: str, rows: "Rows", labels: "Floats", target: Path) -> No
 
 
 def _batches(stream: Stream) -> "Iterator[tuple[Rows, Floats]]":
-    from worker.codec.files.options import DataOptions
-    from worker.codec.files.reader import open_data
+    from occfm_worker.datafiles.options import DataOptions
+    from occfm_worker.datafiles.reader import open_data
 
     for batch in open_data(stream.file, DataOptions(task=stream.task, order=stream.order)).batches():
         yield batch.events.features, batch.events.label
 
 
 def _occfm(stream: Stream, flags: str) -> tuple[float, int]:
-    from occfm.learner import Options, in_order
-    from occfm.losses import losses
+    from occfm.solvers.learner import Options, in_order
+    from occfm.solvers.losses import losses
     from occfm.solvers.registry import new_learner
 
     learner, total, events = new_learner(Options(stream.task)), 0.0, 0

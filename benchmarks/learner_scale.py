@@ -9,12 +9,12 @@ import time
 import numpy as np
 
 from benchmarks.measure import print_table
-from occfm.adaptive.solver import Adaptive
-from occfm.arrays import Floats
-from occfm.learner import Options, in_order
-from occfm.losses import losses
-from occfm.rows import Rows
-from occfm.synthetic import ClickStream
+from occfm.analysis.synthetic import ClickStream
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats
+from occfm.solvers.adaptive.solver import Adaptive
+from occfm.solvers.learner import Options, in_order
+from occfm.solvers.losses import losses
 
 BATCH = 5000
 EXTRA_FIELDS = 5

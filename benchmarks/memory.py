@@ -6,9 +6,9 @@ import sys
 
 from benchmarks import memory_load as load
 from benchmarks.measure import print_table, run_child
-from worker.engine.engine import Engine
-from worker.engine.records import StepInput
-from worker.engine.settings import EngineSettings, LabelSettings
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import StepInput
+from occfm_worker.settings.engine import EngineSettings, LabelSettings
 
 MILLION = 1_000_000
 STEP_EVENTS = 10_000

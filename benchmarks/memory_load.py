@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from occfm.arrays import Ints
-from occfm.keys import index_key
-from occfm.rows import Rows
-from worker.engine.records import Blobs, Events, Labels
+from occfm.features.keys import index_key
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Ints
+from occfm_worker.engine.records import Blobs, Events, Labels
 
 FEATURES = 20
 START_MS = 1_700_000_000_000

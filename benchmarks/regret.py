@@ -12,12 +12,12 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from benchmarks.measure import ROOT, print_table
-from occfm.arrays import Floats
-from occfm.batch.solver import solve
-from occfm.learner import Options, in_order
-from occfm.losses import losses
+from occfm.analysis.best_fixed.solver import solve
+from occfm.analysis.synthetic import ClickStream
+from occfm.kernels.arrays import Floats
+from occfm.solvers.learner import Options, in_order
+from occfm.solvers.losses import losses
 from occfm.solvers.registry import new_learner
-from occfm.synthetic import ClickStream
 
 HORIZONS = 2 ** np.arange(8, 16)
 FITTED = HORIZONS >= 2**11

@@ -9,9 +9,9 @@ import fastavro
 import numpy as np
 from confluent_kafka import Producer
 
-from occfm.synthetic import ClickStream
-from worker.codec.schemas import parsed_schema, schema_text
-from worker.kafka.settings import TopicNames
+from occfm.analysis.synthetic import ClickStream
+from occfm_worker.avro.schemas import parsed_schema, schema_text
+from occfm_worker.settings.kafka import TopicNames
 
 PARTITIONS = 4
 LABEL_DELAY = 10_000

@@ -17,10 +17,10 @@ from confluent_kafka import Producer
 from benchmarks import worker_peers
 from benchmarks.measure import print_table, run_child
 from benchmarks.traffic import LABEL_DELAY, PARTITIONS, Traffic
+from occfm_worker.kafka.clients import producer_config
+from occfm_worker.settings.kafka import KafkaSettings
 from tests.support.broker import any_broker
 from tests.support.deployment import Deployment, RunningWorker, now_ms
-from worker.kafka.clients import producer_config
-from worker.kafka.settings import KafkaSettings
 
 WARM_UP = 20_000
 _EVENTS_PER_MS = 10

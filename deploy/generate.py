@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from deploy.grafana.dashboard import dashboard_json
-from worker.monitoring.catalogue import ASSIGNED, INFO, MODEL_METRICS, SHARD_METRICS, WORKER_METRICS
-from worker.monitoring.metric import Metric
+from occfm_worker.monitoring.catalogue import ASSIGNED, INFO, MODEL_METRICS, SHARD_METRICS, WORKER_METRICS
+from occfm_worker.monitoring.metric import Metric
 
 ROOT = Path(__file__).parent.parent
 

@@ -26,8 +26,8 @@ export TMPDIR="$scratch" NUMBA_CACHE_DIR="$prefix/kernels"
 # The demo has one shard, and so merges nothing. -P keeps the checkout off the path.
 . deploy/numba-target.sh
 "$prefix/venv/bin/python" -P -c '
-from worker.settings import Settings
-from worker.shard.warm_up import warm_up
+from occfm_worker.settings.root import Settings
+from occfm_worker.shard.warm_up import warm_up
 warm_up(Settings(shards=2))'
 # numba writes some of its files for their owner alone.
 chmod -R a+rX "$prefix"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from worker.section import format_duration
-from worker.settings import Settings
-from worker.settings_sources import leaves
+from occfm_worker.settings.root import Settings
+from occfm_worker.settings.section import format_duration
+from occfm_worker.settings.sources import leaves
 
 PAGE = Path(__file__).with_name("settings.md")
 

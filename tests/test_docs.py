@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from docs import generate
-from worker.settings import Settings
-from worker.settings_sources import leaves
+from occfm_worker.settings.root import Settings
+from occfm_worker.settings.sources import leaves
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,18 +9,18 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from occfm.arrays import Floats
-from occfm.checks import check_turns
+from occfm.analysis.explain import Explanation, explain
 from occfm.estimators.inputs import column_keys, is_records, rows_from
 from occfm.estimators.shuffling import shuffled_epochs
-from occfm.explain import Explanation, explain
-from occfm.factors import select
-from occfm.learner import Factors, Learner, Options, Task, in_order
-from occfm.model_file import FilePath, learner_of, model_state, write_state
-from occfm.named import Features, named_features, named_rows
-from occfm.rows import Rows
+from occfm.features.named import Features, named_features, named_rows
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats
+from occfm.solvers.checks import check_turns
+from occfm.solvers.factors import select
+from occfm.solvers.learner import Factors, Learner, Options, Task, in_order
 from occfm.solvers.registry import new_learner
-from occfm.state import State
+from occfm.storage.model_file import FilePath, learner_of, model_state, write_state
+from occfm.storage.state import State
 
 _COLUMN_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
 

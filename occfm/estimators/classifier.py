@@ -8,10 +8,10 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite
 from sklearn.utils.multiclass import check_classification_targets
 
-from occfm.arrays import Floats
 from occfm.estimators.base import OnlineEstimator, target_column
-from occfm.losses import probabilities, sigmoid
-from occfm.named import Features
+from occfm.features.named import Features
+from occfm.kernels.arrays import Floats
+from occfm.solvers.losses import probabilities, sigmoid
 
 
 class OCCFMClassifier(ClassifierMixin, OnlineEstimator):  # type: ignore[misc]

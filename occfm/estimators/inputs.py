@@ -7,10 +7,10 @@ import numpy as np
 from scipy.sparse import csr_array
 from sklearn.utils import check_array
 
-from occfm.arrays import Keys
-from occfm.keys import category_key, index_key, numeric_key
-from occfm.named import category_text, named_rows
-from occfm.rows import Rows
+from occfm.features.keys import category_key, index_key, numeric_key
+from occfm.features.named import category_text, named_rows
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Keys
 
 
 def is_records(table: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from occfm.estimators.classifier import OCCFMClassifier
 from occfm.estimators.regressor import OCCFMRegressor
-from occfm.model_file import FilePath, options_of, read_state
+from occfm.storage.model_file import FilePath, options_of, read_state
 
 
 def load(path: FilePath) -> OCCFMRegressor | OCCFMClassifier:

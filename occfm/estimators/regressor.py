@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from occfm.arrays import Floats
 from occfm.estimators.base import OnlineEstimator, target_column
-from occfm.named import Features
+from occfm.features.named import Features
+from occfm.kernels.arrays import Floats
 
 
 class OCCFMRegressor(RegressorMixin, OnlineEstimator):  # type: ignore[misc]

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from occfm.arrays import Floats, Ints, Keys
-from occfm.jit import kernel
-from occfm.keys import mix
-from occfm.learner import Turns
-from occfm.rows import Rows
+from occfm.features.keys import mix
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats, Ints, Keys
+from occfm.kernels.jit import kernel
+from occfm.solvers.learner import Turns
 
 _LEAST_TURNS = 10_000
 """Weights are split into copies until there are about this many turns, or twice as many as rows."""

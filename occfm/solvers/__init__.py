@@ -1,1 +1,1 @@
-"""The published algorithm and its baselines. The default solver is in `occfm.adaptive`."""
+"""The published algorithm and its baselines. The default solver is in `occfm.solvers.adaptive`."""

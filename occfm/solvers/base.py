@@ -5,14 +5,23 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from occfm.arrays import Floats, Ints
-from occfm.checks import check_rows, check_turns
-from occfm.example import Captured, Example, capture, captured_for, example_for, gather, has_room, scaled_rows
-from occfm.jit import kernel
-from occfm.learner import Options, Outcome, Turns, in_order
-from occfm.rows import Rows
-from occfm.state import State, nest
-from occfm.table import CLOCK, FeatureTable, Index
+from occfm.features.example import (
+    Captured,
+    Example,
+    capture,
+    captured_for,
+    example_for,
+    gather,
+    has_room,
+    scaled_rows,
+)
+from occfm.features.rows import Rows
+from occfm.features.table import CLOCK, FeatureTable, Index
+from occfm.kernels.arrays import Floats, Ints
+from occfm.kernels.jit import kernel
+from occfm.solvers.checks import check_rows, check_turns
+from occfm.solvers.learner import Options, Outcome, Turns, in_order
+from occfm.storage.state import State, nest
 
 NO_ROOM = -1
 

@@ -3,16 +3,16 @@
 import importlib
 from typing import cast
 
-from occfm.learner import Learner, Options
-from occfm.state import State
+from occfm.solvers.learner import Learner, Options
+from occfm.storage.state import State
 
 SOLVERS = {
-    "adaptive": "occfm.adaptive.solver:Adaptive",
-    "ocg": "occfm.solvers.ocg:ConditionalGradient",
-    "ogd": "occfm.solvers.projected:GradientDescent",
-    "ftrl": "occfm.solvers.projected:RegularizedLeader",
-    "fm": "occfm.solvers.fm:VanillaFM",
-    "linear": "occfm.solvers.linear:Linear",
+    "adaptive": "occfm.solvers.adaptive.solver:Adaptive",
+    "ocg": "occfm.solvers.convex.ocg:ConditionalGradient",
+    "ogd": "occfm.solvers.convex.projected:GradientDescent",
+    "ftrl": "occfm.solvers.convex.projected:RegularizedLeader",
+    "fm": "occfm.solvers.baselines.fm:VanillaFM",
+    "linear": "occfm.solvers.baselines.linear:Linear",
 }
 
 

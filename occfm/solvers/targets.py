@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from occfm.arrays import Floats
-from occfm.jit import kernel
+from occfm.kernels.arrays import Floats
+from occfm.kernels.jit import kernel
 
 COUNT, WEIGHT, MEAN, SPREAD, LOW, HIGH = range(6)
 

@@ -2,15 +2,15 @@
 
 import bisect
 
+from occfm_worker.avro.decoder import event_decoder, label_decoder
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import FOREVER, StepInput
+from occfm_worker.kafka.journal import Entry
+from occfm_worker.settings.root import load_settings
+from occfm_worker.store.store import CheckpointStore
 from tests.support.checkpoints import bits_of
 from tests.support.stream import assert_same
 from tests.support.topics import read_topic
-from worker.checkpoints.store import CheckpointStore
-from worker.codec.avro.decoder import event_decoder, label_decoder
-from worker.engine.engine import Engine
-from worker.engine.records import FOREVER, StepInput
-from worker.kafka.journal import Entry
-from worker.settings import load_settings
 
 
 class Inputs:

@@ -4,9 +4,9 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
+from occfm_worker.monitoring.collector import StatusCollector
+from occfm_worker.monitoring.status import WorkerStatus
 from tests.support.statuses import PROFILE, statistics
-from worker.monitoring.collector import StatusCollector
-from worker.monitoring.status import WorkerStatus
 
 
 @dataclass

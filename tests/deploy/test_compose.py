@@ -10,13 +10,13 @@ from contextlib import ExitStack
 import yaml
 
 from deploy.generate import ROOT
+from occfm_worker.settings.monitoring import MetricsSettings
+from occfm_worker.settings.root import load_settings
 from tests.support.deployment import OCCFM
 from tests.support.prometheus import get, reading
 from tests.support.registry import StandInRegistry
 from tests.support.topics import read_topic, unique_name
 from tests.support.waiting import free_port, wait_for
-from worker.monitoring.settings import MetricsSettings
-from worker.settings import load_settings
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 IMAGE_VARIABLES = dict(re.findall(r"^ENV (OCCFM_\w+)=(.*)$", (ROOT / "deploy/Dockerfile").read_text(), re.M))

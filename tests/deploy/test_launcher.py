@@ -13,7 +13,7 @@ from deploy.generate import ROOT
 PROGRAM = f"""#!{sys.executable}
 import json, sys
 import numba
-from occfm.jit import kernel
+from occfm.kernels.jit import kernel
 
 @kernel
 def double(x):

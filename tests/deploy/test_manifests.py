@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from deploy.generate import ROOT, generated_files
+from occfm_worker.settings.monitoring import MetricsSettings
+from occfm_worker.settings.root import load_settings
 from tests.support.prometheus import run_tool
-from worker.monitoring.settings import MetricsSettings
-from worker.settings import load_settings
 
 
 @pytest.fixture(scope="module")

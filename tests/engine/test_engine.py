@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from occfm.losses import probabilities
+from occfm.solvers.losses import probabilities
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.merge import merge_times
+from occfm_worker.engine.pending import Column
+from occfm_worker.engine.records import StepInput
+from occfm_worker.settings.engine import EngineSettings
 from tests.support.streams import events_of, fingerprint, labels_of
-from worker.engine.engine import Engine
-from worker.engine.merge import merge_times
-from worker.engine.pending import Column
-from worker.engine.records import StepInput
-from worker.engine.settings import EngineSettings
 
 
 def messy_stream(seed, count=1500):
@@ -133,7 +133,7 @@ def test_features_are_let_go_once_their_event_is_learned(monkeypatch):
         for n in range(300)
     ]
     expected = [unswept.step(step).scores for step in steps]
-    monkeypatch.setattr("worker.engine.pending._VALUES_BETWEEN_SWEEPS", 0)
+    monkeypatch.setattr("occfm_worker.engine.pending._VALUES_BETWEEN_SWEEPS", 0)
     assert np.array_equal([swept.step(step).scores for step in steps], expected)
 
     def rows_held(engine):

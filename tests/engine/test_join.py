@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import FOREVER, Marks, StepInput
+from occfm_worker.settings.engine import EngineSettings
 from tests.support.streams import EPOCH_MS, events_of, labels_of
-from worker.engine.engine import Engine
-from worker.engine.records import FOREVER, Marks, StepInput
-from worker.engine.settings import EngineSettings
 
 
 def engine_with(**labels):

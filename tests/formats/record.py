@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from occfm_worker.formats.command import Command
 from tests.support.simulation import Simulation
-from worker.engine.commands import Command
 
 EVENTS = 240
 
@@ -56,7 +56,7 @@ if __name__ == "__main__":
     try:
         with pytest.MonkeyPatch.context() as patch:
             # No later checkout is the build that wrote it.
-            patch.setattr("worker.shard.shard.build_name", lambda: "recorded")
+            patch.setattr("occfm_worker.shard.shard.build_name", lambda: "recorded")
             record(target, patch)
     except BaseException:
         shutil.rmtree(target)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from occfm_worker.formats import checkpoint as manifest
+from occfm_worker.kafka import journal
 from tests.formats.record import EVENTS
 from tests.support.fake_kafka import Slot, Transaction
 from tests.support.simulation import Simulation
-from worker.checkpoints import manifest
-from worker.kafka import journal
 
 VERSIONS = range(1, max(manifest.FORMAT_VERSION, journal.FORMAT_VERSION) + 1)
 

@@ -7,15 +7,15 @@ import pytest
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
 
+from occfm_worker.kafka.cluster import Cluster
+from occfm_worker.kafka.offsets import Offsets
+from occfm_worker.kafka.reader import Gap, TopicReader
+from occfm_worker.kafka.transactions import Fenced, Outgoing, Transactions
+from occfm_worker.retrier import Patience
+from occfm_worker.settings.kafka import KafkaSettings
 from tests.support import topics
 from tests.support.fake_kafka import FakeCluster
 from tests.support.waiting import wait_for
-from worker.kafka.cluster import Cluster
-from worker.kafka.offsets import Offsets
-from worker.kafka.reader import Gap, TopicReader
-from worker.kafka.settings import KafkaSettings
-from worker.kafka.transactions import Fenced, Outgoing, Transactions
-from worker.patience import Patience
 
 
 class RealCluster(Cluster):

@@ -3,13 +3,13 @@ from datetime import timedelta
 
 import pytest
 
+from occfm_worker.errors import UsageError
+from occfm_worker.kafka.admin import Admin, BrokerUnavailable
+from occfm_worker.kafka.topics import ensure_inputs, ensure_topics
+from occfm_worker.settings.kafka import KafkaSettings, TopicSettings, topic_names
+from occfm_worker.settings.section import millis
 from tests.support.topics import create_topics, unique_name
 from tests.support.waiting import free_port
-from worker.errors import UsageError
-from worker.kafka.admin import Admin, BrokerUnavailable
-from worker.kafka.settings import KafkaSettings, TopicSettings, topic_names
-from worker.kafka.topics import ensure_inputs, ensure_topics
-from worker.section import millis
 
 
 @pytest.fixture

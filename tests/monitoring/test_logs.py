@@ -4,15 +4,15 @@ import re
 
 import pytest
 
-from worker.monitoring.logs import configure_logging, report_failure
-from worker.monitoring.settings import LogSettings
+from occfm_worker.monitoring.logs import configure_logging, report_failure
+from occfm_worker.settings.monitoring import LogSettings
 
-log = logging.getLogger("worker.example")
+log = logging.getLogger("occfm_worker.example")
 
 
 @pytest.fixture(autouse=True)
 def restored_logging():
-    loggers = [logging.getLogger(name) for name in ("", "worker", "occfm")]
+    loggers = [logging.getLogger(name) for name in ("", "occfm_worker", "occfm")]
     before = [(logger.level, logger.handlers[:]) for logger in loggers]
     yield
     logging.captureWarnings(False)

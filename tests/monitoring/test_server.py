@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from occfm_worker.errors import UsageError
+from occfm_worker.monitoring.catalogue import OUTCOME, REASON, SHARD_METRICS
+from occfm_worker.monitoring.server import serve
+from occfm_worker.monitoring.status import WorkerStatus
+from occfm_worker.settings.monitoring import MetricsSettings
 from tests.support.prometheus import get, reading, run_tool, samples
 from tests.support.statuses import PROFILE, statistics
-from worker.errors import UsageError
-from worker.monitoring.catalogue import OUTCOME, REASON, SHARD_METRICS
-from worker.monitoring.server import serve
-from worker.monitoring.settings import MetricsSettings
-from worker.monitoring.status import WorkerStatus
 
 ANY_PORT = MetricsSettings(port=0)
 

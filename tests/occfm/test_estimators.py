@@ -15,15 +15,15 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 
 import occfm
 from occfm import OCCFMClassifier, OCCFMRegressor
-from occfm.keys import index_key
-from occfm.learner import Options, in_order
-from occfm.losses import probabilities
-from occfm.model_file import save_model
-from occfm.named import named_features
-from occfm.rows import rows_of
+from occfm.features.keys import index_key
+from occfm.features.named import named_features
+from occfm.features.rows import rows_of
+from occfm.solvers.learner import Options, in_order
+from occfm.solvers.losses import probabilities
 from occfm.solvers.registry import new_learner
-from worker.codec.avro import features as worker_features
-from worker.codec.settings import EventInput
+from occfm.storage.model_file import save_model
+from occfm_worker.avro import features as worker_features
+from occfm_worker.settings.avro import EventInput
 
 CHECKOUT = Path(occfm.__file__).parent.parent
 BOTH = pytest.mark.parametrize("kind", [OCCFMRegressor, OCCFMClassifier])

@@ -7,13 +7,20 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import occfm
-from occfm import model_file
-from occfm.keys import index_key
-from occfm.learner import Options, in_order
-from occfm.model_file import CorruptFile, ModelFileError, NewerFormat, read_state, save_model, write_state
-from occfm.rows import Rows
+from occfm.features.keys import index_key
+from occfm.features.rows import Rows
+from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
-from occfm.state import State
+from occfm.storage import model_file
+from occfm.storage.model_file import (
+    CorruptFile,
+    ModelFileError,
+    NewerFormat,
+    read_state,
+    save_model,
+    write_state,
+)
+from occfm.storage.state import State
 
 STATE = State(
     {"count": 2**63, "nested": {"text": "é", "rate": 0.1}},
@@ -82,7 +89,7 @@ def test_a_number_that_is_not_finite_is_never_written(path, state):
 MEASURE_RESTORE = """
 import re, sys
 from pathlib import Path
-from occfm.model_file import load_model
+from occfm.storage.model_file import load_model
 
 def kib(name):
     return int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])

@@ -2,14 +2,14 @@
 
 import json
 
+from occfm_worker.engine.engine import Engine
+from occfm_worker.kafka.journal import Entry
+from occfm_worker.settings.root import load_settings
+from occfm_worker.store.store import CheckpointStore
 from tests.support.deployment import Deployment
 from tests.support.stream import Stream, frappe
 from tests.support.topics import read_topic
 from tests.support.waiting import wait_for
-from worker.checkpoints.store import CheckpointStore
-from worker.engine.engine import Engine
-from worker.kafka.journal import Entry
-from worker.settings import load_settings
 
 SHARDS = 4
 SETTINGS = {

@@ -5,11 +5,11 @@ import random
 import pytest
 from confluent_kafka import KafkaError, KafkaException
 
+from occfm_worker.formats.command import Command
+from occfm_worker.kafka.transactions import Fenced
+from occfm_worker.store.errors import StoreUnavailable
 from tests.support.simulation import Crash, Simulation
 from tests.support.streams import fingerprint
-from worker.checkpoints.errors import StoreUnavailable
-from worker.engine.commands import Command
-from worker.kafka.transactions import Fenced
 
 POINTS = {
     *(f"{when} {what}" for when in ("before", "after") for what in ("init", "commit")),

@@ -2,12 +2,12 @@
 
 import pytest
 
-from occfm.model_file import load_model, model_state
+from occfm.storage.model_file import load_model, model_state
+from occfm_worker.formats.command import Command
+from occfm_worker.store.errors import StoreUnavailable
 from tests.support import messages
 from tests.support.fake_kafka import Transaction
 from tests.support.streams import EPOCH_MS, fingerprint
-from worker.checkpoints.errors import StoreUnavailable
-from worker.engine.commands import Command
 
 
 def model_of(shard):

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from confluent_kafka import KafkaError, KafkaException
 
-from occfm.model_file import save_model
+from occfm.storage.model_file import save_model
+from occfm_worker.errors import UsageError
+from occfm_worker.kafka.reader import Gap
+from occfm_worker.kafka.transactions import Fenced
 from tests.support import messages
 from tests.support.streams import EPOCH_MS, fingerprint
-from worker.errors import UsageError
-from worker.kafka.reader import Gap
-from worker.kafka.transactions import Fenced
 
 RARELY = {"interval": "1h"}
 

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
+from occfm_worker.kafka.transactions import Fenced
 from tests.support.fake_kafka import FakeProducer
-from worker.kafka.transactions import Fenced
 
 
 def test_a_producer_that_never_returns_from_sending_offsets_is_replaced(simulate, monkeypatch):
@@ -11,7 +11,7 @@ def test_a_producer_that_never_returns_from_sending_offsets_is_replaced(simulate
     simulation.feed(50)
     shard = simulation.start()
     with monkeypatch.context() as patch, pytest.raises(Fenced, match="input offsets"):
-        patch.setattr("worker.kafka.transactions._STUCK_S", 0.05)
+        patch.setattr("occfm_worker.kafka.transactions._STUCK_S", 0.05)
         patch.setattr(FakeProducer, "send_offsets_to_transaction", lambda *_: ending.wait())
         simulation.run(shard)
     ending.set()

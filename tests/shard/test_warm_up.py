@@ -12,13 +12,13 @@ SCRIPT = """
 import sys
 import numpy as np
 from numba.core.event import install_recorder
-from occfm.keys import category_key, index_key
-from occfm.rows import rows_of
-from worker.engine.records import Events, Labels, StepInput, blobs_of
-from worker.settings import Settings
-from worker.shard.rules import Rules
-from worker.shard.state import ShardState
-from worker.shard.warm_up import warm_up
+from occfm.features.keys import category_key, index_key
+from occfm.features.rows import rows_of
+from occfm_worker.engine.records import Events, Labels, StepInput, blobs_of
+from occfm_worker.settings.root import Settings
+from occfm_worker.shard.rules import Rules
+from occfm_worker.shard.state import ShardState
+from occfm_worker.shard.warm_up import warm_up
 
 settings = Settings(task=sys.argv[1], shards=2, model={"max_features": 2000})
 warm_up(settings)

@@ -10,8 +10,8 @@ from unittest import mock
 
 import numpy as np
 
-from occfm.synthetic import ClickStream
-from worker.cli.main import main
+from occfm.analysis.synthetic import ClickStream
+from occfm_worker.commands.main import main
 
 
 class Finished(NamedTuple):

@@ -1,7 +1,7 @@
 import numpy as np
 
-from occfm.state import State
-from worker.checkpoints.manifest import Checkpoint
+from occfm.storage.state import State
+from occfm_worker.formats.checkpoint import Checkpoint
 
 
 def state_of(number, size=1000):

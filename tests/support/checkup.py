@@ -2,8 +2,8 @@ import io
 
 from rich.console import Console
 
-from worker.check.steps import Checkup
-from worker.settings import load_settings
+from occfm_worker.commands.check.steps import Checkup
+from occfm_worker.settings.root import load_settings
 
 
 def run_check(deployment, *overrides, timeout_s=60):

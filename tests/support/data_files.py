@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from worker.codec.files.options import DataOptions
-from worker.codec.files.reader import open_data
+from occfm_worker.datafiles.options import DataOptions
+from occfm_worker.datafiles.reader import open_data
 
 
 class Row(NamedTuple):

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from occfm_worker.kafka.topics import needed_topics
+from occfm_worker.settings.kafka import TopicSettings, topic_names
 from tests.support import messages
 from tests.support.java import CHECKOUT
 from tests.support.topics import create_topics, produce, read_topic, unique_name
 from tests.support.waiting import free_port, wait_for
-from worker.kafka.settings import TopicSettings, topic_names
-from worker.kafka.topics import needed_topics
 
-OCCFM = (sys.executable, "-m", "worker")
+OCCFM = (sys.executable, "-m", "occfm_worker")
 
 
 def now_ms():

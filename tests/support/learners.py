@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from occfm.factors import interactions
-from occfm.keys import category_key, index_key, numeric_key
-from occfm.learner import in_order
-from occfm.losses import losses
-from occfm.rows import rows_of
+from occfm.features.keys import category_key, index_key, numeric_key
+from occfm.features.rows import rows_of
+from occfm.solvers.factors import interactions
+from occfm.solvers.learner import in_order
+from occfm.solvers.losses import losses
 
 
 def mixed_examples(task, count, seed=0, levels=6):

@@ -2,15 +2,15 @@
 
 from concurrent.futures import Future
 
+from occfm_worker.retrier import Clock, Patience
+from occfm_worker.settings.root import Settings
+from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.replay import Replay
+from occfm_worker.shard.shard import Shard
+from occfm_worker.store.folder import Folder
 from tests.support import messages
 from tests.support.fake_kafka import FakeCluster
 from tests.support.streams import EPOCH_MS, fingerprint
-from worker.checkpoints.folder import Folder
-from worker.patience import Clock, Patience
-from worker.settings import Settings
-from worker.shard.context import ShardContext
-from worker.shard.replay import Replay
-from worker.shard.shard import Shard
 
 
 class Crash(BaseException):
@@ -58,7 +58,7 @@ class Simulation:
         }
         self.change(**settings)
         monkeypatch.setattr("os.fsync", lambda _: None)  # Only the process crashes here, not the machine.
-        for module in ("worker.checkpoints.writer", "worker.shard.sharing"):
+        for module in ("occfm_worker.store.writer", "occfm_worker.shard.sharing"):
             monkeypatch.setattr(f"{module}.ThreadPoolExecutor", InlineExecutor)
         for method in ("write", "write_state", "copy", "remove"):
             monkeypatch.setattr(Folder, method, self._watched(method))

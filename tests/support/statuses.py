@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from occfm.learner import Summary
-from worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Join, Statistics
-from worker.monitoring.status import Profile
+from occfm.solvers.learner import Summary
+from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Join, Statistics
+from occfm_worker.monitoring.status import Profile
 
 PROFILE = Profile("ads", "classification", "adaptive", shards=2, max_pending=1000, checkpoint_interval_s=300)
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from occfm.keys import category_key
-from occfm.rows import rows_of
-from worker.engine.records import Events, Labels, blobs_of
+from occfm.features.keys import category_key
+from occfm.features.rows import rows_of
+from occfm_worker.engine.records import Events, Labels, blobs_of
 
 EPOCH_MS = 1_750_000_000_000
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from occfm.factors import interactions, select
-from occfm.keys import category_key
-from occfm.learner import Options, in_order
-from occfm.rows import rows_of
+from occfm.features.keys import category_key
+from occfm.features.rows import rows_of
+from occfm.solvers.factors import interactions, select
+from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
 from tests.support.learners import dense_rows, mixed_stream, online_losses
 

@@ -8,12 +8,12 @@ import pytest
 from scipy.optimize import brentq
 from scipy.special import expit
 
-from occfm.keys import index_key
-from occfm.learner import Options, in_order
-from occfm.rows import Rows, rows_of
-from occfm.solvers.pairs import TooManyPairs
+from occfm.features.keys import index_key
+from occfm.features.rows import Rows, rows_of
+from occfm.solvers.convex.pairs import TooManyPairs
+from occfm.solvers.convex.spectral import project
+from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner, restore_learner
-from occfm.solvers.spectral import project
 from tests.support.learners import (
     capturing,
     dense_matrix,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from occfm.solvers.lanczos import extreme_eigenpair
+from occfm.solvers.convex.lanczos import extreme_eigenpair
 
 
 @pytest.mark.parametrize("lean", [1e-6, -1e-6])

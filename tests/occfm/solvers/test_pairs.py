@@ -1,7 +1,7 @@
 import numpy as np
 
-from occfm.example import Example
-from occfm.solvers.pairs import PairSums, add_outer, multiply
+from occfm.features.example import Example
+from occfm.solvers.convex.pairs import PairSums, add_outer, multiply
 
 
 def filled(size=80):

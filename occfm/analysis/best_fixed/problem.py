@@ -1,0 +1,139 @@
+"""A convex FM's total loss on a data set, its gradient, and lower bounds on its minimum."""
+
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import minimize_scalar
+from scipy.special import xlogy
+
+from occfm.analysis.operators import design_matrix
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats, Ints
+from occfm.kernels.jit import kernel
+from occfm.solvers.learner import Task
+from occfm.solvers.losses import loss_of, slope_of
+
+
+class Model(Enum):
+    COMPACT = "compact"
+    """The CCFM: w₀, w and Z are all inside the ball."""
+    FREE_LINEAR = "free-linear"
+    """The earlier convex FM: only Z is bounded."""
+    FREE_LINEAR_NO_DIAGONAL = "free-linear-no-diagonal"
+    """The same, and Z's diagonal counts toward the norm but not toward the score."""
+
+
+class Point(NamedTuple):
+    """ŷ = linearᵀx̂ + ½ x̂ᵀ V diag(signs) Vᵀ x̂, with the constant 1 in place 0 of x̂.
+
+    `linear` is zero for the compact model, and row 0 of V is zero for the others.
+    """
+
+    linear: Floats
+    v: Floats
+    signs: Floats
+
+
+class Evaluation(NamedTuple):
+    loss: float
+    slopes: Floats
+    """Each example's ℓ′, without its weight."""
+    gradient: Point
+
+
+class _Data(NamedTuple):
+    bounds: Ints
+    places: Ints
+    values: Floats
+    labels: Floats
+    weights: Floats
+    logistic: bool
+    hollow: bool
+
+
+class Problem:
+    def __init__(self, task: Task, rows: Rows, labels: Floats, weights: Floats, model: Model) -> None:
+        self.task, self.labels, self.weights = task, labels, weights
+        self.keys, features = design_matrix(rows)
+        self.x = sparse.hstack([sparse.csr_array(np.ones((rows.size, 1))), features], format="csr")
+        self.x_squared = self.x.power(2)
+        self.size = len(self.keys) + 1
+        self.compact = model is Model.COMPACT
+        self.hollow = model is Model.FREE_LINEAR_NO_DIAGONAL
+        self.bounded = np.ones((self.size, 1))
+        """One for the places that the bounded matrix covers, and zero for any other."""
+        self.bounded[0] = self.compact
+        layout = self.x.indptr.astype(np.int64), self.x.indices.astype(np.int64), self.x.data
+        self._data = _Data(*layout, labels, weights, task == "classification", self.hollow)
+
+    def evaluate(self, point: Point) -> Evaluation:
+        gradient = Point(np.zeros(self.size), np.zeros(point.v.shape), point.signs)
+        slopes = np.empty(len(self.labels))
+        loss = _evaluate(self._data, point, gradient, slopes, np.empty(len(point.signs)))
+        return Evaluation(loss, slopes, gradient)
+
+    def gradient_times(self, slopes: Floats, vectors: Floats) -> Floats:
+        """G · vectors, where G is the gradient in the bounded matrix."""
+        halves, vectors = 0.5 * self.weights * slopes, self.bounded * vectors
+        product: Floats = self.x.T @ (halves[:, None] * (self.x @ vectors))
+        if self.hollow:
+            product -= (halves @ self.x_squared)[:, None] * vectors
+        return self.bounded * product
+
+    def dual_bound(self, slopes: Floats, reach: float) -> float:
+        """No model has a lower loss than this, where `reach` is at least δ‖G‖.
+
+        It is Fenchel's dual at the best multiple of the slopes. The multiple 1 would give the Frank-Wolfe
+        bound, which is far looser until the solver has nearly converged.
+        """
+
+        def negated_dual(multiple: float) -> float:
+            duals = multiple * slopes
+            if self.task == "regression":
+                conjugates = duals * (self.labels + duals / 4)
+            else:
+                chances = np.clip(self.labels + duals, 0.0, 1.0)
+                conjugates = xlogy(chances, chances) + xlogy(1 - chances, 1 - chances)
+            return float(self.weights @ conjugates) + multiple * reach
+
+        inside = minimize_scalar(negated_dual, bounds=(0, 1), method="bounded").fun
+        return -min(float(inside), negated_dual(0.0), negated_dual(1.0))
+
+
+@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+def _evaluate(data: _Data, point: Point, gradient: Point, slopes: Floats, sums: Floats) -> float:
+    """One pass gives the loss and its gradient, and never holds the (examples, rank) product XV."""
+    total, rank = 0.0, len(sums)
+    for example in range(len(slopes)):
+        start, stop = data.bounds[example], data.bounds[example + 1]
+        score = 0.0
+        for column in range(rank):
+            sums[column] = 0.0
+        for at in range(start, stop):
+            row, x = point.v[data.places[at]], data.values[at]
+            score += point.linear[data.places[at]] * x
+            for column in range(rank):
+                sums[column] += row[column] * x
+            if data.hollow:
+                score -= x * x * _half_signed_square(row, point.signs)
+        score += _half_signed_square(sums, point.signs)
+        slopes[example] = slope_of(data.logistic, score, data.labels[example])
+        total += data.weights[example] * loss_of(data.logistic, score, data.labels[example])
+        for at in range(start, stop):
+            place, x = data.places[at], data.values[at]
+            pull, own = data.weights[example] * slopes[example] * x, x if data.hollow else 0.0
+            gradient.linear[place] += pull
+            row, target = point.v[place], gradient.v[place]
+            for column in range(rank):
+                target[column] += pull * point.signs[column] * (sums[column] - own * row[column])
+    return total
+
+
+@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+def _half_signed_square(vector: Floats, signs: Floats) -> float:
+    total = 0.0
+    for column in range(len(signs)):
+        total += signs[column] * vector[column] * vector[column]
+    return 0.5 * total

@@ -1,0 +1,173 @@
+"""Minimise the total loss over the ball of nuclear norm δ.
+
+The matrix is kept as V diag(signs) Vᵀ with ‖V‖_F² ≤ δ, and L-BFGS moves V. That alone could stop at too low a
+rank, so between rounds the gradient's largest eigenvectors join V, as in a conditional gradient step. The
+largest eigenvalue also gives the dual bound.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from occfm.analysis.best_fixed.problem import Model, Point, Problem
+from occfm.analysis.operators import largest_eigenpairs
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats
+from occfm.kernels.blas import one_thread
+from occfm.solvers.checks import check_turns
+from occfm.solvers.factors import eigenpairs, low_rank_part, select
+from occfm.solvers.learner import Factors, Task, in_order
+from occfm.solvers.losses import losses
+
+_ROUND = 50
+_MOST_COLUMNS, _MOST_VARIABLES = 128, 2_000_000
+_FEWEST_NEW_COLUMNS, _MOST_NEW_COLUMNS = 4, 24
+_PRIOR_COUNT = 20.0
+_NEGLIGIBLE = 1e-8
+
+
+class Solution(NamedTuple):
+    factors: Factors
+    loss: float
+    """The total weighted loss of `factors`."""
+    bound: float
+    """No model of the family has a lower loss. Where w is free, that holds as far as w has converged."""
+
+
+@one_thread()
+def solve(
+    task: Task,
+    rows: Rows,
+    labels: Floats,
+    radius: float,
+    *,
+    weights: Floats | None = None,
+    model: Model = Model.COMPACT,
+    start: Factors | None = None,
+    tolerance: float = 1e-4,
+    iterations: int = 400,
+) -> Solution:
+    """Fit the rows as they are, unscaled. Stops when loss − bound ≤ tolerance · loss, or after `iterations`.
+
+    `start` is a compact model to begin from. Scaled into the ball, it is the worst that can come back.
+    """
+    labels = np.array(labels, np.float64)
+    turns = in_order(labels, None if weights is None else np.array(weights, np.float64))
+    if len(labels) != rows.size:
+        raise ValueError(f"there are {rows.size} rows but {len(labels)} labels")
+    check_turns(task, rows, turns)
+    if not 0 <= radius < math.inf:
+        raise ValueError(f"the radius must be a finite number, zero or more, not {radius}")
+    if start is not None and model is not Model.COMPACT:
+        raise ValueError("only the compact model can be given a start")
+    labels[turns.weight == 0] = 0.0
+    problem = Problem(task, rows, labels, turns.weight, model)
+    point = Point(np.zeros(problem.size), np.zeros((problem.size, 0)), np.zeros(0))
+    best = Solution(_factors_of(problem, point), math.inf, 0.0)
+    if start is not None:
+        best, point = _begin_at(problem, select(start, problem.keys), radius)
+    for done in range(0, iterations + _ROUND, _ROUND):
+        if not problem.compact:
+            point = _refit_linear(problem, point)
+        loss, slopes, _ = problem.evaluate(point)
+        if loss < best.loss:
+            best = Solution(_factors_of(problem, point), loss, best.bound)
+        values, vectors, norm = _steepest_directions(problem, slopes, len(point.signs))
+        best = best._replace(bound=min(max(best.bound, problem.dual_bound(slopes, radius * norm)), best.loss))
+        if best.loss - best.bound <= tolerance * best.loss or done >= iterations or radius == 0:
+            break
+        point = _refine(problem, _extended(problem, point, values, vectors, radius), radius, loss)
+    return best
+
+
+def _begin_at(problem: Problem, start: Factors, radius: float) -> tuple[Solution, Point]:
+    norm = np.abs(low_rank_part(start)[0]).sum() + np.abs(start.diagonal).sum()
+    share = radius / norm if norm > radius else 1.0
+    u, diagonal = math.sqrt(share) * start.u, share * start.diagonal
+    start = Factors(start.keys, share * start.w0, share * start.w, u, start.signs, diagonal)
+    x, x_squared = problem.x[:, 1:], problem.x_squared[:, 1:]
+    scores = start.w0 + x @ start.w + x_squared @ diagonal / 2
+    for column, sign in zip(u.T, start.signs, strict=True):
+        scores += sign / 2 * np.square(x @ column)
+    loss = float(problem.weights @ losses(problem.task, scores, problem.labels))
+    # A diagonal has full rank. The nearest linear term stands in for it, and exactly so for one-hot features.
+    slope = x.power(3).sum(axis=0) / np.maximum(x_squared.sum(axis=0), np.finfo(float).tiny)
+    values, vectors = low_rank_part(start._replace(w=start.w + slope * diagonal / 2))
+    values *= radius / max(np.abs(values).sum(), radius, np.finfo(float).tiny)
+    return Solution(start, loss, 0.0), _point_of(problem, np.zeros(problem.size), values, vectors)
+
+
+def _steepest_directions(problem: Problem, slopes: Floats, rank: int) -> tuple[Floats, Floats, float]:
+    """The gradient's largest eigenpairs, and its spectral norm, with the estimate's error added."""
+    times = functools.partial(problem.gradient_times, slopes)
+    count = min(max(rank // 2, _FEWEST_NEW_COLUMNS), _MOST_NEW_COLUMNS)
+    values, vectors = largest_eigenpairs(times, problem.size, count, tolerance=1e-3)
+    error = np.linalg.norm(times(vectors[:, :1]) - values[0] * vectors[:, :1])
+    return values, vectors, float(abs(values[0]) + error)
+
+
+def _extended(problem: Problem, point: Point, values: Floats, vectors: Floats, radius: float) -> Point:
+    """With a short step along each direction: a column of zeros would have no gradient."""
+    curvatures = np.array([problem.weights @ np.square(np.square(problem.x @ q)) for q in vectors.T]) / 2
+    steps = np.minimum(np.abs(values) / np.maximum(curvatures, np.finfo(float).tiny), 0.02 * radius)
+    v = np.hstack([point.v, problem.bounded * vectors * np.sqrt(steps / len(values))])
+    return Point(point.linear, v, np.append(point.signs, np.copysign(1.0, -values)))
+
+
+def _refine(problem: Problem, point: Point, radius: float, unit: float) -> Point:
+    """A round of L-BFGS. The ball is the image of all (B, slack) under V = B·√(δ/(‖B‖² + slack²))."""
+    size, used = problem.size, np.square(point.v).sum()
+    # A common feature has far more curvature than a rare one, so each row gets its own unit.
+    row_units = (problem.weights @ problem.x_squared / problem.weights.mean() + _PRIOR_COUNT) ** -0.5
+    linear_units, v_units = row_units * (not problem.compact), row_units[:, None] * problem.bounded
+    slack_unit = float(np.median(row_units))
+
+    def unpack(variables: Floats) -> tuple[Point, float, float]:
+        b, slack = variables[size:-1].reshape(point.v.shape) * v_units, variables[-1] * slack_unit
+        stretch = math.sqrt(radius / (np.vdot(b, b) + slack**2))
+        return Point(variables[:size] * linear_units, stretch * b, point.signs), stretch, stretch * slack
+
+    def objective(variables: Floats) -> tuple[float, Floats]:
+        trial, stretch, slack = unpack(variables)
+        loss, _, gradient = problem.evaluate(trial)
+        outward = np.vdot(gradient.v, trial.v) / radius
+        along_v = stretch * v_units * (gradient.v - outward * trial.v)
+        along_slack = -stretch * slack_unit * outward * slack
+        return loss / unit, np.hstack([gradient.linear * linear_units, along_v.ravel(), along_slack]) / unit
+
+    slack = math.sqrt(max(radius - used, 1e-4 * radius))
+    first = np.hstack([point.linear / row_units, (point.v / row_units[:, None]).ravel(), slack / slack_unit])
+    options = {"maxiter": _ROUND, "maxcor": 8, "ftol": 0.0, "gtol": 0.0}
+    linear, v, signs = unpack(minimize(objective, first, jac=True, method="L-BFGS-B", options=options).x)[0]
+    return _point_of(problem, linear, *eigenpairs(v, np.diag(signs)))
+
+
+def _refit_linear(problem: Problem, point: Point) -> Point:
+    """The dual bound needs the gradient in the free w to vanish."""
+    units = (problem.weights @ problem.x_squared + _NEGLIGIBLE) ** -0.5
+
+    def objective(variables: Floats) -> tuple[float, Floats]:
+        loss, _, gradient = problem.evaluate(point._replace(linear=variables * units))
+        return loss, gradient.linear * units
+
+    options = {"maxiter": 4 * _ROUND, "ftol": 0.0, "gtol": 1e-9}
+    found = minimize(objective, point.linear / units, jac=True, method="L-BFGS-B", options=options)
+    return point._replace(linear=found.x * units)
+
+
+def _point_of(problem: Problem, linear: Floats, values: Floats, vectors: Floats) -> Point:
+    """From eigenpairs, largest first, keeping as many as matter and as memory allows."""
+    most = min(_MOST_COLUMNS, max(_MOST_VARIABLES // problem.size, 2))
+    kept = np.flatnonzero(np.abs(values) > _NEGLIGIBLE * np.abs(values[0]))[:most]
+    v = problem.bounded * vectors[:, kept] * np.sqrt(np.abs(values[kept]))
+    return Point(linear, np.ascontiguousarray(v), np.sign(values[kept]))
+
+
+def _factors_of(problem: Problem, point: Point) -> Factors:
+    border, u = point.v @ (point.signs * point.v[0]), point.v[1:]
+    w0, w = point.linear[0] + border[0] / 2, point.linear[1:] + border[1:]
+    diagonal = -np.square(u) @ point.signs if problem.hollow else np.zeros(len(u))
+    return Factors(problem.keys, float(w0), w, u, point.signs, diagonal)

@@ -1,0 +1,107 @@
+"""Why a model gives a score, and what it has learned. All of it is over features as the model scales them."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from occfm.analysis.operators import design_matrix, largest_eigenpairs
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats, Ints, Keys
+from occfm.solvers.factors import interactions, select
+from occfm.solvers.learner import Factors, Learner
+
+Feature = TypeVar("Feature")
+
+_MOST_CANDIDATES = 1500
+_MOST_SAMPLED_PAIRS = 4_000_000
+_PAIRS_AT_ONCE = 50_000
+
+
+class Explanation(NamedTuple, Generic[Feature]):
+    """`bias` and all the contributions add up to `score`. Each list has its largest contribution first."""
+
+    score: float
+    bias: float
+    features: list[tuple[Feature, float]]
+    """w_i x_i + ½ Z_ii x_i² for each feature of the example. Zero for one that the model has not seen."""
+    pairs: list[tuple[Feature, Feature, float]]
+    """Z_ij x_i x_j for each pair where that is not zero."""
+
+
+def explain(learner: Learner, row: Rows) -> Explanation[int]:
+    """Split the score of one example among its features, by key."""
+    if row.size != 1:
+        raise ValueError(f"one example can be explained at a time, not {row.size}")
+    scaled = learner.scale(row)
+    span = slice(*scaled.bounds)
+    keys, x = scaled.keys[span], scaled.values[span].astype(np.float64)
+    factors = select(learner.factors(), keys)
+    terms = interactions(factors) * np.outer(x, x)
+    first, second = np.nonzero(np.triu(terms, 1))
+    return Explanation(
+        score=float(learner.predict(row)[0]),
+        bias=float(factors.w0),
+        features=_largest_features(keys, factors.w * x + terms.diagonal() / 2, len(keys)),
+        pairs=_largest_pairs(keys, first, second, terms[first, second], len(first)),
+    )
+
+
+def strongest_features(factors: Factors, count: int, among: Keys | None = None) -> list[tuple[int, float]]:
+    """Keys with w_i + ½Z_ii, which is what a feature adds on its own at the scaled value 1."""
+    if among is not None:
+        factors = select(factors, np.intersect1d(among, factors.keys))
+    squares = np.einsum("ij,ij,j->i", factors.u, factors.u, factors.signs) + factors.diagonal
+    return _largest_features(factors.keys, factors.w + squares / 2, count)
+
+
+def strongest_pairs(factors: Factors, count: int, rows: Rows | None = None) -> list[tuple[int, int, float]]:
+    """Pairs of keys with their Z_ij.
+
+    Z also has entries for pairs that never meet, such as two users. Given a sample of `rows`, only pairs
+    that occur in it are ranked. Otherwise those among the features with the longest factors are.
+    """
+    if rows is None:
+        lengths = np.einsum("ij,ij->i", factors.u, factors.u)
+        factors = select(factors, factors.keys[np.argsort(-lengths)[:_MOST_CANDIDATES]])
+        first, second = np.triu_indices(len(factors.keys), 1)
+    else:
+        keys, first, second = _pairs_that_meet(rows)
+        factors = select(factors, keys)
+    signed, entries = factors.u * factors.signs, np.empty(len(first))
+    for start in range(0, len(first), _PAIRS_AT_ONCE):
+        part = slice(start, start + _PAIRS_AT_ONCE)
+        entries[part] = np.einsum("ij,ij->i", signed[first[part]], factors.u[second[part]])
+    return _largest_pairs(factors.keys, first, second, entries, min(count, int(np.count_nonzero(entries))))
+
+
+def spectrum(factors: Factors, count: int = 32) -> Floats:
+    """At most `count` of the eigenvalues of C that are not zero, largest in size first."""
+
+    def times(vectors: Floats) -> Floats:
+        head, rest = vectors[:1], vectors[1:]
+        product = factors.u @ (factors.signs[:, None] * (factors.u.T @ rest))
+        product += factors.diagonal[:, None] * rest + factors.w[:, None] * head
+        return np.vstack([2.0 * factors.w0 * head + factors.w @ rest, product])
+
+    values, _ = largest_eigenpairs(times, len(factors.w) + 1, count, tolerance=1e-6)
+    return values[: np.count_nonzero(np.abs(values) > 1e-9 * abs(values[0]))]
+
+
+def _pairs_that_meet(rows: Rows) -> tuple[Keys, Ints, Ints]:
+    pairs = np.square(np.diff(rows.bounds)).cumsum()
+    affordable = max(int(np.searchsorted(pairs, _MOST_SAMPLED_PAIRS)), min(rows.size, 1))
+    keys, matrix = design_matrix(rows.slice(0, affordable))
+    first, second = (abs(matrix).T @ abs(matrix)).nonzero()
+    return keys, first[first < second], second[first < second]
+
+
+def _largest_features(keys: Keys, amounts: Floats, count: int) -> list[tuple[int, float]]:
+    order = np.argsort(-np.abs(amounts), kind="stable")[:count]
+    return [(int(keys[at]), float(amounts[at])) for at in order]
+
+
+def _largest_pairs(
+    keys: Keys, first: Ints, second: Ints, amounts: Floats, count: int
+) -> list[tuple[int, int, float]]:
+    order = np.argsort(-np.abs(amounts), kind="stable")[:count]
+    return [(int(keys[first[at]]), int(keys[second[at]]), float(amounts[at])) for at in order]

@@ -1,0 +1,45 @@
+"""Rows as a sparse matrix, and a symmetric operator's largest eigenpairs. For analysis, not scoring."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats, Keys
+
+_LARGEST_DENSE = 400
+_COLUMNS_AT_ONCE = 16
+
+
+def design_matrix(rows: Rows) -> tuple[Keys, Any]:
+    """The distinct keys, and a CSR array with a column for each."""
+    span = slice(rows.bounds[0], rows.bounds[-1])
+    keys, columns = np.unique(rows.keys[span], return_inverse=True)
+    entries = rows.values[span].astype(np.float64), columns, rows.bounds - rows.bounds[0]
+    matrix = csr_array(entries, shape=(rows.size, len(keys)))
+    matrix.sum_duplicates()
+    return keys, matrix
+
+
+def largest_eigenpairs(
+    times: Callable[[Floats], Floats], size: int, count: int, tolerance: float
+) -> tuple[Floats, Floats]:
+    """At most `count` eigenvalues, largest |λ| first, and their vectors as columns.
+
+    `times` multiplies the operator by an array of shape (size, k).
+    """
+    start = np.random.default_rng(0).normal(size=(size, 1))
+    if size <= max(_LARGEST_DENSE, 2 * count):
+        parts = np.array_split(np.eye(size), size // _COLUMNS_AT_ONCE + 1, axis=1)
+        values, vectors = np.linalg.eigh(np.hstack([times(part) for part in parts]))
+    elif not times(start).any():  # ARPACK fails on the zero operator.
+        values, vectors = np.zeros(1), start / np.linalg.norm(start)
+    else:
+        operator = LinearOperator((size, size), lambda vector: times(vector.reshape(-1, 1)), dtype=np.float64)
+        width = min(size, 2 * count + 40)
+        values, vectors = eigsh(operator, count, v0=start[:, 0], ncv=width, tol=tolerance)
+    order = np.argsort(-np.abs(values))[:count]
+    return values[order], vectors[:, order]

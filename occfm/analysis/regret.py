@@ -1,0 +1,121 @@
+"""Regret: the loss of the published scores, less a comparator's loss on the same examples."""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from occfm.analysis.reservoir import Reservoir
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Bools, Floats
+from occfm.kernels.jit import kernel
+from occfm.solvers.learner import Learner, Task
+from occfm.solvers.losses import loss_of, losses
+from occfm.storage.state import State, nest
+
+RESERVOIR_SIZE = 16_384
+
+_WEIGHT, _MODEL_LOSS, _LINEAR_LOSS, _LABEL_MEAN, _LABEL_SPREAD = range(5)
+
+
+class RegretReport(NamedTuple):
+    sums: dict[str, float]
+    """By comparator: `constant` (the best one in hindsight), `linear` (an online linear model) and
+    `hindsight` (today's model, applied to all the past)."""
+    hindsight_error: float
+    """The standard error of `hindsight`. Zero while the reservoir holds every example."""
+
+
+class Regret:
+    """Running sums, and a sample of the past. Neither depends on how the stream is cut into batches."""
+
+    def __init__(self, task: Task, capacity: int = RESERVOIR_SIZE) -> None:
+        self.task = task
+        self._sums = np.zeros(5)
+        self._reservoir = Reservoir(capacity, columns=3)
+
+    @property
+    def weight(self) -> float:
+        return float(self._sums[_WEIGHT])
+
+    @property
+    def loss(self) -> dict[str, float]:
+        return {"model": float(self._sums[_MODEL_LOSS]), "linear": float(self._sums[_LINEAR_LOSS])}
+
+    def wanted(self, count: int) -> Bools:
+        """Which of the next `count` examples `update` will need the features of."""
+        return self._reservoir.slots(count) >= 0
+
+    def update(
+        self, labels: Floats, weights: Floats, published: Floats, linear: Floats, captured: Rows
+    ) -> None:
+        """Count examples, given both models' published scores and the scaled rows of the `wanted` ones."""
+        if not len(labels) == len(weights) == len(published) == len(linear):
+            raise ValueError("each example needs a label, a weight and two scores")
+        slots = self._reservoir.slots(len(labels))
+        chosen = np.flatnonzero(slots >= 0)
+        if len(chosen) != captured.size:
+            raise ValueError(f"{len(chosen)} rows were wanted, but {captured.size} were captured")
+        _accumulate(self._sums, self.task == "classification", labels, weights, published, linear)
+        self._reservoir.add(
+            slots, captured, np.column_stack([labels[chosen], weights[chosen], published[chosen]])
+        )
+
+    def report(self, learner: Learner) -> RegretReport:
+        online = self.loss["model"]
+        hindsight, error = self._against_hindsight(learner)
+        sums = {
+            "constant": online - self._constant_loss(),
+            "linear": online - self.loss["linear"],
+            "hindsight": hindsight,
+        }
+        return RegretReport(sums, error)
+
+    def state(self) -> State:
+        return nest(sums=State({}, {"values": self._sums}), reservoir=self._reservoir.state())
+
+    @classmethod
+    def restore(cls, task: Task, state: State) -> Self:
+        regret = cls(task)
+        regret._sums = state.part("sums").arrays["values"]
+        regret._reservoir = Reservoir.restore(state.part("reservoir"))
+        return regret
+
+    def _constant_loss(self) -> float:
+        if self.task == "regression":
+            return float(self._sums[_LABEL_SPREAD])
+        rate = float(self._sums[_LABEL_MEAN])
+        return -self.weight * sum(share * math.log(share) for share in (rate, 1.0 - rate) if share > 0)
+
+    def _against_hindsight(self, learner: Learner) -> tuple[float, float]:
+        rows, numbers = self._reservoir.sample()
+        held, seen = rows.size, self._reservoir.seen
+        if held == 0:
+            return 0.0, 0.0
+        labels, weights, published = numbers.T
+        today = learner.predict(rows, scaled=True)
+        excess = weights * (losses(self.task, published, labels) - losses(self.task, today, labels))
+        if held == seen:
+            return float(excess.sum()), 0.0
+        error = seen * math.sqrt(excess.var(ddof=1) / held * (1.0 - held / seen))
+        return seen * float(excess.mean()), error
+
+
+@kernel
+def _accumulate(
+    sums: Floats, logistic: bool, labels: Floats, weights: Floats, published: Floats, linear: Floats
+) -> None:
+    """One example at a time, since numpy's pairwise sums would round differently for different batches."""
+    for example in range(len(labels)):
+        label, weight = labels[example], weights[example]
+        if weight == 0:
+            continue
+        before = sums[_WEIGHT]
+        sums[_WEIGHT] += weight
+        sums[_MODEL_LOSS] += weight * loss_of(logistic, published[example], label)
+        sums[_LINEAR_LOSS] += weight * loss_of(logistic, linear[example], label)
+        # West's recurrence: Σy² − (Σy)²/n would cancel when labels lie far from zero.
+        deviation = label - sums[_LABEL_MEAN]
+        step = deviation * (weight / sums[_WEIGHT])
+        sums[_LABEL_MEAN] += step
+        sums[_LABEL_SPREAD] += before * deviation * step

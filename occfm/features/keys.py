@@ -1,0 +1,75 @@
+"""Feature keys: 64 bits, the same in every process and every release.
+
+The top two bits give the kind of feature. The rest is the index itself, or a hash of the field's name
+and, for a category, of the value's text. An integer category is hashed as its decimal text, so 196 in an
+Avro record and "196" in a CSV file are one feature.
+"""
+
+import numpy as np
+
+from occfm.kernels.arrays import Bytes
+from occfm.kernels.jit import kernel
+
+INDEXED, NUMERIC, CATEGORY = 1, 2, 3
+MAX_INDEX = 2**62 - 1
+
+_PAYLOAD = np.uint64(MAX_INDEX)
+_KIND_SHIFT = np.uint64(62)
+_FNV_BASIS = np.uint64(0xCBF29CE484222325)
+_FNV_PRIME = np.uint64(0x100000001B3)
+ROOT = np.uint64(0)
+"""The seed of a top-level field's name."""
+
+
+@kernel
+def mix(bits: np.uint64) -> np.uint64:
+    """The SplitMix64 finaliser: a bijection in which every input bit reaches every output bit."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@kernel(forceinline=True)
+def hash_bytes(seed: np.uint64, data: Bytes, start: int, stop: int) -> np.uint64:
+    """FNV-1a, then mixed. A field's hash seeds its value's, which keeps the two apart."""
+    bits = seed ^ _FNV_BASIS
+    for position in range(start, stop):
+        bits = (bits ^ np.uint64(data[np.uint64(position)])) * _FNV_PRIME
+    return mix(bits)
+
+
+@kernel
+def tagged(kind: int, bits: np.uint64) -> np.uint64:
+    return (np.uint64(kind) << _KIND_SHIFT) | (bits & _PAYLOAD)
+
+
+@kernel
+def kind_of(key: np.uint64) -> int:
+    return int(key >> _KIND_SHIFT)
+
+
+def hash_text(text: str, seed: int = 0) -> int:
+    data = np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
+    return int(hash_bytes(np.uint64(seed), data, 0, len(data)))
+
+
+def prefix_seed(prefix: str) -> int:
+    """The seed with which the rest of a name hashes as the whole name does."""
+    bits = int(_FNV_BASIS)
+    for byte in prefix.encode("utf-8", "surrogatepass"):
+        bits = (bits ^ byte) * int(_FNV_PRIME) % 2**64
+    return bits ^ int(_FNV_BASIS)
+
+
+def index_key(index: int) -> int:
+    if not 0 <= index <= MAX_INDEX:
+        raise ValueError(f"a feature index must be between 0 and {MAX_INDEX}, not {index}")
+    return INDEXED << 62 | index
+
+
+def numeric_key(field: str) -> int:
+    return NUMERIC << 62 | hash_text(field) & MAX_INDEX
+
+
+def category_key(field: str, value: str) -> int:
+    return CATEGORY << 62 | hash_text(value, hash_text(field)) & MAX_INDEX

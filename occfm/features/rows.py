@@ -1,0 +1,83 @@
+"""A batch of sparse examples."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from occfm.kernels.arrays import Floats32, Ints, Keys
+from occfm.kernels.jit import kernel
+
+
+class Rows(NamedTuple):
+    """Row r holds `keys[bounds[r]:bounds[r + 1]]` and the same span of `values`.
+
+    `bounds` need not start at zero or end at `len(keys)`, so a slice of rows copies nothing.
+    Values are finite. A category has the value 1. A key may repeat in a row; its values then add up.
+    """
+
+    bounds: Ints
+    keys: Keys
+    values: Floats32
+
+    @property
+    def size(self) -> int:
+        return len(self.bounds) - 1
+
+    def slice(self, start: int, stop: int) -> "Rows":
+        return Rows(self.bounds[start : stop + 1], self.keys, self.values)
+
+    def take(self, chosen: Ints) -> "Rows":
+        bounds, keys = take_spans(self.bounds, self.keys, chosen)
+        return Rows(bounds, keys, take_spans(self.bounds, self.values, chosen)[1])
+
+
+def rows_of(examples: Iterable[Iterable[tuple[int, float]]]) -> Rows:
+    """Rows from (key, value) pairs, for paths where speed does not matter."""
+    lists = [list(example) for example in examples]
+    return Rows(
+        bounds_of(np.array([len(pairs) for pairs in lists], np.int64)),
+        np.array([key for pairs in lists for key, _ in pairs], np.uint64),
+        np.array([value for pairs in lists for _, value in pairs], np.float32),
+    )
+
+
+def concat_rows(parts: Sequence[Rows]) -> Rows:
+    bounds = [part.bounds for part in parts]
+    return Rows(
+        concat_bounds(bounds),
+        concat_spans(bounds, [part.keys for part in parts]),
+        concat_spans(bounds, [part.values for part in parts]),
+    )
+
+
+def bounds_of(lengths: Ints) -> Ints:
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=bounds[1:])
+    return bounds
+
+
+def concat_bounds(parts: Sequence[Ints]) -> Ints:
+    return bounds_of(np.concatenate([bounds[1:] - bounds[:-1] for bounds in parts]))
+
+
+def concat_spans(parts: Sequence[Ints], items: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate([data[bounds[0] : bounds[-1]] for bounds, data in zip(parts, items, strict=True)])
+
+
+def take_spans(bounds: Ints, items: NDArray[Any], chosen: Ints) -> tuple[Ints, NDArray[Any]]:
+    """The chosen spans of a ragged array, packed, with their new bounds."""
+    starts = bounds[chosen]
+    packed_bounds = bounds_of(bounds[chosen + 1] - starts)
+    packed = np.empty(packed_bounds[-1], items.dtype)
+    _copy_spans(items, starts, packed, packed_bounds)
+    return packed_bounds, packed
+
+
+@kernel
+def _copy_spans(items: NDArray[Any], starts: Ints, packed: NDArray[Any], bounds: Ints) -> None:
+    for span in range(len(starts)):
+        source, target = items[starts[span] :], packed[bounds[span] : bounds[span + 1]]
+        for position in range(len(target)):
+            target[position] = source[position]

@@ -1,0 +1,69 @@
+"""The one way to compile a function with numba."""
+
+import functools
+import hashlib
+import importlib.util
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast, overload
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OWN_IMPORT = re.compile(r"^from (occfm[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+@overload
+def kernel(function: F, /) -> F: ...
+@overload
+def kernel(**options: Any) -> Callable[[F], F]: ...
+def kernel(function: Any = None, /, **options: Any) -> Any:
+    """Compile on first call, without the GIL, and cache on disk. `options` go to `numba.njit`."""
+    if function is None:
+        return functools.partial(kernel, **options)
+    compiled = numba.njit(**{"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options})(
+        function
+    )
+    if numba.config.DISABLE_JIT:
+        return compiled
+    try:
+        compiled.enable_caching()
+    except RuntimeError:  # No writable folder: compile in every process.
+        return compiled
+    # numba checks only the kernel's own file, so a changed callee would leave stale machine code behind.
+    compiled._cache._cache_file._source_stamp = source_digest(Path(function.__code__.co_filename))
+    return compiled
+
+
+inlined = kernel(_nrt=False, no_cpython_wrapper=True, forceinline=True)
+"""A kernel that only other kernels call, and that is compiled into them."""
+
+
+@functools.cache
+def source_digest(path: Path) -> str:
+    """A hash of a module and of every module of ours that it imports, directly or not."""
+    reached, queue = {path}, [path]
+    while queue:
+        fresh = _own_imports(queue.pop()) - reached
+        reached |= fresh
+        queue.extend(fresh)
+    return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in reached))).hexdigest()
+
+
+@functools.cache
+def _own_imports(path: Path) -> frozenset[Path]:
+    files = set()
+    for module, names in cast(list[tuple[str, str]], _OWN_IMPORT.findall(path.read_text("utf-8"))):
+        package, *inside = module.split(".")
+        stem = _folder_of(package).joinpath(*inside)
+        files |= {stem.with_suffix(".py"), *(stem / f"{name}.py" for name in re.findall(r"\w+", names))}
+    return frozenset(file for file in files if file.is_file())
+
+
+@functools.cache
+def _folder_of(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent

@@ -1,0 +1,191 @@
+"""The gradient of the window's loss at today's members, as an operator, and its extreme eigenvectors.
+
+The gradient in Z is Xᵀ diag(g) X less its diagonal. It is never formed.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from occfm.features.table import UNSEEN
+from occfm.kernels.arrays import Floats, Floats32, Ints, Keys
+from occfm.kernels.jit import inlined
+from occfm.kernels.lanes import LANES, accumulate, larger, load, root, splat, store
+from occfm.solvers.adaptive.members import add_feature, clear, fetch_cell, pair_terms
+from occfm.solvers.adaptive.model import ATOMS, Model, entry
+from occfm.solvers.adaptive.target import derivatives, precision, standard_label
+from occfm.solvers.adaptive.window import ENTRIES, EXAMPLES, OLDEST, Window, span_of
+
+SLOPE, BEND = range(2)
+
+_FETCH_AHEAD = 6
+_KRYLOV_DEPTH = 6
+"""Refinement finishes what these few products start, and more of them measured no better."""
+
+
+class Gradient(NamedTuple):
+    """The window as a sparse matrix over its own features, with the loss's derivatives g and h."""
+
+    bounds: Ints
+    columns: NDArray[np.uint32]
+    values: Floats32
+    derivatives: Floats32
+    """(examples, 2, lanes)."""
+    rows: Ints
+    """Each column's row in the table."""
+    diagonals: Floats32
+    """(columns, 2, lanes): Σ g x² and Σ h x²."""
+    searched: int
+    """The operator covers this many examples. Any others are held out."""
+
+
+def take_gradient(model: Model, window: Window, features: int, searched: int) -> tuple[Gradient, Floats]:
+    """Also returns, if examples are held out, how much their loss would rise without each present atom."""
+    entries = window.entries
+    gradient = Gradient(
+        np.zeros(window.size + 1, np.int64),
+        np.empty(entries, np.uint32),
+        np.empty(entries, np.float32),
+        np.empty((window.size, 2, LANES), np.float32),
+        np.empty(min(entries, features), np.int64),
+        np.zeros((min(entries, features), 2, LANES), np.float32),
+        searched,
+    )
+    costs, sums = np.zeros(model.signs.shape), np.empty_like(model.signs)
+    columns = _fill(model, window, gradient, np.zeros(features, np.uint32), sums, costs)
+    return gradient._replace(rows=gradient.rows[:columns], diagonals=gradient.diagonals[:columns]), costs
+
+
+def extreme_vectors(gradient: Gradient, scales: Floats32, keys: Keys, count: int) -> Floats32:
+    """Unit vectors, (count, columns, lanes), near the eigenvectors of largest |λ| of diag(s) G diag(s).
+
+    Lanczos starts from a hash of the columns' keys, with one byte for each member.
+    """
+    bits = keys * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> np.uint64(32)
+    basis = np.empty((_KRYLOV_DEPTH + 1, len(keys), LANES), np.float32)
+    np.add(bits.view(np.int8).reshape(-1, LANES), np.float32(0.5), out=basis[0])
+    projected = np.zeros((_KRYLOV_DEPTH + 1, _KRYLOV_DEPTH, LANES), np.float32)
+    _lanczos(gradient, scales, basis, projected, np.empty((len(keys), 2, LANES), np.float32))
+    values, vectors = np.linalg.eigh(projected[:-1].transpose(2, 0, 1).astype(np.float64))
+    chosen = np.argsort(-np.abs(values), axis=1, kind="stable")[:, None, :count]
+    weights = np.take_along_axis(vectors, chosen, axis=2).transpose(2, 1, 0)
+    result = np.empty((count, len(keys), LANES), np.float32)
+    _combine(basis, np.ascontiguousarray(weights, np.float32), result)
+    return result
+
+
+@entry
+def _fill(
+    model: Model,
+    window: Window,
+    gradient: Gradient,
+    column_of: NDArray[np.uint32],
+    sums: Floats32,
+    costs: Floats,
+) -> int:
+    columns = filled = 0
+    for example in range(len(gradient.derivatives)):
+        position = window.positions[OLDEST] + example
+        start, stop = span_of(window, position)
+        clear(sums, model.members.rank)
+        scores = load(model.members.bias)
+        for at in range(start, stop):
+            row, value = window.rows[at & (ENTRIES - 1)], window.values[at & (ENTRIES - 1)]
+            fetch_cell(model, max(window.rows[(at + _FETCH_AHEAD) & (ENTRIES - 1)], 0))
+            if row != UNSEEN:
+                if column_of[row] == 0:
+                    gradient.rows[columns] = row
+                    columns += 1
+                    column_of[row] = columns
+                gradient.columns[filled], gradient.values[filled] = column_of[row] - 1, value
+                filled += 1
+                scores += add_feature(model, sums, row, value)
+        gradient.bounds[example + 1] = filled
+        label = standard_label(model.target, window.labels[position & (EXAMPLES - 1)])
+        slope, bend = derivatives(model.target, scores + pair_terms(model, sums), label)
+        weight = precision(model.target) * window.weights[position & (EXAMPLES - 1)]
+        store(gradient.derivatives, example, SLOPE, slope * weight)
+        store(gradient.derivatives, example, BEND, bend * weight)
+        if example < gradient.searched:
+            _add_diagonals(gradient, example)
+        else:
+            _add_costs(model, gradient, example, sums, costs)
+    return columns
+
+
+@inlined
+def _add_diagonals(gradient: Gradient, example: int) -> None:
+    for at in range(gradient.bounds[example], gradient.bounds[example + 1]):
+        column, square = gradient.columns[at], gradient.values[at] * gradient.values[at]
+        for order in range(2):
+            term = load(gradient.derivatives, example, order) * square
+            store(gradient.diagonals, column, order, load(gradient.diagonals, column, order) + term)
+
+
+@inlined
+def _add_costs(model: Model, gradient: Gradient, example: int, sums: Floats32, costs: Floats) -> None:
+    slope, bend = load(gradient.derivatives, example, SLOPE), load(gradient.derivatives, example, BEND)
+    for atom in range(model.members.rank):
+        share = load(sums, atom) * load(sums, atom)
+        for at in range(gradient.bounds[example], gradient.bounds[example + 1]):
+            part = load(model.cells, gradient.rows[gradient.columns[at]], ATOMS + atom) * gradient.values[at]
+            share -= part * part
+        share *= 0.5 * load(model.signs, atom)
+        accumulate(costs, atom, share * (0.5 * bend * share - slope))
+
+
+@inlined
+def _apply(gradient: Gradient, work: Floats32) -> None:
+    """Add Xᵀ diag(g) X times `work[:, 0]` to `work[:, 1]`."""
+    columns, values = gradient.columns, gradient.values
+    for example in range(gradient.searched):
+        start, stop = np.uint64(gradient.bounds[example]), np.uint64(gradient.bounds[example + 1])
+        total = splat(0.0)
+        for at in range(start, stop):
+            total += load(work, columns[at], 0) * values[at]
+        total *= load(gradient.derivatives, example, SLOPE)
+        for at in range(start, stop):
+            store(work, columns[at], 1, load(work, columns[at], 1) + total * values[at])
+
+
+@entry
+def _lanczos(
+    gradient: Gradient, scales: Floats32, basis: Floats32, projected: Floats32, work: Floats32
+) -> None:
+    """Build a Krylov basis from `basis[0]`, and the lower triangle of the operator in that basis."""
+    below = square = splat(0.0)
+    for column in range(len(scales)):
+        square += load(basis, 0, column) * load(basis, 0, column)
+    for depth in range(len(basis) - 1):
+        shrink = 1.0 / larger(root(square), 1e-10)
+        for column in range(len(scales)):
+            unit = load(basis, depth, column) * shrink
+            store(basis, depth, column, unit)
+            scaled = unit * load(scales, column)
+            store(work, column, 0, scaled)
+            store(work, column, 1, (0.0 - scaled) * load(gradient.diagonals, column, SLOPE))
+        _apply(gradient, work)
+        along = square = splat(0.0)
+        for column in range(len(scales)):
+            along += load(work, column, 0) * load(work, column, 1)
+        for column in range(len(scales)):
+            rest = load(work, column, 1) * load(scales, column) - along * load(basis, depth, column)
+            rest -= below * load(basis, max(depth - 1, 0), column)
+            store(basis, depth + 1, column, rest)
+            square += rest * rest
+        below = root(square)
+        store(projected, depth, depth, along)
+        store(projected, depth + 1, depth, below)
+
+
+@entry
+def _combine(basis: Floats32, weights: Floats32, result: Floats32) -> None:
+    for vector in range(len(result)):
+        for column in range(result.shape[1]):
+            total = splat(0.0)
+            for depth in range(weights.shape[1]):
+                total += load(weights, vector, depth) * load(basis, depth, column)
+            store(result, vector, column, total)

@@ -1,0 +1,113 @@
+"""The linear step of conditional gradient, for all members at once: the atoms that the gradient asks for."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from occfm.kernels.arrays import Bools, Floats, Floats32, Ints, Keys
+from occfm.kernels.lanes import LANES, accumulate, load, magnitude, splat, store
+from occfm.solvers.adaptive.gradient import BEND, SLOPE, Gradient, extreme_vectors, take_gradient
+from occfm.solvers.adaptive.model import ATOMS, SELF, Model, entry
+from occfm.solvers.adaptive.window import Window
+
+_CANDIDATES = 2
+_PRIOR_CURVATURE = 5.0
+_ENTRIES_FOR_FREE_PLACES = 16384
+"""These steps come thick and fast, and refinement makes up for a rough start."""
+_HELD_OUT = 0.25
+_CLEAR_GAIN = 10.0
+"""In log-likelihood. An atom that refinement has shaped gives way only to one this much better."""
+
+
+class Proposal(NamedTuple):
+    """At most one new atom for each member."""
+
+    rows: Ints
+    entries: Floats32
+    """(rows, lanes)."""
+    signs: Floats32
+    """(rank, lanes): the new atom's sign at its place, and zero elsewhere."""
+
+
+def propose_atoms(model: Model, window: Window, keys: Keys, choosing: Bools) -> list[Proposal]:
+    """New atoms for the members that are `choosing`: in free places while there are any, then as swaps.
+
+    The gradient's own examples flatter any eigenvector, so swaps are judged on examples held out.
+    """
+    free = model.signs == 0
+    swapping = not free[:, choosing].any()
+    window = window if swapping else window.ending(_ENTRIES_FOR_FREE_PLACES)
+    searched = window.size - int(swapping * _HELD_OUT * window.size)
+    gradient, costs = take_gradient(model, window, len(keys), searched)
+    # Scaling by curvature keeps frequent features from taking every atom.
+    scales = 1 / np.sqrt(gradient.diagonals[:, BEND] + np.float32(_PRIOR_CURVATURE))
+    salted = keys[gradient.rows] + np.uint64(model.target["count"])
+    vectors = extreme_vectors(gradient, scales, salted, _CANDIDATES)
+    vectors *= scales
+    costs = costs if swapping else np.where(free, 0.0, np.inf)
+    lanes, proposals = np.arange(LANES), []
+    for vector in vectors:
+        steps, gains = _line_search(model, gradient, searched if swapping else 0, vector)
+        places = costs.argmin(axis=0)
+        taken = choosing & (gains > np.maximum(costs[places, lanes], 0.0) + swapping * _CLEAR_GAIN)
+        if taken.any():
+            signs = np.zeros_like(model.signs)
+            signs[places, lanes] = np.sign(steps) * taken
+            costs[signs != 0] = np.inf
+            vector *= np.sqrt(np.abs(steps)).astype(np.float32)
+            proposals.append(Proposal(gradient.rows, vector, signs))
+    return proposals
+
+
+def _line_search(model: Model, gradient: Gradient, first: int, vector: Floats32) -> tuple[Floats, Floats]:
+    """Each member's step along v vᵀ, and the fall in loss that a whole Newton step would bring.
+
+    The step is shorter: a young atom is mostly noise, and refinement lengthens one that is not.
+    """
+    moments = np.zeros((3, LANES))
+    _measure(gradient, first, vector, moments)
+    slope, bend, square = moments
+    members, width = model.members, model.members["width"]
+    prior = members["atom_prior"] / width ** (1 + members["thinning"])
+    largest_entry = np.minimum(min(0.1, 0.15 / math.sqrt(width)), 0.5 * np.sqrt(prior))
+    limit = largest_entry**2 * len(vector) / np.maximum(square, 1e-30)
+    steps = np.clip(-slope / np.maximum(bend, 1e-30), -limit, limit)
+    return steps, 0.5 * slope**2 / np.maximum(bend, 1e-30) * (steps != 0)
+
+
+@entry
+def _measure(gradient: Gradient, first: int, vector: Floats32, moments: Floats) -> None:
+    """Σ g z, Σ h z² and ‖vector‖², where z is the vector's share of an example's score as an atom."""
+    for example in range(first, len(gradient.derivatives)):
+        total = squares = splat(0.0)
+        for at in range(np.uint64(gradient.bounds[example]), np.uint64(gradient.bounds[example + 1])):
+            part = load(vector, gradient.columns[at]) * gradient.values[at]
+            total += part
+            squares += part * part
+        share = 0.5 * (total * total - squares)
+        accumulate(moments, 0, load(gradient.derivatives, example, SLOPE) * share)
+        accumulate(moments, 1, load(gradient.derivatives, example, BEND) * share * share)
+    for column in range(len(vector)):
+        accumulate(moments, 2, load(vector, column) * load(vector, column))
+
+
+@entry
+def install(model: Model, proposal: Proposal) -> None:
+    """Write the new atoms into their places, which must hold zeros."""
+    members = model.members
+    for atom in range(len(proposal.signs)):
+        signs, wanted = load(proposal.signs, atom), False
+        for lane in range(LANES):
+            wanted |= proposal.signs[atom, lane] != 0.0
+        if not wanted:
+            continue
+        members.rank = max(members.rank, atom + 1)
+        store(model.signs, atom, load(model.signs, atom) + signs)
+        for at in range(len(proposal.rows)):
+            cell, entries = model.cells[proposal.rows[at]], load(proposal.entries, at) * magnitude(signs)
+            old = load(cell, SELF)
+            new = old + signs * entries * entries
+            store(cell, ATOMS + atom, load(cell, ATOMS + atom) + entries)
+            store(cell, SELF, new)
+            accumulate(members.atom_mass, entries * entries + (magnitude(new) - magnitude(old)))

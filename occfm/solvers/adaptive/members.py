@@ -1,0 +1,203 @@
+"""Scoring an example with every member, and the second-order step that refines the cells that it touches."""
+
+from typing import NamedTuple
+
+from occfm.features.example import Example
+from occfm.features.table import UNSEEN
+from occfm.kernels.arrays import Floats32
+from occfm.kernels.jit import inlined
+from occfm.kernels.lanes import (
+    LANES,
+    Lanes,
+    accumulate,
+    larger,
+    load,
+    magnitude,
+    rough_power,
+    splat,
+    store,
+)
+from occfm.kernels.prefetch import prefetch
+from occfm.solvers.adaptive.dense_covariance import find_direction, move_head
+from occfm.solvers.adaptive.model import (
+    ATOM_CURVATURE,
+    ATOMS,
+    SELF,
+    WEIGHT,
+    WEIGHT_CURVATURE,
+    Model,
+    Record,
+    Scratch,
+    entry,
+)
+
+_WEIGHT_GAIN, _ATOM_GAIN, _ATOM_SLOPE = range(3)
+_BIAS_PRIOR = 0.1
+
+
+class Lesson(NamedTuple):
+    """What an example's loss says to each member, times the example's weight."""
+
+    slope: Lanes
+    bend: Lanes
+    """The curvature that damps this step."""
+    evidence: Lanes
+    """The curvature that lowers later gains."""
+
+
+@inlined
+def clear(sums: Floats32, rank: int) -> None:
+    for atom in range(rank):
+        store(sums, atom, 0.0)
+
+
+@inlined
+def fetch_cell(model: Model, row: int) -> None:
+    """Start to bring a cell into the cache. Two parts fill a line."""
+    for line in range((ATOMS + model.members.rank + 1) // 2):
+        prefetch(model.cells, row, line)
+
+
+@inlined
+def add_feature(model: Model, sums: Floats32, row: int, value: float) -> Lanes:
+    """Add a feature's part to each u_jᵀx in `sums`, and return the terms of f that involve it alone."""
+    head, cell, x = model.head, model.cells[row], splat(value)
+    for atom in range(model.members.rank):
+        store(sums, atom, load(sums, atom) + x * load(cell, ATOMS + atom))
+    square = load(cell, SELF) * -0.5
+    if head.square_count:
+        square += load(head.squares, head.square_seat[model.seats[row]])
+    return x * (load(cell, WEIGHT) + x * square)
+
+
+@inlined
+def pair_terms(model: Model, sums: Floats32) -> Lanes:
+    total = splat(0.0)
+    for atom in range(model.members.rank):
+        total += load(model.signs, atom) * load(sums, atom) * load(sums, atom)
+    return 0.5 * total
+
+
+@inlined
+def score_members(model: Model, scratch: Scratch, example: Example, size: int) -> None:
+    clear(scratch.sums, model.members.rank)
+    total = load(model.members.bias)
+    for at in range(size):
+        if example.rows[at] != UNSEEN:
+            total += add_feature(model, scratch.sums, example.rows[at], example.values[at])
+    store(scratch.scores, total + pair_terms(model, scratch.sums))
+
+
+@inlined
+def gain(prior: Lanes, curvature: Lanes, boldness: Lanes, floor: Lanes) -> Lanes:
+    """Without boldness and floor, this is the posterior variance."""
+    precision = 1.0 + prior * curvature
+    return prior * (rough_power(precision, boldness) / precision + floor)
+
+
+@inlined
+def priors(members: Record) -> tuple[Lanes, Lanes]:
+    """The prior variances of a weight and of an atom's entry."""
+    thinning = rough_power(members.width, load(members.thinning))
+    return load(members.weight_prior) / members.width, load(members.atom_prior) / (thinning * members.width)
+
+
+@inlined
+def refine(model: Model, scratch: Scratch, example: Example, size: int, lesson: Lesson) -> float:
+    """Move each parameter by −gain · ∂f · slope / (1 + bend · Σ gain · ∂f²), which does not overshoot.
+
+    Returns the example's xᵀΣx in the head.
+    """
+    members, joint = model.members, load(model.members.joint)
+    spread = find_direction(model, example, size)
+    bias_gain = (1.0 - joint) * gain(
+        splat(_BIAS_PRIOR), load(members.bias_curvature), load(members.weight_boldness), load(members.floor)
+    )
+    damping = 1.0 / (
+        1.0 + lesson.bend * (joint * spread + bias_gain + _find_gains(model, scratch, example, size))
+    )
+    step, evidence = (0.0 - lesson.slope) * damping, lesson.evidence * damping
+    _move_cells(model, scratch, example, size, step, evidence)
+    store(members.bias, load(members.bias) + step * bias_gain)
+    store(members.bias_curvature, load(members.bias_curvature) + evidence)
+    move_head(model, step * joint)
+    return spread
+
+
+@inlined
+def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> Lanes:
+    """Note each feature's gains in `scratch.steps`, and return Σ gain · ∂f²."""
+    members, floor = model.members, load(model.members.floor)
+    weight_prior, atom_prior = priors(members)
+    reach = splat(0.0)
+    for at in range(size):
+        cell, x = model.cells[example.rows[at]], splat(example.values[at])
+        weight_gain = gain(weight_prior, load(cell, WEIGHT_CURVATURE), load(members.weight_boldness), floor)
+        weight_gain *= 1.0 - load(members.joint) * min(model.seats[example.rows[at]], 1)
+        atom_gain = gain(atom_prior, load(cell, ATOM_CURVATURE), load(members.atom_boldness), floor)
+        atom_slope = splat(0.0)
+        for atom in range(members.rank):
+            others = load(scratch.sums, atom) - x * load(cell, ATOMS + atom)
+            atom_slope += others * others
+        reach += x * x * (weight_gain + atom_gain * atom_slope)
+        store(scratch.steps, at, _WEIGHT_GAIN, weight_gain)
+        store(scratch.steps, at, _ATOM_GAIN, atom_gain)
+        store(scratch.steps, at, _ATOM_SLOPE, atom_slope)
+    return reach
+
+
+@inlined
+def _move_cells(
+    model: Model, scratch: Scratch, example: Example, size: int, step: Lanes, evidence: Lanes
+) -> None:
+    rank, signs, steps = model.members.rank, model.signs, scratch.steps
+    atoms = weight_growth = mass_growth = splat(0.0)
+    for atom in range(rank):
+        atoms += magnitude(load(signs, atom))
+    atom_evidence = evidence / larger(atoms, 1.0)  # A feature's atoms share one sum: their mean.
+    for at in range(size):
+        cell, x = model.cells[example.rows[at]], splat(example.values[at])
+        store(cell, WEIGHT_CURVATURE, load(cell, WEIGHT_CURVATURE) + x * x * evidence)
+        fresh = x * x * atom_evidence * load(steps, at, _ATOM_SLOPE)
+        store(cell, ATOM_CURVATURE, load(cell, ATOM_CURVATURE) + fresh)
+        old = load(cell, WEIGHT)
+        new = old + step * x * load(steps, at, _WEIGHT_GAIN)
+        store(cell, WEIGHT, new)
+        weight_growth += (new - old) * (new + old)
+        atom_step = step * x * load(steps, at, _ATOM_GAIN)
+        own = growth = splat(0.0)
+        for atom in range(rank):
+            old, sign = load(cell, ATOMS + atom), load(signs, atom)
+            new = old + atom_step * sign * (load(scratch.sums, atom) - x * old)
+            store(cell, ATOMS + atom, new)
+            own += sign * new * new
+            growth += (new - old) * (new + old)
+        mass_growth += growth + (magnitude(own) - magnitude(load(cell, SELF)))
+        store(cell, SELF, own)
+    accumulate(model.members.weight_square, weight_growth)
+    accumulate(model.members.atom_mass, mass_growth)
+
+
+@inlined
+def count_cell(model: Model, cell: Floats32, times: float) -> None:
+    """Bring a cell's Σ_j s_j u_ij² up to date, and add its share to the norms' sums `times` times."""
+    own = mass = splat(0.0)
+    for atom in range(model.members.rank):
+        square = load(cell, ATOMS + atom) * load(cell, ATOMS + atom)
+        own += load(model.signs, atom) * square
+        mass += square
+    store(cell, SELF, own)
+    accumulate(model.members.atom_mass, (mass + magnitude(own)) * times)
+    accumulate(model.members.weight_square, load(cell, WEIGHT) * load(cell, WEIGHT) * times)
+
+
+@entry
+def rescale_cells(model: Model, count: int, factors: Floats32) -> None:
+    """Multiply every cell by `factors`, and count the norms afresh."""
+    for lane in range(LANES):
+        model.members.weight_square[lane] = model.members.atom_mass[lane] = 0.0
+    for row in range(count):
+        cell = model.cells[row]
+        for part in range(len(factors)):
+            store(cell, part, load(cell, part) * load(factors, part))
+        count_cell(model, cell, 1.0)

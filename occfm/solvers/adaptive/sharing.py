@@ -1,0 +1,241 @@
+"""Merging shards by feature key, with no shard waiting for another.
+
+A share holds only what its sender learned from its own examples since its last one, so evidence never comes
+back. For a parameter θ with gain P, let the sender have moved it by Δθ to θ′ on fresh curvature ΔH, and let
+the receiver hold curvature R that the sender lacked. The receiver then moves it by
+
+    (Δθ + κP · ΔH · (θ′ − θ)) / (1 + κP · (ΔH + R))
+
+Where evidence is slight, the shards' steps add up. Where it is ample, each shard has made the same
+correction, adding would diverge, and this is their average by evidence. κ = 1 would be exact for independent
+parameters. It is the root mean square of ‖x‖, since the features of an example all correct the same error.
+
+Atoms can be merged only if they mean the same everywhere, so each member's are chosen by one shard. Until
+its first share arrives, the others choose stand-ins, which are never merged.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from occfm.features.scaling import SCALE
+from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index, insert
+from occfm.kernels.arrays import Bools, Floats32, Ints, Keys
+from occfm.kernels.jit import inlined
+from occfm.kernels.lanes import LANES, Lanes, larger, load, store
+from occfm.kernels.prefetch import prefetch
+from occfm.solvers.adaptive.ensemble import BASE, Ensemble
+from occfm.solvers.adaptive.members import count_cell, gain, priors
+from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model, entry
+from occfm.storage.state import State
+
+_WEIGHT, _ATOMS = 0, 3
+_STIFFNESS, _FRESH, _KNOWN = range(3)
+"""A shared cell has κP, ΔH and the sender's other curvature: for the weight, then for the atoms."""
+_PULLS = 6
+"""Then it has Δθ + κP · ΔH · θ′, for the weight and each atom."""
+
+_FETCH_AHEAD = 2
+_UNCOUNTED = 1e-4
+"""A float32 sum stops growing at last, so ΔH is taken to be at least this share of it."""
+
+
+@dataclass
+class Membership:
+    shard: int = 0
+    shards: int = 1
+    shared_at: int = 0
+    """The table's clock at the last share. Rows used since have changed."""
+    shared_weight: float = 0.0
+    heard: list[int] = field(default_factory=list)
+    """The peers whose shares have begun to arrive."""
+
+    def chosen_by(self, shard: int) -> Bools:
+        """The members whose atoms a shard chooses."""
+        chosen: Bools = (np.arange(LANES) - 1) % self.shards == shard
+        return chosen
+
+    def stood_in_for(self) -> Bools:
+        """The members of peers not yet heard from. Their atoms are chosen here meanwhile, for here alone."""
+        standing_in: Bools = ~np.any([self.chosen_by(shard) for shard in (self.shard, *self.heard)], axis=0)
+        return standing_in
+
+    def mark_changed(self, table: FeatureTable, examples: int) -> None:
+        """The features of the latest examples must be in the next share."""
+        self.shared_at = min(self.shared_at, int(table.index.counters[CLOCK]) - examples)
+
+
+def join(ensemble: Ensemble, shard: int, shards: int) -> Membership:
+    if not 0 <= shard < shards:
+        raise ValueError(f"there is no shard {shard} among {shards}")
+    table = ensemble.table
+    np.abs(ensemble.births, out=ensemble.births)
+    table.add_column(BASE, table.columns["cells"])
+    return Membership(shard, shards, int(table.index.counters[CLOCK]), float(ensemble.model.target["weight"]))
+
+
+def make_share(ensemble: Ensemble, membership: Membership) -> State:
+    model, table, target = ensemble.model, ensemble.table, ensemble.model.target
+    rows = np.flatnonzero(table.index.used[: table.count] > membership.shared_at)
+    cells = np.empty((len(rows), _PULLS + 1 + len(model.signs), LANES), np.float32)
+    _pack(model, _base(table), rows, math.sqrt(model.members["width"]), cells)
+    values = {name: float(target[name]) for name in ("offset", "unit")}
+    values["weight"] = float(target["weight"]) - membership.shared_weight
+    membership.shared_at, membership.shared_weight = int(table.index.counters[CLOCK]), float(target["weight"])
+    arrays = {
+        "keys": table.keys[rows],
+        "scales": table.index.scales[rows].view(np.float64),
+        "cells": cells,
+        "signs": model.signs.copy(),
+        "births": ensemble.births.copy(),
+        "bias": model.members["bias"].copy(),
+        "mix": model.mix["weights"].copy(),
+    }
+    return State(values, arrays)
+
+
+def absorb_share(ensemble: Ensemble, membership: Membership, peer: int, share: State) -> None:
+    table, target, given = ensemble.table, ensemble.model.target, share.arrays
+    _base(table)
+    if given["signs"].shape != ensemble.model.signs.shape:
+        ours, theirs = len(ensemble.model.signs), len(given["signs"])
+        raise ValueError(f"shard {peer} has rank {theirs} and this one has {ours}, so they cannot merge")
+    membership.heard = sorted({*membership.heard, peer})
+    adopted = _adopt_atoms(ensemble, membership.chosen_by(peer), share)
+    if target["unit"] == 0.0:  # This shard has yet to see two labels that differ.
+        target["offset"], target["unit"] = share.values["offset"], share.values["unit"]
+    if share.values["unit"] == 0.0 or share.values["weight"] == 0.0:
+        return
+    ratio = share.values["unit"] / target["unit"]
+    common = (given["births"] == ensemble.births) & (ensemble.births > 0) & ~adopted
+    keys = given["keys"][: table.limit]
+    rows = table.rows_of(keys)
+    evictions = table.evictions
+    ensemble.make_room(rows)
+    if table.evictions != evictions:
+        rows = table.rows_of(keys)
+    masks = np.array([common, adopted], np.float32)
+    _insert_all(table.index, keys, rows, membership.shared_at)
+    _merge(ensemble.model, _base(table), rows, given["cells"], masks, ratio)
+    _merge_scales(table, rows, given["scales"].view(SCALE)[: len(rows)])
+
+    # Every example bears on the bias and the mix, so only a shard with few of its own needs much of a peer's.
+    members, mix = ensemble.model.members, ensemble.model.mix
+    part = share.values["weight"] / (share.values["weight"] + target["weight"])
+    bias = given["bias"] * ratio + (share.values["offset"] - target["offset"]) / target["unit"]
+    members["bias"] += part * (bias - members["bias"])
+    mix["weights"] += part * (given["mix"] - mix["weights"])
+
+
+def _base(table: FeatureTable) -> Floats32:
+    if BASE not in table.columns:
+        raise ValueError("a model must join its shards before it can merge with them")
+    return table.columns[BASE]
+
+
+def _adopt_atoms(ensemble: Ensemble, chosen: Bools, share: State) -> Bools:
+    """Make way for the atoms that the sender has chosen since its last share, and return their places."""
+    places: Bools = chosen & (share.arrays["births"] != ensemble.births)
+    ensemble.drop_atoms(places)
+    model = ensemble.model
+    model.signs[places], ensemble.births[places] = (
+        share.arrays["signs"][places],
+        share.arrays["births"][places],
+    )
+    model.members["rank"] = np.max(np.flatnonzero(model.signs.any(axis=1)) + 1, initial=model.members["rank"])
+    places &= model.signs != 0
+    return places
+
+
+def _merge_scales(table: FeatureTable, rows: Ints, given: NDArray[np.void]) -> None:
+    """Shards see the same spread of values, but must agree on which features are centred."""
+    numeric = np.flatnonzero(given["count"])
+    scales, rows, given = table.index.scales, rows[numeric], given[numeric]
+    fresh = scales["count"][rows] == 0
+    scales[rows[fresh]] = given[fresh]
+    scales["absences"][rows] = np.maximum(scales["absences"][rows], given["absences"])
+
+
+@inlined
+def _fetch(model: Model, base: Floats32, row: int) -> None:
+    for line in range((base.shape[1] + 1) // 2):
+        prefetch(model.cells, row, line)
+        prefetch(base, row, line)
+
+
+@entry
+def _pack(model: Model, base: Floats32, rows: Ints, kappa: float, shared: Floats32) -> None:
+    members, floor = model.members, load(model.members.floor)
+    weight_prior, atom_prior = priors(members)
+    for at in range(len(rows)):
+        _fetch(model, base, rows[min(at + _FETCH_AHEAD, len(rows) - 1)])
+        cell, old, out = model.cells[rows[at]], base[rows[at]], shared[at]
+        known = load(old, WEIGHT_CURVATURE)
+        stiffness = kappa * gain(weight_prior, known, load(members.weight_boldness), floor)
+        pull = _pack_evidence(out[_WEIGHT:], stiffness, known, load(cell, WEIGHT_CURVATURE))
+        store(out, _PULLS, load(cell, WEIGHT) - load(old, WEIGHT) + pull * load(cell, WEIGHT))
+        known = load(old, ATOM_CURVATURE)
+        stiffness = kappa * gain(atom_prior, known, load(members.atom_boldness), floor)
+        pull = _pack_evidence(out[_ATOMS:], stiffness, known, load(cell, ATOM_CURVATURE))
+        for atom in range(len(model.signs)):
+            now = load(cell, ATOMS + atom)
+            store(out, _PULLS + 1 + atom, now - load(old, ATOMS + atom) + pull * now)
+        for part in range(len(cell)):
+            store(old, part, load(cell, part))
+
+
+@inlined
+def _pack_evidence(out: Floats32, stiffness: Lanes, known: Lanes, curvature: Lanes) -> Lanes:
+    fresh = larger(curvature - known, 0.0)
+    store(out, _STIFFNESS, stiffness)
+    store(out, _FRESH, fresh)
+    store(out, _KNOWN, known)
+    return stiffness * (fresh + known * _UNCOUNTED)
+
+
+@entry
+def _insert_all(index: Index, keys: Keys, rows: Ints, stamp: int) -> None:
+    """The stamp keeps a peer's features from eviction, but not so late that they would be shared again."""
+    for at in range(len(rows)):
+        if rows[at] == UNSEEN:
+            rows[at] = insert(index, keys[at])
+        index.used[rows[at]] = max(index.used[rows[at]], stamp)
+
+
+@entry
+def _merge(model: Model, base: Floats32, rows: Ints, shared: Floats32, masks: Floats32, ratio: float) -> None:
+    """`masks` marks the atoms that both shards have, and then those that this one takes over."""
+    atom_ratio = math.sqrt(ratio)
+    for at in range(len(rows)):
+        _fetch(model, base, rows[min(at + _FETCH_AHEAD, len(rows) - 1)])
+        cell, old, given = model.cells[rows[at]], base[rows[at]], shared[at]
+        count_cell(model, cell, -1.0)
+        pull, share = _merge_evidence(cell, old, WEIGHT_CURVATURE, given[_WEIGHT:])
+        _shift(cell, old, WEIGHT, share * (load(given, _PULLS) * ratio - pull * load(cell, WEIGHT)))
+        pull, share = _merge_evidence(cell, old, ATOM_CURVATURE, given[_ATOMS:])
+        whole = 1.0 / (1.0 + pull)
+        for atom in range(model.members.rank):
+            wish = load(given, _PULLS + 1 + atom) * atom_ratio - pull * load(cell, ATOMS + atom)
+            _shift(
+                cell, old, ATOMS + atom, wish * (share * load(masks, 0, atom) + whole * load(masks, 1, atom))
+            )
+        count_cell(model, cell, 1.0)
+
+
+@inlined
+def _merge_evidence(cell: Floats32, old: Floats32, part: int, given: Floats32) -> tuple[Lanes, Lanes]:
+    """Add the sender's fresh curvature. Returns κP · ΔH, and one over the rule's denominator."""
+    stiffness, fresh, known = load(given, _STIFFNESS), load(given, _FRESH), load(given, _KNOWN)
+    pull = stiffness * (fresh + known * _UNCOUNTED)
+    share = 1.0 / (1.0 + pull + stiffness * larger(load(cell, part) - known, 0.0))
+    _shift(cell, old, part, fresh)
+    return pull, share
+
+
+@inlined
+def _shift(cell: Floats32, old: Floats32, part: int, change: Lanes) -> None:
+    """The base moves too, so that this shard does not pass the change on as its own."""
+    store(cell, part, load(cell, part) + change)
+    store(old, part, load(old, part) + change)

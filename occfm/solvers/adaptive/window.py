@@ -1,0 +1,98 @@
+"""The latest examples, kept for linear steps."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from occfm.features.example import Example
+from occfm.features.table import UNSEEN
+from occfm.kernels.arrays import Floats, Floats32, Ints
+from occfm.kernels.jit import inlined
+
+EXAMPLES = 1 << 14
+ENTRIES = 1 << 16
+"""Together these bound the work of a linear step, whatever the width of the examples."""
+
+OLDEST, NEXT, NEXT_ENTRY = range(3)
+
+
+class Window(NamedTuple):
+    """Two rings. Positions only rise, and are taken modulo a ring's length."""
+
+    starts: Ints
+    labels: Floats
+    weights: Floats32
+    rows: NDArray[np.int32]
+    values: Floats32
+    positions: Ints
+
+    @property
+    def size(self) -> int:
+        return int(self.positions[NEXT] - self.positions[OLDEST])
+
+    @property
+    def entries(self) -> int:
+        return int(self.positions[NEXT_ENTRY] - self.starts[self.positions[OLDEST] % EXAMPLES])
+
+    def filled(self) -> dict[str, NDArray[Any]]:
+        """The arrays, without the parts never written."""
+        examples, entries = self.positions[NEXT], self.positions[NEXT_ENTRY]
+        lengths = (examples, examples, examples, entries, entries, None)
+        return {
+            name: getattr(self, name)[:length] for name, length in zip(self._fields, lengths, strict=True)
+        }
+
+    def ending(self, entries: int) -> "Window":
+        """A view of the last examples that hold about this many entries."""
+        view = self._replace(positions=self.positions.copy())
+        view.keep_latest(self.size * entries // max(self.entries, 1))
+        return view
+
+    def latest(self, count: int) -> tuple[NDArray[np.int32], Floats32]:
+        """The rows and values of the last `count` examples, run together."""
+        start = self.starts[(self.positions[NEXT] - count) % EXAMPLES]
+        places = np.arange(start, self.positions[NEXT_ENTRY]) & (ENTRIES - 1)
+        return self.rows[places], self.values[places]
+
+    def keep_latest(self, count: int) -> None:
+        self.positions[OLDEST] = max(self.positions[OLDEST], self.positions[NEXT] - max(count, 1))
+
+    def follow_eviction(self, moves: Ints) -> None:
+        rows = self.rows[: self.positions[NEXT_ENTRY]]
+        rows[:] = np.where(rows == UNSEEN, UNSEEN, moves[rows])
+
+
+def new_window() -> Window:
+    return Window(
+        np.zeros(EXAMPLES, np.int64),
+        np.zeros(EXAMPLES),
+        np.zeros(EXAMPLES, np.float32),
+        np.zeros(ENTRIES, np.int32),
+        np.zeros(ENTRIES, np.float32),
+        np.zeros(3, np.int64),
+    )
+
+
+@inlined
+def remember(window: Window, example: Example, size: int, label: float, weight: float) -> None:
+    positions, size = window.positions, min(size, ENTRIES)
+    start, place = positions[NEXT_ENTRY], positions[NEXT] & (EXAMPLES - 1)
+    for at in range(size):
+        window.rows[(start + at) & (ENTRIES - 1)] = example.rows[at]
+        window.values[(start + at) & (ENTRIES - 1)] = example.values[at]
+    window.starts[place], window.labels[place], window.weights[place] = start, label, weight
+    positions[NEXT] += 1
+    positions[NEXT_ENTRY] += size
+    oldest = max(positions[OLDEST], positions[NEXT] - EXAMPLES)
+    while window.starts[oldest & (EXAMPLES - 1)] < start + size - ENTRIES:
+        oldest += 1
+    positions[OLDEST] = oldest
+
+
+@inlined
+def span_of(window: Window, position: int) -> tuple[int, int]:
+    """The positions of an example's entries."""
+    last = position + 1 == window.positions[NEXT]
+    stop = window.positions[NEXT_ENTRY] if last else window.starts[(position + 1) & (EXAMPLES - 1)]
+    return window.starts[position & (EXAMPLES - 1)], stop

@@ -1,0 +1,162 @@
+"""The vanilla factorization machine (Rendle, 2010), by stochastic gradient descent.
+
+ŷ = w₀ + wᵀx + Σ_{i<j} ⟨v_i, v_j⟩ x_i x_j. The loss is not convex in V, which needs a random start. As with
+`radius = "auto"` in the convex solvers, the parameters model departures from the best constant so far.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from occfm.features.example import Example, admit
+from occfm.features.keys import mix
+from occfm.features.table import COUNT, UNSEEN, FeatureTable, Index
+from occfm.kernels.arrays import Floats
+from occfm.kernels.jit import kernel
+from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
+from occfm.solvers.learner import Factors, Options, Summary
+from occfm.solvers.losses import sigmoid
+from occfm.solvers.targets import WEIGHT, guarded, new_targets, observe, standard_frame, warm_up
+from occfm.storage.state import State
+
+_DEFAULT_RANK = 8
+_REGRESSION_ETA, _LOGISTIC_ETA = 0.1, 0.4
+"""Log loss has at most a quarter of the curvature."""
+_FIRST_SIZE = 0.1
+"""A new feature's factors are uniform within ± this."""
+_DECAY = 0.003
+"""The L2 penalty on the factors that an example touches."""
+_PATIENCE = 20.0
+"""A feature met n times has the rate η/√(1 + n/this). One rate cannot suit both a user and a weekday."""
+
+
+class _Model(NamedTuple):
+    logistic: bool
+    eta: float
+    w0: Floats
+    w: Floats
+    v: Floats
+    met: Floats
+    targets: Floats
+    sums: Floats
+    """Scratch space for Vᵀx."""
+
+
+class VanillaFM(TableLearner):
+    """Has no use for `radius` or `block`."""
+
+    def __init__(self, options: Options) -> None:
+        rank = _DEFAULT_RANK if options.rank is None else options.rank
+        columns = {"w": (np.float64, ()), "v": (np.float64, (rank,)), "met": (np.float64, ())}
+        super().__init__(options, FeatureTable(options.max_features, columns))
+        self._eta = float(options.eta or (_LOGISTIC_ETA if self._logistic else _REGRESSION_ETA))
+        self._w0 = np.zeros(1)
+        self._targets = new_targets()
+
+    def factors(self) -> Factors:
+        centre, unit = standard_frame(self._targets, self._logistic)
+        w0, w = centre + unit * float(self._w0[0]), unit * self._table.column("w")
+        u = math.sqrt(unit) * self._table.column("v")
+        return Factors(self._table.keys.copy(), w0, w, u, np.ones(u.shape[1]), -np.square(u).sum(axis=1))
+
+    def summary(self) -> Summary:
+        centre, unit = standard_frame(self._targets, self._logistic)
+        w, v = self._table.column("w"), self._table.column("v")
+        border = math.hypot(centre + unit * self._w0[0], unit * math.sqrt(np.einsum("i,i", w, w)))
+        # VVᵀ counts once, and the diagonal that is taken out of it once more.
+        norm = 2.0 * (border + unit * float(np.einsum("ij,ij", v, v)))
+        return Summary(self._examples, self._table.count, self._table.evictions, v.shape[1], norm, norm)
+
+    def _take_turns(self, job: Job, start: int) -> int:
+        w, v, met = (self._table.columns[name] for name in ("w", "v", "met"))
+        model = _Model(self._logistic, self._eta, self._w0, w, v, met, self._targets, np.empty(v.shape[1]))
+        return _take_turns(model, self._table.index, job, start)
+
+    def _own_state(self) -> State:
+        return State({}, {"w0": self._w0, "targets": self._targets})
+
+    def _take_up(self, state: State) -> None:
+        self._w0, self._targets = state.arrays["w0"], state.arrays["targets"]
+
+
+@kernel(_nrt=False)
+def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
+    example = job.example
+    for turn in range(start, len(job.scores)):
+        size = open_turn(index, job, turn)
+        if size == NO_ROOM:
+            return turn
+        output = _output(model, example)
+        centre, unit = standard_frame(model.targets, model.logistic)
+        job.scores[turn] = centre + unit * output
+        label, weight = job.turns.label[turn], job.turns.weight[turn]
+        if weight == 0:
+            continue
+        known = index.counters[COUNT]
+        admit(index, example, size)
+        if index.counters[COUNT] > known:
+            _start_factors(model.v, index, known)
+            output = _output(model, example)
+        if model.logistic:
+            observe(model.targets, label, weight)
+            _descend(model, example, weight, sigmoid(centre + output) - label, 0.25)
+        elif not warm_up(model.targets, label):
+            label = guarded(model.targets, label)
+            observe(model.targets, label, weight)
+            centre, unit = standard_frame(model.targets, model.logistic)
+            _descend(model, example, weight, output - ((label - centre) / unit if unit > 0 else 0.0), 1.0)
+    return len(job.scores)
+
+
+@kernel(_nrt=False)
+def _start_factors(v: Floats, index: Index, first: int) -> None:
+    """From a hash of the key, so that the start is the same whenever and wherever a feature appears."""
+    for row in range(first, index.counters[COUNT]):
+        for factor in range(v.shape[1]):
+            v[row, factor] = _FIRST_SIZE * np.int64(mix(mix(index.keys[row]) + np.uint64(factor))) / 2.0**63
+
+
+@kernel(_nrt=False)
+def _output(model: _Model, example: Example) -> float:
+    """ŷ before it is centred and scaled. Leaves Vᵀx in `model.sums`."""
+    total: float = model.w0[0]
+    for factor in range(len(model.sums)):
+        model.sums[factor] = 0.0
+    for at in range(example.size[0]):
+        row, x = example.rows[at], example.values[at]
+        if row != UNSEEN:
+            total += model.w[row] * x
+            for factor in range(len(model.sums)):
+                term = model.v[row, factor] * x
+                total += term * model.sums[factor]
+                model.sums[factor] += term
+    return total
+
+
+@kernel(_nrt=False)
+def _descend(model: _Model, example: Example, weight: float, slope: float, curvature: float) -> None:
+    """One step, shortened where it would overshoot, as a plain one does on wide or heavy examples."""
+    v = model.v
+    steepness = bias_rate = _rate(model.eta, model.targets[WEIGHT])
+    for at in range(example.size[0]):
+        row, x = example.rows[at], example.values[at]
+        squares = 1.0
+        for factor in range(len(model.sums)):
+            squares += (model.sums[factor] - v[row, factor] * x) ** 2
+        steepness += _rate(model.eta, model.met[row]) * x * x * squares
+    share = weight / (1.0 + weight * curvature * steepness)
+    model.w0[0] -= share * bias_rate * slope
+    for at in range(example.size[0]):
+        row, x = example.rows[at], example.values[at]
+        rate = share * _rate(model.eta, model.met[row])
+        model.met[row] += share
+        model.w[row] -= rate * slope * x
+        for factor in range(len(model.sums)):
+            others = model.sums[factor] - v[row, factor] * x
+            v[row, factor] -= rate * (slope * x * others + _DECAY * v[row, factor])
+
+
+@kernel(_nrt=False)
+def _rate(eta: float, met: float) -> float:
+    return eta / math.sqrt(1.0 + met / _PATIENCE)

@@ -1,0 +1,127 @@
+"""The linear model, ŷ = w₀ + wᵀx: the baseline that interactions have to beat.
+
+Each weight has the gain p/(1 + pH), where H sums the curvature that it has met: a diagonal Kalman filter.
+It needs no learning rate, and a step never overshoots its target, whatever the example's weight.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from occfm.features.example import Example, admit
+from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index
+from occfm.kernels.arrays import Floats
+from occfm.kernels.jit import kernel
+from occfm.kernels.prefetch import prefetch
+from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
+from occfm.solvers.learner import Factors, Options, Summary
+from occfm.solvers.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
+from occfm.solvers.losses import sigmoid
+from occfm.solvers.targets import MEAN, guarded, new_targets, observe, warm_up
+from occfm.storage.state import State
+
+_VALUE, _CURVATURE, _MEAN_SQUARED_NORM = range(3)
+_BIAS_PRIOR = 10.0
+_REGRESSION_PRIOR, _LOGISTIC_PRIOR = 0.5, 4.0
+"""p times the mean of ‖x‖²: the variance of a score before any learning, for regression over the noise's."""
+_LONGEST_MOVE = 4.0
+"""In log-odds. A Newton step alone is unbounded where the loss is flat."""
+
+
+class _Model(NamedTuple):
+    logistic: bool
+    weights: Floats
+    """Shape (d, 2): each feature's weight and its H."""
+    bias: Floats
+    """w₀, its H, and the mean of ‖x‖²."""
+    targets: Floats
+
+
+class Linear(TableLearner):
+    """Has no use for `radius`, `rank`, `eta` or `block`."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options, FeatureTable(options.max_features, {"weights": (np.float64, (2,))}))
+        self._bias = np.zeros(3)
+        self._targets = new_targets()
+
+    def factors(self) -> Factors:
+        w = self._table.column("weights")[:, _VALUE].copy()
+        w0, u = float(self._bias[_VALUE]), np.zeros((len(w), 0))
+        return Factors(self._table.keys.copy(), w0, w, u, np.zeros(0), np.zeros(len(w)))
+
+    def summary(self) -> Summary:
+        w = self._table.column("weights")[:, _VALUE]
+        norm = 2.0 * math.sqrt(self._bias[_VALUE] ** 2 + np.einsum("i,i", w, w))
+        return Summary(self._examples, self._table.count, self._table.evictions, 0, norm, norm)
+
+    def _take_turns(self, job: Job, start: int) -> int:
+        model = _Model(self._logistic, self._table.columns["weights"], self._bias, self._targets)
+        return _take_turns(model, self._table.index, job, start)
+
+    def _own_state(self) -> State:
+        return State({}, {"bias": self._bias, "targets": self._targets})
+
+    def _take_up(self, state: State) -> None:
+        self._bias, self._targets = state.arrays["bias"], state.arrays["targets"]
+
+
+@kernel(_nrt=False)
+def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
+    example = job.example
+    for turn in range(start, len(job.scores)):
+        if is_worth_looking_ahead(index, job.turns, turn):
+            fetch_slots(index, job.rows, job.turns.row[turn + 2])
+            row = job.turns.row[turn + 1]
+            for at in range(job.rows.bounds[row], job.rows.bounds[row + 1]):
+                prefetch(model.weights, fetch_likely_row(index, job.rows.keys[at]), 0)
+        size = open_turn(index, job, turn)
+        if size == NO_ROOM:
+            return turn
+        score = model.bias[_VALUE]
+        for at in range(size):
+            if example.rows[at] != UNSEEN:
+                score += model.weights[example.rows[at], _VALUE] * example.values[at]
+        job.scores[turn] = score
+        label, weight = job.turns.label[turn], job.turns.weight[turn]
+        if weight == 0:
+            continue
+        admit(index, example, size)
+        if model.logistic:
+            chance = sigmoid(score)
+            slope = chance - label
+            curvature = max(chance * (1.0 - chance), abs(slope) / _LONGEST_MOVE)
+        elif warm_up(model.targets, label):
+            model.bias[_VALUE] = model.targets[MEAN]
+            continue
+        else:
+            label = guarded(model.targets, label)
+            observe(model.targets, label, weight)
+            slope, curvature = score - label, 1.0
+        _learn(model, example, index.counters[CLOCK], weight * slope, weight * curvature)
+    return len(job.scores)
+
+
+@kernel(_nrt=False, forceinline=True)
+def _learn(model: _Model, example: Example, count: int, slope: float, curvature: float) -> None:
+    size, bias, weights = example.size[0], model.bias, model.weights
+    squared_norm = 0.0
+    for at in range(size):
+        squared_norm += example.values[at] * example.values[at]
+    bias[_MEAN_SQUARED_NORM] += (squared_norm - bias[_MEAN_SQUARED_NORM]) / count
+    prior = _LOGISTIC_PRIOR if model.logistic else _REGRESSION_PRIOR
+    precision = max(bias[_MEAN_SQUARED_NORM], 1.0) / prior
+
+    variance = bias_gain = 1.0 / (1.0 / _BIAS_PRIOR + bias[_CURVATURE])
+    for at in range(size):
+        value = example.values[at]
+        variance += value * value / (precision + weights[example.rows[at], _CURVATURE])
+    damping = 1.0 / (1.0 + curvature * variance)
+
+    bias[_VALUE] -= bias_gain * slope * damping
+    bias[_CURVATURE] += curvature * damping
+    for at in range(size):
+        row, value = example.rows[at], example.values[at]
+        weights[row, _VALUE] -= value * slope * damping / (precision + weights[row, _CURVATURE])
+        weights[row, _CURVATURE] += curvature * damping * value * value

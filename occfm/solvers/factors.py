@@ -1,0 +1,45 @@
+"""Arithmetic on a model's matrix in factored form."""
+
+import numpy as np
+
+from occfm.kernels.arrays import Floats, Keys
+from occfm.solvers.learner import Factors
+
+
+def select(factors: Factors, keys: Keys) -> Factors:
+    """The rows for these keys, in their order. A key that the model lacks gets zeros."""
+    present = np.flatnonzero(np.isin(factors.keys, keys))
+    present = present[np.argsort(factors.keys[present])]
+    known = np.isin(keys, factors.keys[present])
+    sources = present[np.searchsorted(factors.keys[present], keys[known])]
+
+    def chosen(array: Floats) -> Floats:
+        result = np.zeros((len(keys), *array.shape[1:]))
+        result[known] = array[sources]
+        return result
+
+    w, u, diagonal = chosen(factors.w), chosen(factors.u), chosen(factors.diagonal)
+    return Factors(keys, factors.w0, w, u, factors.signs, diagonal)
+
+
+def interactions(factors: Factors) -> Floats:
+    """Z, of shape (d, d)."""
+    return (factors.u * factors.signs) @ factors.u.T + np.diag(factors.diagonal)
+
+
+def low_rank_part(factors: Factors) -> tuple[Floats, Floats]:
+    """The eigenvalues and eigenvectors, as columns, of C without `diagonal`. The constant 1 takes place 0."""
+    rank = len(factors.signs)
+    columns = np.zeros((len(factors.w) + 1, rank + 2))
+    columns[1:, :rank], columns[1:, rank], columns[0, rank + 1] = factors.u, factors.w, 1.0
+    core = np.diag(np.append(factors.signs, [0.0, 2.0 * factors.w0]))
+    core[rank, rank + 1] = core[rank + 1, rank] = 1.0
+    return eigenpairs(columns, core)
+
+
+def eigenpairs(columns: Floats, core: Floats) -> tuple[Floats, Floats]:
+    """Those of columns · core · columnsᵀ, largest |λ| first, without forming it."""
+    basis, triangle = np.linalg.qr(columns)
+    values, rotation = np.linalg.eigh(triangle @ core @ triangle.T)
+    order = np.argsort(-np.abs(values))
+    return values[order], basis @ rotation[:, order]

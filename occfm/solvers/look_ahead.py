@@ -1,0 +1,42 @@
+"""Starts to fetch what later turns will need, since a lookup in a large table is two cache misses in a row.
+
+A solver calls `fetch_slots` two turns ahead, and `fetch_likely_row` for each key one turn ahead.
+"""
+
+import numpy as np
+
+from occfm.features.example import FIRST_CATEGORY
+from occfm.features.rows import Rows
+from occfm.features.table import COUNT, Index, home_slot
+from occfm.kernels.jit import inlined
+from occfm.kernels.prefetch import prefetch
+from occfm.solvers.learner import Turns
+
+_FEATURES_IN_CACHE = 1024
+
+
+@inlined
+def is_worth_looking_ahead(index: Index, turns: Turns, turn: int) -> bool:
+    return bool(index.counters[COUNT] > _FEATURES_IN_CACHE and turn + 2 < len(turns.row))
+
+
+@inlined
+def fetch_slots(index: Index, rows: Rows, row: int) -> None:
+    start, stop = np.uint64(rows.bounds[row]), np.uint64(rows.bounds[row + 1])
+    for at in range(start, stop):
+        prefetch(index.slots, home_slot(index.slots, rows.keys[at]), 0)
+    # Turns alternate between two places in the batch, and the CPU does not follow both by itself.
+    for line in range(3):
+        prefetch(rows.values, start, line)
+        prefetch(rows.keys, stop, line)
+
+
+@inlined
+def fetch_likely_row(index: Index, key: np.uint64) -> int:
+    """The row in the key's first slot, which is usually its own. Negative if the slot is empty."""
+    row: int = index.slots[home_slot(index.slots, key)] - 1
+    prefetch(index.keys, row, 0)
+    prefetch(index.used, row, 0)
+    if key < FIRST_CATEGORY:
+        prefetch(index.scales, row, 0)
+    return row

@@ -1,0 +1,28 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_the_kernel_agrees_with_fastavro_and_stays_within_each_message(tmp_path):
+    # numba's cache does not tell checked code from unchecked, so this run gets its own.
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.avro.agreement", "0", "400"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=checked, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+    counts = json.loads(done.stdout)
+    assert counts["bounds_checked"]
+    for kind in ("sound", "corrupt"):
+        assert counts[f"{kind} accepted"] - counts[f"{kind} by fastavro"] > 1000
+    for outcome in (
+        "truncated",
+        "malformed",
+        "trailing_bytes",
+        "bad_feature",
+        "bad_id",
+        "bad_time",
+        "bad_label",
+    ):
+        assert counts[outcome] > 20

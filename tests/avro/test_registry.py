@@ -1,0 +1,235 @@
+"""The real registry client, and confluent-kafka's own serializer, against a stand-in for the server."""
+
+import base64
+import ctypes
+import json
+import ssl
+import traceback
+
+import confluent_kafka
+import pytest
+from confluent_kafka.schema_registry import SchemaRegistryClient, header_schema_id_serializer
+from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.serialization import MessageField, SerializationContext
+
+from occfm_worker.avro.registry import RegistryUnavailable
+from occfm_worker.engine.records import FOREVER
+from occfm_worker.errors import UsageError
+from tests.avro.topics import (
+    LATEST_MS,
+    accepted,
+    assert_features,
+    events,
+    message,
+    record,
+    refused,
+    written,
+)
+from tests.support.registry import StandInRegistry
+from tests.support.secure_broker import Authority
+from tests.support.topics import new_topic, produce, read_topic
+
+FIRST = record("shop.View", id="string", price="float")
+SECOND = record("shop.View", device=["null", "string"], price="double", id="string")
+PASSWORD = "correct horse"
+
+
+@pytest.fixture
+def registry():
+    with StandInRegistry() as running:
+        yield running
+
+
+def decoder_for(registry, settings=None, **mapping):
+    mapping = {"framing": "confluent", "id": "id", "fields": ["price"]} | mapping
+    return events(registry={"url": registry.url, **(settings or {})}, **mapping)
+
+
+def serialized(registry, schema, datum, part=MessageField.VALUE, headers=None):
+    config = {"subject.name.strategy.type": "TOPIC"}
+    if headers is not None:
+        config["schema.id.serializer"] = header_schema_id_serializer
+    serializer = AvroSerializer(SchemaRegistryClient({"url": registry.url}), json.dumps(schema), conf=config)
+    return serializer(datum, SerializationContext("topic", part, headers))
+
+
+def framed(version, body=None):
+    return message(b"\0" + version["id"].to_bytes(4) + (body or written(FIRST, {"id": "a", "price": 1})))
+
+
+def test_a_schema_evolves_mid_batch(registry, caplog):
+    old = message(serialized(registry, FIRST, {"id": "a", "price": 1}))
+    new = message(serialized(registry, SECOND, {"id": "b", "price": 2, "device": "tv"}))
+    registry.requests.clear()
+    decoder = decoder_for(registry, fields=["price", "device"])
+
+    assert_features(decoder, old, {"price": 1})
+    assert "no field device; shop.View has the fields id, price" in decoder.misfits()[0]
+    assert "no field device" in caplog.text
+    found = accepted(decoder, old, new, old, new)
+    assert found.ids.tolist() == [b"a", b"b", b"a", b"b"]
+    assert found.features.bounds.tolist() == [0, 1, 3, 4, 6]
+    assert_features(decoder, new, {"price": 2, "device=tv": 1})
+    assert decoder.misfits() == []
+    assert registry.requests == ["GET /schemas/ids/1", "GET /schemas/ids/2"]
+
+
+def test_ids_in_headers_and_avro_keys_through_a_real_broker(registry, bootstrap):
+    # The first field's byte is zero, as a prefix's would be.
+    datum, headers, topic = {"device": None, "price": 2, "id": "b"}, [("trace", b"1")], new_topic(bootstrap)
+    in_headers = {
+        "value": serialized(registry, SECOND, datum, headers=headers),
+        "key": serialized(registry, "string", "first", MessageField.KEY, headers),
+        "headers": headers,
+    }
+    in_prefixes = {
+        "value": serialized(registry, SECOND, datum),
+        "key": serialized(registry, "string", "second", MessageField.KEY),
+    }
+    broken = in_headers | {"headers": [("__value_schema_id", b"\1short")]}
+    tombstone = in_headers | {"value": None}
+    produce(bootstrap, topic, [in_headers, in_prefixes, broken, tombstone])
+
+    decoder = decoder_for(registry, id="@key", key_format="avro")
+    decoded = decoder.decode(read_topic(bootstrap, topic, 4), FOREVER)
+    assert decoded.records.ids.tolist() == [b"first", b"second"]
+    assert decoded.records.features.values.tolist() == [2, 2]
+    assert [reject.reason for reject in decoded.rejects] == ["framing", "tombstone"]
+
+
+def test_a_header_name_that_is_not_utf8_does_not_crash_the_client(registry, bootstrap):
+    # Python's producer cannot send such a name, so this goes through the C library that it has loaded.
+    library, topic = ctypes.CDLL(confluent_kafka.cimpl.__file__), new_topic(bootstrap)
+    library.rd_kafka_conf_new.restype = library.rd_kafka_new.restype = ctypes.c_void_p
+    library.rd_kafka_producev.argtypes = [ctypes.c_void_p]
+    config, size = ctypes.c_void_p(library.rd_kafka_conf_new()), ctypes.c_size_t
+    library.rd_kafka_conf_set(config, b"bootstrap.servers", bootstrap.encode(), None, size(0))
+    producer = ctypes.c_void_p(library.rd_kafka_new(0, config, None, size(0)))
+    value = framed(registry.register("v", FIRST)).value()
+    end, to_topic, with_value, with_header = 0, 1, 4, 9
+    for name in (b"fine", b"\xff", b"fine"):
+        parts = to_topic, topic.encode(), with_value, value, size(len(value)), with_header, name, b"", size(0)
+        assert library.rd_kafka_producev(producer, *parts, end) == 0
+    assert library.rd_kafka_flush(producer, 120_000) == 0
+    library.rd_kafka_destroy(producer)
+
+    messages, decoder = read_topic(bootstrap, topic, 3), decoder_for(registry)
+    for _ in range(2):
+        assert decoder.decode(messages, FOREVER).accepted.tolist() == [0, 1, 2]
+    assert [len(one.headers()) for one in messages] == [1, 0, 1]
+
+
+def test_references_that_nest_repeat_and_were_deleted(registry):
+    def uses(*names):
+        return [{"name": f"shop.{name}", "subject": name, "version": 1} for name in names]
+
+    registry.deleted.add(registry.register("Place", record("shop.Place", city="string"))["id"])
+    registry.register("User", record("shop.User", home="Place"), uses("Place"))
+    view = registry.register(
+        "v", record("shop.View", id="string", user="User", at="Place"), uses("User", "Place")
+    )
+    body = b"".join(written("string", part) for part in ("a", "Oslo", "Rome"))
+    decoder = decoder_for(registry, fields=["user", "at.city"])
+    assert_features(decoder, framed(view, body), {"user.home.city=Oslo": 1, "at.city=Rome": 1})
+
+    orphan = registry.register("v", record("shop.View", id="string", user="Gone"), uses("Gone"))
+    assert "version 1 of Gone" in refused(decoder, framed(orphan)).detail
+    registry.register("Loop", record("shop.Loop", x="int"), uses("Loop"))
+    assert "itself" in refused(decoder, framed(registry.versions[-1])).detail
+
+
+def test_schemas_that_cannot_be_used_are_rejects(registry):
+    good = framed(registry.register("v", FIRST))
+    bad = [
+        framed({"id": 99}),
+        framed({"id": 99}),
+        framed(registry.register("p", 'syntax = "proto3";', kind="PROTOBUF")),
+        framed(registry.register("v", record("shop.Refund", order="string"))),
+        message(written(FIRST, {"id": "raw", "price": 1})),
+        message(b"\0\0"),
+    ]
+    decoded = decoder_for(registry).decode([*bad, good], LATEST_MS)
+    assert decoded.accepted.tolist() == [6]
+    assert [reject.reason for reject in decoded.rejects] == ["unknown_schema"] * 3 + ["mapping"] + [
+        "framing"
+    ] * 2
+    assert "PROTOBUF" in decoded.rejects[2].detail
+    assert "no field id; shop.Refund has the fields order" in decoded.rejects[3].detail
+    assert registry.requests.count("GET /schemas/ids/99") == 1
+
+
+@pytest.mark.parametrize(
+    "outage",
+    [
+        (500, {"error_code": 50001, "message": "store"}),
+        (429, b""),
+        (403, {"error_code": 40301, "message": "denied"}),
+        (404, b"<h1>No such page</h1>"),
+        (404, {"error_code": 404, "message": "HTTP 404 Not Found"}),
+        (422, {"error_code": 42201, "message": "invalid"}),
+        (200, b"<h1>Please sign in</h1>"),
+        (200, b""),
+        (200, {"status": "ok"}),
+    ],
+)
+def test_an_outage_is_never_a_reject_and_passes(registry, outage):
+    sent, decoder = framed(registry.register("v", FIRST)), decoder_for(registry)
+    registry.outage = outage
+    with pytest.raises(RegistryUnavailable, match=registry.url):
+        decoder.decode([sent], LATEST_MS)
+    registry.outage = None
+    assert len(accepted(decoder, sent)) == 1
+
+
+def test_known_schemas_outlive_the_registry():
+    with StandInRegistry() as registry:
+        sent, decoder = framed(registry.register("v", FIRST)), decoder_for(registry)
+        accepted(decoder, sent)
+    assert len(accepted(decoder, sent)) == 1
+    with pytest.raises(RegistryUnavailable, match="refused"):
+        decoder.decode([framed({"id": 2})], LATEST_MS)
+
+
+def test_credentials_come_from_variables_or_files_and_are_never_shown(tmp_path, monkeypatch, caplog):
+    caplog.set_level("DEBUG")
+    encoded = base64.b64encode(f"me:{PASSWORD}".encode()).decode()
+    monkeypatch.setenv("REGISTRY_PASSWORD", PASSWORD)
+    (tmp_path / "token").write_text("t0ken\n")
+    basic, bearer = (
+        {"username": "me", "password": {"env": "REGISTRY_PASSWORD"}},
+        {"token": {"file": tmp_path / "token"}},
+    )
+    for header, right, wrong in (f"Basic {encoded}", basic, bearer), ("Bearer t0ken", bearer, basic):
+        with StandInRegistry(header) as registry:
+            sent = framed(registry.register("v", FIRST))
+            assert len(accepted(decoder_for(registry, right), sent)) == 1
+            with pytest.raises(RegistryUnavailable, match="refused the credentials") as raised:
+                decoder_for(registry, wrong).decode([sent], LATEST_MS)
+        shown = "".join(traceback.format_exception(raised.value)) + caplog.text
+        assert not any(secret in shown for secret in (PASSWORD, encoded, "t0ken"))
+
+
+def test_mutual_tls_with_a_private_authority(tmp_path):
+    authority = Authority(tmp_path / "ca.pem")
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=authority.path)
+    tls.load_cert_chain(authority.issue("registry", tmp_path / "server.pem"))
+    tls.verify_mode = ssl.CERT_REQUIRED
+    trust = {"ca_file": authority.path}
+    client = {"certificate_file": authority.issue("worker", tmp_path / "client.pem", PASSWORD)}
+    unlocked = client | {"key_password": PASSWORD}
+    with StandInRegistry(tls=tls) as registry:
+        sent = framed(registry.register("v", FIRST))
+        assert len(accepted(decoder_for(registry, trust | unlocked), sent)) == 1
+        with pytest.raises(RegistryUnavailable, match="CERTIFICATE_VERIFY_FAILED"):
+            decoder_for(registry, unlocked).decode([sent], LATEST_MS)
+        with pytest.raises(RegistryUnavailable):
+            decoder_for(registry, trust).decode([sent], LATEST_MS)
+        with pytest.raises(UsageError, match="key's password"):
+            decoder_for(registry, trust | client)
+        with pytest.raises(UsageError, match=r"registry\.ca_file"):
+            decoder_for(registry, {"ca_file": tmp_path / "absent"})
+
+
+def test_confluent_framing_needs_an_address():
+    with pytest.raises(UsageError, match=r"registry\.url"):
+        events(framing="confluent")

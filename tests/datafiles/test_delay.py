@@ -1,0 +1,45 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from occfm_worker.commands.feed.feeder import Pace
+from occfm_worker.commands.feed.streams import GeneratedClicks, slices
+from occfm_worker.datafiles.delay import delayed
+from occfm_worker.engine.records import Events, Labels
+
+
+@pytest.mark.parametrize("size", [1, 7, 100])
+@pytest.mark.parametrize("delay", [0, 10, 500])
+def test_each_label_follows_so_many_later_events_however_the_rows_are_cut(size, delay):
+    (batch,) = GeneratedClicks(100).batches()
+    given = np.where(np.arange(100) % 9 == 4, np.nan, batch.events.label)
+    batch = replace(batch, events=replace(batch.events, label=given))
+    steps = list(delayed((piece.events for piece in slices([batch], size)), delay))
+    events = Events.concat([step.events[0] for step in steps if step.events])
+    labels = Labels.concat([step.labels[0] for step in steps])
+    known = np.flatnonzero(~np.isnan(given))
+    assert events.time_ms.tolist() == list(range(1, 101)) and np.isnan(events.label).all()
+    assert labels.ids.tolist() == events.ids.take(known).tolist()
+    assert labels.value.tolist() == given[known].tolist()
+    assert labels.time_ms.tolist() == np.minimum(known + 1 + delay, 100).tolist()
+
+
+def test_a_limit_cuts_an_endless_stream():
+    pieces = list(slices(GeneratedClicks(None).batches(), 4000, limit=12_345))
+    assert [len(piece.events) for piece in pieces] == [4000, 4000, 2000, 2345]
+    assert pieces[-1].progress == 1
+
+
+def test_the_pace_holds_the_rate_and_does_not_burst_after_a_stall():
+    pace = Pace(1000)
+    assert [pace.wait_s(10, 50.0) for _ in range(3)] == pytest.approx([0, 0.01, 0.02])
+    unhindered = sum(pace.wait_s(10, 500.0) == 0 for _ in range(1000))
+    assert 99 <= unhindered <= 102
+
+
+def test_stamps_rise_even_if_the_clock_steps_back():
+    pace = Pace(None)
+    stamps = np.concatenate([pace.stamps(100, now_ms) for now_ms in (5000, 5010, 4000, 5011, 9000)])
+    assert (np.diff(stamps) >= 0).all() and stamps[199] == 5010 and stamps[-1] == 9000
+    assert len(set(stamps[100:200])) == 10

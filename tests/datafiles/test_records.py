@@ -1,0 +1,179 @@
+"""JSON Lines, Parquet and Avro containers."""
+
+import gzip
+import io
+import json
+import re
+from datetime import UTC, datetime
+
+import fastavro
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from occfm_worker.avro.features import named_features
+from occfm_worker.avro.schemas import parsed_schema
+from occfm_worker.datafiles.jsonl import JsonLines
+from occfm_worker.settings.avro import EventInput
+from tests.support.data_files import Row, read, rows_of_sales, sales
+
+SALES = sales(200)
+AVRO_TYPES = {int: "long", float: "double", str: "string"}
+SALES_SCHEMA = {
+    "type": "record",
+    "name": "Sale",
+    "fields": [{"name": name, "type": AVRO_TYPES[type(value)]} for name, value in SALES[0].items()],
+}
+NESTED = [
+    {
+        "user": {"country": "NZ", "new": True, "age": 31.5, "born": "1990-05-01"},
+        "genres": ["drama", "war"],
+        "vector": [0.5, -1.5],
+        "pairs": [{"name": "a", "value": 2.5}],
+        "sparse": [{"index": 7, "value": 0.25}],
+        "label": 1,
+    },
+    {"user": {"country": None, "new": False, "age": 20.5}, "genres": [], "vector": [2.5], "label": 0},
+    {"user": None, "genres": None, "label": 1},
+]
+
+
+def as_jsonl(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def as_parquet(table, **options):
+    written = io.BytesIO()
+    pyarrow.parquet.write_table(
+        pa.Table.from_pylist(table) if isinstance(table, list) else table, written, **options
+    )
+    return written.getvalue()
+
+
+def as_avro(records, schema=SALES_SCHEMA, codec="null"):
+    written = io.BytesIO()
+    fastavro.writer(written, schema, records, codec, sync_interval=500)
+    return written.getvalue()
+
+
+@pytest.fixture(params=["by arrow", "by python"])
+def either_parser(request, monkeypatch):
+    if request.param == "by python":
+        monkeypatch.setattr(JsonLines, "_by_arrow", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        as_parquet(SALES, row_group_size=70),
+        gzip.compress(as_parquet(SALES)),
+        *(as_avro(SALES, codec=codec) for codec in ("null", "deflate", "snappy", "zstandard")),
+        gzip.compress(as_avro(SALES)),
+    ],
+    ids=["parquet", "parquet in gzip", "avro", "deflate", "snappy", "zstandard", "avro in gzip"],
+)
+def test_binary_formats_give_the_rows_of_the_table(saved, content):
+    assert read(saved(content)) == rows_of_sales(SALES)
+
+
+def test_json_lines_give_the_rows_of_the_table(saved, small_blocks, either_parser):
+    mixed = [
+        record | {"user_id": str(record["user_id"])} if n % 50 == 49 else record
+        for n, record in enumerate(SALES)
+    ]
+    content = "\ufeff// sales\n" + as_jsonl(mixed).replace("\n", "\r\n\r\n ", 20)
+    assert read(saved(content)) == rows_of_sales(SALES)
+
+
+@pytest.mark.parametrize("form", [as_jsonl, as_parquet])
+def test_nested_fields_become_the_features_that_a_topic_would_give(saved, either_parser, form):
+    mapping = EventInput(fields=("user", "genres", "vector", "pairs", "sparse"))
+    expected = [{found.name: found.value for found in named_features(record, mapping)} for record in NESTED]
+    assert [row.features for row in read(saved(form(NESTED)), categorical=("user.born",))] == expected
+
+
+def test_a_flag_covers_all_within_a_nested_field(saved):
+    rows = read(saved(as_jsonl(NESTED)), ignore=("user", "vector", "pairs"))
+    assert rows[0].features == {"genres=drama": 1, "genres=war": 1, "7": 0.25}
+
+
+def test_json_keeps_every_digit_of_a_long_id_and_every_letter_of_a_date(saved):
+    records = [{"user_id": 2**64 - 1 - n, "day": "2024-01-31T00:00:00", "label": n} for n in range(2)]
+    features = read(saved(as_jsonl(records)), categorical=("day",))[1].features
+    assert features == {f"user_id={2**64 - 2}": 1, "day=2024-01-31T00:00:00": 1}
+
+
+def test_json_whose_keys_are_words(saved, small_blocks):
+    records = [{"words": {f"w{n}": 0.5, f"v{n}": 1.5}, "label": n % 2} for n in range(200)]
+    assert read(saved(as_jsonl(records)))[150] == Row(0, {"words.w150": 0.5, "words.v150": 1.5})
+
+
+@pytest.mark.parametrize(
+    "form", [as_jsonl, as_parquet, lambda records: as_avro(records, parsed_schema("event"))]
+)
+def test_our_own_event_schema_means_what_it_means_in_a_topic(saved, form):
+    event = {
+        "event_id": "a",
+        "event_time": 1_700_000_000_000,
+        "indices": [3],
+        "values": [0.5],
+        "numeric": {"user_id": 2.0},
+        "categorical": {"label": "1.0"},
+        "tags": {"genre": ["a", "b"]},
+        "weight": 2.0,
+        "label": 1.0,
+    }
+    features = {"3": 0.5, "user_id": 2, "label=1.0": 1, "genre=a": 1, "genre=b": 1}
+    rows = read(saved(form([event, event | {"label": None}])))
+    assert rows == [Row(label, features, 1_700_000_000_000, 2) for label in (1, None)]
+
+
+def test_parquet_types(saved):
+    table = pa.table(
+        {
+            "when": pa.array([datetime(2024, 1, 31, 12, tzinfo=UTC)] * 2, pa.timestamp("ns", "Europe/Paris")),
+            "zone": pa.array(["3", None]).dictionary_encode(),
+            "small": pa.array([None, 2], pa.int8()),
+            "cost": pa.array([1.5, None]).cast(pa.decimal128(6, 2)),
+            "scores": pa.array([[("a", 0.5)], None], pa.map_(pa.string(), pa.float32())),
+            "features": [
+                {"type": 0, "size": 9, "indices": [4], "values": [2.0]},
+                {"type": 1, "values": [3.0]},
+            ],
+            "label": [True, False],
+        }
+    )
+    assert read(saved(as_parquet(table))) == [
+        Row(1, {"zone=3": 1, "cost": 1.5, "scores.a": 0.5, "4": 2}, 1_706_702_400_000),
+        Row(0, {"small": 2, "0": 3}, 1_706_702_400_000),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"price": 1, "clicked": 1', "not valid JSON"),
+        ('{"clicked": 1} {"clicked": 0}', "not valid JSON"),
+        ('{"clicked": 1, "clicked": 0}', "'clicked' is repeated"),
+        ("[1, 2]", "not an object"),
+        ('{"price": "cheap", "clicked": 1}', "'cheap' in column 'price'"),
+        ('{"clicked": [true, false]}', "second value"),
+        ('{"clicked": [1, 0]}', "'clicked.0'"),
+        ('{"clicked": 1, "indices": [1, 2], "values": [1]}', "sparse vector"),
+        ('{"Clicked": 1}', "label in another form"),
+        ('{"clicked": 1, "indices": [-1], "values": [1]}', "sparse vector"),
+        ('{"a":' * 5000 + "1" + "}" * 5000, "recursion|nested"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_json_fault_deep_in_the_file(refusal, small_blocks, line, cause):
+    assert re.search(f"line 202: .*({cause})", refusal(as_jsonl(SALES) + "\n" + line))
+
+
+def test_binary_faults_name_the_row(refusal):
+    infinite = [*SALES[:150], SALES[0] | {"price": float("inf")}]
+    assert "row 151: 'inf' in column 'price'" in refusal(as_parquet(infinite))
+    assert "row 151: 'inf' in column 'price'" in refusal(as_avro(infinite))
+    assert "Parquet file is cut short" in refusal(as_parquet(SALES)[:-100])
+    assert re.search(r"row 1\d\d: the Avro container cannot be read", refusal(as_avro(SALES)[:-300]))
+    assert "no rows" in refusal(as_avro([]))

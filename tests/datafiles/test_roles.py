@@ -1,0 +1,172 @@
+import re
+
+import numpy as np
+import pytest
+
+from occfm_worker.datafiles.options import DataOptions
+from occfm_worker.datafiles.reader import open_data
+from tests.support.data_files import Row, read, sales, table_of
+
+SALES = table_of(sales())
+NOON_MS = 1_706_702_400_000  # 31 January 2024, 12:00 UTC
+
+
+def roles(path, **options):
+    return dict(
+        line.strip().split(": ", 1) for line in open_data(path, DataOptions(**options)).describe()[1:]
+    )
+
+
+def test_the_description_names_the_format_and_every_role(saved):
+    assert open_data(saved("Sales\n" + SALES)).describe() == [
+        "data: a table separated by commas, header on line 2",
+        "  label: clicked (classification)",
+        "  time: timestamp (seconds)",
+        "  numeric: price, views",
+        "  categorical: user_id, city",
+    ]
+
+
+def test_flags_override_roles_by_name_in_any_case_by_number_and_by_range(saved):
+    found = roles(
+        saved(SALES), label="PRICE", numeric=("1",), categorical=("views,6",), ignore=("2-2", "timestamp")
+    )
+    assert found == {
+        "label": "price (regression)",
+        "numeric": "user_id",
+        "categorical": "views, clicked",
+        "ignored": "city, timestamp",
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        (SALES, {"label": "sold"}, "--label names 'sold', but the columns are user_id, city"),
+        (SALES, {"label": "7"}, "--label names '7'"),
+        (SALES, {"label": "price", "ignore": ("price",)}, "named in both --label and --ignore"),
+        (SALES, {"label": "views", "task": "classification"}, "use --task regression"),
+        (SALES, {"label": "city"}, "line 2: .*--positive"),
+        (SALES, {"positive": "sold"}, "no label is 'sold'"),
+        (SALES, {"ignore": ("1-4",)}, "no column is left"),
+        (SALES, {"incumbent": "price"}, "line 2: .* not a probability"),
+        (SALES, {"time_format": "weeks"}, "--time-format must be"),
+        ("a,b\nx,1\ny,0\n", {}, "name the label's column with --label: one of a, b"),
+        ("label,target,a\n1,0,x\n0,1,y\n", {}, "may be 'label' or 'target'"),
+        ("0,5.5,7.5,2.5,1\n1,6.5,8.5,3.5,0\n", {}, "not clear which column is the label"),
+        ("w,a,label\n1,x,1\n-2,y,0\n", {"weight": "w"}, "line 3: '-2' .* negative"),
+        ("a,label\nx,1\ny,0\n", {"order": "time"}, "needs a column of times"),
+        ("a,time,label\nx,5,1\ny,,0\n", {"order": "time"}, "line 3: .* no time to sort by"),
+        ("a,date,label\nx,01/02/2024,1\ny,03/04/2024,0\n", {}, "line 2: .* day or the month first"),
+    ],
+)
+def test_what_cannot_be_decided_names_the_flag(refusal, content, options, expected):
+    assert re.search(expected, refusal(content, **options))
+
+
+def test_whole_numbers_are_told_apart_by_their_distribution(saved):
+    random = np.random.default_rng(0)
+    columns = {
+        "a": random.integers(1, 900, 3000),
+        "b": random.choice(random.integers(10**9, 10**12, 300), 3000),
+        "c": [f"{code:05}" for code in random.integers(0, 15, 3000)],
+        "d": random.lognormal(2, 1.5, 3000).astype(int),
+        "e": random.normal(45, 8, 3000).astype(int),
+        "f": random.integers(-50, 50, 3000),
+        "id": random.permutation(3000),
+        "label": random.integers(2, size=3000),
+    }
+    records = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    found = roles(saved(table_of(records)))
+    assert (found["categorical"], found["numeric"], found["ignored"]) == ("a, b, c", "d, e, f", "id")
+
+
+@pytest.mark.parametrize("separator", ["\t", "::", ",", " "])
+def test_ratings_without_a_header(saved, separator):
+    content = "1 50 4 900000000\n1 7 2.5 900000060\n2 50 5 900000030\n".replace(" ", separator)
+    assert read(saved(content))[1] == Row(2.5, {"user=1": 1, "item=7": 1}, 900_000_060_000)
+
+
+def test_a_header_that_looks_like_data_is_found_by_the_labels_name(saved):
+    assert read(saved("a,b,y\ng,p,0.25\ne,p,0.75\n"))[0] == Row(0.25, {"a=g": 1, "b=p": 1})
+    assert read(saved("1,2,sold\n5.5,6.5,1\n7.5,8.5,0\n"), label="Sold")[0] == Row(1, {"1": 5.5, "2": 6.5})
+
+
+def test_a_nearly_empty_first_row_is_not_a_title(saved):
+    assert len(read(saved("1,,,,a\n0,1.5,2.5,3.5,b\n1,2.5,1.5,0.5,c\n"))) == 3
+
+
+def test_a_header_of_numbers_is_found_with_a_flag(saved):
+    assert read(saved("note\n2023,2024\n5.5,1\n6.5,0\n"), header=2, label="2024")[0] == Row(1, {"2023": 5.5})
+
+
+@pytest.mark.parametrize(("other", "first_label"), [(2, 0), (0, 1), (-1, 1)])
+def test_a_file_sorted_by_label_is_read_on_until_the_other_label(saved, small_blocks, other, first_label):
+    rows = read(saved("a,label\n" + "x,1\n" * 1000 + f"y,{other}\n" * 3))
+    assert [row.label for row in rows] == [first_label] * 1000 + [1 - first_label] * 3
+
+
+def test_labels_follow_the_task_that_is_given(saved):
+    assert [row.label for row in read(saved("a,y\nx,1\nx,2\n"), task="regression")] == [1, 2]
+    assert [row.label for row in read(saved("a,y\nx,0.25\nx,1\n"), task="classification")] == [0.25, 1]
+    assert [row.label for row in read(saved("a,y\nx,>50K\nx,low\nx,\n"), positive=">50k")] == [1, 0, None]
+
+
+def test_a_column_that_starts_empty_gets_its_role_later(saved, small_blocks):
+    rows = read(saved("a,b,label\n" + "x,,1\nx,,0\n" * 500 + "x,2.5,1\n"))
+    assert rows[-1].features == {"a=x": 1, "b": 2.5}
+
+
+def test_a_boolean_feature_is_one_category_in_any_case(saved):
+    rows = read(saved("new,label\nTRUE,1\nTrue,0\nfalse,1\n"))
+    assert [list(row.features) for row in rows] == [["new=true"], ["new=true"], ["new=false"]]
+
+
+def test_a_column_named_weight_is_a_feature_unless_a_flag_says_otherwise(saved):
+    path = saved("weight,old,x,label\n70,0.5,a,1\n80,0.25,b,0\n")
+    assert read(path)[0] == Row(1, {"weight": 70, "old": 0.5, "x=a": 1})
+    (batch,) = open_data(path, DataOptions(weight="weight", incumbent="old")).batches()
+    assert (batch.events.weight.tolist(), batch.events.incumbent.tolist()) == ([70, 80], [0.5, 0.25])
+    assert list(batch.names(0).values()) == ["x=a"]
+
+
+@pytest.mark.parametrize(
+    ("spelt", "given"),
+    [
+        ("1706702400", None),
+        ("1706702400000", None),
+        ("1706702400000000000", None),
+        ("45322.5", None),
+        ("20240131120000", None),
+        ("2024-01-31 12:00:00", None),
+        ("2024-01-31T13:00:00+01:00", None),
+        ("2024-01-31 12:00:00 UTC", None),
+        ("31.01.2024 12:00", None),
+        ("1/31/2024 12:00:00 PM", None),
+        ("31 Jan 2024 12:00", None),
+        ("31/01/24 12:00", "day-first"),
+        ("24013112", "%y%m%d%H"),
+    ],
+)
+def test_times_in_any_usual_spelling(saved, spelt, given):
+    rows = read(saved(f"x,time,label\na,{spelt},1\nb,,0\n"), time_format=given)
+    assert [row.time_ms for row in rows] == [NOON_MS, NOON_MS]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "task", "numeric", "categorical"),
+    [
+        ("ml-100k.tsv", 100_000, "regression", 0, 2),
+        ("ml-1m-half.dat.gz", 487_650, "regression", 0, 2),
+        ("criteo-10k.tsv.gz", 10_000, "classification", 13, 26),
+        ("frappe.libfm.gz", 86_582, "classification", 0, 0),
+        ("ijcnn1.libsvm.bz2", 49_990, "classification", 0, 0),
+        ("a9a.libsvm.gz", 32_561, "classification", 0, 0),
+    ],
+)
+def test_public_data_sets_need_no_flags(data_folder, name, rows, task, numeric, categorical):
+    data, found = open_data(data_folder / name), roles(data_folder / name)
+    labels = np.concatenate([batch.events.label for batch in data.batches()])
+    assert (len(labels), data.task) == (rows, task)
+    assert set(labels) == ({1, 2, 3, 4, 5} if task == "regression" else {0, 1})
+    assert [len(found.get(role, "").split()) for role in ("numeric", "categorical")] == [numeric, categorical]

@@ -1,0 +1,108 @@
+import io
+import random
+import re
+
+import numpy as np
+import pytest
+from sklearn.datasets import dump_svmlight_file
+
+from occfm_worker.errors import UsageError
+from tests.support.data_files import Row, read
+
+
+def test_libsvm_as_scikit_learn_writes_it(saved, small_blocks):
+    draw = np.random.default_rng(0)
+    matrix = (draw.normal(size=(200, 30)) * (draw.random((200, 30)) < 0.1)).astype(np.float32)
+    labels, written = draw.normal(size=200).round(3), io.BytesIO()
+    dump_svmlight_file(matrix, labels, written, comment="generated", query_id=np.arange(200))
+    rows = read(saved(written.getvalue()))
+    assert [row.label for row in rows] == pytest.approx(labels.tolist(), rel=1e-15)
+    assert [row.features for row in rows] == [{str(i): row[i] for i in np.flatnonzero(row)} for row in matrix]
+
+
+def test_libsvm_as_people_type_it(saved):
+    content = (
+        "\ufeff# clicks\r\n+1\t7:1  3:-2.5e-1 9:0 # first\r\n\r\n  -1\r\n-1 4611686018427387903:1 7:1 7:2"
+    )
+    assert read(saved(content)) == [
+        Row(1, {"7": 1, "3": -0.25}),
+        Row(0, {}),
+        Row(0, {str(2**62 - 1): 1, "7": 3}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("1 3:1 4", "'4' is not index:value"),
+        ("3:1 4:1", "label is missing"),
+        ("1 3:0,5", "the value in '3:0,5'"),
+        ("1 3:nan", "the value in '3:nan'"),
+        ("1 3:", "the value in '3:'"),
+        ("1 -3:1", "the index in '-3:1'"),
+        ("1 4611686018427387904:1", "the index in"),
+        ("1 0:3:1", "libffm"),
+        ("1,2 3:1", "'1,2' in column 'label'"),
+    ],
+)
+def test_a_libsvm_fault_deep_in_the_file(refusal, small_blocks, line, cause):
+    assert re.search(f"line 601: .*{cause}", refusal("1 3:1\n0 4:1\n" * 300 + line))
+
+
+def test_vowpal_wabbit_text(saved):
+    content = (
+        "1 |user u1 |item i7 price:2.5\n"
+        "# a comment\n"
+        "-1 3 'tag |words:2 the cat the:0.5 none:0\n"
+        "-1 tag| 12 13:4 colour|a b\n"
+        "'unlabelled |user u1\n"
+        "1|user #1\n"
+    )
+    assert read(saved(content)) == [
+        Row(1, {"user^u1": 1, "item^i7": 1, "item^price": 2.5}),
+        Row(0, {"words^the": 3, "words^cat": 2}, weight=3),
+        Row(0, {"12": 1, "13": 4, "colour": 1, "a^b": 1}),
+        Row(None, {"user^u1": 1}),
+        Row(1, {"user^#1": 1}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("1 a b c", "has no |"),
+        ("1 |a b:x", "the value in 'b:x'"),
+        ("1 2 0.5 |a b", "'0.5' follows the label and the weight"),
+        ("1 -2 |a b", "is negative"),
+        ("1:0.5 |a b", "is not a number"),
+    ],
+)
+def test_a_vowpal_wabbit_fault_deep_in_the_file(refusal, small_blocks, line, cause):
+    message = refusal("1 |a b\n-1 |a c\n" * 300 + line)
+    assert "line 601: " in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("form", "sound"),
+    [
+        ("libsvm", "1 3:1 qid:2 5:0.5 # c\n0 4:1e3\n"),
+        ("vw", "1 2 't|a:2 b c:3 | 4\n0 |a d\n"),
+        (None, 'a,"b b",time,label\n"x""y",1.5,2024-01-31,1\n#c\nz,2,2024-02-01,0\n'),
+        (None, "1::2::3::900000000\n4::5::1::900000001\n"),
+        (None, '{"a":["x"],"b":{"c":1.5},"indices":[1],"values":[2],"label":1}\n{"a":[],"label":0}\n'),
+    ],
+)
+def test_damaged_text_is_read_or_refused_but_never_crashes(saved, form, sound):
+    draw, outcomes = random.Random(0), set()
+    for _ in range(80):
+        damaged = bytearray(sound.encode())
+        for _ in range(draw.randint(1, 4)):
+            at = draw.randrange(len(damaged))
+            damaged[at : at + draw.randint(0, 3)] = draw.choices(
+                b"\n\r\t ,;:|#\"'.-e09[]{}\0\xff", k=draw.randint(0, 2)
+            )
+        try:
+            outcomes.add(bool(read(saved(bytes(damaged)), format=form)))
+        except UsageError:
+            outcomes.add(False)
+    assert outcomes == {True, False}

@@ -1,0 +1,224 @@
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import random
+import re
+import zipfile
+
+import pyarrow
+import pytest
+
+from occfm_worker.datafiles.cells import cells_of
+from occfm_worker.datafiles.reader import open_data
+from occfm_worker.datafiles.splitting import split_records
+from tests.support.data_files import Row, read, rows_of_sales, sales, table_of
+
+SALES = sales(200)
+CLEAN = table_of(SALES)
+HEADER, BODY = CLEAN.split("\n", 1)
+GERMAN = str.maketrans(",.", ".,")
+
+
+def zipped(*names):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, CLEAN)
+    return packed.getvalue()
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+def with_labels(negative, positive):
+    return table_of([record | {"clicked": (negative, positive)[record["clicked"]]} for record in SALES])
+
+
+def with_prices(separator, spell):
+    return table_of([record | {"price": spell(record["price"])} for record in SALES], separator)
+
+
+def with_line(number, line):
+    lines = CLEAN.split("\n")
+    return "\n".join([*lines[: number - 1], line, *lines[number - 1 :]])
+
+
+SAVED_OTHERWISE = {
+    "clean": CLEAN,
+    "bom": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip in two members": gzip.compress(CLEAN[:500].encode()) + gzip.compress(CLEAN[500:].encode()),
+    "bz2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zstd in two frames": zstd(CLEAN[:500].encode()) + zstd(CLEAN[500:].encode()),
+    "zip": zipped("sales.csv"),
+    "tabs": table_of(SALES, "\t"),
+    "pipes": table_of(SALES, "|"),
+    "double colons": table_of(SALES, "::"),
+    "padded": table_of(SALES, " , "),
+    "aligned with spaces": table_of(
+        SALES, "   ", lambda value: f'"{value}"' if " " in str(value) else str(value)
+    ),
+    "all quoted": table_of(SALES, ",", lambda value: f'"{value}"'),
+    "decimal commas": with_prices(";", lambda price: str(price).replace(".", ",")),
+    "quoted decimal commas": with_prices(",", lambda price: f'"{price}"'.replace(".", ",")),
+    "thousands commas": with_prices(",", lambda price: f'"{price:,.2f}"'),
+    "thousands points": with_prices(";", lambda price: f"{price:,.2f}".translate(GERMAN)),
+    "thousands spaces": with_prices(
+        ";", lambda price: f"{price:,.2f}".translate(GERMAN).replace(".", "\xa0")
+    ),
+    "as numpy saves": "# " + table_of(SALES, ",", lambda v: v if isinstance(v, str) else f"{v:.18e}"),
+    "ids as floats": table_of([record | {"user_id": float(record["user_id"])} for record in SALES]),
+    "title": "Sales, first quarter\n\n" + CLEAN,
+    "padded title": "Sales,,,,,\nExported,2024-05-01,,,,\n,,,,,\n" + CLEAN,
+    "groups above the header": "who,,what,,,\n" + CLEAN,
+    "separator hint": "sep=;\n" + table_of(SALES, ";"),
+    "blank rows": with_line(150, "\n  \n,,,,,") + "\n\n",
+    "comments": "# made by a script, today\n" + with_line(150, '# a "remark\n#7,Lyon,1,1,1,1\n#remark'),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "capitals": f"{HEADER.upper()}\n{BODY}",
+    "empty last column": CLEAN.replace("\n", ",\n"),
+    "empty last column in the rows only": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "pandas index": table_of([{"": number} | record for number, record in enumerate(SALES)]),
+    "reversed columns": table_of([dict(reversed(record.items())) for record in SALES]),
+    "signed labels": with_labels("-1", "+1"),
+    "labels 1 and 2": with_labels(1, 2),
+    "labels as floats": with_labels(0.0, 1.0),
+    "labels true and false": with_labels("False", "TRUE"),
+    "labels yes and no": with_labels("no", "Yes"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED_OTHERWISE)
+def test_every_way_of_saving_gives_the_clean_rows(saved, small_blocks, way):
+    assert read(saved(SAVED_OTHERWISE[way])) == rows_of_sales(SALES)
+
+
+BROKEN = {
+    "word among numbers": (
+        with_line(190, "7,Lyon,cheap,1,1700000000,1"),
+        "line 190: 'cheap' in column 'price'",
+    ),
+    "word in the first row": (
+        with_line(2, "7,Lyon,cheap,1,1700000000,1"),
+        "line 2: 'cheap' in column 'price'",
+    ),
+    "infinity": (with_line(190, "7,Lyon,inf,1,1700000000,1"), "line 190: 'inf' .* infinite"),
+    "too large": (with_line(190, "7,Lyon,1e39,1,1700000000,1"), "line 190: '1e39' .* too large"),
+    "other decimal mark": (with_line(190, '7,Lyon,"2,5",1,1700000000,1'), "line 190: '2,5' .* decimal point"),
+    "short row": (with_line(190, "7,Lyon,1"), "line 190: the row has 3 cells, but the header has 6"),
+    "long row": (with_line(190, "7,Lyon,2,5,1,1700000000,1"), "line 190: the row has 7 cells"),
+    "third label": (with_line(190, "7,Lyon,1,1,1700000000,-1"), "line 190: '-1' .* third label"),
+    "stray label early": (with_line(3, "7,Lyon,1,1,1700000000,11"), "line 3: '11' .* among labels 0 and 1"),
+    "repeated header": (with_line(190, HEADER), "line 190: 'price' in column 'price' is not a number"),
+    "open quote": (
+        with_line(190, '7,"Lyon,1,1,1700000000,1'),
+        "line 190: a quote is opened and never closed",
+    ),
+    "text after a quote": (with_line(190, '7,"Ly"on,1,1,1700000000,1'), "line 190: text follows a closing"),
+    "fraction among ids": (with_line(190, "7.5,Lyon,1,1,1700000000,1"), "line 190: '7.5' .* fraction"),
+    "rounded id": (
+        with_line(190, "1.23457E+14,Lyon,1,1,1700000000,1"),
+        "line 190: .* spreadsheet has rounded",
+    ),
+    "time in another unit": (
+        with_line(190, "7,Lyon,1,1,1700000000000,1"),
+        "line 190: .* not a time in seconds",
+    ),
+    "units below the header": (with_line(2, ",,EUR,,s,"), "line 2: .* row of units"),
+    "totals": (CLEAN + "Total,,900,80,,1\n", "line 202: 'Total' .* row of totals"),
+    "units in cells": (with_prices(",", lambda price: f"${price}"), "line 2: .* number with a unit"),
+    "comma of two meanings": ("x;label\n7;1\n1,234;0\n", "line 3: '1,234' .* 1234 or 1.234; .* --decimal"),
+    "point of two meanings": ("x;label\n7;1\n1.234;0\n", "line 3: '1.234' .* 1.234 or 1234; .* --decimal"),
+    "comment or row": ("tag,label\na,1\n#b,0\nc,0\n", "line 3: '#b' may begin a comment or a row"),
+    "repeated name": ("x,X,label\n1,2,1\n", "line 1: 2 columns are named 'x'"),
+    "empty": ("", "the file is empty"),
+    "header only": (HEADER, "no rows of data"),
+    "cut gzip": (gzip.compress(CLEAN.encode())[:-200], "gzip data is cut short"),
+    "cut zstd": (zstd(CLEAN.encode())[:-200], "zstd data is cut short"),
+    "zip of two": (zipped("a.csv", "b.csv"), r"holds 2 files \(a.csv, b.csv\)"),
+    "workbook": (zipped("xl/workbook.xml", "b"), "save the sheet as CSV"),
+    "web page": ("<!DOCTYPE html>\n<html>", "web page"),
+    "binary": (bytes(range(256)) * 4, "neither text"),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_a_fault_is_named_with_its_line(refusal, small_blocks, fault):
+    content, expected = BROKEN[fault]
+    assert re.search(expected, refusal(content))
+
+
+def test_lines_are_counted_through_quoted_breaks_and_blanks(refusal):
+    assert "line 7: 'x'" in refusal(
+        '\r\nnote,age,label\r\n"a\r\nb",1,1\r\n\r\nc,2,0\r\nd,x,1\r\n', numeric=("age",)
+    )
+
+
+def test_empty_cells_and_words_for_nothing_are_absent(saved):
+    content = "user,price,country,label\n1,,NA,1\n,NA,,0\nNULL,0,NZ,\n"
+    assert read(saved(content)) == [
+        Row(1, {"user=1": 1, "country=NA": 1}),
+        Row(0, {}),
+        Row(None, {"price": 0, "country=NZ": 1}),
+    ]
+
+
+def test_a_first_column_of_hashtags_is_data(saved):
+    rows = read(saved("tag,label\n#a,1\n#b,0\n# remark\n#c,1\nd,0\n"))
+    assert [list(row.features) for row in rows] == [["tag=#a"], ["tag=#b"], ["tag=#c"], ["tag=d"]]
+
+
+def test_a_quote_is_a_plain_character_in_tab_separated_text_that_does_not_pair_them(saved):
+    rows = read(saved('title\tlabel\n"Up" again\t1\n12" record\t0\n'))
+    assert [list(row.features) for row in rows] == [['title="Up" again'], ['title=12" record']]
+
+
+def test_a_file_can_be_read_twice_with_rising_progress_and_row_numbers(saved, small_blocks):
+    data = open_data(saved(CLEAN))
+    for _ in range(2):
+        batches = list(data.batches())
+        progress = [batch.progress for batch in batches]
+        assert len(batches) > 3 and progress == sorted(progress) and progress[0] < 0.5 < progress[-1] == 1
+        ids = [number for batch in batches for number in batch.events.ids.tolist()]
+        assert ids == [b"%d" % number for number in range(1, 201)]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_records_are_cut_as_the_csv_module_wrote_them(separator):
+    draw = random.Random(1)
+    records = [
+        [
+            "x" + "".join(draw.choices('ab,;\t"\n é#', k=draw.randrange(6))) + "y"
+            for _ in range(draw.randint(1, 4))
+        ]
+        for _ in range(500)
+    ]
+    written = io.StringIO()
+    csv.writer(written, delimiter=separator, lineterminator="\n").writerows(records)
+    found = split_records(written.getvalue().encode(), 1, separator)
+    texts = found.cells.texts()
+    assert [texts[start:stop] for start, stop in zip(found.bounds, found.bounds[1:], strict=False)] == records
+
+
+def test_numbers_are_parsed_as_python_does():
+    draw = random.Random(2)
+    numbers = [draw.uniform(-1, 1) * 10 ** draw.randint(-30, 30) for _ in range(2000)]
+    short = [f"{draw.uniform(-1000, 1000):.{draw.randrange(10)}f}" for _ in range(2000)] + [
+        "+.5",
+        "5.",
+        "1E3",
+    ]
+    assert cells_of(short).numbers().tolist() == list(map(float, short))
+    assert cells_of(map(repr, numbers)).numbers() == pytest.approx(numbers, rel=1e-15, abs=0)
+    not_numbers = cells_of(["", "-", ".", "1e", "e5", "1.2.3", "1x", "--1", "12e45678", "0x10"]).numbers()
+    assert (not_numbers != not_numbers).all()

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from occfm.analysis.explain import spectrum, strongest_features, strongest_pairs
+from occfm.features.rows import rows_of
+from occfm.solvers.factors import interactions
+from occfm.solvers.learner import Factors
+from tests.support.learners import dense_matrix
+
+
+def random_factors(size):
+    random = np.random.default_rng(0)
+    keys = 100 + random.permutation(size).astype(np.uint64)
+    w, diagonal, u = random.normal(size=size), random.normal(size=size), random.normal(size=(size, 3))
+    return Factors(keys, 0.7, w, u, np.array([1.0, -1.0, 1.0]), diagonal)
+
+
+@pytest.mark.parametrize("size", [0, 20, 500])
+def test_the_spectrum_is_that_of_the_dense_matrix(size):
+    factors = random_factors(size)
+    expected = sorted(np.linalg.eigvalsh(dense_matrix(factors)), key=abs, reverse=True)[:8]
+    np.testing.assert_allclose(spectrum(factors, 8), expected, rtol=1e-5)
+
+
+def test_an_untrained_model_has_nothing_to_show():
+    factors = Factors(np.arange(500, dtype=np.uint64), 0.0, *map(np.zeros, (500, (500, 0), 0, 500)))
+    assert len(spectrum(factors)) == 0
+    assert strongest_pairs(factors, 5) == strongest_pairs(factors, 5, rows_of([])) == []
+
+
+def test_the_strongest_features_count_their_diagonal():
+    factors = random_factors(20)
+    effects = dict(zip(factors.keys.tolist(), factors.w + np.diag(interactions(factors)) / 2, strict=True))
+    expected = sorted(effects, key=lambda key: -abs(effects[key]))[:5]
+    assert strongest_features(factors, 5) == [(key, pytest.approx(effects[key])) for key in expected]
+    among = np.array([103, 7], np.uint64)
+    assert strongest_features(factors, 5, among) == [(103, pytest.approx(effects[103]))]
+
+
+def test_the_strongest_pairs_can_be_limited_to_those_that_meet():
+    factors = random_factors(20)
+    z, place = interactions(factors), {key: at for at, key in enumerate(factors.keys.tolist())}
+    pairs = strongest_pairs(factors, 4)
+    np.testing.assert_allclose([abs(pair[2]) for pair in pairs], np.sort(np.abs(np.triu(z, 1)), None)[:-5:-1])
+    assert all(entry == pytest.approx(z[place[first], place[second]]) for first, second, entry in pairs)
+    rows = rows_of([[(101, 1), (102, 1)], [(102, 1), (105, -1), (7, 1)]])
+    assert {pair[:2] for pair in strongest_pairs(factors, 9, rows)} == {(101, 102), (102, 105)}

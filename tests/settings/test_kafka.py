@@ -1,0 +1,109 @@
+import pytest
+
+from occfm_worker.errors import UsageError
+from occfm_worker.kafka.clients import admin_config, consumer_config, producer_config
+from occfm_worker.settings.kafka import KafkaSettings, TopicSettings, topic_names
+from occfm_worker.settings.root import load_settings
+
+
+def kafka_of(tmp_path, text, *overrides):
+    file = tmp_path / "occfm.toml"
+    file.write_text(text)
+    return load_settings(file, overrides).kafka
+
+
+def test_properties_pass_through_however_they_are_spelt(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCCFM_KAFKA__CLIENT__CLIENT_RACK", "007")
+    kafka = kafka_of(
+        tmp_path,
+        """
+        [kafka]
+        bootstrap_servers = ["127.0.0.1:1", "127.0.0.1:2"]
+        [kafka.client]
+        "socket.nagle.disable" = true
+        socket.timeout.ms = 4000
+        log_level = 3
+        """,
+        "kafka.client.client.id=ours",
+    )
+    expected = {
+        "bootstrap.servers": "127.0.0.1:1,127.0.0.1:2",
+        "socket.nagle.disable": "true",
+        "socket.timeout.ms": "4000",
+        "log_level": "3",
+        "client.rack": "007",
+        "client.id": "ours",
+    }
+    for config in (admin_config(kafka), consumer_config(kafka, "group"), producer_config(kafka, "id")):
+        assert expected.items() <= config.items()
+
+
+def test_each_client_gets_only_its_own_tuning():
+    kafka = KafkaSettings(client={"linger.ms": 2.5, "fetch.wait.max.ms": 99})
+    consumer, producer = consumer_config(kafka, "group"), producer_config(kafka)
+    assert (consumer.get("linger.ms"), consumer.get("fetch.wait.max.ms")) == (None, "99")
+    assert (producer.get("linger.ms"), producer.get("fetch.wait.max.ms")) == ("2.5", None)
+
+
+def test_secrets_come_from_variables_and_files_and_are_never_shown(tmp_path, monkeypatch):
+    monkeypatch.setenv("KAFKA_PASSWORD", "hush-variable")
+    (tmp_path / "user").write_text("hush-file\n")
+    kafka = kafka_of(
+        tmp_path,
+        f"""
+        [kafka.client]
+        sasl.password = {{ env = "KAFKA_PASSWORD" }}
+        "sasl.username" = {{ file = "{tmp_path / "user"}" }}
+        ssl.key.password = "hush-inline"
+        """,
+    )
+    config = admin_config(kafka)
+    revealed = [config[name] for name in ("sasl.password", "sasl.username", "ssl.key.password")]
+    assert revealed == ["hush-variable", "hush-file", "hush-inline"]
+    assert "hush" not in f"{kafka!r} {kafka} {kafka.model_dump()} {kafka.model_dump_json()}"
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [
+        ("isolation.level", "isolation.level"),
+        ("enable_auto_commit", "enable.auto.commit"),
+        ("transactional.id", "transactional.id"),
+        ("request.required.acks", "request.required.acks"),
+        ("topic.auto.offset.reset", "auto.offset.reset"),
+    ],
+)
+def test_what_would_break_the_guarantee_is_refused_by_name(spelling, name):
+    with pytest.raises(UsageError, match=f"{name} cannot be set: "):
+        load_settings(None, [f"kafka.client.{spelling}=0"])
+
+
+@pytest.mark.parametrize(
+    ("client", "message"),
+    [
+        ({"lingre.ms": 5}, "lingre.ms"),
+        ({"security.protocol": "tls"}, "security.protocol"),
+        ({"security.protocol": "ssl", "ssl.ca.location": "/no/such.pem"}, "ssl.ca.location"),
+        ({"max.in.flight": 100}, "max.in.flight"),
+        ({"sasl.password": {"env": "NOT_SET_ANYWHERE"}}, "sasl.password: the variable NOT_SET_ANYWHERE"),
+    ],
+)
+def test_a_wrong_property_is_a_usage_error(client, message):
+    with pytest.raises(UsageError, match=message):
+        consumer_config(KafkaSettings(client=client), "group")
+
+
+def test_topics_are_named_after_the_application_unless_given():
+    names = topic_names(TopicSettings(features="views", models="announced"), "ads")
+    assert (names.features, names.labels, names.models) == ("views", "ads.labels", "announced")
+    assert names.foreign == {"views"}
+
+
+def test_two_roles_cannot_share_a_topic():
+    with pytest.raises(ValueError, match=r"topics\.features and topics\.predictions"):
+        topic_names(TopicSettings(features="ads.predictions"), "ads")
+
+
+def test_an_illegal_topic_name_is_refused():
+    with pytest.raises(UsageError, match=r"topics\.labels"):
+        load_settings(None, ["topics.labels=my labels"])

@@ -1,0 +1,90 @@
+"""An unreachable store is never taken for an empty one, and no failure shows a credential."""
+
+import traceback
+
+import pytest
+from pydantic import ValidationError
+
+from occfm_worker.errors import UsageError
+from occfm_worker.settings.store import CheckpointSettings
+from occfm_worker.store.errors import StoreUnavailable
+from occfm_worker.store.store import CheckpointStore
+from tests.support.checkpoints import bits_of, checkpoint_of, state_of
+from tests.support.s3 import KEY, SECRET, options_for
+from tests.support.waiting import free_port
+
+CALLS = {
+    "write": lambda store: store.write(checkpoint_of(1)),
+    "recover": lambda store: store.newest_sound("regression", "abc", print),
+    "share": lambda store: store.take_in_share(1, 1, 0, 0),
+}
+
+
+def store_at(url, options=None):
+    return CheckpointStore(CheckpointSettings(store=str(url), options=options or {}), "app", 0)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_file_in_the_folders_place(tmp_path, call):
+    (tmp_path / "store").touch()
+    with pytest.raises(StoreUnavailable, match="store/app"):
+        CALLS[call](store_at(tmp_path / "store"))
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_server_that_is_down(s3, call):
+    with pytest.raises(StoreUnavailable, match="Could not connect"):
+        CALLS[call](store_at(s3.new_url(), options_for(free_port())))
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("wrong", ["key", "secret"])
+def test_wrong_credentials(s3, call, wrong):
+    with pytest.raises(StoreUnavailable) as raised:
+        CALLS[call](store_at(s3.new_url(), s3.options | {wrong: "mistyped-credential"}))
+    shown = "".join(traceback.format_exception(raised.value.with_traceback(None)))
+    assert not [text for text in (KEY, SECRET, "mistyped-credential") if text in shown]
+
+
+def test_a_large_model_goes_to_s3_in_parts_and_no_file_holds_a_credential(s3):
+    store = store_at(s3.new_url(), s3.options)
+    model = state_of(1, size=14_000_000)
+    manifest = store.write(checkpoint_of(1, parts={"model": model}))
+    assert "-" in s3.files.info(manifest.model_url)["ETag"]
+    assert bits_of(store.load_part(manifest, "model")) == bits_of(model)
+    stored = repr(manifest).encode() + s3.files.cat_file(f"{manifest.url}/manifest.json")
+    assert KEY.encode() not in stored and SECRET.encode() not in stored
+
+
+def test_settings_do_not_show_their_options():
+    settings = CheckpointSettings(options={"secret": SECRET})
+    assert SECRET not in f"{settings} {settings!r} {settings.model_dump()} {settings.model_dump_json()}"
+
+
+def test_credentials_can_come_from_a_variable_and_a_file(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("STORE_KEY", KEY)
+    (tmp_path / "secret").write_text(f"{SECRET}\n")
+    indirect = {"key": {"env": "STORE_KEY"}, "secret": {"file": str(tmp_path / "secret")}}
+    store = store_at(s3.new_url(), s3.options | indirect)
+    assert store.write(checkpoint_of(1)) in store.manifests()
+
+
+def test_options_from_variables_can_be_booleans():
+    assert CheckpointSettings(options={"use_ssl": "false"}).options == {"use_ssl": False}
+
+
+@pytest.mark.parametrize("url", ["memory://me:hunter2@host/x", "memory://host/x?token=hunter2"])
+def test_a_url_with_a_secret_is_refused_without_repeating_it(url):
+    with pytest.raises(ValidationError, match=r"checkpoint\.options") as raised:
+        CheckpointSettings(store=url)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_model_url_is_reported_without_its_token(tmp_path):
+    with pytest.raises(UsageError, match="memory://models/best does not exist"):
+        store_at(tmp_path).take_in(1, "memory://me:hunter2@models/best?token=hunter2")
+
+
+def test_an_unknown_kind_of_store_is_named():
+    with pytest.raises(UsageError, match="nosuch"):
+        store_at("nosuch://bucket")

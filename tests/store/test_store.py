@@ -1,0 +1,284 @@
+import json
+import shutil
+import zlib
+
+import numpy as np
+import pytest
+
+from occfm.storage import model_file
+from occfm.storage.state import State
+from occfm_worker.errors import UsageError
+from occfm_worker.settings.store import CheckpointSettings
+from occfm_worker.store.errors import CorruptCheckpoint, RefusedCheckpoint, StoreUnavailable, UnsoundState
+from occfm_worker.store.folder import Folder
+from occfm_worker.store.store import CheckpointStore
+from tests.support.checkpoints import bits_of, checkpoint_of, state_of
+
+
+@pytest.fixture
+def store(settings):
+    return CheckpointStore(settings, "app", 0)
+
+
+def newest(store, on_corrupt=lambda error: pytest.fail(str(error))):
+    return store.newest_sound("regression", "abc", on_corrupt)
+
+
+def versions(store):
+    return [manifest.version for manifest in store.manifests()]
+
+
+def folders(store, files):
+    """The checkpoints of which a file is left. SeaweedFS lists emptied folders for a while."""
+    paths = [path for path, entry in files.find(store.url, detail=True).items() if entry["type"] == "file"]
+    return sorted(int(name[:12]) for name in {path.split("/")[-2] for path in paths})
+
+
+def test_the_newest_checkpoint_comes_back_bit_for_bit(settings, store):
+    assert newest(store) is None
+    for version in (9, 100, 20):
+        store.write(checkpoint_of(version))
+    loaded, written = newest(CheckpointStore(settings, "app", 0)), checkpoint_of(100)
+    assert (loaded.version, loaded.journal_offset, loaded.values) == (100, 200, written.values)
+    assert {name: bits_of(part) for name, part in loaded.parts.items()} == {
+        name: bits_of(part) for name, part in written.parts.items()
+    }
+    assert versions(store) == [100, 20, 9]
+
+
+def test_shards_and_applications_keep_apart(settings):
+    CheckpointStore(settings, "app", 10).write(checkpoint_of(1))
+    assert not versions(CheckpointStore(settings, "app", 1))
+    assert not versions(CheckpointStore(settings, "ap", 10))
+
+
+def test_a_zombie_and_its_successor_write_one_version_side_by_side(settings, store):
+    first, second = store.write(checkpoint_of(5)), CheckpointStore(settings, "app", 0).write(checkpoint_of(5))
+    assert first.url != second.url
+    assert [store.load(manifest).version for manifest in (first, second)] == [5, 5]
+
+
+def test_a_checkpoint_without_its_manifest_does_not_exist(store, files):
+    store.write(checkpoint_of(1))
+    files.rm(f"{store.write(checkpoint_of(2)).url}/manifest.json")
+    assert newest(store).version == 1
+
+
+def test_nothing_is_listed_until_every_part_is_written(store, monkeypatch):
+    seen, write_state = [], Folder.write_state
+
+    def watched(*arguments):
+        written = write_state(*arguments)
+        seen.append(versions(store))
+        return written
+
+    monkeypatch.setattr(Folder, "write_state", watched)
+    store.write(checkpoint_of(1))
+    assert (seen, versions(store)) == ([[], []], [1])
+
+
+def flip_a_bit(data):
+    return data[:-40] + bytes([data[-40] ^ 1]) + data[-39:]
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("model.safetensors", flip_a_bit),
+        ("engine.safetensors", lambda data: data[:100]),
+        ("engine.safetensors", None),
+        ("manifest.json", lambda data: data.replace(b'"journal_offset": 4', b'"journal_offset": 5')),
+        ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 9')),
+        ("manifest.json", lambda data: b""),
+        ("manifest.json", lambda data: b"[]"),
+    ],
+)
+def test_a_corrupt_checkpoint_is_reported_and_passed_over(store, files, file, damage):
+    store.write(checkpoint_of(1))
+    url = f"{store.write(checkpoint_of(2)).url}/{file}"
+    files.pipe_file(url, damage(files.cat_file(url))) if damage else files.rm(url)
+    reported = []
+    assert newest(store, reported.append).version == 1
+    assert len(reported) == 1 and url in str(reported[0])
+
+
+def test_a_sound_file_of_another_checkpoint_is_noticed(store, files):
+    older, newer = store.write(checkpoint_of(1)), store.write(checkpoint_of(2))
+    files.pipe_file(newer.model_url, files.cat_file(older.model_url))
+    with pytest.raises(CorruptCheckpoint, match="checksum"):
+        store.load(newer)
+
+
+def test_a_newer_format_is_refused_and_not_passed_over(store, files):
+    store.write(checkpoint_of(1))
+    written = store.write(checkpoint_of(2))
+    body = {"format": 2, "layout": "unheard of"}
+    body["checksum"] = zlib.crc32(json.dumps(body, sort_keys=True).encode())
+    files.pipe_file(f"{written.url}/manifest.json", json.dumps(body).encode())
+    with pytest.raises(RefusedCheckpoint, match=f"{written.name} has format version 2.*upgrade"):
+        newest(store)
+
+
+def test_a_newer_model_file_is_refused(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(model_file, "FORMAT_VERSION", 2)
+        written = store.write(checkpoint_of(1))
+    with pytest.raises(RefusedCheckpoint, match=f"{written.name}/model.safetensors has format version 2"):
+        newest(store)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"task": "classification"}, "task classification"), ({"mapping_digest": "x"}, "feature mapping")],
+)
+def test_another_task_or_mapping_is_refused_by_name(store, change, cause):
+    written = store.write(checkpoint_of(2, **change))
+    with pytest.raises(RefusedCheckpoint, match=f"{written.name}.*{cause}"):
+        newest(store)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"parts": {"model": state_of(1), "engine": State({}, {"sums": np.array([1.0, np.inf])})}},
+        {"parts": {"model": State({"loss": float("nan")}, {})}},
+        {"values": {"clock": float("nan")}},
+    ],
+)
+def test_a_non_finite_number_is_never_stored(store, files, change):
+    with pytest.raises(UnsoundState, match="NaN"):
+        store.write(checkpoint_of(1, **change))
+    assert not folders(store, files)
+
+
+def test_pruning_keeps_the_set_number_of_versions_and_all_that_is_newer(store, files):
+    written = [store.write(checkpoint_of(version)) for version in (1, 2, 3, 4, 4, 5)]
+    store.prune(written[3])
+    assert folders(store, files) == [3, 4, 4, 5]
+
+
+def test_pruning_removes_abandoned_writes_but_not_one_under_way(store, files):
+    for version in (2, 4):
+        files.rm(f"{store.write(checkpoint_of(version)).url}/manifest.json")
+    store.write(checkpoint_of(1))
+    store.prune(store.write(checkpoint_of(3)))
+    assert folders(store, files) == [1, 3, 4]
+
+
+def test_pruning_a_folder_leaves_no_empty_one_and_nothing_foreign_is_touched(tmp_path):
+    store = CheckpointStore(CheckpointSettings(store=str(tmp_path), keep=1), "app", 0)
+    home = tmp_path / "app/shard-0/checkpoints"
+    for name in ("000000000001-0123456789ab", "1-backup"):
+        (home / name).mkdir(parents=True)
+    store.write(checkpoint_of(2))
+    store.prune(kept := store.write(checkpoint_of(3)))
+    assert {path.name for path in home.iterdir()} == {kept.name, "1-backup"}
+
+
+def test_a_corrupt_checkpoint_does_not_push_out_a_sound_one(store, files):
+    store.write(checkpoint_of(1))
+    files.pipe_file(store.write(checkpoint_of(2)).model_url, b"damaged")
+    newest(store, lambda error: None)
+    store.prune(store.write(checkpoint_of(3)))
+    assert 1 in versions(store)
+
+
+def test_a_writer_whose_work_was_pruned_meanwhile_leaves_no_manifest(settings, store, monkeypatch):
+    successor = CheckpointStore(settings, "app", 0)
+    announced, write_state = successor.write(checkpoint_of(9)), Folder.write_state
+
+    def overtaken(folder, name, state):
+        if "engine" in name:
+            successor.prune(announced)
+        return write_state(folder, name, state)
+
+    monkeypatch.setattr(Folder, "write_state", overtaken)
+    with pytest.raises(StoreUnavailable, match="removed while"):
+        store.write(checkpoint_of(3))
+    assert versions(store) == [9]
+
+
+def test_a_model_taken_in_stays_while_a_kept_checkpoint_comes_before_it(store):
+    name = store.take_in(4, state_of(7))
+    for version in (3, 4):
+        store.prune(store.write(checkpoint_of(version)))
+    assert bits_of(store.taken_in(name)) == bits_of(state_of(7))
+    store.prune(store.write(checkpoint_of(5)))
+    with pytest.raises(CorruptCheckpoint, match=name):
+        store.taken_in(name)
+
+
+def test_a_model_file_is_copied_in_from_a_url_or_a_path(store, files, tmp_path):
+    source = store.write(checkpoint_of(1)).model_url
+    files.get_file(source, str(tmp_path / "model"))
+    names = [store.take_in(2, source), store.take_in(3, str(tmp_path / "model"))]
+    files.rm(source)
+    assert [bits_of(store.taken_in(name)) for name in names] == [bits_of(state_of(1))] * 2
+    with pytest.raises(UsageError, match="does not exist"):
+        store.take_in(4, source)
+
+
+def test_what_is_no_model_file_is_not_taken_in(store, tmp_path):
+    (tmp_path / "notes.txt").write_text("not a model")
+    for source in (tmp_path / "notes.txt", tmp_path):
+        with pytest.raises(UsageError, match=source.name):
+            store.take_in(1, str(source))
+
+
+def test_a_version_that_is_gone_is_answered_with_those_kept(store):
+    for version in (3, 8):
+        store.write(checkpoint_of(version))
+    assert [store.model_at(version)[1].values["number"] for version in (3, None)] == [3, 8]
+    with pytest.raises(UsageError, match=r"version 5 is not in .* has 3, 8"):
+        store.model_at(5)
+
+
+def test_a_store_can_be_moved_to_a_folder_with_any_name(tmp_path):
+    CheckpointStore(CheckpointSettings(store=str(tmp_path / "old")), "app", 0).write(checkpoint_of(1))
+    moved = shutil.move(tmp_path / "old", tmp_path / "modèles [new] *")
+    store = CheckpointStore(CheckpointSettings(store=str(moved), keep=1), "app", 0)
+    assert newest(store).version == 1
+    store.prune(store.write(checkpoint_of(2)))
+    assert versions(store) == [2]
+
+
+def test_a_share_stays_until_every_peer_has_taken_it(settings):
+    own, first, second = (CheckpointStore(settings, "app", shard) for shard in range(3))
+    assert first.take_in_share(1, 0, 0, 0) is None
+    for sequence in range(3):
+        own.shares.put(0, sequence, state_of(sequence))
+
+    def left():
+        own.shares.release(0, {1: -1, 2: -1})
+        return [found[1].values["number"] for n in range(3) if (found := first.take_in_share(1, 0, 0, n))]
+
+    first.shares.release(0, {0: 2, 2: -1})
+    assert left() == [0, 1, 2]
+    second.shares.release(0, {0: 1, 1: -1})
+    assert left() == [2]
+    own.shares.release(1, {1: -1, 2: -1})
+    assert first.take_in_share(1, 0, 0, 2) is None
+
+
+@pytest.mark.parametrize("can_copy", [True, False])
+def test_a_share_taken_in_outlives_the_original(settings, files, monkeypatch, can_copy):
+    copy_file = files.cp_file
+
+    def refuse_link(*_):
+        raise PermissionError
+
+    def refuse_copy(source, target, **options):
+        if "shares" in source and "taken-in" in target:
+            raise NotImplementedError
+        copy_file(source, target, **options)
+
+    if not can_copy:
+        monkeypatch.setattr("pathlib.Path.hardlink_to", refuse_link)
+        monkeypatch.setattr(files, "cp_file", refuse_copy)
+    own, peer = (CheckpointStore(settings, "app", shard) for shard in range(2))
+    own.shares.put(0, 0, state_of(7))
+    name, share = peer.take_in_share(1, 0, 0, 0)
+    own.shares.put(0, 0, state_of(8))
+    own.shares.release(1, {1: -1})
+    assert peer.take_in_share(2, 0, 0, 0) is None
+    assert bits_of(share) == bits_of(peer.taken_in(name)) == bits_of(state_of(7))

@@ -1,0 +1,3 @@
+from occfm_worker.commands.main import main
+
+main()

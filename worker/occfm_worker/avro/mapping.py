@@ -1,0 +1,140 @@
+"""The settings of one topic, with their defaults worked out."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from occfm.solvers.learner import Task
+from occfm_worker.settings.avro import (
+    KEY,
+    TIMESTAMP,
+    EventInput,
+    FeatureField,
+    InputSettings,
+    TimeUnit,
+    TopicInput,
+)
+
+LabelMode = Literal["explicit", "implicit", "inline"]
+FieldNames = tuple[str, ...]
+
+OWN_EVENT, OWN_LABEL = "occfm.Event", "occfm.Label"
+
+_PAIR_KEYS = ("name", "index", "key")
+_OWN_FIELDS = (
+    FeatureField(path="values", name="", keyed_by="indices"),
+    FeatureField(path="numeric", name=""),
+    FeatureField(path="categorical", name=""),
+    FeatureField(path="tags", name=""),
+)
+
+
+class Source(NamedTuple):
+    """A field that features are made of."""
+
+    path: FieldNames
+    name: str
+    categorical: bool
+    pair_keys: tuple[str, ...]
+    """A record in an array is a pair if it has one of these fields, and `pair_value`."""
+    pair_value: str
+    keyed_by: FieldNames | None
+
+
+@dataclass(frozen=True)
+class Mapping:
+    section: str
+    """The table of the settings that it came from, for messages."""
+    id: FieldNames | None
+    """None stands for the message's key."""
+    task: Task = "regression"
+    time: FieldNames | None = None
+    """None stands for the message's timestamp."""
+    time_unit: TimeUnit = "ms"
+    label: FieldNames | None = None
+    positive: tuple[str, ...] = ()
+    absent_label: float | None = float("nan")
+    """The label of a record that has none. None if it must have one."""
+    weight: FieldNames | None = None
+    incumbent: FieldNames | None = None
+    sources: tuple[Source, ...] = ()
+    is_key: bool = False
+    """An Avro key is read for its id alone."""
+
+
+def event_mapping(settings: EventInput, task: Task, mode: LabelMode, schema_name: str) -> Mapping:
+    # Another schema's `weight` may well be in kilograms, so only our own fields are taken unasked.
+    own = schema_name == OWN_EVENT
+    return Mapping(
+        section="input.features",
+        task=task,
+        id=_id_path(settings, own),
+        time=_path(settings.time, "event_time", own),
+        time_unit=settings.time_unit,
+        label=_path(settings.label, "label", own) if mode == "inline" else None,
+        positive=settings.positive,
+        weight=_path(settings.weight, "weight", own),
+        incumbent=_path(settings.incumbent, "incumbent", own),
+        sources=sources_of(settings) if own or settings.fields or settings.categorical else (),
+    )
+
+
+def label_mapping(settings: TopicInput, task: Task, mode: LabelMode, schema_name: str) -> Mapping:
+    own = schema_name == OWN_LABEL
+    label = _path(settings.label, "label", own)
+    return Mapping(
+        section="input.labels",
+        task=task,
+        id=_id_path(settings, own),
+        time=_path(settings.time, "label_time", own),
+        time_unit=settings.time_unit,
+        label=label,
+        positive=settings.positive,
+        absent_label=1.0 if mode == "implicit" and label is None else None,
+        weight=_path(settings.weight, "weight", own),
+    )
+
+
+def key_mapping(section: str, settings: TopicInput) -> Mapping:
+    return Mapping(section, id=_split(settings.id or KEY)[1:], is_key=True)
+
+
+def sources_of(settings: EventInput) -> tuple[Source, ...]:
+    """With no field listed, those of our own schema."""
+    listed = [(field, False) for field in settings.fields] + [(field, True) for field in settings.categorical]
+    return tuple(
+        Source(
+            path=_split(field.path),
+            name=field.path if field.name is None else field.name,
+            categorical=categorical,
+            pair_keys=_PAIR_KEYS if field.key is None else (field.key,),
+            pair_value=field.value,
+            keyed_by=_split(field.keyed_by) if field.keyed_by else None,
+        )
+        for field, categorical in listed or [(field, False) for field in _OWN_FIELDS]
+    )
+
+
+def mapping_digest(settings: InputSettings) -> str:
+    """Equal for mappings that give the same features, so that one model suits them all.
+
+    Only names and kinds count. A field may move, or the framing change, under a model that goes on learning.
+    """
+    names = sorted({(source.name, source.categorical) for source in sources_of(settings.features)})
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
+
+
+def _split(path: str) -> FieldNames:
+    return tuple(path.split("."))
+
+
+def _path(setting: str | None, own_field: str, own: bool) -> FieldNames | None:
+    if setting is None:
+        return (own_field,) if own else None
+    return None if setting == TIMESTAMP and own_field.endswith("time") else _split(setting)
+
+
+def _id_path(settings: TopicInput, own: bool) -> FieldNames | None:
+    path = _path(settings.id, "event_id", own and settings.key_format == "text")
+    return None if path is None or path[0] == KEY else path

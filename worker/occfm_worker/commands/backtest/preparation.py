@@ -1,0 +1,107 @@
+"""Turns a request into a run. Kafka's and the store's modules load only when it needs them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from occfm.solvers.learner import Learner
+from occfm_worker.commands.backtest.candidates import candidates_of
+from occfm_worker.commands.backtest.request import Request
+from occfm_worker.commands.backtest.run import Backtest, Run
+from occfm_worker.commands.backtest.source import Origin, Source
+from occfm_worker.errors import UsageError
+from occfm_worker.formats.export import export_folder
+from occfm_worker.settings.root import Settings, load_settings
+
+if TYPE_CHECKING:
+    from occfm_worker.commands.backtest.sources.ranges import Range
+
+
+def prepare(request: Request) -> Run:
+    if request.data:
+        folder = export_folder(request.data)
+        source, settings = _open_export(request, folder) if folder else _open_file(request, request.data)
+        return _backtest(request, source, settings, None)
+    settings = _settings(request)
+    if request.journal:
+        from occfm_worker.commands.backtest.sources.journal import JournalRun
+
+        return JournalRun(settings, _shard(request, settings), request.checkpoint)
+
+    from occfm_worker.commands.backtest.sources.topics import TopicSource
+
+    topics = TopicSource(settings, request.start, request.end)
+    return _backtest(request, topics, settings, topics.ranges["features"])
+
+
+def _settings(
+    request: Request, *, before: list[str] | None = None, after: list[str] | None = None
+) -> Settings:
+    task = [f"task={request.data_options.task}"] if request.data_options.task else []
+    return load_settings(request.config, [*(before or []), *request.overrides, *task, *(after or [])])
+
+
+def _open_file(request: Request, path: Path) -> tuple[Source, Settings]:
+    from occfm_worker.commands.backtest.sources.files import FileSource
+    from occfm_worker.datafiles.reader import open_data
+
+    for override in request.overrides:
+        if (key := override.partition("=")[0].strip()) in ("labels.mode", "labels.window"):
+            raise UsageError(f"--set {key} is for topics: a file's labels come as --label-delay says")
+    given, options = _settings(request, after=["labels.mode=inline"]), request.data_options
+    data = open_data(path, replace(options, task=given.task) if "task" in given.model_fields_set else options)
+    source = FileSource(data, request.label_delay, in_time_order=options.order == "time")
+    return source, _settings(request, after=source.overrides(given.labels))
+
+
+def _open_export(request: Request, folder: Path) -> tuple[Source, Settings]:
+    from occfm_worker.commands.backtest.sources.export_reader import ExportSource
+
+    request.refuse_file_flags("an export has its own fields and times")
+    source = ExportSource(folder)
+    settings = _settings(request, before=[] if request.config else source.overrides())
+    task, mode = source.settings.get("task"), source.settings.get("labels.mode")
+    if (settings.task, settings.labels.mode) != (task, mode):
+        raise UsageError(
+            f"{folder} was decoded for task = {task} and labels.mode = {mode}, and cannot serve others"
+        )
+    return source, settings
+
+
+def _backtest(request: Request, source: Source, settings: Settings, events: "Range | None") -> Backtest:
+    candidates = candidates_of(settings, request.compare, request.sweep)
+    settings, learner = _first_model(request, settings, source.origin, events)
+    if learner:
+        source.origin.warnings.append("Only the model starts warm. The other learners start from nothing.")
+    if request.export:
+        from occfm_worker.commands.backtest.sources.export_writer import Exporting
+
+        source = Exporting(source, request.export, settings)
+    return Backtest(source, settings, candidates, learner=learner, optimal=request.optimal)
+
+
+def _first_model(
+    request: Request, settings: Settings, origin: Origin, events: "Range | None"
+) -> tuple[Settings, Learner | None]:
+    if request.checkpoint is None and not settings.model.warm_start:
+        return settings, None
+    from occfm_worker.commands.backtest.start import checkpoint_model, has_seen, warm_start_model
+
+    if request.checkpoint is None:
+        return settings, warm_start_model(settings, settings.model.warm_start or "")
+    shard = _shard(request, settings)
+    manifest, learner = checkpoint_model(settings, shard, request.checkpoint, same_input=events is not None)
+    if events and has_seen(manifest, *events):
+        origin.warnings.append(
+            f"Checkpoint {manifest.version} has already seen some of this range, so the model will look "
+            "better than it is. Choose an older checkpoint or a later --from."
+        )
+    # As a setting, it shows in the report and goes into an export.
+    model = settings.model.model_copy(update={"warm_start": manifest.model_url})
+    return settings.model_copy(update={"model": model}), learner
+
+
+def _shard(request: Request, settings: Settings) -> int:
+    if request.shard >= settings.shards:
+        raise UsageError(f"--shard {request.shard} does not exist: the last is {settings.shards - 1}")
+    return request.shard

@@ -1,0 +1,88 @@
+"""What `occfm backtest` was asked to do, and the checks that need no data."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from occfm_worker.datafiles.options import DataOptions
+from occfm_worker.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Request:
+    """Each field is the flag of that name, but for `start` (--from), `end` (--to) and `overrides` (--set)."""
+
+    data: Path | None = None
+    data_options: DataOptions = field(default_factory=DataOptions)
+    label_delay: int = 0
+    config: Path | None = None
+    overrides: Sequence[str] = ()
+    start: str | None = None
+    end: str | None = None
+    journal: bool = False
+    checkpoint: str | None = None
+    shard: int = 0
+    compare: Sequence[str] = ()
+    sweep: Sequence[str] = ()
+    optimal: bool = False
+    fail_if_worse_than: Sequence[str] = ()
+    report: Path | None = None
+    predictions: Path | None = None
+    save_model: Path | None = None
+    export: Path | None = None
+
+    def __post_init__(self) -> None:
+        """A flag that would be ignored is an error, and so is a file that could not be written at the end."""
+        if not self.data and not self.config:
+            raise UsageError("give --data FILE to replay a file, or --config FILE to replay the topics")
+        of_ranges = {"--from": self.start, "--to": self.end, "--export": self.export}
+        if self.data:
+            _refuse(of_ranges | {"--journal": self.journal}, "is for topics, so it cannot go with --data")
+        else:
+            self.refuse_file_flags("topics are described by `input` in the settings")
+        if self.journal:
+            changes = {"--compare": self.compare, "--sweep": self.sweep, "--optimal": self.optimal}
+            _refuse(of_ranges | changes, "cannot go with --journal, which repeats a live run as it was")
+        if not self.journal and self.checkpoint is None:
+            _refuse({"--shard": self.shard}, "needs --journal or --checkpoint")
+        if self.predictions and self.predictions.suffix.lower() not in (".csv", ".parquet"):
+            raise UsageError(f"--predictions writes a .csv or a .parquet file, not {self.predictions.name}")
+        self._check_outputs()
+
+    def refuse_file_flags(self, reason: str) -> None:
+        given = {
+            f"--{option.name.replace('_', '-')}": getattr(self.data_options, option.name) != option.default
+            for option in fields(DataOptions)
+            if option.name != "task"
+        }
+        _refuse(given | {"--label-delay": self.label_delay}, f"is for data files: {reason}")
+
+    def _check_outputs(self) -> None:
+        taken = {
+            path.resolve(): flag for flag, path in (("--data", self.data), ("--config", self.config)) if path
+        }
+        files = {"--report": self.report, "--predictions": self.predictions, "--save-model": self.save_model}
+        for flag, path in (files | {"--export": self.export}).items():
+            if path is None:
+                continue
+            if (other := taken.setdefault(path.resolve(), flag)) != flag:
+                raise UsageError(f"{flag} would overwrite {path}, which {other} names")
+            if not path.parent.is_dir():
+                raise UsageError(f"{flag}: there is no folder {path.parent}")
+            if not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise UsageError(f"{flag}: not allowed to write {path}")
+            if flag in files and path.is_dir():
+                raise UsageError(f"{flag} takes a file, and {path} is a folder")
+        if (
+            self.export
+            and self.export.exists()
+            and not (self.export.is_dir() and not any(self.export.iterdir()))
+        ):
+            raise UsageError(f"--export takes a new or empty folder, and {self.export} is neither")
+
+
+def _refuse(flags: dict[str, object], reason: str) -> None:
+    for flag, value in flags.items():
+        if value:
+            raise UsageError(f"{flag} {reason}")

@@ -1,0 +1,142 @@
+"""One pass of the engine over a source, and the result of it."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Protocol
+
+import numpy as np
+from numba.core.event import install_timer
+
+from occfm.analysis.regret import RegretReport
+from occfm.features.rows import concat_rows
+from occfm.solvers.learner import Learner, Options
+from occfm.solvers.registry import new_learner
+from occfm_worker.commands.backtest.measures.evaluation import Evaluation
+from occfm_worker.commands.backtest.result import LINEAR, MODEL, Result
+from occfm_worker.commands.backtest.sample import Sample
+from occfm_worker.commands.backtest.source import Origin, Source
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import Examples, StepOutput
+from occfm_worker.engine.statistics import Statistics
+from occfm_worker.errors import UsageError
+from occfm_worker.settings.engine import EngineSettings
+
+
+class Run(Protocol):
+    origin: Origin
+    names: list[str]
+    """Of the columns of scores."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    def outputs(self, sample: Sample | None) -> Iterator[StepOutput]: ...
+
+    def statistics(self) -> Statistics:
+        """Of this run alone."""
+
+    def regret(self, evaluation: Evaluation) -> RegretReport: ...
+
+
+class Backtest:
+    """With `optimal` it keeps every example, to find the best fixed model afterwards."""
+
+    def __init__(
+        self,
+        source: Source,
+        settings: EngineSettings,
+        candidates: Mapping[str, Options],
+        *,
+        learner: Learner | None = None,
+        optimal: bool = False,
+    ) -> None:
+        self.origin = source.origin
+        self.names = [MODEL, LINEAR, *candidates]
+        self._source = source
+        self._kept: list[Examples] = []
+        try:
+            others = [new_learner(options) for options in candidates.values()]
+            self.engine = Engine(settings, candidates=others, capture=optimal)
+            if learner:
+                self.engine.adopt(learner)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+    def outputs(self, sample: Sample | None) -> Iterator[StepOutput]:
+        for step in self._source.steps():
+            if sample:
+                sample.add(step)
+            try:
+                output = self.engine.step(step.given)
+            except ValueError as error:  # A solver at one of its limits, such as `max_pairs`.
+                raise UsageError(str(error)) from None
+            if output.examples.captured is not None:
+                self._kept.append(output.examples)
+            yield output
+
+    def statistics(self) -> Statistics:
+        return self.engine.statistics()
+
+    def regret(self, evaluation: Evaluation) -> RegretReport:
+        report = self.engine.regret()
+        return report._replace(sums=report.sums | self._optimal_regret()) if self._kept else report
+
+    def _optimal_regret(self) -> dict[str, float]:
+        from occfm.analysis.optimal import optimal_regret
+
+        kept, self._kept = self._kept, []
+        learner, statistics = self.engine.learner, self.statistics()
+        if not statistics.examples:
+            return {}
+        lower, upper = optimal_regret(
+            self.engine.settings.task,
+            concat_rows([examples.captured for examples in kept if examples.captured is not None]),
+            np.concatenate([examples.label for examples in kept]),
+            np.concatenate([examples.weight for examples in kept]),
+            statistics.loss[MODEL],
+            statistics.model.radius,
+            learner.factors(),
+        )
+        return {"optimal_lower": lower, "optimal_upper": upper}
+
+
+def evaluate(
+    run: Run, sample: Sample | None = None, watchers: Iterable[Callable[[StepOutput], None]] = ()
+) -> tuple[Result, Evaluation]:
+    task, began_s = run.engine.settings.task, time.perf_counter()
+    evaluation = Evaluation(task, run.names)
+    compiling_s: list[float] = []
+    with install_timer("numba:compiler_lock", compiling_s.append):
+        for output in run.outputs(sample):
+            evaluation.add(output.examples)
+            for watch in watchers:
+                watch(output)
+    seconds = time.perf_counter() - began_s - sum(compiling_s)
+    statistics, regret, origin = run.statistics(), run.regret(evaluation), run.origin
+    result = Result(
+        task,
+        statistics,
+        evaluation.measures(),
+        regret.sums,
+        seconds,
+        origin.dead_letters,
+        regret.hindsight_error,
+        evaluation.differences(),
+        origin.warnings + list(_doubts(statistics)),
+        compile_seconds=sum(compiling_s),
+    )
+    return result, evaluation
+
+
+def _doubts(statistics: Statistics) -> Iterator[str]:
+    """What makes the examples an unfair sample of the events."""
+    join = statistics.join
+    if (missed := join["unmatched_label"] + join["late_label"]) > statistics.labels / 10:
+        yield (
+            f"{missed:,} of {statistics.labels:,} labels met no event within labels.window. Is it too "
+            "short, or do the two topics spell ids differently?"
+        )
+    if join["shed_event"]:
+        yield f"{join['shed_event']:,} events were left out, because labels.max_pending was near."
+    if join["silenced"]:
+        yield f"{join['silenced']:,} events were left out, as labels paused for more than labels.idle."

@@ -1,0 +1,52 @@
+"""What a backtest needs of the place that its records come from."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from occfm_worker.engine.records import StepInput
+from occfm_worker.settings.engine import EngineSettings
+
+Names = Callable[[int, int], dict[int, str]]
+"""For a partition and an event's place in it within the step: that event's feature names, by key."""
+
+
+class Step(NamedTuple):
+    given: StepInput
+    names: Names
+
+
+@dataclass
+class Origin:
+    """What a source says of itself. It keeps this up to date while it is read."""
+
+    title: str
+    facts: dict[str, str] = field(default_factory=dict)
+    real_times: bool = False
+    """Whether event times are the data's own, and not made up to keep its order."""
+    delay: str | None = None
+    """How labels are delayed, when that is not for their times to say."""
+    progress: float = 0.0
+    dead_letters: int = 0
+    warnings: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    """Findings that make the command fail, once it has shown the result."""
+    extras: dict[str, object] = field(default_factory=dict)
+    """More keys for `--json`."""
+
+
+class Source(Protocol):
+    origin: Origin
+
+    def steps(self) -> Iterator[Step]: ...
+
+
+def flat_settings(settings: EngineSettings) -> dict[str, str]:
+    """Those that decide a result, by dotted key. No address or secret of a cluster is among them."""
+    flat: dict[str, str] = {"task": settings.task}
+    for table, section in (("model", settings.model), ("labels", settings.labels)):
+        flat |= {f"{table}.{key}": str(value) for key, value in section.model_dump(exclude_none=True).items()}
+    if settings.model.warm_start and "://" in settings.model.warm_start:
+        flat["model.warm_start"] = re.sub(r"(?<=://)[^/]*@|\?.*", "", settings.model.warm_start)
+    return flat

@@ -1,0 +1,158 @@
+"""Repeats a live shard's steps with the code that recovery uses, and checks what it published."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from confluent_kafka import Message
+
+from occfm.analysis.regret import RegretReport
+from occfm_worker.avro.decoder import Decoded, event_decoder
+from occfm_worker.avro.encoders import Writer
+from occfm_worker.commands.backtest.measures.evaluation import Evaluation
+from occfm_worker.commands.backtest.result import CONSTANT, LINEAR, MODEL
+from occfm_worker.commands.backtest.sample import Sample
+from occfm_worker.commands.backtest.source import Origin, Step
+from occfm_worker.commands.backtest.sources.published import Published
+from occfm_worker.commands.backtest.sources.ranges import partitions_of
+from occfm_worker.commands.backtest.sources.stall import StallWatch
+from occfm_worker.commands.backtest.start import find_checkpoint
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import StepInput, StepOutput
+from occfm_worker.engine.statistics import Statistics
+from occfm_worker.errors import UsageError, WorkerError
+from occfm_worker.intake.input_topic import Decode
+from occfm_worker.intake.intake import Role
+from occfm_worker.kafka.admin import Admin
+from occfm_worker.kafka.reader import Gap, TopicReader
+from occfm_worker.settings.root import Settings
+from occfm_worker.shard.build import build_name
+from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.replay import Replay
+from occfm_worker.shard.rules import Rules
+from occfm_worker.shard.state import ShardState
+from occfm_worker.store.store import CheckpointStore
+
+_TOTALS = ("events", "labels", "examples", "learned", "weight", "label_delay_counts")
+
+
+class JournalRun:
+    def __init__(self, settings: Settings, shard: int, checkpoint: str | None) -> None:
+        admin, topics = Admin(settings.kafka), settings.topic_names
+        partitions_of(admin, topics.journal)
+        self._partitions = range(partitions_of(admin, topics.predictions))
+        self._settings, self._shard = settings, shard
+        self.names = [MODEL, LINEAR]
+        self.origin = Origin(f"{topics.journal}, shard {shard}", real_times=True)
+        if settings.shards > 1:
+            self.origin.warnings.append(f"This is one shard of {settings.shards}; --shard chooses another.")
+        self._resumed = checkpoint is not None
+        if checkpoint is None:
+            self._state = ShardState(shard, Rules.of(settings))
+        else:
+            store = CheckpointStore(settings.checkpoint, settings.application, shard)
+            self._state = ShardState.restore(shard, store.load(find_checkpoint(store, checkpoint)))
+        self._before = self.engine.statistics()
+
+    @property
+    def engine(self) -> Engine:
+        return self._state.engine
+
+    def outputs(self, sample: Sample | None) -> Iterator[StepOutput]:
+        with _Context(self._settings, self._shard) as context:
+            context.sample = sample
+            try:
+                yield from self._repeat(context)
+            except Gap as gap:
+                way_on = "a later --checkpoint" if self._resumed else "--checkpoint oldest"
+                raise WorkerError(f"cannot repeat the run: {gap}. Try {way_on}") from None
+
+    def statistics(self) -> Statistics:
+        now, before = self.engine.statistics(), self._before
+        totals = {name: getattr(now, name) - getattr(before, name) for name in _TOTALS}
+        return replace(
+            now, **totals, join={name: count - before.join[name] for name, count in now.join.items()}
+        )
+
+    def regret(self, evaluation: Evaluation) -> RegretReport:
+        if not self._resumed:
+            return self.engine.regret()
+        # The engine's own sums, and its sample for `hindsight`, reach back before the checkpoint.
+        model, linear, constant = evaluation.everyone.losses().sum(axis=0).tolist()
+        return RegretReport({CONSTANT: model - constant, LINEAR: model - linear}, 0.0)
+
+    def _repeat(self, context: ShardContext) -> Iterator[StepOutput]:
+        watch, topics, first = StallWatch(), context.names, self._state
+        first_step, first_offset, task = first.version, first.journal_offset, first.rules.task
+        context.patience.on_beat = lambda: watch.require(self._state.version, self.origin.title)
+        last_offset = context.ends(topics.journal, [self._shard])[self._shard]
+        replay = Replay(context, first if self._resumed else None)
+        published, builds, strayed = None, set(), 0
+        for repeated in replay:
+            self._state = state = replay.state or first
+            if state.rules.task != task:
+                raise UsageError(f"the journal is for task = {state.rules.task}, but the settings say {task}")
+            # Only now is the journal's end fixed, so that the predictions' end lies no earlier.
+            published = published or self._published(context, first_step)
+            published.check(repeated.entry.step, repeated.output.predictions, task)
+            builds.add(repeated.entry.build)
+            strayed += not repeated.matches
+            spans = (span for lanes in repeated.entry.spans.values() for span in lanes.values())
+            self.origin.dead_letters += sum(len(span.dead) for span in spans)
+            self.origin.progress = (state.journal_offset - first_offset) / (last_offset - first_offset)
+            yield repeated.output
+        if published is None:
+            raise WorkerError(f"topic {topics.journal} has no step after step {first_step} to repeat")
+        self._conclude(published, first_step + 1, strayed, builds)
+
+    def _published(self, context: ShardContext, after_step: int) -> Published:
+        settings, topic = self._settings, context.names.predictions
+        starts, ends = context.starts(topic, self._partitions), context.ends(topic, self._partitions)
+        framing = Writer("prediction", settings.output.framing, topic, settings.registry)
+        return Published(TopicReader(context.reader(), topic, starts, ends), framing, self._shard, after_step)
+
+    def _conclude(self, published: Published, first_step: int, strayed: int, builds: set[str]) -> None:
+        origin, counts, last_step = self.origin, published.counts, self._state.version
+        summary = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count) or "none"
+        origin.facts |= {"steps": f"{first_step:,} to {last_step:,}", "published predictions": summary}
+        origin.extras["journal"] = {"first_step": first_step, "last_step": last_step, **counts}
+        if counts["expired"]:
+            origin.warnings.append(
+                f"Retention has removed {counts['expired']:,} predictions. Their scores were checked only "
+                "against the journal's digests."
+            )
+        if published.first_fault:
+            origin.failures.append(
+                f"The published predictions are not the repeated ones: {published.first_fault}."
+            )
+        if strayed:
+            origin.failures.append(f"The scores of {strayed:,} steps differ from the journal's digests.")
+        if strayed and builds != {build_name()}:
+            origin.failures.append(
+                f"The run was on build {', '.join(sorted(builds))}, and this is {build_name()}."
+            )
+
+
+class _Context(ShardContext):
+    """Shows the events to a sample as they are decoded, which is one partition of one step at a time."""
+
+    sample: Sample | None = None
+
+    def decoder(self, rules: Rules, role: Role, latest_ms: Callable[[], int]) -> Decode:
+        decode, sample = super().decoder(rules, role, latest_ms), self.sample
+        if role == "labels" or sample is None:
+            return decode
+        reading = (rules.input, self.settings.registry, rules.limits, rules.task, rules.labels.mode)
+        describe = event_decoder(rules.topics[role], *reading).describe
+
+        def decode_and_show(messages: Sequence[Message]) -> Decoded[Any]:
+            decoded = decode(messages)
+
+            def names(_: int, row: int) -> dict[int, str]:
+                return {each.key: each.name for each in describe(messages[decoded.accepted[row]]).features}
+
+            if messages:
+                sample.add(Step(StepInput({messages[0].partition() or 0: decoded.records}, {}), names))
+            return decoded
+
+        return decode_and_show

@@ -1,0 +1,117 @@
+"""Fixes the offsets of a backtest before it starts, so that it ends by itself and can be repeated."""
+
+from contextlib import closing
+from typing import NamedTuple
+
+from occfm_worker.commands.backtest.sources.bounds import EVERY_PARTITION, Bound
+from occfm_worker.commands.backtest.sources.stall import StallWatch
+from occfm_worker.errors import UsageError
+from occfm_worker.intake.intake import Role
+from occfm_worker.kafka.admin import Admin
+from occfm_worker.kafka.cluster import Cluster
+from occfm_worker.kafka.offsets import Offsets
+from occfm_worker.kafka.reader import TopicReader
+
+
+class Range(NamedTuple):
+    topic: str
+    starts: dict[int, int]
+    ends: dict[int, int]
+    """The first offset of each partition that is left out."""
+
+    def __str__(self) -> str:
+        first, last = (
+            ", ".join(f"{n}:{offset}" for n, offset in side.items()) for side in (self.starts, self.ends)
+        )
+        return f"{self.topic}, offsets {first} to {last}"
+
+
+class Survey:
+    """Times are Kafka's timestamps. Where a bound has only the events' offsets, labels follow by time."""
+
+    def __init__(self, cluster: Cluster, offsets: Offsets, high_watermarks: Offsets) -> None:
+        self.warnings: list[str] = []
+        self._cluster, self._offsets, self._high_watermarks = cluster, offsets, high_watermarks
+
+    def range_of(self, role: Role, topic: str, partitions: int, start: Bound, end: Bound) -> Range:
+        numbers = range(partitions)
+        whole = Range(topic, self._offsets.starts(topic, numbers), self._offsets.ends(topic, numbers))
+        asked = self._resolve(role, whole, start, whole.starts)
+        starts, ends = _within(whole, asked), _within(whole, self._resolve(role, whole, end, whole.ends))
+        if cut := [n for n in numbers if asked[n] < whole.starts[n]]:
+            self._warn_of_retention(topic, cut)
+        elif start.time_ms is not None and role not in start.offsets:
+            self._check_retention(whole, start.time_ms)
+        written = self._high_watermarks.ends(topic, numbers)
+        if end.time_ms is None and any(ends[n] == whole.ends[n] < written[n] for n in numbers):
+            self.warnings.append(f"Topic {topic} is read only up to a transaction that may still be open.")
+        return Range(topic, starts, {number: max(starts[number], ends[number]) for number in numbers})
+
+    def labels_range(self, topic: str, partitions: int, events: Range, start: Bound, end: Bound) -> Range:
+        first_ms = min(self._first_times(events), default=None) if start.time_ms is None else None
+        if "features" in start.offsets:
+            start = start._replace(time_ms=first_ms)
+        if "features" in end.offsets:
+            rest = Range(events.topic, events.ends, self._offsets.ends(events.topic, events.ends))
+            later_ms = self._first_times(rest)
+            # A partition that was read to its end may have labels up to the end of theirs.
+            if len(later_ms) >= sum(events.ends[n] > 0 or rest.ends[n] > 0 for n in events.ends):
+                end = end._replace(time_ms=max(later_ms, default=None))
+        found = self.range_of("labels", topic, partitions, start, end)
+        if first_ms is not None and not start.offsets:
+            self._check_retention(found, first_ms)
+        return found
+
+    def _resolve(self, role: Role, whole: Range, bound: Bound, default: dict[int, int]) -> dict[int, int]:
+        given = bound.offsets.get(role)
+        if given is None:
+            return (
+                default
+                if bound.time_ms is None
+                else self._offsets.at_time(whole.topic, default, bound.time_ms)
+            )
+        if unknown := given.keys() - default.keys() - {EVERY_PARTITION}:
+            raise UsageError(f"{bound.flag}: topic {whole.topic} has no partition {min(unknown)}")
+        if max(given.values()) > max(whole.ends.values()):
+            self.warnings.append(
+                f"{bound.flag} names an offset past the end of topic {whole.topic}. If you meant a time, "
+                "write it as in 2026-03-01T12:00Z."
+            )
+        return {n: given.get(n, given.get(EVERY_PARTITION, offset)) for n, offset in default.items()}
+
+    def _check_retention(self, whole: Range, since_ms: int) -> None:
+        """Records are missing if a partition has lost some, and has none left from before the time."""
+        found = self._offsets.at_time(whole.topic, whole.starts, since_ms)
+        if cut := [number for number, oldest in whole.starts.items() if 0 < oldest >= found[number]]:
+            self._warn_of_retention(whole.topic, cut)
+
+    def _warn_of_retention(self, topic: str, partitions: list[int]) -> None:
+        self.warnings.append(
+            f"Retention seems to have cut the start of the range from topic {topic} "
+            f"(partition {', '.join(map(str, partitions))}). Events without their labels bias the result, "
+            "so choose a later --from."
+        )
+
+    def _first_times(self, span: Range) -> list[int]:
+        """The timestamp of each partition's first record in the range, if it has one."""
+        times: dict[int, int] = {}
+        with closing(self._cluster.reader()) as consumer:
+            reader = TopicReader(consumer, span.topic, span.starts, span.ends)
+            watch = StallWatch()
+            while not all(number in times or reader.caught_up(number) for number in span.starts):
+                reader.throttle({number: 2 * (number in times) for number in span.starts}, 1)
+                messages, partitions, _ = reader.fetch(1000)
+                for number, message in zip(partitions.tolist(), messages, strict=True):
+                    times.setdefault(number, max(0, message.timestamp()[1]))
+                watch.turn(sum(reader.positions.values()), span.topic)
+        return list(times.values())
+
+
+def _within(whole: Range, offsets: dict[int, int]) -> dict[int, int]:
+    return {n: min(max(offset, whole.starts[n]), whole.ends[n]) for n, offset in offsets.items()}
+
+
+def partitions_of(admin: Admin, topic: str) -> int:
+    if count := admin.partitions(topic):
+        return count
+    raise UsageError(f"there is no topic {topic}: see `topics` and `application` in the settings")

@@ -1,0 +1,27 @@
+"""A live worker waits out any outage. A backtest has someone waiting for it, so it gives up."""
+
+import time
+
+from occfm_worker.kafka.admin import BrokerUnavailable
+
+_PATIENCE_S = 90.0
+"""Longer than the broker takes to abort the transaction of a worker that died."""
+
+
+class StallWatch:
+    def __init__(self) -> None:
+        self._position = -1
+        self._since_s = time.monotonic()
+
+    def require(self, position: int, topic: str) -> None:
+        """Raises if the position has stood still for too long."""
+        if position != self._position:
+            self._position, self._since_s = position, time.monotonic()
+        elif time.monotonic() - self._since_s > _PATIENCE_S:
+            raise BrokerUnavailable(f"gave up on {topic}: nothing could be read for {_PATIENCE_S:.0f} s")
+
+    def turn(self, position: int, topic: str) -> None:
+        """For each turn of a loop that never blocks. It rests a moment when the position has not moved."""
+        if position == self._position:
+            time.sleep(0.002)
+        self.require(position, topic)

@@ -1,0 +1,118 @@
+"""A fixed range of the input topics. It joins no group, commits nothing and writes nothing."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from confluent_kafka import Message
+
+from occfm_worker.avro.decoder import Decoded, event_decoder, label_decoder
+from occfm_worker.commands.backtest.source import Origin, Step
+from occfm_worker.commands.backtest.sources.bounds import parse_bound
+from occfm_worker.commands.backtest.sources.ranges import Range, Survey, partitions_of
+from occfm_worker.commands.backtest.sources.stall import StallWatch
+from occfm_worker.engine.records import Events, Labels
+from occfm_worker.errors import UsageError
+from occfm_worker.intake.input_topic import Decode, Source
+from occfm_worker.intake.intake import Cut, Intake, Role
+from occfm_worker.kafka.admin import Admin
+from occfm_worker.kafka.cluster import Cluster
+from occfm_worker.kafka.offsets import Offsets
+from occfm_worker.kafka.reader import TopicReader
+from occfm_worker.retrier import Clock
+from occfm_worker.settings.root import Settings
+from occfm_worker.settings.section import millis
+
+
+class TopicSource:
+    def __init__(self, settings: Settings, start: str | None, end: str | None) -> None:
+        now_ms = Clock().now_ms()
+        first, last = parse_bound("--from", start, now_ms), parse_bound("--to", end, now_ms)
+        if first.time_ms is not None and last.time_ms is not None and first.time_ms >= last.time_ms:
+            raise UsageError(f"--from {start} is not before --to {end}")
+        self._settings = settings
+        self._cluster = cluster = Cluster(settings.kafka, settings.application)
+        self._latest_ms = min(now_ms, last.time_ms or now_ms) + millis(settings.merge.max_future)
+        topics = settings.topic_names
+        reading = (settings.input, settings.registry, settings.limits, settings.task, settings.labels.mode)
+        self._events = event_decoder(topics.features, *reading)
+        self._labels = label_decoder(topics.labels, *reading)
+        self._waiting: dict[int | None, list[Message]] = {}
+        self._reasons: Counter[str] = Counter()
+        self._first_reject: tuple[str, int, int, str] | None = None
+
+        count = functools.partial(partitions_of, Admin(settings.kafka))
+        with closing(cluster.reader()) as committed, closing(cluster.surveyor()) as uncommitted:
+            survey = Survey(cluster, Offsets(committed, 30), Offsets(uncommitted, 30))
+            events = survey.range_of("features", topics.features, count(topics.features), first, last)
+            self.ranges: dict[Role, Range] = {"features": events}
+            if settings.labels.mode != "inline":
+                self.ranges["labels"] = survey.labels_range(
+                    topics.labels, count(topics.labels), events, first, last
+                )
+        title = " and ".join(each.topic for each in self.ranges.values())
+        facts = {str(role): str(each) for role, each in self.ranges.items()}
+        self.origin = Origin(title, facts, real_times=True, warnings=survey.warnings)
+
+    def steps(self) -> Iterator[Step]:
+        with ExitStack() as consumers:
+
+            def source(role: Role, kind: Any, decode: Decode) -> Source[Any]:
+                consumer = consumers.enter_context(closing(self._cluster.reader()))
+                return Source(kind, TopicReader(consumer, *self.ranges[role]), decode)
+
+            decode_labels = functools.partial(self._labels.decode, latest_ms=self._latest_ms)
+            intake = Intake(
+                source("features", Events, self._decode_events),
+                source("labels", Labels, decode_labels) if "labels" in self.ranges else None,
+                self._settings.step.max_records,
+            )
+            yield from self._drain(intake)
+        self.origin.warnings += [*self._events.misfits(), *self._labels.misfits()]
+        if self._first_reject:
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(self._reasons.items()))
+            where = "in topic {}, partition {}, offset {}: {}".format(*self._first_reject)
+            self.origin.warnings.append(f"Dead letters: {reasons}. The first is {where}.")
+            if not self._waiting:
+                self.origin.failures.append(
+                    "No event could be decoded; `occfm check` helps to mend the settings."
+                )
+
+    def _drain(self, intake: Intake) -> Iterator[Step]:
+        first = sum(sum(each.starts.values()) for each in self.ranges.values())
+        last = sum(sum(each.ends.values()) for each in self.ranges.values())
+        watch = StallWatch()
+        while not intake.is_drained():
+            cut = intake.cut()
+            taken = sum(lane.start for _, _, lane in intake.lanes())
+            self.origin.progress = (taken - first) / (last - first)
+            if cut.size:
+                yield self._step_of(cut)
+            fetched = sum(sum(source.reader.positions.values()) for source in intake.sources.values())
+            watch.turn(taken + fetched, self.origin.title)
+
+    def _decode_events(self, messages: Sequence[Message]) -> Decoded[Events]:
+        """Keeps each message until its step is cut, since only it has the features' names."""
+        decoded = self._events.decode(messages, self._latest_ms)
+        for place in decoded.accepted.tolist():
+            self._waiting.setdefault(messages[place].partition(), []).append(messages[place])
+        return decoded
+
+    def _step_of(self, cut: Cut) -> Step:
+        self.origin.dead_letters += len(cut.rejected)
+        for offset, message, reject in cut.rejected:
+            self._reasons[reject.reason.value] += 1
+            place = (message.topic() or "", message.partition() or 0, offset, reject.detail)
+            self._first_reject = min(self._first_reject or place, place)
+        messages = {}
+        for partition, events in cut.given.events.items():
+            waiting = self._waiting.get(partition, [])
+            messages[partition] = waiting[: len(events)]
+            del waiting[: len(events)]
+
+        def names(partition: int, row: int) -> dict[int, str]:
+            return {each.key: each.name for each in self._events.describe(messages[partition][row]).features}
+
+        return Step(cut.given, names)

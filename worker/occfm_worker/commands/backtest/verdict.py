@@ -1,0 +1,64 @@
+"""The answer to "should we ship this?", in words."""
+
+from typing import NamedTuple
+
+from occfm_worker.commands.backtest.measures.bootstrap import FEWEST_EXAMPLES
+from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, LINEAR, Difference, Finding, Result
+
+_TITLES = {LINEAR: "the linear baseline", CONSTANT: "the best constant", INCUMBENT: "the incumbent"}
+_HEADLINES: dict[Finding, str] = {
+    "better": "The model beats {}",
+    "worse": "The model loses to {}",
+    "undecided": "No clear difference from {}",
+}
+
+
+class Verdict(NamedTuple):
+    finding: Finding
+    headline: str
+    evidence: str
+
+
+def verdict_of(result: Result) -> Verdict:
+    """The model against the incumbent or, with none, the stronger baseline."""
+    rivals = {pair.second: pair for pair in result.rivals}
+    if not rivals:
+        return Verdict("undecided", "Nothing to judge", "No event has a known outcome.")
+    pair = rivals.get(INCUMBENT) or max(rivals[LINEAR], rivals[CONSTANT], key=lambda rival: rival.difference)
+    evidence = [evidence_of(pair, result.loss_name)]
+    stronger = [rival for rival in result.rivals if rival.finding == "worse" and rival is not pair]
+    if stronger:
+        best = max(stronger, key=lambda rival: rival.difference)
+        evidence.append(f"It is beaten by {title_of(best.second)}, by {best.difference:.4g}.")
+    return Verdict(pair.finding, _HEADLINES[pair.finding].format(title_of(pair.second)), " ".join(evidence))
+
+
+def evidence_of(pair: Difference, loss_name: str) -> str:
+    size = f"{abs(pair.difference):.4g}" if pair.relative is None else f"{abs(pair.relative):.2%}"
+    change = "the same" if pair.difference == 0 else f"{size} {'lower' if pair.difference < 0 else 'higher'}"
+    if pair.interval is None:
+        return f"Its {loss_name} is {change}, but an interval needs {FEWEST_EXAMPLES} examples."
+    return f"Its {loss_name} is {change} ({signed(pair.difference)}, 95% interval {span(pair.interval)})."
+
+
+def title_of(candidate: str) -> str:
+    return _TITLES.get(candidate, candidate)
+
+
+def figure(value: float | None, sign: str = "") -> str:
+    """Four decimals where they suit the size, and significant digits elsewhere."""
+    if value is None:
+        return "–"
+    if value == 0 or 1e-3 <= abs(value) < 1e3:
+        return f"{value:{sign}.4f}"
+    if 1e-5 <= abs(value) < 1e-3:
+        return f"{value:{sign}.6f}"
+    return f"{value:{sign},.1f}" if 1e3 <= abs(value) < 1e10 else f"{value:{sign}.3g}"
+
+
+def signed(value: float) -> str:
+    return figure(value, "+")
+
+
+def span(bounds: tuple[float, float] | None) -> str:
+    return "–" if bounds is None else f"{signed(bounds[0])} to {signed(bounds[1])}"

@@ -1,0 +1,114 @@
+"""Whether the newest labels find their events, and the join has room for a whole window."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from confluent_kafka import Message
+
+from occfm_worker.avro.decoder import Decoder
+from occfm_worker.commands.check.findings import Finding, counted, rough_duration
+from occfm_worker.commands.check.records import decode_now
+from occfm_worker.commands.check.sample import Sampler
+from occfm_worker.engine.join_rules import NEAR_THE_CAP
+from occfm_worker.engine.records import Events, Labels
+from occfm_worker.settings.root import Settings
+from occfm_worker.settings.section import millis
+
+EVENTS_SEARCHED = 500_000
+
+
+class Seen(NamedTuple):
+    id: bytes
+    time_ms: int
+    shard: int
+
+
+def check_room(events: Sampler, settings: Settings) -> Iterator[Finding]:
+    labels = settings.labels
+    by_shard: Counter[int] = Counter()
+    for partition, count in events.counts_since(time.time_ns() // 1_000_000 - millis(labels.window)).items():
+        by_shard[partition % settings.shards] += count
+    busiest = max(by_shard.values())
+    text = f"the last labels.window brought {counted(busiest, 'event')} for the busiest shard to hold"
+    if busiest <= NEAR_THE_CAP * labels.max_pending:
+        yield Finding("ok", text)
+    else:
+        yield Finding(
+            "warning",
+            f"{text}, so it would learn from only a sample",
+            f"raise labels.max_pending above {math.ceil(busiest / NEAR_THE_CAP)}, or shorten the window",
+        )
+
+
+def check_matching(
+    events: Sampler,
+    event_decoder: Decoder[Events],
+    label_messages: Sequence[Message],
+    label_decoder: Decoder[Labels],
+    settings: Settings,
+) -> Iterator[Finding]:
+    labels = _seen(label_decoder, label_messages, settings)
+    if not labels:
+        yield Finding("skipped", "there is no usable label to look for")
+        return
+    wanted = {label.id for label in labels}
+    found: dict[bytes, Seen] = {}
+    oldest, searched = None, 0
+    for batch in events.batches(EVENTS_SEARCHED, max(message.timestamp()[1] for message in label_messages)):
+        seen = _seen(event_decoder, batch, settings)
+        searched += len(seen)
+        found = {event.id: event for event in reversed(seen) if event.id in wanted} | found
+        oldest = min([*seen, oldest] if oldest else seen, key=lambda event: event.time_ms, default=None)
+    if oldest is None:
+        yield Finding("skipped", "there is no usable event to look among")
+        return
+
+    window_ms = millis(settings.labels.window)
+    pairs = [(found[label.id], label) for label in labels if label.id in found]
+    delays_ms = np.array([label.time_ms - event.time_ms for event, label in pairs])
+    matched = int((np.abs(delays_ms) <= window_ms).sum())
+    text = f"{matched / len(labels):.1%} of the newest {counted(len(labels), 'label')} match an event"
+    details = [_delays(delays_ms)] if pairs else []
+    # On a busy topic the search ends before the window does, so a missing event proves nothing.
+    unsure = events.cut_short and oldest.time_ms > min(label.time_ms for label in labels) - window_ms
+    if unsure and len(pairs) < len(labels):
+        text = f"at least {text}"
+        reach = rough_duration(max(label.time_ms for label in labels) - oldest.time_ms)
+        details.append(f"the search stopped after {searched:,} events, {reach} before the newest label")
+
+    if 2 * len(pairs) >= len(labels):
+        yield Finding("ok" if 2 * matched >= len(labels) else "warning", text, details=details)
+    else:
+        lost = next(label for label in labels if label.id not in found)
+        details.append(
+            f"an unmatched label has the id {lost.id.decode()!r}, and an event {oldest.id.decode()!r}"
+        )
+        advice = "check that input.features.id and input.labels.id give the same id"
+        yield Finding("warning" if pairs or unsure else "FAILED", text, advice, details)
+    if late := len(pairs) - matched:
+        yield Finding(
+            "warning" if matched else "FAILED",
+            f"{counted(late, 'label')} found their event, but further from it than labels.window",
+            f"raise labels.window to {rough_duration(np.abs(delays_ms).max())} or more, or check both times",
+        )
+    if apart := sum(event.shard != label.shard for event, label in pairs):
+        yield Finding(
+            "FAILED",
+            f"{counted(apart, 'label')} would miss their event's shard: the topics are keyed differently",
+            "produce both topics with the same key and partitioner, or set shards = 1",
+        )
+
+
+def _seen(decoder: Decoder[Any], messages: Sequence[Message], settings: Settings) -> list[Seen]:
+    decoded = decode_now(decoder, messages, settings)
+    shards = [(messages[place].partition() or 0) % settings.shards for place in decoded.accepted.tolist()]
+    return list(map(Seen, decoded.records.ids.tolist(), decoded.records.time_ms.tolist(), shards))
+
+
+def _delays(delays_ms: Any) -> str:
+    median, high = map(rough_duration, np.quantile(delays_ms, [0.5, 0.99]))
+    return f"half came within {median} of their event, and 99% within {high}"

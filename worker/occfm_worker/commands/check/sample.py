@@ -1,0 +1,57 @@
+"""Reads bounded stretches of a topic, without joining a group or committing an offset."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+
+from confluent_kafka import Message
+
+from occfm_worker.kafka.admin import BrokerUnavailable
+from occfm_worker.kafka.cluster import Cluster
+from occfm_worker.kafka.offsets import Offsets
+from occfm_worker.kafka.reader import TopicReader
+
+_SILENCE_S = 15.0
+_ASK_TIMEOUT_S = 10.0
+
+
+class Sampler:
+    def __init__(self, cluster: Cluster, topic: str, partitions: int) -> None:
+        self.topic = topic
+        self.cut_short = False
+        """Whether the last reading left out older records."""
+        self._cluster = cluster
+        self._partitions = range(partitions)
+
+    def newest(self, count: int) -> list[Message]:
+        return [message for batch in self.batches(count) for message in batch]
+
+    def counts_since(self, time_ms: int) -> dict[int, int]:
+        """By partition and Kafka timestamp. Transaction markers count too, and are few on a busy topic."""
+        with closing(self._cluster.reader()) as consumer:
+            offsets = Offsets(consumer, _ASK_TIMEOUT_S)
+            starts = offsets.at_time(self.topic, self._partitions, max(time_ms, 0))
+            return {number: end - starts[number] for number, end in offsets.ends(self.topic, starts).items()}
+
+    def batches(self, count: int, around_ms: int | None = None) -> Iterator[list[Message]]:
+        """About `count` records from the end, or mostly from before the Kafka timestamp `around_ms`."""
+        share = -(-count // len(self._partitions))
+        with closing(self._cluster.reader()) as consumer:
+            offsets = Offsets(consumer, _ASK_TIMEOUT_S)
+            firsts = offsets.starts(self.topic, self._partitions)
+            ends = offsets.ends(self.topic, self._partitions)
+            if around_ms is not None:
+                for number, offset in offsets.at_time(self.topic, self._partitions, around_ms).items():
+                    ends[number] = min(ends[number], max(offset + share // 10, firsts[number] + share))
+            starts = {number: max(firsts[number], end - share) for number, end in ends.items()}
+            self.cut_short = starts != firsts
+            reader = TopicReader(consumer, self.topic, starts, ends)
+            heard_s = time.monotonic()
+            while not all(map(reader.caught_up, self._partitions)):
+                if messages := reader.fetch().messages:
+                    yield messages
+                    heard_s = time.monotonic()
+                elif time.monotonic() - heard_s > _SILENCE_S:
+                    raise BrokerUnavailable(f"the brokers stopped sending the records of {self.topic}")
+                else:
+                    time.sleep(0.01)

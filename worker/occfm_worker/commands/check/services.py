@@ -1,0 +1,76 @@
+"""Whether Schema Registry and the checkpoint store can be used."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from occfm_worker.avro.mapping import mapping_digest
+from occfm_worker.avro.registry import Registry, RegistryUnavailable
+from occfm_worker.avro.schemas import SchemaName
+from occfm_worker.commands.check.findings import Finding, counted
+from occfm_worker.errors import UsageError, WorkerError
+from occfm_worker.settings.root import Settings
+from occfm_worker.store.errors import StoreUnavailable
+from occfm_worker.store.store import CheckpointStore
+
+
+def check_registry(settings: Settings) -> Iterator[Finding]:
+    framings = (settings.input.features.framing, settings.input.labels.framing, settings.output.framing)
+    if "confluent" not in framings:
+        yield Finding("ok", 'not needed, since no topic has framing = "confluent"')
+        return
+    registry = Registry(settings.registry.model_copy(update={"auto_register": False}))
+    try:
+        subjects = registry.subjects()
+    except RegistryUnavailable as error:
+        yield Finding("FAILED", str(error), "check registry.url, its credentials and registry.ca_file")
+        return
+    yield Finding("ok", f"{settings.registry.url} answers, and shows {counted(len(subjects), 'subject')}")
+    if settings.output.framing != "confluent":
+        return
+    names = settings.topic_names
+    outputs: dict[SchemaName, str] = {
+        "prediction": names.predictions,
+        "dead_letter": names.dead_letters,
+        "announcement": names.models,
+    }
+    for schema, topic in outputs.items():
+        try:
+            registry.own_frame(schema, topic)
+            yield Finding("ok", f"the schema of {topic} is registered")
+        except UsageError as error:
+            if settings.registry.auto_register:
+                yield Finding("ok", f"the schema of {topic} will be registered by the worker")
+            else:
+                yield Finding("FAILED", str(error))
+
+
+def check_store(settings: Settings) -> Iterator[Finding]:
+    stores = [CheckpointStore(settings.checkpoint, settings.application, n) for n in range(settings.shards)]
+    for shard, store in enumerate(stores):
+        corrupt: list[WorkerError] = []
+        try:
+            manifests = store.manifests(corrupt.append)
+        except StoreUnavailable as error:
+            yield Finding("FAILED", str(error), "check checkpoint.store and checkpoint.options")
+            return
+        for damage in corrupt:
+            yield Finding("warning", f"{damage}; recovery will pass over it")
+        if manifests:
+            manifests[0].require(settings.task, mapping_digest(settings.input))
+            kept = counted(len(manifests), "checkpoint")
+            yield Finding(
+                "ok", f"shard {shard} has {kept} in {store.url}, up to version {manifests[0].version}"
+            )
+        else:
+            yield Finding("ok", f"shard {shard} has no checkpoint yet in {store.url}")
+    yield _writable(stores[0].url)
+
+
+def _writable(url: str) -> Finding:
+    if "://" in url:
+        return Finding("skipped", "writing and deleting: trying them would change the store")
+    nearest = next(folder for folder in (Path(url), *Path(url).parents) if folder.exists())
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return Finding("ok", f"{nearest} is writable")
+    return Finding("FAILED", f"cannot write in {nearest}", "set checkpoint.store to a writable folder")

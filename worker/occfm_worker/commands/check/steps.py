@@ -1,0 +1,108 @@
+"""The checks in order. A failure stops only the steps that depend on it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from confluent_kafka import Message
+from rich.console import Console
+
+from occfm_worker.avro.decoder import Decoder, event_decoder, label_decoder
+from occfm_worker.commands.check.connection import check_brokers, describe_sign_in
+from occfm_worker.commands.check.findings import Finding, Level, counted, rendered
+from occfm_worker.commands.check.matching import check_matching, check_room
+from occfm_worker.commands.check.records import check_records
+from occfm_worker.commands.check.rights import check_rights
+from occfm_worker.commands.check.sample import Sampler
+from occfm_worker.commands.check.services import check_registry, check_store
+from occfm_worker.commands.check.topics import check_retention, check_topics
+from occfm_worker.errors import WorkerError
+from occfm_worker.kafka.admin import Admin
+from occfm_worker.kafka.cluster import Cluster
+from occfm_worker.settings.root import Settings
+
+_RECORDS_SAMPLED = 1000
+
+
+class Checkup:
+    def __init__(self, settings: Settings, console: Console, timeout_s: float = 10.0) -> None:
+        """Raises `UsageError` for settings that the clients or decoders refuse."""
+        self.tally: Counter[Level] = Counter()
+        self._settings = settings
+        self._console = console
+        self._names = names = settings.topic_names
+        self._admin = Admin(settings.kafka, timeout_s)
+        coding = (settings.input, settings.registry, settings.limits, settings.task, settings.labels.mode)
+        self._decoders: dict[str, Decoder[Any]] = {"features": event_decoder(names.features, *coding)}
+        if settings.labels.mode != "inline":
+            self._decoders["labels"] = label_decoder(names.labels, *coding)
+        self._partitions: dict[str, int] = {}
+        self._samples: dict[str, list[Message]] = {}
+
+    def run(self) -> None:
+        settings, admin = self._settings, self._admin
+        summary = (
+            f"application {settings.application}: {settings.task} with the {settings.model.solver} solver, "
+            f"{settings.labels.mode} labels, {counted(settings.shards, 'shard')}"
+        )
+        self._step("Settings", [Finding("ok", summary)])
+        if self._step("Brokers", check_brokers(admin, self._names.features)):
+            self._step("Authentication", describe_sign_in(settings.kafka))
+            self._step("Topics", check_topics(admin, settings, self._partitions))
+            existing = {role: getattr(self._names, role) for role in self._partitions}
+            self._step("Permissions", check_rights(admin, settings.application, existing))
+            self._step("Retention", check_retention(admin, settings, existing))
+        self._step("Schema Registry", check_registry(settings))
+        self._step("Checkpoint store", check_store(settings))
+        self._step("Events", self._records("features"))
+        if "labels" in self._decoders:
+            self._step("Labels", self._records("labels"))
+            self._step("Join", self._join())
+
+    def _step(self, title: str, findings: Iterable[Finding]) -> bool:
+        """Prints each finding as it comes, and returns whether none was a failure."""
+        self._console.print(title, style="bold")
+        failures = self.tally["FAILED"]
+        for finding in _guarded(findings):
+            self.tally[finding.level] += 1
+            self._console.print(rendered(finding), soft_wrap=True)
+        return self.tally["FAILED"] == failures
+
+    def _sampler(self, role: str) -> Sampler:
+        cluster = Cluster(self._settings.kafka, self._settings.application)
+        return Sampler(cluster, getattr(self._names, role), self._partitions[role])
+
+    def _records(self, role: str) -> Iterator[Finding]:
+        if role not in self._partitions:
+            yield Finding("skipped", "the topic cannot be read yet")
+            return
+        messages = self._sampler(role).newest(_RECORDS_SAMPLED)
+        yield from check_records(role, self._decoders[role], messages, self._settings)
+        self._samples[role] = messages
+
+    def _join(self) -> Iterator[Finding]:
+        if len(self._samples) < 2:
+            yield Finding("skipped", "it needs records from both topics")
+            return
+        events = self._sampler("features")
+        yield from check_room(events, self._settings)
+        yield from check_matching(
+            events,
+            self._decoders["features"],
+            self._samples["labels"],
+            self._decoders["labels"],
+            self._settings,
+        )
+
+
+def _guarded(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """An error becomes the step's last finding, and a step that finds nothing says so."""
+    finding = None
+    try:
+        for finding in findings:
+            yield finding
+    except WorkerError as error:
+        yield Finding("FAILED", str(error))
+        return
+    if finding is None:
+        yield Finding("skipped", "there is nothing to check yet")

@@ -1,0 +1,75 @@
+"""The flags that describe a data file, for every command that reads one."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from occfm_worker.datafiles.options import DataOptions
+from occfm_worker.errors import UsageError
+
+LabelDelay = Annotated[
+    int, typer.Option("--label-delay", metavar="N", min=0, help="Each label arrives this many events late.")
+]
+EventCount = Annotated[
+    int | None, typer.Option("--events", metavar="N", min=1, help="Stop after this many events.")
+]
+
+_COLUMNS = "Names, numbers or ranges, as in price,3,5-9."
+_HELP = {
+    "task": (None, "By default, classification if the labels are 0/1, -1/1, 1/2, true/false or yes/no."),
+    "order": (None, "Take the rows as they stand in the file, or by their time."),
+    "label": ("COLUMN", "The label's column, by name or by number from 1."),
+    "positive": ("VALUE", "The label of the positive class. All others are negative."),
+    "time": ("COLUMN", "The column of times."),
+    "time_format": ("FORMAT", "s, ms, us, ns, days, day-first, month-first or a strptime pattern."),
+    "weight": ("COLUMN", "The column of sample weights."),
+    "incumbent": ("COLUMN", "The column with the logged score of the model in production."),
+    "numeric": ("COLUMNS", f"Features to take as numbers. {_COLUMNS}"),
+    "categorical": ("COLUMNS", "Features to take as categories."),
+    "ignore": ("COLUMNS", "Columns to leave out."),
+    "format": (None, "The file's format, if it is not detected. csv stands for any separated table."),
+    "separator": ("TEXT", "A table's separator: tab, space, or the characters themselves."),
+    "decimal": (None, "The decimal mark."),
+    "header": ("LINE", "The line with the column names, or 0 for none."),
+}
+
+
+def with_data_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's parameter `data_options` by one flag for each field of `DataOptions`."""
+
+    @functools.wraps(command)
+    def with_flags(**given: Any) -> None:
+        flags = {name: value for name in _HELP if (value := given.pop(f"data_{name}")) is not None}
+        options: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()
+        }
+        command(**given, data_options=DataOptions(**options))
+
+    own = inspect.signature(command, eval_str=True).parameters.values()
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != "data_options"]
+    parameters += [_flag(field.name, field.type, field.default) for field in fields(DataOptions)]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags
+
+
+def refuse_without_file(options: DataOptions) -> None:
+    for field in fields(options):
+        if getattr(options, field.name) != field.default:
+            raise UsageError(f"--{field.name.replace('_', '-')} describes a data file, and none is given")
+
+
+def _flag(name: str, kind: Any, default: Any) -> inspect.Parameter:
+    metavar, text = _HELP[name]
+    lowest = 0 if name == "header" else None
+    option = typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text, min=lowest)
+    if default == ():
+        kind, default = list[str] | None, None
+    annotation = Annotated[kind, option]
+    return inspect.Parameter(
+        f"data_{name}", inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )

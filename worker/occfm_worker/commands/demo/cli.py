@@ -1,0 +1,71 @@
+"""`occfm demo`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from occfm_worker.commands.data_options import EventCount, LabelDelay, refuse_without_file, with_data_flags
+from occfm_worker.commands.options import Json, Overrides
+from occfm_worker.commands.signals import stop_on_signal
+from occfm_worker.datafiles.options import DataOptions
+
+_GENERATED_EVENTS = 200_000
+
+
+@with_data_flags
+def demo(
+    data_options: DataOptions,
+    file: Annotated[
+        Path | None, typer.Option("--data", metavar="FILE", help="A data file, in place of generated clicks.")
+    ] = None,
+    events: EventCount = None,
+    label_delay: LabelDelay = 100,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Watch the real worker learn, on an embedded broker. Needs no Kafka, Docker, Java or network."""
+    from rich.console import Console
+
+    from occfm_worker.commands.backtest.terminal import plain
+    from occfm_worker.commands.demo.compiling import compile_kernels
+    from occfm_worker.commands.demo.display import Display
+    from occfm_worker.commands.demo.session import Session
+    from occfm_worker.commands.demo.settings import demo_settings
+    from occfm_worker.commands.feed.streams import GeneratedClicks
+    from occfm_worker.datafiles.reader import open_data
+    from occfm_worker.monitoring.logs import configure_logging
+
+    clicks = None
+    if file is None:
+        refuse_without_file(replace(data_options, task=None))
+        clicks = GeneratedClicks(events := events or _GENERATED_EVENTS)
+        task, batches = data_options.task or "classification", clicks.batches()
+        lines = [f"{events:,} generated ad views. Users click on items that suit their tastes."]
+    else:
+        data = open_data(file, data_options)
+        task, batches, lines = data.task, data.batches(), data.describe()
+    settings = demo_settings(task, label_delay, overrides or [])
+    configure_logging(settings.log)
+    late = "" if settings.labels.mode == "inline" else f" Labels come {label_delay:,} events late."
+    console = Console(stderr=True, highlight=False)
+    console.print(plain("occfm demo: the real worker, on a mock Kafka broker inside this process", "bold"))
+    console.print(*map(plain, [*lines, f"Events go through it as Avro.{late}", ""]), sep="\n")
+
+    with Display(console, task) as display:
+        compile_kernels(settings)
+        outcome = Session(settings, label_delay, display.update).run(batches, events, stop_on_signal())
+    if as_json:
+        extras = {
+            "predictions": outcome.predictions,
+            "generated": file is None,
+            "checkpoint": outcome.checkpoint,
+        }
+        print(json.dumps(outcome.result.to_json() | extras))
+    else:
+        whole = clicks and task == "classification" and clicks.made == outcome.result.statistics.examples
+        display.print_outcome(
+            outcome, Console(highlight=False), clicks.true_loss if clicks and whole else None
+        )

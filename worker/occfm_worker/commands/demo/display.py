@@ -1,0 +1,126 @@
+"""What the demo shows: a live view while it runs, then the result."""
+
+import math
+from contextlib import ExitStack
+
+import numpy as np
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from occfm.kernels.arrays import Floats
+from occfm.solvers.learner import Task
+from occfm_worker.commands.backtest.result import LINEAR, MEASURES, MODEL, Result
+from occfm_worker.commands.backtest.terminal import plain, print_result
+from occfm_worker.commands.demo.session import Outcome, Progress
+
+_BARS = "▁▂▃▄▅▆▇█"
+_ASCII_BARS = "_.-=+*#@"
+_CURVE_WIDTH = 40
+_LEAST_EXAMPLES_A_BAR = 500
+_STYLES = {MODEL: "green", LINEAR: "bright_black"}
+_STARTING = "Starting the worker. The first run compiles its kernels, which takes about half a minute."
+
+
+class Display(ExitStack):
+    """Without a terminal, it prints a line for each quarter of the stream."""
+
+    def __init__(self, console: Console, task: Task) -> None:
+        super().__init__()
+        self._console = console
+        self._task = task
+        self._loss_name = next(iter(MEASURES[task].values()))
+        self._sums = [(0.0, 0.0, 0.0)]
+        """After each step: the examples' weight, the model's loss and the linear baseline's."""
+        self._latest: Progress | None = None
+        self._quarters = 0
+        self._spinner = Spinner("dots" if console.encoding.startswith("utf") else "line", _STARTING)
+
+    def __enter__(self) -> "Display":
+        if self._console.is_terminal:
+            self.enter_context(
+                Live(console=self._console, get_renderable=self._view, transient=True, refresh_per_second=8)
+            )
+        else:
+            self._console.print(_STARTING, soft_wrap=True)
+        return self
+
+    def update(self, progress: Progress) -> None:
+        statistics, self._latest = progress.statistics, progress
+        if statistics.weight > self._sums[-1][0]:
+            self._sums.append((statistics.weight, statistics.loss[MODEL], statistics.loss[LINEAR]))
+        if not self._console.is_terminal and (quarters := int(4 * progress.share)) > self._quarters:
+            self._quarters = quarters
+            self._console.print(plain(f"{progress.share:4.0%}  {_counts(progress)}"))
+
+    def print_outcome(self, outcome: Outcome, console: Console, true_loss: float | None) -> None:
+        result = outcome.result
+        if curves := self._curves():
+            console.print(Group(curves, ""))
+        print_result(result, console)
+        console.print(plain(f"{outcome.predictions:,} predictions were read back from their topic."))
+        console.print()
+        if reading := self._reading(result, true_loss):
+            console.print(plain(reading), "", sep="\n")
+        if outcome.checkpoint:
+            console.print(plain(f"Checkpoint: {outcome.checkpoint}"), soft_wrap=True)
+        console.print(
+            plain("Next: `occfm backtest --data FILE` on your data, or `occfm run` on your topics.")
+        )
+
+    def _reading(self, result: Result, true_loss: float | None) -> str | None:
+        model, linear = result.measures[MODEL].loss, result.measures[LINEAR].loss
+        if model is None or not linear:
+            return None
+        gain = 1 - model / linear
+        standing = "level with" if abs(gain) < 5e-4 else f"{abs(gain):.1%} {'below' if gain > 0 else 'above'}"
+        best = (
+            "" if true_loss is None else f" The true chances behind the clicks would score {true_loss:.4f}."
+        )
+        return (
+            f"Each event was scored before its label was known. The model's {self._loss_name} is "
+            f"{standing} that of a linear model, which cannot learn "
+            f"interactions.{best} Regret is the model's loss less a rival's, so below zero it is ahead. "
+            "The rival `hindsight` is the final model, had it been there from the start."
+        )
+
+    def _view(self) -> RenderableType:
+        if (progress := self._latest) is None:
+            return self._spinner
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(1.0, progress.share, width=_CURVE_WIDTH + 7), f"{progress.share:.0%}")
+        return Group(bar, plain(_counts(progress)), "", self._curves() or "")
+
+    def _curves(self) -> Group | None:
+        weights, *sums = np.array(self._sums).T
+        share = self._latest.share if self._latest else 0.0
+        width = min(
+            math.ceil(_CURVE_WIDTH * share), len(weights) - 1, int(weights[-1] / _LEAST_EXAMPLES_A_BAR)
+        )
+        if width < 3:
+            return None
+        edges = np.linspace(0, weights[-1], width + 1)
+        curves: Floats = np.array([np.diff(np.interp(edges, weights, total)) for total in sums]) / edges[1]
+        curves = np.sqrt(curves.clip(0)) if self._task == "regression" else curves
+        if not np.isfinite(curves).all():
+            return None
+        bars = _BARS if self._console.encoding.startswith("utf") else _ASCII_BARS
+        levels = np.rint(np.interp(curves, (curves.min(), curves.max()), (0, len(bars) - 1))).astype(int)
+        table = Table.grid(padding=(0, 1))
+        for (name, style), curve, heights in zip(_STYLES.items(), curves, levels, strict=True):
+            drawn = Text("".join(bars[height] for height in heights), style)
+            table.add_row(name, drawn, f"{curve[0]:.3f} at first, {curve[-1]:.3f} lately")
+        return Group(
+            Text(f"{self._loss_name[0].upper()}{self._loss_name[1:]} along the stream", "bold"), table
+        )
+
+
+def _counts(progress: Progress) -> str:
+    statistics = progress.statistics
+    return (
+        f"{statistics.events:,} scored, {statistics.learned:,} learned, "
+        f"{statistics.model.features:,} features, {progress.events_per_second:,.0f} events/s"
+    )

@@ -1,0 +1,40 @@
+"""The settings under which the demo's worker runs."""
+
+import secrets
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from occfm.solvers.learner import Task
+from occfm_worker.errors import UsageError
+from occfm_worker.settings.engine import LabelSettings
+from occfm_worker.settings.root import Settings, load_settings
+
+_FIXED = ("application", "shards", "start", "kafka", "topics", "input", "output", "registry", "task")
+"""Whatever `OCCFM_*` variables say, the demo touches no real cluster, registry or store."""
+
+_SLACK_MS = {"explicit": 300_000, "implicit": 2000, "inline": 0}
+"""Of the label window, beyond the delay. In implicit mode nothing is learned before a window closes."""
+
+
+def demo_settings(task: Task, label_delay: int, overrides: Sequence[str]) -> Settings:
+    for override in overrides:
+        if (section := override.partition("=")[0].strip().partition(".")[0]) in _FIXED:
+            advice = "use --task" if section == "task" else "for a cluster of your own, use `occfm run`"
+            raise UsageError(f"the demo sets `{section}` itself; {advice}")
+    application = f"demo-{secrets.token_hex(4)}"
+    window_ms = label_delay + _SLACK_MS[load_settings(None, [f"task={task}", *overrides]).labels.mode]
+    # Events are stamped a millisecond apart, so that a delay in events is exact, and so outrun the clock.
+    own = [
+        f"task={task}",
+        f"labels.window={window_ms + 1}ms",
+        f"labels.max_pending={max(LabelSettings().max_pending, 2 * window_ms)}",
+        "merge.max_future=3650d",
+        f"checkpoint.store={Path(tempfile.gettempdir(), f'occfm-{application}')}",
+        "breaker.enabled=false",
+        "metrics.enabled=false",
+        "log.level=warning",
+    ]
+    defaults = Settings(application=application, task=task)
+    settings = load_settings(None, [*own, *overrides])
+    return settings.model_copy(update={section: getattr(defaults, section) for section in _FIXED})

@@ -1,0 +1,56 @@
+"""The entry point: the list of commands, and how failures become exit statuses."""
+
+import os
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from occfm_worker.commands.backtest.cli import backtest
+from occfm_worker.commands.check.cli import check
+from occfm_worker.commands.demo.cli import demo
+from occfm_worker.commands.feed.cli import feed
+from occfm_worker.commands.model.cli import model
+from occfm_worker.commands.run.cli import run
+from occfm_worker.errors import WorkerError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"occfm {metadata.version('occfm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def occfm(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """An online factorization machine that learns from Kafka, exactly once."""
+
+
+app.command()(demo)
+app.command()(run)
+app.command()(feed)
+app.command()(backtest)
+app.command()(check)
+app.add_typer(model, name="model")
+
+
+def main() -> None:
+    # BLAS threads only spin on matrices this small, and their number would change the model's last bits.
+    for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+    try:
+        app(prog_name="occfm")
+    except WorkerError as error:
+        from occfm_worker.monitoring.logs import report_failure
+
+        report_failure(str(error))
+        sys.exit(error.exit_status)

@@ -1,0 +1,91 @@
+"""What every format is read into, before its columns are given a meaning."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats, Ints
+from occfm_worker.datafiles.batch import Vocabulary, no_names
+from occfm_worker.datafiles.cells import Cells
+from occfm_worker.datafiles.faults import BadDataError, quoted
+from occfm_worker.datafiles.source import Source
+
+Stored = Literal["unknown", "text", "whole", "fractional", "time"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's values in one chunk. An empty cell is an absent value."""
+
+    name: str
+    spell: Callable[[], Cells]
+    lines: Ints
+    """Of each cell."""
+    rows: Ints | None = None
+    """The row of each cell, never falling. None if there is exactly one cell for each row."""
+    stored: Stored = "unknown"
+    """The type that the file declares. A `time` is spelt in milliseconds."""
+    numbers: Floats | None = None
+    """The values, with NaN for absent ones, if the file stores numbers and so nothing needs parsing."""
+
+    @cached_property
+    def cells(self) -> Cells:
+        return self.spell()
+
+    def fault(self, cell: int, cause: str) -> BadDataError:
+        text = self.cells.text(cell)
+        return BadDataError(f"{quoted(text)} in column {quoted(self.name)} {cause}", self.lines[cell])
+
+    def by_row(self, values: Floats, size: int) -> Floats:
+        """For a column that may have one value a row at most: its values, with NaN in the other rows."""
+        if self.rows is None:
+            return values
+        if len(repeats := np.flatnonzero(self.rows[1:] == self.rows[:-1])):
+            raise self.fault(repeats[0] + 1, "is a second value, where one is expected")
+        spread = np.full(size, np.nan)
+        spread[self.rows] = values
+        return spread
+
+
+class Features(NamedTuple):
+    rows: Rows
+    spell: Callable[[], Vocabulary] = no_names
+
+
+class Chunk(NamedTuple):
+    lines: Ints
+    """Of each row. In a format without lines, the row's own number."""
+    columns: dict[str, Column]
+    progress: float
+    features: tuple[Features, ...] = ()
+    """Those that the format itself defines, so that they need no role."""
+
+
+class Layout(ABC):
+    """A format, with all that was detected about this file's use of it."""
+
+    description: str
+    unit = "line"
+    """What a position in the file is called."""
+    named = True
+    """Whether the columns have names of their own."""
+    nested = False
+    """Whether records may differ in their fields."""
+    localised = False
+    """Whether the file may come from a spreadsheet in a country that writes 1.234 for 1,234."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Chunk]:
+        """From the start of the file, each time. No chunk is empty."""
+
+
+def text_column(name: str, cells: Cells, lines: Ints, rows: Ints | None = None) -> Column:
+    return Column(name, lambda: cells, lines, rows)

@@ -1,0 +1,115 @@
+"""Columns to feature keys and values."""
+
+import decimal
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from occfm.features.keys import CATEGORY, MAX_INDEX, hash_text, numeric_key
+from occfm.features.rows import Rows, bounds_of
+from occfm.kernels.arrays import Floats, Floats32, Ints, Keys
+from occfm.kernels.jit import kernel
+from occfm_worker.datafiles.batch import Vocabulary, merged_vocabulary, vocabulary_of
+from occfm_worker.datafiles.cells import Cells
+from occfm_worker.datafiles.chunks import Column, Features
+from occfm_worker.datafiles.numbers import is_missing, readings
+from occfm_worker.engine.records import blobs_of
+
+_ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d[.,]\d{3,5}E\+(1[1-9]|[2-9]\d)")
+
+
+class Entries(NamedTuple):
+    """One column's features."""
+
+    rows: Ints
+    keys: Keys
+    values: Floats32
+    spell: Callable[[], Vocabulary]
+
+
+def numeric_entries(column: Column, field: str, numbers: Floats) -> Entries:
+    present = np.flatnonzero(~np.isnan(numbers))
+    key = numeric_key(field)
+    return Entries(
+        present if column.rows is None else column.rows[present],
+        np.full(len(present), key, np.uint64),
+        numbers[present].astype(np.float32),
+        lambda: vocabulary_of([(key, field, "")]),
+    )
+
+
+def category_entries(column: Column, field: str, cells: Cells) -> Entries:
+    present = np.flatnonzero(cells.filled())
+    cells = cells if len(present) == cells.size else cells.take(present)
+    keys = cells.hashes(np.uint64(hash_text(field)))
+    keys &= np.uint64(MAX_INDEX)
+    keys |= np.uint64(CATEGORY << 62)
+
+    def spell() -> Vocabulary:
+        distinct, firsts = np.unique(keys, return_index=True)
+        fields = blobs_of([field.encode(errors="replace")]).take(np.zeros(len(distinct), np.int64))
+        return Vocabulary(distinct, fields, cells.take(firsts).packed())
+
+    rows = present if column.rows is None else column.rows[present]
+    return Entries(rows, keys, np.ones(len(keys), np.float32), spell)
+
+
+def plain_ids(column: Column, guessed: bool) -> Cells:
+    """196.0 and 1.96e2 are the id 196: tools write whole numbers so once a column has a gap."""
+
+    def rewrite(text: str, cell: int) -> str:
+        if is_missing(text):
+            return ""
+        if _ROUNDED_BY_A_SPREADSHEET.fullmatch(text):
+            raise column.fault(cell, "is an id that a spreadsheet has rounded; export that column as text")
+        values = readings(text)
+        whole = [value for value in values.values() if value.is_integer()]
+        if values and not whole and guessed:
+            raise column.fault(
+                cell,
+                "is a fraction among what looked like ids; name the column in --numeric or --categorical",
+            )
+        if not whole:
+            return text
+        # 1,000 is a thousand, and a long id has more digits than a float keeps.
+        largest = max(whole, key=abs) if "," in text else whole[0]
+        exact = abs(largest) >= 2**53 and re.fullmatch(r"[-+\d]+(\.\d*)?([eE][-+]?\d+)?", text)
+        return str(int(decimal.Decimal(text) if exact else largest))
+
+    cells = column.cells
+    odd = np.flatnonzero(~cells.all_digits())
+    return cells.rewritten(odd, rewrite) if len(odd) else cells
+
+
+def gathered(size: int, ready: Sequence[Features], columns: Sequence[Entries]) -> Features:
+    """Each row's features from every source, in the order of the sources."""
+    if len(ready) == 1 and not columns:
+        return ready[0]
+    parts = [*(_entries_of(features) for features in ready), *columns]
+    lengths = np.zeros(size, np.int64)
+    for part in parts:
+        lengths += np.bincount(part.rows, minlength=size)
+    bounds = bounds_of(lengths)
+    rows = Rows(bounds, np.empty(bounds[-1], np.uint64), np.empty(bounds[-1], np.float32))
+    ends = bounds[:-1].copy()
+    for part in parts:
+        _append(part.rows, part.keys, part.values, ends, rows.keys, rows.values)
+    spells = [part.spell for part in parts]
+    return Features(rows, lambda: merged_vocabulary([spell() for spell in spells]))
+
+
+def _entries_of(features: Features) -> Entries:
+    bounds, keys, values = features.rows
+    rows = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+    return Entries(rows, keys[bounds[0] : bounds[-1]], values[bounds[0] : bounds[-1]], features.spell)
+
+
+@kernel(_nrt=False)
+def _append(rows: Ints, keys: Keys, values: Floats32, ends: Ints, to_keys: Keys, to_values: Floats32) -> None:
+    for entry in range(len(rows)):
+        row = np.uint64(rows[entry])
+        place = np.uint64(ends[row])
+        to_keys[place], to_values[place] = keys[entry], values[entry]
+        ends[row] += 1

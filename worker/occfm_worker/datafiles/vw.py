@@ -1,0 +1,171 @@
+"""Vowpal Wabbit text: `label [weight] ['tag] |namespace[:scale] name[:value] ... |namespace ...`.
+
+As in Vowpal Wabbit, every feature has a value, which is 1 unless given. It is the numeric feature
+`namespace^name`, or just `name` in the unnamed namespace, where a whole number is an index.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from occfm.features.keys import INDEXED, MAX_INDEX, NUMERIC
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Bytes, Floats, Ints
+from occfm.kernels.jit import kernel
+from occfm_worker.datafiles.batch import Vocabulary
+from occfm_worker.datafiles.cells import POINT, Cells, cells_of, parse_digits, parse_number
+from occfm_worker.datafiles.chunks import Chunk, Features, Layout, text_column
+from occfm_worker.datafiles.faults import BadDataError, quoted
+from occfm_worker.datafiles.numbers import LARGEST
+from occfm_worker.datafiles.text import Block, blocks, count_byte, writable
+from occfm_worker.engine.records import Blobs
+
+_NEWLINE, _SPACE, _TAB, _COLON, _HASH, _BAR, _TICK, _CARET = b"\n \t:#|'^"
+_NO_BAR, _LONG_HEAD, _BAD_VALUE = 1, 2, 3
+
+
+class _Parsed(NamedTuple):
+    heads: Ints
+    """Shape (rows, 5): the line, then the start and stop of the label and of the weight."""
+    bounds: Ints
+    spans: Ints
+    """Shape (features, 4): the start and stop of the namespace and of the name."""
+    indices: Ints
+    """-1 for a named feature."""
+    values: Floats
+
+
+class VowpalWabbit(Layout):
+    description = "Vowpal Wabbit text"
+
+    def chunks(self) -> Iterator[Chunk]:
+        return (chunk for chunk in map(_read_block, blocks(self._source)) if len(chunk.lines))
+
+
+def _read_block(block: Block) -> Chunk:
+    text = block.text if block.text.isascii() else block.text.replace("\xa0".encode(), b" ")
+    data, most_rows, most = writable(text), count_byte(text, "\n"), count_byte(text, " ") + text.count(b"\t")
+    parsed = _Parsed(
+        np.zeros((most_rows, 5), np.int64),
+        np.zeros(most_rows + 1, np.int64),
+        np.empty((most, 4), np.int64),
+        np.empty(most, np.int64),
+        np.empty(most),
+    )
+    count, fault, position = _parse(data, parsed)
+    if fault:
+        raise BadDataError(_cause(text, fault, position), block.first_line + text.count(b"\n", 0, position))
+    heads, bounds = parsed.heads[:count].T.copy(), parsed.bounds[: count + 1]
+    lines = heads[0] + block.first_line
+    columns = {
+        "label": text_column("label", Cells(data, heads[1], heads[2]), lines),
+        "sample_weight": text_column("sample_weight", Cells(data, heads[3], heads[4]), lines),
+    }
+    return Chunk(lines, columns, block.progress, (_features(data, parsed, bounds),))
+
+
+def _features(data: Bytes, parsed: _Parsed, bounds: Ints) -> Features:
+    spans, indices = parsed.spans[: bounds[-1]], parsed.indices[: bounds[-1]]
+    room = int((spans[:, 1] - spans[:, 0] + spans[:, 3] - spans[:, 2] + 1).sum())
+    joined = Blobs(np.zeros(len(spans) + 1, np.int64), np.empty(room, np.uint8))
+    _join_names(data, spans, joined.bounds, joined.data)
+    names = Cells(joined.data, joined.bounds[:-1], joined.bounds[1:])
+    named_keys = names.hashes() & np.uint64(MAX_INDEX) | np.uint64(NUMERIC << 62)
+    keys = np.where(indices < 0, named_keys, indices.view(np.uint64) | np.uint64(INDEXED << 62))
+
+    def spell() -> Vocabulary:
+        named = np.flatnonzero(indices < 0)
+        distinct, firsts = np.unique(keys[named], return_index=True)
+        blanks = cells_of([""]).take(np.zeros(len(distinct), np.int64))
+        return Vocabulary(distinct, names.take(named[firsts]).packed(), blanks.packed())
+
+    return Features(Rows(bounds, keys, parsed.values[: len(keys)].astype(np.float32)), spell)
+
+
+def _cause(text: bytes, fault: int, position: int) -> str:
+    rest = text[position : text.index(b"\n", position)].decode()
+    if fault == _NO_BAR:
+        return f"{quoted(rest)} has no | before its features; a line of text needs a # before it"
+    token = quoted(rest.replace("|", " ").split()[0])
+    if fault == _LONG_HEAD:
+        return f"{token} follows the label and the weight, where only a 'tag may stand"
+    return f"the value in {token} is not a finite number below {LARGEST:.1e}, with a decimal point"
+
+
+@kernel(_nrt=False)
+def _parse(data: Bytes, out: _Parsed) -> tuple[int, int, int]:
+    """The count of rows, then the kind of the first fault (or 0) and its position."""
+    position = row = feature = line = 0
+    while position < len(data):
+        line_start, head_tokens, space_start, space_stop, scale, barred = position, 0, 0, 0, 1.0, False
+        while True:
+            while data[position] == _SPACE or data[position] == _TAB:
+                position += 1
+            if data[position] == _NEWLINE or (data[position] == _HASH and not barred and not head_tokens):
+                break
+            opens_namespace = data[position] == _BAR
+            position += opens_namespace
+            start, colon = position, -1
+            while not (
+                data[position] == _SPACE
+                or data[position] == _NEWLINE
+                or data[position] == _BAR
+                or data[position] == _TAB
+            ):
+                colon = position if data[position] == _COLON and colon < 0 else colon
+                position += 1
+            if not barred and not opens_namespace:
+                if data[start] != _TICK and not (head_tokens and data[position] == _BAR):
+                    if head_tokens < 2:
+                        out.heads[row, 1 + 2 * head_tokens] = start
+                        out.heads[row, 2 + 2 * head_tokens] = position
+                    elif _has_bar(data, position):
+                        return row, _LONG_HEAD, start
+                    head_tokens += 1
+                continue
+            value = parse_number(data, colon + 1, position, POINT) if colon >= 0 else 1.0
+            stop = colon if colon >= 0 else position
+            if not abs(value if opens_namespace else value * scale) <= LARGEST:
+                return row, _BAD_VALUE, start
+            if opens_namespace:
+                barred, space_start, space_stop, scale = True, start, stop, value
+                continue
+            out.spans[feature, 0], out.spans[feature, 1] = space_start, space_stop
+            out.spans[feature, 2], out.spans[feature, 3] = start, stop
+            out.indices[feature] = parse_digits(data, start, stop) if space_start == space_stop else -1
+            out.values[feature] = value * scale
+            feature += value != 0
+        if barred:
+            out.heads[row, 0] = line
+            row += 1
+            out.bounds[row] = feature
+        elif head_tokens:
+            return row, _NO_BAR, line_start
+        while data[position] != _NEWLINE:
+            position += 1
+        position += 1
+        line += 1
+    return row, 0, 0
+
+
+@kernel(_nrt=False)
+def _has_bar(data: Bytes, position: int) -> bool:
+    while data[position] != _NEWLINE and data[position] != _BAR:
+        position += 1
+    return bool(data[position] == _BAR)
+
+
+@kernel(_nrt=False)
+def _join_names(data: Bytes, spans: Ints, bounds: Ints, names: Bytes) -> None:
+    end = 0
+    for feature in range(len(spans)):
+        for position in range(spans[feature, 0], spans[feature, 1]):
+            names[end] = data[position]
+            end += 1
+        names[end] = _CARET
+        end += spans[feature, 1] > spans[feature, 0]
+        for position in range(spans[feature, 2], spans[feature, 3]):
+            names[end] = data[position]
+            end += 1
+        bounds[feature + 1] = end

@@ -1,0 +1,187 @@
+"""The engine that live runs, recovery, backtests and the demo all drive."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from occfm.analysis.regret import Regret, RegretReport
+from occfm.features.example import in_key_order
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Bools, Floats, Ints
+from occfm.solvers.learner import Learner, Options, Turns
+from occfm.solvers.registry import new_learner, restore_learner
+from occfm.storage.model_file import learner_of, model_state
+from occfm.storage.state import State, nest
+from occfm_worker.engine.join import LabelJoin, Outcomes, Plan
+from occfm_worker.engine.merge import Merger
+from occfm_worker.engine.records import Examples, Predictions, StepInput, StepOutput
+from occfm_worker.engine.scoreboard import Scoreboard
+from occfm_worker.engine.statistics import Join, Statistics
+from occfm_worker.settings.engine import EngineSettings
+
+
+class Engine:
+    """Its results depend on the ordered records and the marks alone, not on where steps are cut.
+
+    `candidates` see the same turns as the model. With `capture`, each step returns its examples' features.
+    """
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        *,
+        learner: Learner | None = None,
+        candidates: Sequence[Learner] = (),
+        capture: bool = False,
+    ) -> None:
+        self.settings = settings
+        self.learner = learner or new_learner(settings.model.options(settings.task))
+        self.frozen = False
+        self.merger = Merger()
+        self._baseline = new_learner(_baseline_options(settings))
+        self._candidates = candidates
+        self._capture = capture
+        # The last column of scores is the incumbent's.
+        self._join = LabelJoin(score_columns=len(candidates) + 3)
+        self._regret = Regret(settings.task)
+        self._scoreboard = Scoreboard(settings.task == "classification")
+        self._labels = 0
+        self.learned = 0
+
+    def step(self, given: StepInput) -> StepOutput:
+        merged = self.merger.merge(given)
+        events = replace(merged.events, features=in_key_order(merged.events.features))
+        plan = self._join.plan(merged._replace(events=events), given.marks, self.settings.labels)
+        outcomes = plan.outcomes
+        wanted = self._regret.wanted(len(outcomes.label))
+        turns = self._turns(plan, wanted)
+        model_turns = turns._replace(weight=np.zeros(len(turns.row))) if self.frozen else turns
+        warming_up = self._warming_up(plan, model_turns)
+
+        scores = np.empty((len(events), len(self._candidates) + 3))
+        model_scores, captured = self.learner.run(plan.rows, model_turns)
+        scores[:, 0] = model_scores[plan.event_turns]
+        uncaptured = turns._replace(capture=np.zeros(len(turns.row), bool))
+        for column, learner in enumerate([self._baseline, *self._candidates], 1):
+            scores[:, column] = learner.run(plan.rows, uncaptured).scores[plan.event_turns]
+        scores[:, -1] = events.incumbent
+
+        published = self._join.finish(plan, scores)
+        examples = Examples(
+            *outcomes[:5], published[:, :-1], published[:, -1], captured if self._capture else None
+        )
+        self._evaluate(examples, captured.take(np.flatnonzero(wanted)) if self._capture else captured)
+        self._labels += len(merged.labels)
+        self.learned += int(np.count_nonzero(model_turns.weight))
+        predictions = Predictions(events.ids, events.time_ms, scores[:, 0].copy(), warming_up)
+        return StepOutput(predictions, scores[:, :-1], examples)
+
+    def _turns(self, plan: Plan, wanted: Bools) -> Turns:
+        count = len(plan.turn_rows)
+        turns = Turns(plan.turn_rows, np.zeros(count), np.zeros(count), np.zeros(count, bool))
+        turns.label[plan.example_turns] = plan.outcomes.label
+        turns.weight[plan.example_turns] = self._learning_weights(plan.outcomes)
+        turns.capture[plan.example_turns] = wanted | self._capture
+        return turns
+
+    def _learning_weights(self, outcomes: Outcomes) -> Floats:
+        rate = self.settings.labels.negative_rate
+        if rate == 1:
+            return outcomes.weight
+        # Multiplying by an odd constant decouples this draw from the one that admits events near the cap.
+        bits = (outcomes.id_hash ^ self.settings.labels.seed).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        chosen = (bits >> np.uint64(11)) * 2.0**-53 < rate
+        return np.where(outcomes.label > 0, outcomes.weight, outcomes.weight * chosen / rate)
+
+    def _warming_up(self, plan: Plan, turns: Turns) -> Bools:
+        missing = self.settings.model.min_labels - self.learner.summary().examples
+        if missing <= 0:
+            return np.zeros(len(plan.event_turns), bool)
+        learns = turns.weight > 0
+        learned_before: Ints = np.cumsum(learns) - learns
+        return learned_before[plan.event_turns] < missing
+
+    def _evaluate(self, examples: Examples, captured: Rows) -> None:
+        model, linear = examples.scores[:, 0].copy(), examples.scores[:, 1].copy()
+        self._regret.update(examples.label, examples.weight, model, linear, captured)
+        self._scoreboard.update(examples)
+
+    def next_close_ms(self) -> int | None:
+        return self._join.next_close_ms(self.settings.labels)
+
+    def regret(self) -> RegretReport:
+        return self._regret.report(self.learner)
+
+    def statistics(self) -> Statistics:
+        label_sum, prediction_sum, delay_sum_s = self._scoreboard.sums()
+        return Statistics(
+            events=int(self._join.progress["events"][0]),
+            labels=self._labels,
+            examples=self._scoreboard.examples,
+            learned=self.learned,
+            join={outcome.name.lower(): int(self._join.counts[outcome]) for outcome in Join},
+            pending=len(self._join.pending),
+            open_events=int(self._join.progress["open_events"][0]),
+            labels_silent=self._join.labels_silent(self.settings.labels),
+            frozen=self.frozen,
+            weight=self._regret.weight,
+            loss=dict(self._regret.loss),
+            label_sum=label_sum,
+            prediction_sum=prediction_sum,
+            recent_auc=self._scoreboard.recent_auc(),
+            label_delay_counts=self._scoreboard.tallies.delays.copy(),
+            label_delay_sum_s=delay_sum_s,
+            recent_calibration=self._scoreboard.recent_calibration(),
+            model=self.learner.summary(),
+        )
+
+    def state(self) -> dict[str, State]:
+        """The model apart from the rest, so that it can be handed out without the pending events."""
+        totals = {
+            "frozen": self.frozen,
+            "labels": self._labels,
+            "learned": self.learned,
+            "event_reached_ms": sorted(map(list, self.merger.event_reached_ms.items())),
+            "label_reached_ms": sorted(map(list, self.merger.label_reached_ms.items())),
+        }
+        rest = nest(
+            totals=State(totals, {}),
+            baseline=model_state(self._baseline),
+            join=self._join.state(),
+            regret=self._regret.state(),
+            scoreboard=self._scoreboard.state(),
+        )
+        return {"model": model_state(self.learner), "engine": rest}
+
+    @classmethod
+    def restore(cls, settings: EngineSettings, parts: Mapping[str, State]) -> Self:
+        engine = cls(settings, learner=learner_of(parts["model"]))
+        rest = parts["engine"]
+        totals = rest.part("totals").values
+        engine.frozen, engine._labels, engine.learned = totals["frozen"], totals["labels"], totals["learned"]
+        engine.merger.event_reached_ms = dict(totals["event_reached_ms"])
+        engine.merger.label_reached_ms = dict(totals["label_reached_ms"])
+        engine._baseline = learner_of(rest.part("baseline"))
+        engine._regret = Regret.restore(settings.task, rest.part("regret"))
+        engine._join.restore(rest.part("join"))
+        engine._scoreboard.restore(rest.part("scoreboard"))
+        return engine
+
+    def reconfigure(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.adopt(self.learner)
+        self._baseline = _with_options(self._baseline, _baseline_options(settings))
+
+    def adopt(self, learner: Learner) -> None:
+        """Go on with another model, under the settings in force."""
+        self.learner = _with_options(learner, self.settings.model.options(self.settings.task))
+
+
+def _with_options(learner: Learner, options: Options) -> Learner:
+    return learner if learner.options == options else restore_learner(options, learner.state())
+
+
+def _baseline_options(settings: EngineSettings) -> Options:
+    return Options(settings.task, solver="linear", max_features=settings.model.max_features)

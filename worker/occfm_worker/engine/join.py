@@ -1,0 +1,175 @@
+"""Turns a step's merged records into a plan: what to score and what to learn, in order."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from occfm.features.rows import Rows, concat_rows
+from occfm.kernels.arrays import Floats, Ints
+from occfm.storage.state import State, nest
+from occfm_worker.engine import id_index, join_rules
+from occfm_worker.engine.join_rules import Arrivals, Desk, Rules
+from occfm_worker.engine.merge import Merged
+from occfm_worker.engine.pending import Pending
+from occfm_worker.engine.records import Events, Marks, Records
+from occfm_worker.engine.statistics import Join
+from occfm_worker.settings.engine import LabelSettings
+from occfm_worker.settings.section import millis
+
+_MODES = {"explicit": join_rules.EXPLICIT, "implicit": join_rules.IMPLICIT, "inline": join_rules.INLINE}
+
+
+class Outcomes(NamedTuple):
+    """The events whose outcome became known."""
+
+    number: Ints
+    time_ms: Ints
+    label: Floats
+    weight: Floats
+    delay_ms: Floats
+    id_hash: Ints
+
+
+class Plan(NamedTuple):
+    rows: Rows
+    turn_rows: Ints
+    event_turns: Ints
+    """For each event, the turn that scores it."""
+    example_turns: Ints
+    """For each outcome, the turn that learns from it."""
+    outcomes: Outcomes
+
+
+class _Run(NamedTuple):
+    desk: Desk
+    closed: int
+    admitted: int
+
+
+class LabelJoin:
+    """Call `plan`, run the learners, then hand their scores to `finish`."""
+
+    def __init__(self, score_columns: int) -> None:
+        self.pending = Pending(score_columns)
+        self.counts = np.zeros(len(Join), np.int64)
+        self.progress = np.zeros(1, join_rules.PROGRESS)
+        self._run: _Run | None = None
+
+    def plan(self, merged: Merged, marks: Marks, settings: LabelSettings) -> Plan:
+        if settings.mode == "inline":
+            return self._plan_inline(merged, marks, settings)
+        events = merged.events
+        self._run = desk, _, admitted = self._apply_rules(merged, marks, settings)
+        kept = np.flatnonzero(desk.places >= 0)
+        features = events.features if len(kept) == len(events) else events.features.take(kept)
+        self.pending.admit(admitted, desk.places[kept], features)
+
+        known = desk.entries.take(desk.examples)
+        delay_ms = np.where(known["delay_ms"] == join_rules.NO_DELAY, np.nan, known["delay_ms"])
+        number, time_ms, label, weight, id_hash = (
+            known[name].copy() for name in ("number", "time_ms", "label", "weight", "id_hash")
+        )
+        is_event = desk.turns < len(events)
+        return Plan(
+            concat_rows([events.features, self.pending.features(desk.examples)]),
+            desk.turns,
+            np.flatnonzero(is_event),
+            np.flatnonzero(~is_event),
+            Outcomes(number, time_ms, label, weight, delay_ms, id_hash),
+        )
+
+    def finish(self, plan: Plan, event_scores: Floats) -> Floats:
+        """Keep the new events' scores, and return those that the outcomes' events were given."""
+        if self._run is None:
+            return event_scores.take(plan.example_turns, axis=0)
+        (desk, closed, _), self._run = self._run, None
+        kept = desk.places >= 0
+        self.pending.remember_scores(desk.places[kept], event_scores[kept])
+        scores = self.pending.scores(desk.examples)
+        self.pending.drop(closed)
+        return scores
+
+    def _plan_inline(self, merged: Merged, marks: Marks, settings: LabelSettings) -> Plan:
+        events, first_number = merged.events, int(self.progress["events"][0])
+        fresh = np.ones(len(events), bool)
+        if settings.window or len(self.pending):
+            desk, closed, admitted = self._apply_rules(merged, marks, settings)
+            self.pending.admit(admitted, np.empty(0, np.int64), Events.empty().features)
+            self.pending.drop(closed)
+            fresh = desk.places != join_rules.REPEATED
+        else:
+            self.progress["events"] += len(events)
+        known = np.flatnonzero(fresh & ~np.isnan(events.label))
+        self.counts[Join.MATCHED] += len(known)
+        self.counts[Join.EXPIRED] += np.count_nonzero(fresh) - len(known)
+        outcomes = Outcomes(
+            first_number + known,
+            events.time_ms[known],
+            events.label[known],
+            events.weight[known],
+            np.zeros(len(known)),
+            _id_hashes(events)[known],
+        )
+        every = np.arange(len(events))
+        return Plan(events.features, every, every, known, outcomes)
+
+    def _apply_rules(self, merged: Merged, marks: Marks, settings: LabelSettings) -> _Run:
+        events, labels, held = merged.events, merged.labels, len(self.pending)
+        entries = self.pending.with_room(len(events) + len(labels))
+        most_examples = len(events) + (held if settings.mode == "implicit" else len(labels))
+        desk = Desk(
+            entries,
+            self.pending.index,
+            self.counts,
+            places=np.empty(len(events), np.int64),
+            turns=np.empty(len(events) + most_examples, np.int64),
+            examples=np.empty(most_examples, np.int64),
+        )
+        cursor = np.array([(0, held, self.pending.first_serial, 0, 0)], join_rules.CURSOR)
+        join_rules.run_join(
+            desk,
+            Rules(
+                _MODES[settings.mode], millis(settings.window), millis(settings.idle), settings.max_pending
+            ),
+            self.progress,
+            cursor,
+            Arrivals(_id_hashes(events), events.time_ms, merged.event_merge_ms, events.label, events.weight),
+            Arrivals(_id_hashes(labels), labels.time_ms, merged.label_merge_ms, labels.value, labels.weight),
+            *marks,
+        )
+        head, tail, _, turns, examples = cursor[0].tolist()
+        return _Run(
+            desk._replace(turns=desk.turns[:turns], examples=desk.examples[:examples]), head, tail - held
+        )
+
+    def next_close_ms(self, settings: LabelSettings) -> int | None:
+        """The earliest time at which the oldest entry's window can close."""
+        entries = self.pending.entries.items
+        return int(entries[0]["time_ms"]) + millis(settings.window) + 1 if len(entries) else None
+
+    def labels_silent(self, settings: LabelSettings) -> bool:
+        """Whether events have flowed with no label for longer than `labels.idle`, and not by mere lag."""
+        now = self.progress[0]
+        gap_ms, flow_ms = now["closed_ms"] - now["last_label_ms"], now["unlabelled_flow_ms"]
+        return settings.mode != "inline" and join_rules.is_outage(gap_ms, flow_ms, millis(settings.idle))
+
+    def state(self) -> State:
+        totals = {
+            "counts": {outcome.name.lower(): int(self.counts[outcome]) for outcome in Join},
+            "progress": {name: self.progress[name].item() for name in join_rules.PROGRESS.names or ()},
+        }
+        return nest(totals=State(totals, {}), pending=self.pending.state())
+
+    def restore(self, state: State) -> None:
+        totals = state.part("totals").values
+        for name, count in totals["counts"].items():
+            self.counts[Join[name.upper()]] = count
+        for name, value in totals["progress"].items():
+            self.progress[name] = value
+        self.pending.restore(state.part("pending"))
+
+
+def _id_hashes(records: Records) -> Ints:
+    hashes = np.empty(len(records), np.int64)
+    id_index.hash_ids(records.ids.bounds, records.ids.data, hashes)
+    return hashes

@@ -1,0 +1,56 @@
+"""The one order in which the records of all partitions are handled.
+
+A record's merge time is the running maximum of event time in its partition, so each partition keeps its
+own order. Ties go to events before labels, then to the lower partition, then to the lower offset.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from occfm.kernels.arrays import Ints
+from occfm_worker.engine.records import Events, Labels, Records, StepInput
+
+R = TypeVar("R", Events, Labels)
+
+
+class Merged(NamedTuple):
+    """Each kind in merge order. The join interleaves the two."""
+
+    events: Events
+    event_merge_ms: Ints
+    labels: Labels
+    label_merge_ms: Ints
+
+
+def merge_times(records: Records, reached_ms: int) -> Ints:
+    return np.maximum(np.maximum.accumulate(records.time_ms), reached_ms)
+
+
+class Merger:
+    def __init__(self) -> None:
+        self.event_reached_ms: dict[int, int] = {}
+        self.label_reached_ms: dict[int, int] = {}
+
+    def merge(self, given: StepInput) -> Merged:
+        return Merged(
+            *_merge_partitions(Events, given.events, self.event_reached_ms),
+            *_merge_partitions(Labels, given.labels, self.label_reached_ms),
+        )
+
+
+def _merge_partitions(kind: type[R], parts: Mapping[int, R], reached_ms: dict[int, int]) -> tuple[R, Ints]:
+    chunks, times = [], []
+    for partition, records in sorted(parts.items()):
+        if len(records):
+            chunks.append(records)
+            times.append(merge_times(records, reached_ms.get(partition, 0)))
+            reached_ms[partition] = int(times[-1][-1])
+    if not chunks:
+        return kind.empty(), np.empty(0, np.int64)
+    if len(chunks) == 1:
+        return chunks[0], times[0]
+    merge_ms = np.concatenate(times)
+    order = np.argsort(merge_ms, kind="stable")
+    return kind.concat(chunks).take(order), merge_ms[order]

@@ -1,0 +1,189 @@
+"""The queue of events, early labels and remembered ids that wait out their window."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats, Floats32, Ints, Keys
+from occfm.kernels.jit import kernel
+from occfm.storage.state import State
+from occfm_worker.engine import id_index
+
+OPEN, CLICKED, BLIND, SETTLED, EARLY = range(5)
+"""An entry's kind: an event that awaits its label; one that has it, and awaits the end of its window; one
+whose window overlaps an outage of the labels; an id kept only to spot repeats; a label with no event yet."""
+
+ENTRY = np.dtype(
+    [
+        ("id_hash", np.int64),
+        ("time_ms", np.int64),
+        ("number", np.int64),
+        ("delay_ms", np.int64),
+        ("label", np.float64),
+        ("weight", np.float64),
+        ("kind", np.int8),
+    ]
+)
+Entries = NDArray[Any]
+
+_NO_SCORE = np.finfo(np.float64).max
+"""Stands for NaN, which no checkpoint may hold."""
+
+_VALUES_BETWEEN_SWEEPS = 2**20
+
+
+class Column:
+    """An array that grows at the back and is consumed from the front."""
+
+    def __init__(self, items: NDArray[Any]) -> None:
+        self._buffer = items
+        self._start, self._stop = 0, len(items)
+
+    @property
+    def items(self) -> NDArray[Any]:
+        return self._buffer[self._start : self._stop]
+
+    def with_room(self, extra: int) -> NDArray[Any]:
+        """The items, then `extra` unset places that `grow` can claim."""
+        size = self._stop - self._start
+        if self._stop + extra > len(self._buffer):
+            _flat_bytes(self._buffer[:size])[:] = _flat_bytes(self.items)
+            self._start, self._stop = 0, size
+            # Slack pays for the sliding: less would slide too often, and more would waste memory.
+            least, ample = size + size // 10 + 2 * extra, size + size // 6 + 2 * extra + 4096
+            if not least <= len(self._buffer) <= 4 * ample:
+                self._resize(ample)
+        return self._buffer[self._start : self._stop + extra]
+
+    def _resize(self, capacity: int) -> None:
+        shape = (capacity, *self._buffer.shape[1:])
+        try:
+            self._buffer.resize(shape)  # In place, so that the items are never in memory twice.
+        except ValueError:  # It has views, or is one.
+            items, self._buffer = self.items, np.empty(shape, self._buffer.dtype)
+            self._buffer[: len(items)] = items
+
+    def grow(self, count: int) -> None:
+        self._stop += count
+
+    def append(self, items: NDArray[Any]) -> None:
+        self.with_room(len(items))[self._stop - self._start :] = items
+        self.grow(len(items))
+
+    def drop(self, count: int) -> None:
+        self._start += count
+
+    def truncate(self, size: int) -> None:
+        self._stop = self._start + size
+
+
+def _flat_bytes(items: NDArray[Any]) -> NDArray[np.uint8]:
+    # numpy moves overlapping one-dimensional bytes in place; for other shapes it makes a copy first.
+    return items.reshape(-1).view(np.uint8)
+
+
+class Pending:
+    """Entry i has its features in row i and what was predicted for it in `scores[i]`.
+
+    An entry's serial number is its place plus the count of entries that have left the queue.
+    Once an entry will not be learned from any more, its row may be emptied.
+    """
+
+    def __init__(self, score_columns: int) -> None:
+        self.entries = Column(np.empty(0, ENTRY))
+        self.first_serial = 0
+        self.index = id_index.new_index(0)
+        self._scores = Column(np.empty((0, score_columns)))
+        self._bounds = Column(np.zeros(1, np.int64))
+        self._keys = Column(np.empty(0, np.uint64))
+        self._values = Column(np.empty(0, np.float32))
+        self._values_after_sweep = 0
+
+    def __len__(self) -> int:
+        return len(self.entries.items)
+
+    def with_room(self, extra: int) -> Entries:
+        if not id_index.has_room(self.index, len(self) + extra):
+            self.index = id_index.new_index(len(self) + extra)
+            id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
+        return self.entries.with_room(extra)
+
+    def admit(self, count: int, places: Ints, features: Rows) -> None:
+        """Claim `count` entries that the join has filled in. Those at `places` (rising) have features."""
+        lengths = np.zeros(count, np.int64)
+        lengths[places - len(self)] = np.diff(features.bounds)
+        span = slice(features.bounds[0], features.bounds[-1])
+        self._bounds.append(self._bounds.items[-1] + np.cumsum(lengths))
+        self._keys.append(features.keys[span])
+        self._values.append(features.values[span])
+        self._scores.append(np.zeros((count, self._scores.items.shape[1])))
+        self.entries.grow(count)
+
+    def features(self, places: Ints) -> Rows:
+        bounds = self._bounds.items
+        # Each row's two ends, as rows 0, 2, 4, ... of a ragged array, to shift no more bounds than needed.
+        ends = np.column_stack([bounds[places], bounds[places + 1]]).reshape(-1) - bounds[0]
+        return Rows(ends, self._keys.items, self._values.items).take(np.arange(0, len(ends), 2))
+
+    def remember_scores(self, places: Ints, scores: Floats) -> None:
+        self._scores.items[places] = np.where(np.isnan(scores), _NO_SCORE, scores)
+
+    def scores(self, places: Ints) -> Floats:
+        scores = self._scores.items[places]
+        return np.where(scores == _NO_SCORE, np.nan, scores)
+
+    def drop(self, count: int) -> None:
+        values = int(self._bounds.items[count] - self._bounds.items[0])
+        for column in (self.entries, self._scores, self._bounds):
+            column.drop(count)
+        self._keys.drop(values)
+        self._values.drop(values)
+        self.first_serial += count
+        if len(self._keys.items) > 2 * self._values_after_sweep + _VALUES_BETWEEN_SWEEPS:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Labels mostly come long before the window ends, and from then on only the id is needed."""
+        kept = _keep_unlearned(self.entries.items, self._bounds.items, self._keys.items, self._values.items)
+        self._keys.truncate(kept)
+        self._values.truncate(kept)
+        self._values_after_sweep = kept
+
+    def state(self) -> State:
+        self._sweep()  # Also makes the state independent of when earlier sweeps ran.
+        return State(
+            {},
+            {
+                "entries": _flat_bytes(self.entries.items),
+                "scores": self._scores.items,
+                "bounds": self._bounds.items,
+                "keys": self._keys.items,
+                "values": self._values.items,
+            },
+        )
+
+    def restore(self, state: State) -> None:
+        self._scores = Column(state.arrays["scores"])
+        self.entries = Column(state.arrays["entries"].view(ENTRY))
+        self._bounds, self._keys, self._values = (
+            Column(state.arrays[n]) for n in ("bounds", "keys", "values")
+        )
+        self.index = id_index.new_index(len(self))
+        id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
+
+
+@kernel(_nrt=False)
+def _keep_unlearned(entries: Entries, bounds: Ints, keys: Keys, values: Floats32) -> int:
+    """Pack the rows of open entries at the front, in place, and return how many values they have."""
+    first = bounds[0]
+    start = kept = bounds[0] = 0
+    for place in range(len(entries)):
+        stop = bounds[place + 1] - first
+        if entries[place].kind <= CLICKED:
+            for offset in range(stop - start if kept < start else 0):
+                keys[kept + offset], values[kept + offset] = keys[start + offset], values[start + offset]
+            kept += stop - start
+        start, bounds[place + 1] = stop, kept
+    return int(kept)

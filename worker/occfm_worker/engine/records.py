@@ -1,0 +1,151 @@
+"""What goes into a step and what comes out, as columns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from occfm.features.rows import Rows, bounds_of, concat_bounds, concat_rows, concat_spans, take_spans
+from occfm.kernels.arrays import Bools, Bytes, Floats, Ints
+
+FOREVER = 2**62
+"""Later than any time, with room to add a window."""
+
+
+class Blobs(NamedTuple):
+    """Byte strings: item i is `data[bounds[i]:bounds[i + 1]]`."""
+
+    bounds: Ints
+    data: Bytes
+
+    def slice(self, start: int, stop: int) -> "Blobs":
+        return Blobs(self.bounds[start : stop + 1], self.data)
+
+    def take(self, chosen: Ints) -> "Blobs":
+        return Blobs(*take_spans(self.bounds, self.data, chosen))
+
+    def tolist(self) -> list[bytes]:
+        whole = self.data[self.bounds[0] : self.bounds[-1]].tobytes()
+        cuts = (self.bounds - self.bounds[0]).tolist()
+        return [whole[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+
+
+def blobs_of(items: Iterable[bytes]) -> Blobs:
+    listed = list(items)
+    lengths = np.fromiter(map(len, listed), np.int64, len(listed))
+    # A read-only array is another type to numba, and would compile every kernel twice.
+    return Blobs(bounds_of(lengths), np.frombuffer(bytearray().join(listed), np.uint8))
+
+
+@dataclass(frozen=True)
+class Records:
+    """Columns of equal length. Ids are non-empty UTF-8, and times are milliseconds since 1970."""
+
+    ids: Blobs
+    time_ms: Ints
+
+    def __len__(self) -> int:
+        return len(self.time_ms)
+
+    def slice(self, start: int, stop: int) -> Self:
+        columns: list[Any] = [
+            column[start:stop] if isinstance(column, np.ndarray) else column.slice(start, stop)
+            for column in self._columns()
+        ]
+        return type(self)(*columns)
+
+    def take(self, chosen: Ints) -> Self:
+        return type(self)(*(column.take(chosen) for column in self._columns()))
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*map(_concat, zip(*(part._columns() for part in parts), strict=True)))
+
+    def _columns(self) -> list[Any]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+
+def _concat(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], Rows):
+        return concat_rows(parts)
+    if isinstance(parts[0], Blobs):
+        bounds = [part.bounds for part in parts]
+        return Blobs(concat_bounds(bounds), concat_spans(bounds, [part.data for part in parts]))
+    return np.concatenate(parts)
+
+
+@dataclass(frozen=True)
+class Events(Records):
+    features: Rows
+    weight: Floats
+    label: Floats
+    """NaN unless the event carries its own label. For classification it lies in [0, 1]."""
+    incumbent: Floats
+    """What the model in production predicted (a probability, for classification), or NaN."""
+
+    @classmethod
+    def empty(cls) -> "Events":
+        features = Rows(np.zeros(1, np.int64), np.empty(0, np.uint64), np.empty(0, np.float32))
+        return cls(blobs_of([]), np.empty(0, np.int64), features, np.empty(0), np.empty(0), np.empty(0))
+
+
+@dataclass(frozen=True)
+class Labels(Records):
+    value: Floats
+    weight: Floats
+    """Multiplies the event's own weight."""
+
+    @classmethod
+    def empty(cls) -> "Labels":
+        return cls(blobs_of([]), np.empty(0, np.int64), np.empty(0), np.empty(0))
+
+
+class Marks(NamedTuple):
+    """What the reader knows of the records that it has not handed over yet."""
+
+    labels_until_ms: int = FOREVER
+    """No label from before this time is still to come, so windows may close up to here."""
+    quiet_until_ms: int = 0
+    """Nothing at all from before this time is still to come, so the clock moves on without records."""
+
+
+class StepInput(NamedTuple):
+    """The next records of each partition, by partition number and in offset order."""
+
+    events: dict[int, Events]
+    labels: dict[int, Labels]
+    marks: Marks = Marks()
+
+
+@dataclass(frozen=True)
+class Predictions(Records):
+    score: Floats
+    """The target's estimate, or the log-odds."""
+    warming_up: Bools
+
+
+class Examples(NamedTuple):
+    """The events whose outcome became known in a step, in that order."""
+
+    number: Ints
+    """Each event's place among all the events that the engine has scored, from zero."""
+    time_ms: Ints
+    label: Floats
+    weight: Floats
+    delay_ms: Floats
+    """From the event to its label. NaN for an implicit negative."""
+    scores: Floats
+    """Shape (examples, learners): what each learner predicted when the event arrived."""
+    incumbent: Floats
+    captured: Rows | None
+    """Features as the model scaled them, if the engine was asked to keep them."""
+
+
+class StepOutput(NamedTuple):
+    predictions: Predictions
+    scores: Floats
+    """Shape (predictions, learners). Column 0 is the model, 1 the linear baseline, then any candidates."""
+    examples: Examples

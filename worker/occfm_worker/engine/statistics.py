@@ -1,0 +1,66 @@
+"""What an engine reports about itself. Counts run from the shard's first step and survive restarts."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from occfm.kernels.arrays import Floats, Ints
+from occfm.solvers.learner import Summary
+
+LABEL_DELAY_BOUNDS_S = (0.01, 0.1, 1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 21_600.0, 86_400.0)
+
+
+class Join(IntEnum):
+    """What happened to a record in the join. The names, in lower case, are values of a metric's label."""
+
+    MATCHED = 0
+    """An event and its label met, in either order, or the event carried its label."""
+    NEGATIVE = 1
+    """Implicit mode: a window closed with no label."""
+    EXPIRED = 2
+    """Explicit mode: a window closed with no label. Inline mode: the event had none."""
+    EARLY_LABEL = 3
+    """A label came before its event, and began to wait."""
+    UNMATCHED_LABEL = 4
+    """A waiting label's event never came, or had come more than a window before."""
+    LATE_LABEL = 5
+    """A label came after the window of an event that was still held."""
+    DUPLICATE_LABEL = 6
+    DUPLICATE_EVENT = 7
+    LATE_EVENT = 8
+    """Implicit mode: an event came after its own window had closed."""
+    SILENCED = 9
+    """Implicit mode: a window overlapped an outage of the labels."""
+    SHED_EVENT = 10
+    """Near `labels.max_pending`: scored, but not kept for its label."""
+    SHED_LABEL = 11
+
+
+@dataclass(frozen=True)
+class Statistics:
+    events: int
+    labels: int
+    examples: int
+    """Events whose outcome is known. The loss is measured on all of them."""
+    learned: int
+    """The examples that the model learned from: not while frozen, nor negatives left out of the sample."""
+    join: dict[str, int]
+    pending: int
+    """What counts toward `labels.max_pending`."""
+    open_events: int
+    """Events whose outcome is not known yet."""
+    labels_silent: bool
+    frozen: bool
+    weight: float
+    """The examples' total weight: the divisor of the weighted sums below."""
+    loss: dict[str, float]
+    """Sums of squared error or log loss, for `model` and `linear`."""
+    label_sum: float
+    prediction_sum: float
+    """Of estimates or probabilities. Over `label_sum` it gives calibration."""
+    recent_auc: float | None
+    label_delay_counts: Ints
+    """One count for each of `LABEL_DELAY_BOUNDS_S`, then one for longer delays. Not cumulative."""
+    label_delay_sum_s: float
+    recent_calibration: Floats | None
+    """Shape (10, 3): weight, Σ probability and Σ label of recent examples, by tenth of probability."""
+    model: Summary

@@ -1,0 +1,106 @@
+"""A checkpoint in memory, and the manifest whose presence makes a stored one complete."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from occfm.solvers.learner import Task
+from occfm.storage.state import State
+from occfm_worker.store.errors import CorruptCheckpoint, RefusedCheckpoint, UnsoundState
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A shard's whole state after the committed step `version`."""
+
+    version: int
+    journal_offset: int
+    values: dict[str, Any]
+    """What the shard needs beside the engine, as JSON."""
+    task: Task
+    mapping_digest: str
+    parts: dict[str, State]
+    """Each is a file of its own. The part `model` is a model file."""
+    examples: int = 0
+    features: int = 0
+    """With `examples`: the model's size, so that a listing need not load it."""
+    manifest: "Manifest | None" = field(default=None, compare=False)
+    """Set on a checkpoint that was loaded."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    """The checkpoint's folder: its version, and a random part."""
+    url: str
+    """Where that folder is now. Not stored, so that a store can be moved."""
+    version: int
+    journal_offset: int
+    values: dict[str, Any]
+    task: Task
+    mapping_digest: str
+    examples: int
+    features: int
+    time_ms: int
+    files: dict[str, dict[str, Any]]
+    """For each part, its file's `bytes` and `sha256`."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(file["bytes"] for file in self.files.values())
+
+    @property
+    def model_url(self) -> str:
+        return f"{self.url}/{file_of('model')}"
+
+    def require(self, task: Task, mapping_digest: str) -> None:
+        """Refuse a checkpoint whose model means something else than these settings would make of it."""
+        way_on = "Restore the setting, or start a new model under another `application`"
+        if task != self.task:
+            raise RefusedCheckpoint(
+                f"the checkpoint {self.url} is for the task {self.task}, but `task` is {task}. {way_on}"
+            )
+        if mapping_digest != self.mapping_digest:
+            raise RefusedCheckpoint(
+                f"the checkpoint {self.url} was learned under another feature mapping than "
+                f"`input.features` now gives. {way_on} (`model.warm_start` carries the weights over)"
+            )
+
+
+def file_of(part: str) -> str:
+    return f"{part}.safetensors"
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    body = {"format": FORMAT_VERSION} | asdict(manifest)
+    del body["name"], body["url"]
+    try:
+        body = json.loads(json.dumps(body, allow_nan=False))  # The checksum must see keys as a reader will.
+    except ValueError as error:
+        raise UnsoundState(f"the checkpoint {manifest.url} would hold NaN or infinity") from error
+    return json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode()
+
+
+def decode_manifest(data: bytes, name: str, url: str) -> Manifest:
+    # Every format keeps this checksum, which tells a newer format from a damaged number.
+    try:
+        body = json.loads(data)
+        if body.pop("checksum") != _checksum(body):
+            raise ValueError("it fails its checksum")
+        written_as = body.pop("format")
+        if written_as <= FORMAT_VERSION:
+            return Manifest(name, url, **body)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CorruptCheckpoint(f"{url}/{MANIFEST_FILE} is damaged: {error}") from error
+    raise RefusedCheckpoint(
+        f"the checkpoint {url} has format version {written_as}, and this release reads up to "
+        f"{FORMAT_VERSION}: upgrade occfm"
+    )
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

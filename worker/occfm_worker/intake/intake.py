@@ -1,0 +1,144 @@
+"""Decides how much of each input partition the next step may take.
+
+A step never runs past a partition that still has unread records, and never waits for one that is caught up.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
+from occfm_worker.intake.input_topic import Source
+from occfm_worker.intake.partition_buffer import Lane, Rejected, Span
+
+Role = Literal["features", "labels"]
+Spans = dict[Role, dict[int, Span]]
+
+_Key = tuple[int, Role, int]
+"""A place in the merge order: time, role, partition. As text, too, features come before labels."""
+_UNBOUNDED: _Key = (FOREVER, "labels", 0)
+
+
+class Cut(NamedTuple):
+    given: StepInput
+    spans: Spans
+    rejected: list[Rejected]
+
+    @property
+    def size(self) -> int:
+        return len(self.rejected) + sum(
+            span.accepted for spans in self.spans.values() for span in spans.values()
+        )
+
+
+class Intake:
+    """With no `max_wait_s` it is strict, as a backtest needs: the order of records is then fixed."""
+
+    def __init__(
+        self,
+        events: Source[Events],
+        labels: Source[Labels] | None,
+        max_records: int,
+        max_wait_s: float | None = None,
+    ) -> None:
+        self.sources: dict[Role, Source[Any]] = {"features": events}
+        if labels:
+            self.sources["labels"] = labels
+        self._max_records = max_records
+        self._max_wait_s = max_wait_s
+        self._blocked_since_s: float | None = None
+
+    def cut(self, now_s: float = 0.0) -> Cut:
+        """Fetch what has arrived and take what may go. It does not wait, so the cut may be empty."""
+        for source in self.sources.values():
+            source.fill(self._max_records, now_s)
+        lanes = list(self.lanes())
+        # An open lane's next record comes no earlier than its last.
+        limits = [(lane.reached_ms, role, n) for role, n, lane in lanes if self.sources[role].is_open(n)]
+        counts = self._counts(min(limits, default=_UNBOUNDED), self._max_records)
+        if self._max_wait_s is not None:
+            counts |= self._overdue_events(counts, limits, now_s, self._max_wait_s)
+
+        records: dict[Role, dict[int, Any]] = {"features": {}, "labels": {}}
+        spans: Spans = {role: {} for role in self.sources}
+        rejected = []
+        for role, number, lane in lanes:
+            position = self.sources[role].reader.positions[number]
+            records[role][number], spans[role][number], bad = lane.take(counts[role, number], position)
+            rejected += bad
+        marks = Marks() if self._max_wait_s is None else Marks(self._labels_until_ms())
+        return Cut(StepInput(records["features"], records["labels"], marks), spans, rejected)
+
+    def nothing(self) -> Cut:
+        """A cut that takes no record and closes no window."""
+        spans = {
+            role: {number: Span(lane.start, lane.start, 0, []) for number, lane in source.lanes.items()}
+            for role, source in self.sources.items()
+        }
+        return Cut(StepInput({}, {}, Marks(0, 0)), spans, [])
+
+    def lanes(self) -> Iterator[tuple[Role, int, Lane[Any]]]:
+        for role, source in self.sources.items():
+            for number, lane in source.lanes.items():
+                yield role, number, lane
+
+    def is_drained(self) -> bool:
+        """Whether every partition is caught up and every record taken. A strict intake has then ended."""
+        return not any(len(lane) or self.sources[role].is_open(number) for role, number, lane in self.lanes())
+
+    def tripped(self) -> Rejected | None:
+        """The record at which a breaker stopped a lane, once all that came before it is taken."""
+        return next((lane.tripped for _, _, lane in self.lanes() if lane.tripped and not len(lane)), None)
+
+    def excuse_idle_labels(self, ends: Mapping[int, int], now_s: float, idle_s: float) -> None:
+        """`ends` are fresh high watermarks: an EOF alone also shows behind an open upstream transaction."""
+        for role, number, lane in self.lanes():
+            if role == "labels":
+                if lane.heard_s is None:
+                    lane.heard_s = now_s
+                lane.excused = now_s - lane.heard_s >= idle_s and lane.start >= ends.get(number, FOREVER)
+
+    def _counts(self, limit: _Key, most: int, only: Role | None = None) -> dict[tuple[Role, int], int]:
+        """How many of each lane's records are among the first `most` that come no later than `limit`."""
+        ready = {}
+        for role, number, lane in self.lanes():
+            if only in (None, role):
+                side: Literal["left", "right"] = "right" if (role, number) <= limit[1:] else "left"
+                ready[role, number] = lane.merge_ms[: np.searchsorted(lane.merge_ms, limit[0], side)]
+        counts = [len(times) for times in ready.values()]
+        if sum(counts) > most:
+            first = np.argsort(np.concatenate(list(ready.values())), kind="stable")[:most]
+            counts = np.bincount(
+                np.repeat(np.arange(len(ready)), counts)[first], minlength=len(ready)
+            ).tolist()
+        return dict(zip(ready, counts, strict=True))
+
+    def _overdue_events(
+        self, counts: dict[tuple[Role, int], int], limits: list[_Key], now_s: float, max_wait_s: float
+    ) -> dict[tuple[Role, int], int]:
+        """Events that only labels hold back go after `max_wait`, so that a backfill cannot stop scoring."""
+        overdue = {}
+        if not any(count for (role, _), count in counts.items() if role == "features"):
+            own_limit = min((limit for limit in limits if limit[1] == "features"), default=_UNBOUNDED)
+            # A quarter of a step, so that the labels gain on them.
+            overdue = self._counts(own_limit, self._max_records // 4 + 1, only="features")
+            if not any(overdue.values()) and any(limit[1] == "labels" for limit in limits):
+                return {}
+        if not any(overdue.values()):
+            self._blocked_since_s = None
+            return {}
+        if self._blocked_since_s is None:
+            self._blocked_since_s = now_s
+        return overdue if now_s - self._blocked_since_s >= max_wait_s else {}
+
+    def _labels_until_ms(self) -> int:
+        """How far the slowest label partition has got."""
+        return min(
+            (
+                int(lane.merge_ms[0]) if len(lane.merge_ms) else lane.reached_ms
+                for role, _, lane in self.lanes()
+                if role == "labels" and not lane.excused
+            ),
+            default=FOREVER,
+        )

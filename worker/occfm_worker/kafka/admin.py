@@ -1,0 +1,95 @@
+"""Questions to the cluster, with failures told apart: an outage, a refusal, a missing topic."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient, ClusterMetadata, ConfigResource  # type: ignore[attr-defined]
+
+from occfm_worker.errors import WorkerError
+from occfm_worker.kafka.clients import Config, admin_config
+from occfm_worker.settings.kafka import KafkaSettings
+
+T = TypeVar("T")
+
+NOT_ALLOWED = (
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+)
+_OUTAGES = (KafkaError._TRANSPORT, KafkaError._TIMED_OUT, KafkaError._TIMED_OUT_QUEUE)
+
+
+class BrokerUnavailable(WorkerError):
+    """No broker answered. Trying again may help."""
+
+
+class SignInFailed(WorkerError):
+    """A broker answered, but TLS or SASL failed."""
+
+
+class NotAllowed(WorkerError):
+    """An ACL is missing."""
+
+
+class Admin:
+    def __init__(self, kafka: KafkaSettings, timeout_s: float = 15.0) -> None:
+        self.timeout_s = timeout_s
+        self._servers = kafka.bootstrap_servers
+        self._errors: deque[KafkaError] = deque(maxlen=100)
+        # The errors are raised from here, so the client's own log would only repeat them.
+        quiet: Config = {"log_level": 0, "error_cb": self._errors.append}
+        self.client = AdminClient(quiet | admin_config(kafka))
+
+    def metadata(self, topic: str | None = None) -> ClusterMetadata:
+        """Asks in short turns, because only the error callback tells a wrong password from an outage."""
+        deadline = time.monotonic() + self.timeout_s
+        turn_s = 0.5
+        while True:
+            try:
+                self.client.poll(0)  # Serves the client's log.
+                return self.client.list_topics(topic, timeout=turn_s)
+            except KafkaException as error:
+                cause = self._connection_failure() or error.args[0]
+            # With TLS 1.3, a refused client certificate is reported as a transport error after the handshake.
+            if cause.code() in (KafkaError._AUTHENTICATION, KafkaError._SSL) or "SSL alert" in cause.str():
+                raise SignInFailed(f"could not sign in to Kafka: {cause.str()}")
+            if (left_s := deadline - time.monotonic()) <= 0:
+                raise BrokerUnavailable(f"no broker answered at {self._servers}: {cause.str()}")
+            turn_s = min(2 * turn_s, left_s)
+
+    def partitions(self, topic: str) -> int:
+        """Zero if there is no such topic."""
+        found = self.metadata(topic).topics[topic]
+        if found.error and found.error.code() in NOT_ALLOWED:
+            raise NotAllowed(
+                f"not allowed to describe topic {topic}: grant the ACL, or mend the topic's name"
+            )
+        return len(found.partitions)
+
+    def topic_config(self, topic: str) -> dict[str, str]:
+        resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
+        entries = self.ask(
+            f"describe the configuration of topic {topic}",
+            lambda: self.client.describe_configs([resource], request_timeout=self.timeout_s)[resource],
+        )
+        return {name: entry.value for name, entry in entries.items()}
+
+    def ask(self, action: str, request: Callable[[], Future[T]]) -> T:
+        try:
+            return request().result()
+        except KafkaException as error:
+            cause = error.args[0]
+            if cause.code() in NOT_ALLOWED:
+                raise NotAllowed(f"not allowed to {action}") from error
+            kind = BrokerUnavailable if cause.code() in _OUTAGES else WorkerError
+            raise kind(f"could not {action}: {cause.str()}") from error
+
+    def _connection_failure(self) -> KafkaError | None:
+        self.client.poll(0)
+        causes = [error for error in self._errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
+        return causes[-1] if causes else None

@@ -1,0 +1,60 @@
+"""Sends an operator's command, and finds in the journal the steps that applied it."""
+
+import time
+from contextlib import closing
+
+from confluent_kafka import KafkaException, Message, Producer
+
+from occfm_worker.errors import UsageError, WorkerError
+from occfm_worker.formats.command import Command
+from occfm_worker.kafka.admin import Admin
+from occfm_worker.kafka.clients import producer_config
+from occfm_worker.kafka.cluster import Cluster, raise_if_forbidden
+from occfm_worker.kafka.journal import Entry
+from occfm_worker.kafka.offsets import Offsets
+from occfm_worker.kafka.reader import TopicReader
+from occfm_worker.settings.kafka import KafkaSettings, TopicNames
+
+_TIMEOUT_S = 30
+
+
+def send_command(
+    command: Command, kafka: KafkaSettings, application: str, names: TopicNames, shards: int, wait_s: float
+) -> tuple[int, dict[int, Entry]]:
+    """Returns the command's offset and, for each shard that applied it in time, the step that did."""
+    admin = Admin(kafka)
+    for topic, needed in ((names.commands, 1), (names.journal, shards)):
+        if admin.partitions(topic) < needed:
+            raise UsageError(
+                f"topic {topic} is missing, or has fewer than {needed} partition(s): "
+                "are these the settings that the workers run with?"
+            )
+    with closing(Cluster(kafka, application).reader()) as consumer:
+        reader = TopicReader(
+            consumer, names.journal, Offsets(consumer, _TIMEOUT_S).ends(names.journal, range(shards))
+        )
+        offset = _produce(kafka, names.commands, command.encode())
+        applied: dict[int, Entry] = {}
+        deadline = time.monotonic() + wait_s
+        while len(applied) < shards and time.monotonic() < deadline:
+            time.sleep(0.05)
+            messages, partitions, _ = reader.fetch()
+            for shard, message in zip(partitions.tolist(), messages, strict=True):
+                if (entry := Entry.decode(message.value())).commands_offset > offset:
+                    applied.setdefault(shard, entry)
+    return offset, applied
+
+
+def _produce(kafka: KafkaSettings, topic: str, value: bytes) -> int:
+    producer = Producer(producer_config(kafka) | {"message.timeout.ms": 1000 * _TIMEOUT_S})
+    reports: list[Message] = []
+    try:
+        producer.produce(topic, value, partition=0, on_delivery=lambda _, message: reports.append(message))
+        producer.flush()
+        error = reports[0].error()
+    except KafkaException as failure:
+        error = failure.args[0]
+    if error:
+        raise_if_forbidden(error, f"write to topic {topic}")
+        raise WorkerError(f"could not write to topic {topic}: {error.str()}")
+    return reports[0].offset() or 0

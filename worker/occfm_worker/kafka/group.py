@@ -1,0 +1,50 @@
+"""Membership of the consumer group that deals the shards out: one for each journal partition."""
+
+import logging
+from collections.abc import Callable
+
+from confluent_kafka import OFFSET_END, Consumer, TopicPartition
+
+from occfm_worker.kafka.cluster import raise_if_forbidden
+
+log = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(
+        self, consumer: Consumer, journal: str, shards: int, on_release: Callable[[set[int], bool], None]
+    ) -> None:
+        """`on_release(shards, lost)` runs before shards pass to another worker, or after they were lost."""
+        self.assigned: set[int] = set()
+        self.joined = False
+        self._consumer = consumer
+        self._shards = shards
+        self._on_release = on_release
+        consumer.subscribe(
+            [journal],
+            on_assign=self._assign,
+            on_revoke=lambda _, partitions: self._release(partitions, lost=False),
+            on_lost=lambda _, partitions: self._release(partitions, lost=True),
+        )
+
+    def poll(self, timeout_s: float) -> None:
+        message = self._consumer.poll(timeout_s)
+        if message is not None and (error := message.error()):
+            raise_if_forbidden(error, "join the workers' group")
+            log.debug("the workers' group: %s", error.str())
+
+    def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        # The partitions are only tokens: nothing is read through this client.
+        consumer.incremental_assign(
+            [TopicPartition(each.topic, each.partition, OFFSET_END) for each in partitions]
+        )
+        consumer.pause(partitions)
+        self.assigned |= {each.partition for each in partitions if each.partition < self._shards}
+        if not self.joined and not self.assigned:
+            log.info("joined the group as a standby")
+        self.joined = True
+
+    def _release(self, partitions: list[TopicPartition], lost: bool) -> None:
+        released = self.assigned & {each.partition for each in partitions}
+        self.assigned -= released
+        self._on_release(released, lost)

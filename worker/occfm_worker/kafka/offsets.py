@@ -1,0 +1,59 @@
+"""Where partitions begin and end, and where the inputs' group has got to."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaException, TopicPartition
+
+from occfm_worker.kafka.admin import BrokerUnavailable
+from occfm_worker.kafka.cluster import raise_if_forbidden
+
+
+class Committed(NamedTuple):
+    offset: int
+    note: str
+
+
+class Offsets:
+    """Every answer is fresh from the broker. Every method may raise `BrokerUnavailable`."""
+
+    def __init__(self, consumer: Consumer, timeout_s: float = 3.0) -> None:
+        self._consumer = consumer
+        self._timeout_s = timeout_s
+
+    def starts(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        return self._list(topic, partitions, OFFSET_BEGINNING)
+
+    def ends(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        """High watermarks for a surveyor. For a reader, the starts of any open transactions."""
+        return self._list(topic, partitions, OFFSET_END)
+
+    def at_time(self, topic: str, partitions: Iterable[int], time_ms: int) -> dict[int, int]:
+        """The first offset stamped at or after the time, or else the end."""
+        ends = self.ends(topic, partitions)
+        found = self._list(topic, ends, time_ms)
+        return {number: offset if offset >= 0 else ends[number] for number, offset in found.items()}
+
+    def committed(self, topic: str, partitions: Iterable[int]) -> dict[int, Committed]:
+        asked = [TopicPartition(topic, number) for number in partitions]
+        found = self._ask(topic, lambda: self._consumer.committed(asked, self._timeout_s))
+        return {
+            each.partition: Committed(each.offset, each.metadata or "") for each in found if each.offset >= 0
+        }
+
+    def _list(self, topic: str, partitions: Iterable[int], when: int) -> dict[int, int]:
+        asked = [TopicPartition(topic, number, when) for number in partitions]
+        found = self._ask(topic, lambda: self._consumer.offsets_for_times(asked, self._timeout_s))
+        return {each.partition: each.offset for each in found}
+
+    def _ask(self, topic: str, request: Callable[[], list[TopicPartition]]) -> list[TopicPartition]:
+        self._consumer.poll(0)  # Serves the client's log, which would otherwise pile up.
+        try:
+            found = request()
+            errors = [each.error for each in found if each.error]
+        except KafkaException as failure:
+            errors = [failure.args[0]]
+        for error in errors:
+            raise_if_forbidden(error, f"look up offsets of topic {topic}")
+            raise BrokerUnavailable(f"could not look up offsets of topic {topic}: {error.str()}")
+        return found

@@ -1,0 +1,133 @@
+"""Reads chosen partitions of one topic, and knows which of them are caught up."""
+
+import gc
+import logging
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
+
+from occfm.kernels.arrays import Ints
+from occfm_worker.errors import WorkerError
+from occfm_worker.kafka.cluster import raise_if_forbidden
+
+log = logging.getLogger(__name__)
+
+FETCH_RECORDS = 10_000
+_OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError.OFFSET_OUT_OF_RANGE)
+
+
+def calm_collector() -> None:
+    """Call after start-up. Each message counts toward a collection, and a full one walks all of numba."""
+    gc.freeze()
+    gc.set_threshold(5 * FETCH_RECORDS)
+
+
+class Gap(WorkerError):
+    """Records that the shard needs are gone, or are not what they were."""
+
+
+class Fetched(NamedTuple):
+    messages: list[Message]
+    partitions: Ints
+    offsets: Ints
+
+
+class TopicReader:
+    """With `ends`, a partition stops before that offset, and is caught up only there."""
+
+    def __init__(
+        self, consumer: Consumer, topic: str, starts: Mapping[int, int], ends: Mapping[int, int] | None = None
+    ) -> None:
+        self.topic = topic
+        self.positions = dict(starts)
+        """The next offset of each partition. It also moves past transaction markers and aborted records."""
+        self.drained = False
+        """Whether the last fetch emptied the client's queue."""
+        self._consumer = consumer
+        self._ends = ends
+        self._at_eof: set[int] = set()
+        self._paused: set[int] = set()
+        self._assigned = {number for number in starts if ends is None or starts[number] < ends[number]}
+        consumer.assign([TopicPartition(topic, number, starts[number]) for number in self._assigned])
+
+    def fetch(self, most: int = FETCH_RECORDS) -> Fetched:
+        """What has arrived. It never waits, since `consume` would wait its whole timeout on a short batch."""
+        messages = self._consumer.consume(most, 0)
+        self.drained = len(messages) < most
+        errors = list(map(Message.error, messages))
+        notices = []
+        if KafkaError in set(map(type, errors)):  # Comparing a KafkaError with None raises.
+            notices = [messages[at] for at, error in enumerate(errors) if error is not None]
+            messages = [messages[at] for at, error in enumerate(errors) if error is None]
+        fetched = self._locate(messages)
+        for notice in notices:
+            self._on_notice(notice)
+        return fetched if self._ends is None else self._within(fetched, self._ends)
+
+    def caught_up(self, partition: int) -> bool:
+        """Whether the broker, when last heard from, had nothing more that can be read."""
+        position = self.positions[partition]
+        if self._ends is not None:
+            return position >= self._ends[partition]
+        if self.drained and partition in self._at_eof:
+            return True
+        # Under steady traffic no fetch comes back empty, so there is never an EOF.
+        _, end = self._consumer.get_watermark_offsets(TopicPartition(self.topic, partition), cached=True)
+        return 0 <= end <= position
+
+    def throttle(self, held: Mapping[int, int], limit: int) -> None:
+        """Pause partitions of which the caller holds too much, so that waiting on another is bounded."""
+        wanted = {
+            number
+            for number in self._assigned
+            if held[number] > (limit // 2 if number in self._paused else limit)
+            or (self._ends is not None and self.caught_up(number))
+        }
+        if fresh := wanted - self._paused:
+            self._consumer.pause([TopicPartition(self.topic, number) for number in fresh])
+        if freed := self._paused - wanted:
+            self._consumer.resume([TopicPartition(self.topic, number) for number in freed])
+        self._at_eof -= wanted
+        self._paused = wanted
+
+    def _locate(self, messages: list[Message]) -> Fetched:
+        offsets = np.fromiter(map(Message.offset, messages), np.int64, len(messages))
+        if len(self.positions) == 1:
+            partitions = np.full(len(messages), next(iter(self.positions)))
+        else:
+            partitions = np.fromiter(map(Message.partition, messages), np.int64, len(messages))
+        for last in np.flatnonzero(np.diff(partitions, append=-1)).tolist():
+            number = int(partitions[last])
+            self.positions[number] = int(offsets[last]) + 1
+            self._at_eof.discard(number)
+        return Fetched(messages, partitions, offsets)
+
+    def _on_notice(self, notice: Message) -> None:
+        error, number, offset = notice.error(), notice.partition(), notice.offset()
+        assert error is not None
+        if error.code() == KafkaError._PARTITION_EOF and number is not None and offset is not None:
+            if offset >= self.positions[number]:
+                self.positions[number] = offset
+                self._at_eof.add(number)
+        elif error.code() in _OUT_OF_RANGE and number is not None:
+            raise Gap(
+                f"topic {self.topic}, partition {number}, no longer has offset {self.positions[number]}"
+            )
+        elif error.fatal():
+            raise WorkerError(f"cannot read topic {self.topic}: {error.str()}")
+        else:
+            raise_if_forbidden(error, f"read topic {self.topic}")
+            log.warning("reading topic %s: %s", self.topic, error.str())
+
+    def _within(self, fetched: Fetched, ends: Mapping[int, int]) -> Fetched:
+        keep = np.ones(len(fetched.offsets), bool)
+        for number, end in ends.items():
+            if self.positions[number] > end:
+                self.positions[number] = end
+                keep &= (fetched.partitions != number) | (fetched.offsets < end)
+        if keep.all():
+            return fetched
+        messages = [fetched.messages[at] for at in np.flatnonzero(keep).tolist()]
+        return Fetched(messages, fetched.partitions[keep], fetched.offsets[keep])

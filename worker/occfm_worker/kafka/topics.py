@@ -1,0 +1,143 @@
+"""The topics that a worker needs, and their creation."""
+
+import logging
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import NewTopic  # type: ignore[attr-defined]
+
+from occfm_worker.errors import UsageError, WorkerError
+from occfm_worker.kafka.admin import Admin, BrokerUnavailable
+from occfm_worker.settings.kafka import KafkaSettings, TopicNames
+from occfm_worker.settings.section import millis
+
+log = logging.getLogger(__name__)
+
+INPUTS = ("features", "labels")
+_UNLIMITED = "-1"
+
+
+class Needed(NamedTuple):
+    role: str
+    name: str
+    partitions: int
+    config: dict[str, str]
+
+
+def needed_topics(
+    names: TopicNames, shards: int, *, labels: bool = True, checkpoint_span: timedelta = timedelta(0)
+) -> list[Needed]:
+    """`checkpoint_span` is the age that the oldest retained checkpoint reaches."""
+    # Recovery reads the journal from a checkpoint onwards, perhaps after days of downtime.
+    journal_retention = timedelta(days=7) + checkpoint_span
+    wanted = [
+        ("features", shards, {}),
+        *([("labels", shards, {})] if labels else []),
+        ("predictions", shards, {}),
+        ("dead_letters", 1, _kept_for(timedelta(days=30))),
+        ("journal", shards, _kept_for(journal_retention)),
+        ("models", 1, _kept_for(None)),
+        ("commands", 1, _kept_for(None)),
+    ]
+    return [Needed(role, getattr(names, role), partitions, config) for role, partitions, config in wanted]
+
+
+def _kept_for(retention: timedelta | None) -> dict[str, str]:
+    retention_ms = str(millis(retention)) if retention else _UNLIMITED
+    return {"cleanup.policy": "delete", "retention.ms": retention_ms, "retention.bytes": _UNLIMITED}
+
+
+def ensure_topics(
+    kafka: KafkaSettings,
+    names: TopicNames,
+    shards: int,
+    *,
+    labels: bool = True,
+    checkpoint_span: timedelta = timedelta(0),
+) -> dict[str, int]:
+    """The partition count of each role's topic. Raises `BrokerUnavailable` during an outage."""
+    needed = needed_topics(names, shards, labels=labels, checkpoint_span=checkpoint_span)
+    counts = _ensure(kafka, needed, names.foreign)
+    if problem := partition_problem(names, counts, shards):
+        raise UsageError(problem)
+    return counts
+
+
+def ensure_inputs(
+    kafka: KafkaSettings, names: TopicNames, shards: int, *, labels: bool = True
+) -> dict[str, int]:
+    """The same for a producer of the inputs, which may create them whatever they are called."""
+    needed = [topic for topic in needed_topics(names, shards, labels=labels) if topic.role in INPUTS]
+    return _ensure(kafka, needed, frozenset())
+
+
+def partition_problem(names: TopicNames, counts: dict[str, int], shards: int) -> str | None:
+    """Why these topics cannot serve this many shards, and the way forward."""
+    features = counts["features"]
+    if shards > 1 and counts.get("labels", features) != features:
+        return (
+            f"topic {names.features} has {features} partitions and {names.labels} has {counts['labels']}, so "
+            "an event and its label could reach different shards: give both the same count, or set shards = 1"
+        )
+    if features < shards:
+        return f"{shards} shards cannot share the {features} partition(s) of {names.features}: lower shards"
+    if counts["journal"] < shards:
+        return (
+            f"topic {names.journal} has {counts['journal']} partition(s), and each of {shards} shards needs "
+            "one. If the shard count has changed, set it back, or start a new application from an exported "
+            "model (model.warm_start)"
+        )
+    return None
+
+
+def missing_advice(topic: Needed, foreign: frozenset[str]) -> str:
+    if topic.name in foreign:
+        return f"mend topics.{topic.role}, or create it"
+    config = "".join(f" --config {key}={value}" for key, value in topic.config.items())
+    return (
+        "set kafka.create_topics = true, or run kafka-topics.sh "
+        f"--create --topic {topic.name} --partitions {topic.partitions}{config}"
+    )
+
+
+def _ensure(kafka: KafkaSettings, needed: Sequence[Needed], foreign: frozenset[str]) -> dict[str, int]:
+    admin = Admin(kafka)
+    counts = {topic.role: admin.partitions(topic.name) for topic in needed}
+    missing = [topic for topic in needed if not counts[topic.role]]
+    for topic in missing:
+        if topic.name in foreign or not kafka.create_topics:
+            raise UsageError(f"topic {topic.name} does not exist: {missing_advice(topic, foreign)}")
+    for topic in missing:
+        _create(admin, topic, kafka.replication_factor)
+    return counts | {topic.role: _await_partitions(admin, topic.name) for topic in missing}
+
+
+def _create(admin: Admin, topic: Needed, replication_factor: int | None) -> None:
+    new = NewTopic(topic.name, topic.partitions, replication_factor or -1, config=topic.config)
+    try:
+        admin.ask(
+            f"create topic {topic.name}",
+            lambda: admin.client.create_topics([new], request_timeout=admin.timeout_s)[topic.name],
+        )
+    except WorkerError as error:
+        cause = error.__cause__
+        # Workers that start together race to create the same topics.
+        if not (
+            isinstance(cause, KafkaException) and cause.args[0].code() == KafkaError.TOPIC_ALREADY_EXISTS
+        ):
+            raise
+    else:
+        log.info("created topic %s with %d partition(s)", topic.name, topic.partitions)
+
+
+def _await_partitions(admin: Admin, name: str) -> int:
+    """The controller confirms a topic a moment before the brokers know it."""
+    deadline = time.monotonic() + admin.timeout_s
+    while not (count := admin.partitions(name)):
+        if time.monotonic() > deadline:
+            raise BrokerUnavailable(f"topic {name} was created, but the brokers do not list it yet")
+        time.sleep(0.05)
+    return count

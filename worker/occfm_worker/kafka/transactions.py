@@ -1,0 +1,164 @@
+"""Commits a step's records and offsets together, or not at all."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
+
+from occfm_worker.errors import WorkerError
+from occfm_worker.kafka.admin import BrokerUnavailable
+from occfm_worker.kafka.cluster import raise_if_forbidden
+from occfm_worker.retrier import Patience
+
+log = logging.getLogger(__name__)
+
+_CALL_TIMEOUT_S = 5.0
+_STUCK_S = 15.0
+_NEVER_ACCEPTED = (
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.RECORD_LIST_TOO_LARGE,
+    KafkaError.INVALID_RECORD,
+    KafkaError.INVALID_TRANSACTION_TIMEOUT,
+    KafkaError.TOPIC_EXCEPTION,
+    KafkaError._UNKNOWN_PARTITION,
+    KafkaError._UNSUPPORTED_FEATURE,
+)
+
+
+class Fenced(Exception):
+    """The producer is finished, most likely because another worker has taken the shard."""
+
+
+class _MustAbort(Exception):
+    pass
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    keys: Sequence[bytes | None]
+    values: Sequence[bytes]
+
+
+class Transactions:
+    def __init__(
+        self, producer: Producer, group: object, journal: TopicPartition, patience: Patience
+    ) -> None:
+        """`group` is the metadata of the group that holds the input offsets."""
+        self.aborted = 0
+        self._producer = producer
+        self._group = group
+        self._journal = journal
+        self._patience = patience
+        self._journal_offset = -1
+
+    def fence_predecessor(self) -> None:
+        """Returns once the predecessor's last transaction is decided, and it can commit no other."""
+        self._call(lambda: self._producer.init_transactions(_CALL_TIMEOUT_S))
+
+    def commit(self, outgoing: Sequence[Outgoing], offsets: list[TopicPartition], entry: bytes) -> int:
+        """Returns the offset of the journal entry. An aborted transaction is sent again, unchanged."""
+        while True:
+            try:
+                self._attempt(outgoing, offsets, entry)
+                return self._journal_offset
+            except _MustAbort as cause:
+                log.warning("a transaction failed, and will be sent again: %s", cause)
+            self._call(lambda: self._producer.abort_transaction(_CALL_TIMEOUT_S))
+            self.aborted += 1
+            self._patience.sleep(0.1)
+            self._patience.pulse()
+
+    def _attempt(self, outgoing: Sequence[Outgoing], offsets: list[TopicPartition], entry: bytes) -> None:
+        producer, journal = self._producer, self._journal
+        self._call(producer.begin_transaction)
+        self._call(
+            lambda: producer.produce(
+                journal.topic, entry, partition=journal.partition, on_delivery=self._on_entry
+            )
+        )
+        for records in outgoing:
+            self._send(records)
+        if offsets:
+            self._call(lambda: self._send_offsets(offsets))
+        self._commit()
+
+    def _commit(self) -> None:
+        """A commit that timed out may have completed, so the step must not be sent again after one."""
+        tries = 0
+
+        def attempt() -> None:
+            nonlocal tries
+            tries += 1
+            self._producer.commit_transaction(_CALL_TIMEOUT_S)
+
+        try:
+            self._call(attempt)
+        except _MustAbort as cause:
+            if tries > 1:
+                raise Fenced(
+                    f"a commit timed out and then failed, so its outcome is unknown: {cause}"
+                ) from None
+            raise
+
+    def _send(self, records: Outgoing) -> None:
+        produce, topic = self._producer.produce, records.topic
+        for key, value in zip(records.keys, records.values, strict=True):
+            try:
+                produce(topic, value, key)
+            except (BufferError, KafkaException):
+                self._call(lambda: produce(topic, value, key))  # noqa: B023
+
+    def _send_offsets(self, offsets: list[TopicPartition]) -> None:
+        """On a thread that can be left behind: after a broker's restart, this call may never return."""
+        outcome: SimpleQueue[BaseException | None] = SimpleQueue()
+
+        def send() -> None:
+            try:
+                self._producer.send_offsets_to_transaction(offsets, self._group, _CALL_TIMEOUT_S)
+                outcome.put(None)
+            except BaseException as failure:
+                outcome.put(failure)
+
+        threading.Thread(target=send, name="offsets", daemon=True).start()
+        try:
+            failure = outcome.get(timeout=_STUCK_S)
+        except Empty:
+            raise Fenced(f"the producer took over {_STUCK_S:.0f} s to send the input offsets") from None
+        if failure:
+            raise failure
+
+    def _on_entry(self, error: KafkaError | None, message: Message) -> None:
+        if error is None:
+            self._journal_offset = message.offset() or 0
+
+    def _call(self, call: Callable[[], object]) -> None:
+        def attempt() -> None:
+            try:
+                self._with_room(call)
+            except KafkaException as failure:
+                raise _meaning(failure.args[0]) from None
+
+        self._patience.retry("broker", BrokerUnavailable, attempt)
+
+    def _with_room(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except BufferError:
+            if self._producer.flush(_CALL_TIMEOUT_S):
+                raise BrokerUnavailable("the producer's queue is not draining") from None
+            call()
+
+
+def _meaning(error: KafkaError) -> Exception:
+    raise_if_forbidden(error, "commit a step")
+    if error.code() in _NEVER_ACCEPTED:
+        return WorkerError(f"the broker cannot accept a step: {error.str()}")
+    # Once a transaction has failed, `produce` reports only that the state is wrong.
+    if error.txn_requires_abort() or error.code() == KafkaError._STATE:
+        return _MustAbort(error.str())
+    if error.retriable():
+        return BrokerUnavailable(error.str())
+    return Fenced(error.str())

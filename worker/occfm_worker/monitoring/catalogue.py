@@ -1,0 +1,219 @@
+"""Every metric. The endpoint and the table in docs/monitoring.md both come from here.
+
+Names, labels and label values are public: add to them, and never rename or remove one.
+"""
+
+import math
+from collections.abc import Callable
+from typing import get_args
+
+from occfm_worker.avro.rejects import Reason
+from occfm_worker.engine.statistics import Join
+from occfm_worker.monitoring.metric import Buckets, Label, Metric, Reading
+from occfm_worker.monitoring.status import LATENCY_BOUNDS_S, Phase, System
+from occfm_worker.monitoring.views import ModelView, ShardView, WorkerView
+
+STATE = Label("state", ("starting", "standby", *get_args(Phase)))
+PHASE = Label("phase", get_args(Phase))
+SYSTEM = Label("system", get_args(System))
+INPUT = Label("input", ("features", "labels"))
+OUTCOME = Label("outcome", tuple(outcome.name.lower() for outcome in Join))
+REASON = Label("reason", tuple(reason.value for reason in Reason))
+PREDICTOR = Label("predictor", ("model", "linear"))
+COMPARATOR = Label("comparator", ("constant", "linear", "hindsight"))
+BIN = Label("bin", tuple(f"{tenth / 10:.1f}-{(tenth + 1) / 10:.1f}" for tenth in range(10)))
+
+
+def _recent_auc(shard: ModelView) -> Reading:
+    if shard.profile.task != "classification":
+        return None
+    return math.nan if shard.statistics.recent_auc is None else shard.statistics.recent_auc
+
+
+def _recent_column(column: int) -> Callable[[ModelView], Reading]:
+    def read(shard: ModelView) -> Reading:
+        if shard.profile.task != "classification":
+            return None
+        table = shard.statistics.recent_calibration
+        return {} if table is None else dict(zip(BIN.values, table[:, column].tolist(), strict=True))
+
+    return read
+
+
+# One entry a paragraph reads better than one argument a line.
+# fmt: off
+WORKER_METRICS: tuple[Metric[WorkerView], ...] = (
+    Metric("occfm_worker_state", "gauge",
+           "1 for the state that `/readyz` reports.",
+           lambda worker: {worker.state: 1}, STATE),
+    Metric("occfm_loop_age_seconds", "gauge",
+           "Time since the worker's slowest loop last turned.",
+           lambda worker: worker.loop_age_s),
+    Metric("occfm_outage", "gauge",
+           "1 while the worker cannot reach the system and is retrying.",
+           lambda worker: dict.fromkeys(worker.outages, 1), SYSTEM),
+    Metric("occfm_recoveries_total", "counter",
+           "Times that the worker began to recover a shard, a first start included.",
+           lambda worker: worker.status.recoveries),
+)
+
+SHARD_METRICS: tuple[Metric[ShardView], ...] = (
+    Metric("occfm_shard_phase", "gauge",
+           "1 for the shard's phase. `paused` means that the dead-letter breaker has tripped.",
+           lambda shard: {shard.status.phase: 1}, PHASE),
+    Metric("occfm_shard_start_timestamp_seconds", "gauge",
+           "When this worker last began to recover the shard. The shard's counters start then.",
+           lambda shard: shard.status.started_s),
+    Metric("occfm_predictions_total", "counter",
+           "Predictions committed: one for each accepted event.",
+           lambda shard: shard.status.predictions),
+    Metric("occfm_labels_total", "counter",
+           "Labels accepted.",
+           lambda shard: shard.growth(lambda counts: counts.labels)),
+    Metric("occfm_examples_total", "counter",
+           "Events whose outcome became known.",
+           lambda shard: shard.growth(lambda counts: counts.examples)),
+    Metric("occfm_learned_examples_total", "counter",
+           "Examples learned: none while frozen, and only the sampled negatives.",
+           lambda shard: shard.growth(lambda counts: counts.learned)),
+    Metric("occfm_example_weight_total", "counter",
+           "The examples' weight: the divisor of `occfm_loss_total`.",
+           lambda shard: shard.growth(lambda counts: counts.weight)),
+    Metric("occfm_loss_total", "counter",
+           "Weighted log loss or squared error of the published scores, and of the linear baseline's.",
+           lambda shard: shard.growth_by(lambda counts: counts.loss), PREDICTOR),
+    Metric("occfm_join_outcomes_total", "counter",
+           "What happened to events and labels in the join.",
+           lambda shard: shard.growth_by(lambda counts: counts.join), OUTCOME),
+    Metric("occfm_label_delay_seconds", "histogram",
+           "Event time from an event to its label.",
+           lambda shard: shard.label_delays()),
+    Metric("occfm_prediction_latency_seconds", "histogram",
+           "From an event's time to the commit of its prediction.",
+           lambda shard: Buckets(LATENCY_BOUNDS_S, shard.status.latency_counts, shard.status.latency_sum_s)),
+    Metric("occfm_dead_letters_total", "counter",
+           "Records sent to the dead-letter topic.",
+           lambda shard: shard.status.dead_letters, REASON),
+    Metric("occfm_model_evictions_total", "counter",
+           "Features dropped at `model.max_features`.",
+           lambda shard: shard.growth(lambda counts: counts.model.evictions)),
+    Metric("occfm_merges_total", "counter",
+           "Updates from other shards merged into the model.",
+           lambda shard: shard.status.merges),
+    Metric("occfm_checkpoints_total", "counter",
+           "Checkpoints written.",
+           lambda shard: shard.status.checkpoints),
+    Metric("occfm_checkpoint_failures_total", "counter",
+           "Attempts to write a checkpoint that failed.",
+           lambda shard: shard.status.checkpoint_failures),
+    Metric("occfm_corrupt_checkpoints_total", "counter",
+           "Checkpoints that recovery passed over as corrupt.",
+           lambda shard: shard.status.corrupt_checkpoints),
+    Metric("occfm_replayed_steps_total", "counter",
+           "Steps that recovery repeated from the journal.",
+           lambda shard: shard.status.replayed_steps),
+    Metric("occfm_replay_mismatches_total", "counter",
+           "Repeated steps whose scores differed from the published ones.",
+           lambda shard: shard.status.digest_mismatches),
+    Metric("occfm_aborted_transactions_total", "counter",
+           "Transactions that aborted and were sent again.",
+           lambda shard: shard.status.aborted_transactions),
+    Metric("occfm_retries_total", "counter",
+           "Calls to an outside system that failed and were repeated.",
+           lambda shard: shard.status.retries, SYSTEM),
+)
+
+MODEL_METRICS: tuple[Metric[ModelView], ...] = (
+    Metric("occfm_lag_records", "gauge",
+           "Offsets on the broker that no committed step has taken.",
+           lambda shard: shard.status.lag_records, INPUT),
+    Metric("occfm_lag_seconds", "gauge",
+           "The age of the oldest record that no committed step has taken, or 0.",
+           lambda shard: shard.status.lag_s, INPUT),
+    Metric("occfm_open_events", "gauge",
+           "Events whose outcome is not known yet.",
+           lambda shard: shard.statistics.open_events),
+    Metric("occfm_pending_records", "gauge",
+           "Events, early labels and remembered ids that the join holds.",
+           lambda shard: shard.statistics.pending),
+    Metric("occfm_pending_records_limit", "gauge",
+           "The setting `labels.max_pending`.",
+           lambda shard: shard.profile.max_pending),
+    Metric("occfm_labels_silent", "gauge",
+           "1 while events flow and no label has come for `labels.idle`, in implicit mode.",
+           lambda shard: shard.statistics.labels_silent),
+    Metric("occfm_regret", "gauge",
+           "The model's lifetime loss minus the comparator's. It can fall and can be negative.",
+           lambda shard: shard.status.regret or None, COMPARATOR),
+    Metric("occfm_regret_standard_error", "gauge",
+           "The sampling error of the regret against `hindsight`. 0 while that is exact.",
+           lambda shard: shard.status.hindsight_error),
+    Metric("occfm_lifetime_events", "gauge",
+           "Events scored since the shard's first step.",
+           lambda shard: shard.statistics.events),
+    Metric("occfm_lifetime_weight", "gauge",
+           "The examples' weight since the first step: the divisor of regret and of the next three.",
+           lambda shard: shard.statistics.weight),
+    Metric("occfm_lifetime_loss", "gauge",
+           "The weighted sum of losses since the first step.",
+           lambda shard: shard.statistics.loss, PREDICTOR),
+    Metric("occfm_lifetime_predicted", "gauge",
+           "The weighted sum of the examples' published probabilities or estimates.",
+           lambda shard: shard.statistics.prediction_sum),
+    Metric("occfm_lifetime_observed", "gauge",
+           "The weighted sum of the examples' labels.",
+           lambda shard: shard.statistics.label_sum),
+    Metric("occfm_recent_auc", "gauge",
+           "AUC of the recent examples; NaN until both classes are seen. Classification only.",
+           _recent_auc),
+    Metric("occfm_recent_weight", "gauge",
+           "The recent examples' weight, by published probability. Classification only.",
+           _recent_column(0), BIN),
+    Metric("occfm_recent_predicted", "gauge",
+           "The weighted sum of those examples' probabilities.",
+           _recent_column(1), BIN),
+    Metric("occfm_recent_observed", "gauge",
+           "The weighted sum of those examples' labels.",
+           _recent_column(2), BIN),
+    Metric("occfm_model_version", "gauge",
+           "The number of the last committed step.",
+           lambda shard: shard.status.version),
+    Metric("occfm_model_frozen", "gauge",
+           "1 between `occfm model freeze` and `resume`.",
+           lambda shard: shard.statistics.frozen),
+    Metric("occfm_model_examples", "gauge",
+           "Examples that the current model has learned.",
+           lambda shard: shard.statistics.model.examples),
+    Metric("occfm_model_features", "gauge",
+           "Features in the model.",
+           lambda shard: shard.statistics.model.features),
+    Metric("occfm_model_rank", "gauge",
+           "Factors in the model.",
+           lambda shard: shard.statistics.model.rank),
+    Metric("occfm_model_nuclear_norm", "gauge",
+           "An upper bound on the nuclear norm of the model's matrix.",
+           lambda shard: shard.statistics.model.nuclear_norm),
+    Metric("occfm_model_radius", "gauge",
+           "The limit on that norm.",
+           lambda shard: shard.statistics.model.radius),
+    Metric("occfm_checkpoint_timestamp_seconds", "gauge",
+           "When the newest checkpoint was written, or 0. `time()` minus this is its age.",
+           lambda shard: shard.status.checkpoint_time_s or 0),
+    Metric("occfm_checkpoint_size_bytes", "gauge",
+           "The size of the newest checkpoint.",
+           lambda shard: shard.status.checkpoint_bytes),
+    Metric("occfm_checkpoint_interval_seconds", "gauge",
+           "The setting `checkpoint.interval`.",
+           lambda shard: shard.profile.checkpoint_interval_s),
+)
+
+INFO: Metric[WorkerView] = Metric(
+    "occfm_info", "gauge",
+    "Always 1, with the labels `version`, `task` and `solver`.",
+    lambda _: 1)
+
+ASSIGNED: Metric[bool] = Metric(
+    "occfm_shard_assigned", "gauge",
+    "For every `shard` of the application: 1 if this worker runs it.",
+    lambda assigned: assigned)
+# fmt: on

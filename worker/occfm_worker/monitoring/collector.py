@@ -1,0 +1,50 @@
+"""Reads the catalogue when Prometheus asks, so that the shards spend nothing on metrics."""
+
+from collections.abc import Iterator
+from importlib import metadata
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import Metric as Family
+from prometheus_client.registry import Collector
+
+from occfm_worker.monitoring.catalogue import ASSIGNED, INFO, MODEL_METRICS, SHARD_METRICS, WORKER_METRICS
+from occfm_worker.monitoring.status import Profile, WorkerStatus
+from occfm_worker.monitoring.views import ModelView, ShardView, WorkerView
+
+
+class StatusCollector(Collector):
+    def __init__(self, profile: Profile, status: WorkerStatus) -> None:
+        self._profile = profile
+        self._status = status
+        try:
+            self._version = metadata.version("occfm")
+        except metadata.PackageNotFoundError:
+            self._version = "checkout"
+
+    def collect(self) -> Iterator[Family]:
+        profile = self._profile
+        worker = WorkerView(profile, self._status)
+        own = {"application": profile.application}
+        build = {"version": self._version, "task": profile.task, "solver": profile.solver}
+        of_shard = [own | {"shard": str(number)} for number in range(profile.shards)]
+        held = [(own | {"shard": str(number)}, status) for number, status in worker.shards.items()]
+        shards = [(labels, ShardView(profile, status)) for labels, status in held]
+        models = [
+            (labels, ModelView(profile, status, status.statistics))
+            for labels, status in held
+            if status.statistics is not None
+        ]
+
+        yield INFO.family([(own | build, worker)])
+        yield ASSIGNED.family((labels, number in worker.shards) for number, labels in enumerate(of_shard))
+        yield from (metric.family([(own, worker)]) for metric in WORKER_METRICS)
+        yield from (metric.family(shards) for metric in SHARD_METRICS)
+        yield from (metric.family(models) for metric in MODEL_METRICS)
+
+
+def new_registry(profile: Profile, status: WorkerStatus) -> CollectorRegistry:
+    """A registry of this worker's own, so that several can live in one process."""
+    registry = CollectorRegistry()
+    registry.register(StatusCollector(profile, status))
+    ProcessCollector(registry=registry)
+    return registry

@@ -1,0 +1,95 @@
+"""What a running worker shows of itself. The shards write it, and the metrics endpoint reads it."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from occfm.kernels.arrays import Ints
+from occfm.solvers.learner import Task
+from occfm_worker.engine.statistics import Statistics
+
+LATENCY_BOUNDS_S = (0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0)
+
+Phase = Literal["recovering", "running", "paused"]
+System = Literal["broker", "registry", "store"]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the settings fix for the life of the process. Alerts compare against its limits."""
+
+    application: str
+    task: Task
+    solver: str
+    shards: int
+    max_pending: int
+    checkpoint_interval_s: float
+
+
+@dataclass
+class ShardStatus:
+    """One tenure of a shard, from a recovery until it is dropped. It describes committed steps only.
+
+    Counts here, unlike those in `statistics`, start with the tenure.
+    """
+
+    phase: Phase = "recovering"
+    """`paused` means that the breaker has tripped."""
+    version: int = 0
+    statistics: Statistics | None = None
+    """None until the shard has recovered. Replaced whole, so a reader sees the figures of one step."""
+    inherited: Statistics | None = None
+    """The statistics as recovery left them. Counters are exported as the growth since then."""
+    started_s: float = field(default_factory=time.time)
+    regret: dict[str, float] = field(default_factory=dict)
+    hindsight_error: float = 0.0
+    predictions: int = 0
+    dead_letters: Counter[str] = field(default_factory=Counter)
+    """By reason."""
+    lag_records: dict[str, int] = field(default_factory=dict)
+    """For `features` and `labels`: offsets on the broker that no committed step has taken."""
+    lag_s: dict[str, float] = field(default_factory=dict)
+    """For `features` and `labels`: the age of the oldest such record, or zero."""
+    latency_counts: Ints = field(default_factory=lambda: np.zeros(len(LATENCY_BOUNDS_S) + 1, np.int64))
+    """From event time to the commit of the prediction. Not cumulative; the last is the overflow."""
+    latency_sum_s: float = 0.0
+    checkpoint_time_s: float | None = None
+    checkpoint_bytes: int = 0
+    checkpoint_path: str | None = None
+    checkpoints: int = 0
+    checkpoint_failures: int = 0
+    corrupt_checkpoints: int = 0
+    replayed_steps: int = 0
+    digest_mismatches: int = 0
+    aborted_transactions: int = 0
+    merges: int = 0
+    outages: set[System] = field(default_factory=set)
+    retries: Counter[System] = field(default_factory=Counter)
+    beat_s: float = field(default_factory=time.monotonic)
+    """When the shard's loop last turned. It keeps turning while it waits out an outage."""
+
+    def recovered(self, statistics: Statistics) -> None:
+        """Call after the replay and before the first new step."""
+        self.inherited = statistics
+        self.statistics = statistics
+        self.phase = "running"
+
+
+@dataclass
+class WorkerStatus:
+    shards: dict[int, ShardStatus] = field(default_factory=dict)
+    """The shards that this worker runs now. A standby has none."""
+    joined: bool = False
+    """Whether the consumer group has answered, even if with no shard."""
+    broker_down: bool = False
+    recoveries: int = 0
+    beat_s: float = field(default_factory=time.monotonic)
+
+    def begin_recovery(self, shard: int) -> ShardStatus:
+        """Start a tenure, in place of any earlier one. Remove it from `shards` when the shard is dropped."""
+        self.recoveries += 1
+        self.shards[shard] = tenure = ShardStatus()
+        return tenure

@@ -1,0 +1,80 @@
+"""A worker and its shards at the moment of one request. Other threads go on writing the originals."""
+
+import copy
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Statistics
+from occfm_worker.monitoring.metric import Buckets
+from occfm_worker.monitoring.status import Phase, Profile, ShardStatus, System, WorkerStatus
+
+State = Literal["starting", "standby"] | Phase
+
+
+@dataclass(frozen=True)
+class ShardView:
+    """Turns the engine's lifetime counts into counters.
+
+    Those counts move with the shard, and can fall when a gap is accepted. Exported as they are, `rate()`
+    would count another worker's events again when a shard came back, and read a fall as a reset followed by
+    the whole history. So a counter holds only the growth under this tenure.
+    """
+
+    profile: Profile
+    status: ShardStatus
+
+    def growth(self, count: Callable[[Statistics], float]) -> float:
+        now, inherited = self.status.statistics, self.status.inherited
+        return 0 if now is None or inherited is None else count(now) - count(inherited)
+
+    def growth_by(self, counts: Callable[[Statistics], Mapping[str, float]]) -> dict[str, float]:
+        now, inherited = self.status.statistics, self.status.inherited
+        if now is None or inherited is None:
+            return {}
+        return {name: count - counts(inherited).get(name, 0) for name, count in counts(now).items()}
+
+    def label_delays(self) -> Buckets:
+        now, inherited = self.status.statistics, self.status.inherited
+        if now is None or inherited is None:
+            return Buckets(LABEL_DELAY_BOUNDS_S, np.zeros(len(LABEL_DELAY_BOUNDS_S) + 1, int), 0.0)
+        counts = now.label_delay_counts - inherited.label_delay_counts
+        return Buckets(LABEL_DELAY_BOUNDS_S, counts, now.label_delay_sum_s - inherited.label_delay_sum_s)
+
+
+@dataclass(frozen=True)
+class ModelView:
+    """A shard that has recovered. Before that its state is unknown, and a zero would be a false reading."""
+
+    profile: Profile
+    status: ShardStatus
+    statistics: Statistics
+
+
+class WorkerView:
+    def __init__(self, profile: Profile, status: WorkerStatus) -> None:
+        self.profile = profile
+        self.status = copy.copy(status)
+        # Copying a dict or a set is atomic, and iterating over a live one is not.
+        self.shards = {number: copy.copy(shard) for number, shard in sorted(status.shards.copy().items())}
+
+    @property
+    def state(self) -> State:
+        """The shards' worst phase."""
+        if not self.shards:
+            return "standby" if self.status.joined and not self.status.broker_down else "starting"
+        phases = {shard.phase for shard in self.shards.values()}
+        return "paused" if "paused" in phases else "recovering" if "recovering" in phases else "running"
+
+    @property
+    def outages(self) -> set[System]:
+        systems: set[System] = {"broker"} if self.status.broker_down else set()
+        return systems.union(*(shard.outages.copy() for shard in self.shards.values()))
+
+    @property
+    def loop_age_s(self) -> float:
+        """The time since the slowest loop last turned."""
+        return time.monotonic() - min([self.status.beat_s, *(shard.beat_s for shard in self.shards.values())])

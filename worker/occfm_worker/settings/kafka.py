@@ -1,0 +1,129 @@
+"""Where the cluster is, how to sign in, and what the topics are called."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, field_validator
+
+from occfm_worker.settings.secret import Secret
+from occfm_worker.settings.section import Section
+
+_OFFSETS = "offsets are committed in the same transaction as the predictions"
+_DURABLE = "a prediction must be stored once, by every replica in sync"
+_GROUP = "shards move between workers by the classic protocol, with cooperative assignment"
+_REFUSED = {
+    "bootstrap.servers": "use kafka.bootstrap_servers",
+    "metadata.broker.list": "use kafka.bootstrap_servers",
+    "group.id": "groups are named after `application`",
+    "group.instance.id": "a static member would keep its shards while it is down",
+    "group.protocol": _GROUP,
+    "group.protocol.type": _GROUP,
+    "group.remote.assignor": _GROUP,
+    "partition.assignment.strategy": _GROUP,
+    "transactional.id": "each shard's own id is what fences its predecessor",
+    "enable.idempotence": _DURABLE,
+    "acks": _DURABLE,
+    "request.required.acks": _DURABLE,
+    "enable.auto.commit": _OFFSETS,
+    "auto.commit.enable": _OFFSETS,
+    "enable.auto.offset.store": _OFFSETS,
+    "auto.offset.reset": "a reset would silently skip or repeat events; `start` says where to begin",
+    "isolation.level": "records of aborted transactions must not be learned",
+    "enable.partition.eof": "the merge needs to know when a partition is caught up",
+    "allow.auto.create.topics": "such topics would have the wrong retention; use kafka.create_topics",
+    "test.mock.num.brokers": "the mock cluster has no transactions",
+    "logger": "use the `log` settings",
+}
+
+
+class KafkaSettings(Section):
+    bootstrap_servers: str = Field("localhost:9092", min_length=1)
+    """Brokers to contact first, as `host:port`, separated by commas."""
+    client: dict[str, Secret] = Field(default_factory=dict)
+    """librdkafka properties for every client, such as `security.protocol`. Underscores may stand for dots.
+    A value may be `{ env = "NAME" }` or `{ file = "PATH" }`. Those that break the guarantee are refused."""
+    create_topics: bool = False
+    """Create the worker's own topics if they are missing. Input topics that you name are never created."""
+    replication_factor: int | None = Field(None, ge=1)
+    """For the topics that are created. By default, the cluster's."""
+
+    @field_validator("bootstrap_servers", mode="before")
+    @classmethod
+    def _join_servers(cls, servers: object) -> object:
+        return ",".join(map(str, servers)) if isinstance(servers, list) else servers
+
+    @field_validator("client", mode="before")
+    @classmethod
+    def _read_properties(cls, table: object) -> object:
+        if not isinstance(table, dict):
+            return table
+        properties = _flatten(table)
+        for name in properties:
+            # librdkafka also accepts topic-level properties with this prefix.
+            if reason := _REFUSED.get(name.removeprefix("topic.")):
+                raise ValueError(f"{name} cannot be set: {reason}")
+        return properties
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """TOML reads `sasl.username = ...` as nested tables, and a variable's name cannot hold a dot."""
+    properties: dict[str, Any] = {}
+    for key, value in table.items():
+        name = prefix + (key if key == "log_level" else key.replace("_", "."))
+        if isinstance(value, dict) and not value.keys() & {"env", "file"}:
+            properties |= _flatten(value, f"{name}.")
+        elif isinstance(value, bool):
+            properties[name] = str(value).lower()
+        else:
+            properties[name] = str(value) if isinstance(value, float) else value
+    return properties
+
+
+def _legal_topic(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name) or name in (".", ".."):
+        raise ValueError("a topic's name has 1 to 249 letters, digits, dots, underscores and hyphens")
+    return name
+
+
+Topic = Annotated[str, AfterValidator(_legal_topic)]
+
+
+class TopicSettings(Section):
+    features: Topic | None = None
+    """The events to score. Each topic is called `<application>.<key>` unless it is named here."""
+    labels: Topic | None = None
+    """Their outcomes. Not read when `labels.mode` is `inline`."""
+    predictions: Topic | None = None
+    """One prediction for each event."""
+    dead_letters: Topic | None = None
+    """Records that could not be used, with their bytes and the reason."""
+    journal: Topic | None = None
+    """One record for each step, from which recovery repeats it. One partition for each shard."""
+    models: Topic | None = None
+    """Announcements of checkpoints."""
+    commands: Topic | None = None
+    """What `occfm model` tells the shards. One partition."""
+
+
+@dataclass(frozen=True)
+class TopicNames:
+    features: str
+    labels: str
+    predictions: str
+    dead_letters: str
+    journal: str
+    models: str
+    commands: str
+    foreign: frozenset[str]
+    """The input topics that the settings name. They belong to whoever produces to them."""
+
+
+def topic_names(topics: TopicSettings, application: str) -> TopicNames:
+    """Raises ValueError if two roles share a topic, since the worker would then read its own output."""
+    names = {role: name or f"{application}.{role}" for role, name in topics}
+    roles: dict[str, str] = {}
+    for role, name in names.items():
+        if roles.setdefault(name, role) != role:
+            raise ValueError(f"topics.{roles[name]} and topics.{role} are both {name}; each needs its own")
+    return TopicNames(**names, foreign=frozenset(filter(None, (topics.features, topics.labels))))

@@ -1,0 +1,93 @@
+"""All settings: one TOML file, then `OCCFM_*` variables, then `--set` flags."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import AwareDatetime, Field, model_validator
+
+from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
+from occfm_worker.settings.engine import EngineSettings
+from occfm_worker.settings.kafka import KafkaSettings, TopicNames, TopicSettings, topic_names
+from occfm_worker.settings.monitoring import LogSettings, MetricsSettings
+from occfm_worker.settings.section import Duration, Section
+from occfm_worker.settings.sources import gather, validate
+from occfm_worker.settings.store import CheckpointSettings
+
+
+class MergeSettings(Section):
+    max_wait: Duration = timedelta(seconds=1)
+    """How long events wait for older labels that are still on the broker, before they are scored anyway."""
+    max_future: Duration = timedelta(minutes=5)
+    """A record stamped further ahead of the worker's clock than this is a dead letter."""
+
+
+class StepSettings(Section):
+    interval: Duration = timedelta(milliseconds=50)
+    """The least time between two transactions while the shard is keeping up."""
+    max_records: int = Field(50_000, ge=1, le=200_000)
+    """The most events and labels in one step."""
+
+
+class BreakerSettings(Section):
+    enabled: bool = True
+    """Turn it off to let a run of bad records through to the dead-letter topic."""
+    window: int = Field(1000, ge=1)
+    """How many of a partition's latest records are looked at."""
+    max_share: float = Field(0.5, gt=0, lt=1)
+    """The shard pauses when more than this share of the window would be dead letters."""
+
+
+class SharingSettings(Section):
+    enabled: bool = True
+    """Whether shards merge what they learn. Only the `adaptive` solver can."""
+    interval: Duration = timedelta(seconds=2)
+    """The least time between two shares of one shard."""
+    examples: int = Field(1000, ge=1)
+    """The fewest newly learned examples that are worth a share."""
+    max_bytes_per_second: int = Field(10_000_000, ge=1)
+    """Shares come less often than `interval` where a shard would otherwise absorb more than about this."""
+
+
+class Settings(EngineSettings):
+    application: str = Field("occfm", pattern=r"^[A-Za-z0-9._-]{1,200}$")
+    """Names this deployment: its consumer groups, transactional ids, own topics and folder in the store."""
+    shards: int = Field(1, ge=1, le=1024)
+    """How many engines share the input partitions."""
+    start: Literal["earliest", "latest"] | AwareDatetime = "earliest"
+    """Where a shard with no history begins: `earliest`, `latest`, or a time with its zone."""
+    kafka: KafkaSettings = KafkaSettings()
+    topics: TopicSettings = TopicSettings()
+    input: InputSettings = InputSettings()
+    output: OutputSettings = OutputSettings()
+    registry: RegistrySettings = RegistrySettings()
+    limits: LimitSettings = LimitSettings()
+    merge: MergeSettings = MergeSettings()
+    step: StepSettings = StepSettings()
+    breaker: BreakerSettings = BreakerSettings()
+    sharing: SharingSettings = SharingSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    metrics: MetricsSettings = MetricsSettings()
+    log: LogSettings = LogSettings()
+
+    @model_validator(mode="after")
+    def _fits_the_task(self) -> Self:
+        if self.task == "regression" and self.labels.mode == "implicit":
+            raise ValueError('labels.mode = "implicit" needs task = "classification"')
+        if self.task == "regression" and self.labels.negative_rate < 1:
+            raise ValueError('labels.negative_rate needs task = "classification"')
+        return self
+
+    @model_validator(mode="after")
+    def _has_distinct_topics(self) -> Self:
+        topic_names(self.topics, self.application)
+        return self
+
+    @property
+    def topic_names(self) -> TopicNames:
+        return topic_names(self.topics, self.application)
+
+
+def load_settings(file: Path | None = None, overrides: Sequence[str] = ()) -> Settings:
+    return validate(Settings, gather(Settings, file, overrides))

@@ -1,0 +1,121 @@
+"""Reads settings from a file, the environment and flags, and says in one line what is wrong with them."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from occfm_worker.errors import UsageError
+
+M = TypeVar("M", bound=BaseModel)
+
+_PREFIX = "OCCFM_"
+
+
+def leaves(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting, by its dotted key."""
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from leaves(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def gather(model: type[BaseModel], file: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
+    known = [key for key, _ in leaves(model)]
+    tree = _read_file(file) if file else {}
+    for name, text in sorted(os.environ.items()):
+        if key := _key_of_variable(name, text, known):
+            _assign(tree, key, text, known, origin=name)
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UsageError(f"--set takes KEY=VALUE, as in model.solver=ocg; {key!r} has no '='")
+        _assign(tree, key.strip(), text, known, origin="--set")
+    return tree
+
+
+def validate(model: type[M], tree: dict[str, Any]) -> M:
+    try:
+        return model.model_validate(tree)
+    except ValidationError as error:
+        known = [key for key, _ in leaves(model)]
+        problems: dict[str, list[str]] = {}
+        for problem in error.errors():
+            path = ".".join(map(str, problem["loc"]))
+            if problem["type"] == "extra_forbidden":
+                raise UsageError(_unknown(path, known)) from None
+            # A union reports once for each of its members, under a longer path.
+            key = next((key for key in known if f"{path}.".startswith(f"{key}.")), path)
+            message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            problems.setdefault(key, []).append(
+                "should be a table" if problem["type"] == "model_type" else message
+            )
+        lines = (
+            f"{f'setting {key}: ' if key else ''}{', or '.join(dict.fromkeys(found))}"
+            for key, found in problems.items()
+        )
+        raise UsageError("; ".join(lines)) from None
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        raw = file.read_bytes()
+        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read the settings file {file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"the settings file {file} is not UTF-8 text (byte {error.start})") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"the settings file {file} is not valid TOML: {error}") from None
+
+
+def _key_of_variable(name: str, text: str, known: list[str]) -> str | None:
+    if not name.startswith(_PREFIX):
+        return None
+    key = name.removeprefix(_PREFIX).lower().replace("__", ".")
+    if "." in key or key in known:
+        return key
+    # Other names pass: secrets may live in them, and Kubernetes sets OCCFM_*_PORT=tcp://... for each service.
+    meant = next((other for other in known if other.replace(".", "_") == key), None)
+    if meant and not text.startswith("tcp://"):
+        raise UsageError(
+            f"{name} is not a setting; did you mean {_PREFIX}{meant.upper().replace('.', '__')}?"
+        )
+    return None
+
+
+def _assign(tree: dict[str, Any], key: str, text: str, known: list[str], origin: str) -> None:
+    setting = next((other for other in known if f"{key}.".startswith(f"{other}.")), None)
+    if setting is None:
+        raise UsageError(f"{origin}: {_unknown(key, known)}")
+    # What follows a table-valued setting is one key of that table, dots and all: kafka.client.linger.ms.
+    *tables, last = setting.split(".") + ([key[len(setting) + 1 :]] if key != setting else [])
+    for name in tables:
+        tree = tree.setdefault(name, {})
+        if not isinstance(tree, dict):
+            raise UsageError(f"{origin}: cannot set {key}, because {name} is not a table")
+    tree[last] = _parse_value(text)
+
+
+def _parse_value(text: str) -> Any:
+    """Lists, tables and quoted strings are TOML. The rest stays text until its setting's type reads it."""
+    if text.startswith(("[", "{", '"')):
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            pass
+    return text
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    tables = sorted({other.rpartition(".")[0] for other in known} - {""})
+    same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    close = difflib.get_close_matches(key, known + tables, n=1, cutoff=0.8) or same_name
+    hint = f"; did you mean {close[0]}?" if close and close[0] != key else " (docs/settings.md lists them)"
+    return f"unknown setting {key}{hint}"

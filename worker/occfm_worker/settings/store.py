@@ -1,0 +1,51 @@
+"""Where checkpoints go, how often, and how many stay."""
+
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
+
+from occfm_worker.settings.secret import Secret
+from occfm_worker.settings.section import Duration, Section
+
+
+class CheckpointSettings(Section):
+    store: str = Field("checkpoints", min_length=1)
+    """A folder, or an fsspec URL such as `s3://bucket/occfm`. Every worker must reach the same one."""
+    options: dict[str, Any] = Field(default_factory=dict, repr=False, exclude=True)
+    """Passed to the store's fsspec file system, such as `endpoint_url`, `key` and `secret`. Never shown.
+    A value may be `{ env = "NAME" }` or `{ file = "PATH" }`."""
+    interval: Duration = timedelta(minutes=5)
+    """The longest time between checkpoints while records flow."""
+    max_replay: Duration = timedelta(seconds=10)
+    """A checkpoint comes sooner when repeating the steps since the last one would take this long."""
+    keep: int = Field(5, ge=1)
+    """How many versions each shard keeps. They are what `occfm model rollback` can go back to."""
+
+    def revealed_options(self) -> dict[str, Any]:
+        return {
+            key: value.reveal(f"checkpoint.options.{key}") if isinstance(value, Secret) else value
+            for key, value in self.options.items()
+        }
+
+    @field_validator("options")
+    @classmethod
+    def _read_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return {key: _option(value) for key, value in options.items()}
+
+    @field_validator("store")
+    @classmethod
+    def _holds_no_secret(cls, store: str) -> str:
+        # The address is announced on a topic and written to logs.
+        for link in store.split("::"):
+            if "://" in link and ((url := urlsplit(link)).password or url.query):
+                raise ValueError("the URL may hold no password or query: put those in checkpoint.options")
+        return store
+
+
+def _option(value: object) -> object:
+    if isinstance(value, dict) and set(value) in ({"env"}, {"file"}):
+        return Secret.model_validate(value)
+    # From a variable or a flag everything arrives as text, and "false" would count as true.
+    return value == "true" if value in ("true", "false") else value

@@ -1,0 +1,74 @@
+"""A live shard's view of its input topics."""
+
+from typing import Any
+
+from occfm_worker.engine.records import Events, Labels
+from occfm_worker.intake.input_topic import Source
+from occfm_worker.intake.intake import Cut, Intake, Role
+from occfm_worker.intake.partition_buffer import Breaker
+from occfm_worker.kafka.admin import BrokerUnavailable
+from occfm_worker.kafka.reader import TopicReader
+from occfm_worker.settings.section import millis
+from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.rules import Rules
+from occfm_worker.shard.state import ShardState
+
+_SURVEY_S = 1.0
+
+
+class LiveInputs:
+    def __init__(self, context: ShardContext, state: ShardState, rules: Rules) -> None:
+        self._context = context
+        self._state = state
+        self._rules = rules
+        settings, merger = context.settings, state.engine.merger
+        self.intake = Intake(
+            self._source("features", Events, merger.event_reached_ms),
+            self._source("labels", Labels, merger.label_reached_ms) if "labels" in rules.topics else None,
+            settings.step.max_records,
+            settings.merge.max_wait.total_seconds(),
+        )
+        self._survey_s = -_SURVEY_S
+        self._last_record_s = context.clock.monotonic_s()
+
+    def cut(self) -> Cut:
+        clock = self._context.clock
+        cut = self.intake.cut(clock.monotonic_s())
+        if cut.size:
+            self._last_record_s = clock.monotonic_s()
+        elif self.intake.is_drained() and "broker" not in self._context.patience.outages:
+            # Event time may lie far behind the wall clock, so it moves on only by the time that has passed.
+            reached_ms = max(lane.reached_ms for _, _, lane in self.intake.lanes())
+            quiet_ms = int(1000 * (clock.monotonic_s() - self._last_record_s))
+            marks = cut.given.marks._replace(quiet_until_ms=min(clock.now_ms(), reached_ms + quiet_ms))
+            cut = cut._replace(given=cut.given._replace(marks=marks))
+        return cut
+
+    def survey(self) -> dict[Role, dict[int, int]] | None:
+        """About once a second, ask for the partitions' ends, which also shows an idle shard an outage."""
+        context, now_s = self._context, self._context.clock.monotonic_s()
+        if now_s < self._survey_s + _SURVEY_S:
+            return None
+        try:
+            ends = {
+                role: context.offsets.ends(source.reader.topic, source.lanes)
+                for role, source in self.intake.sources.items()
+            }
+            context.patience.succeeded("broker")
+        except BrokerUnavailable as error:
+            context.patience.failed("broker", error)
+            ends = {}
+        self._survey_s = context.clock.monotonic_s()
+        self.intake.excuse_idle_labels(ends.get("labels", {}), now_s, self._rules.labels.idle.total_seconds())
+        return ends or None
+
+    def _source(self, role: Role, kind: type[Any], reached_ms: dict[int, int]) -> Source[Any]:
+        context, breaker = self._context, self._context.settings.breaker
+        max_future_ms = millis(context.settings.merge.max_future)
+        return Source(
+            kind,
+            TopicReader(context.reader(), self._rules.topics[role], self._state.positions[role]),
+            context.decoder(self._rules, role, lambda: context.clock.now_ms() + max_future_ms),
+            reached_ms,
+            lambda: Breaker(breaker.window, breaker.max_share) if breaker.enabled else None,
+        )

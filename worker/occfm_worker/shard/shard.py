@@ -1,0 +1,193 @@
+"""The live loop of one shard. `_step` holds the commit order, which docs/guarantees.md explains."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from confluent_kafka import TopicPartition
+
+from occfm.storage.state import State
+from occfm_worker.avro.encoders import Encoders
+from occfm_worker.engine.records import Predictions
+from occfm_worker.intake.intake import Cut
+from occfm_worker.kafka.journal import Action, Entry
+from occfm_worker.kafka.transactions import Outgoing, Transactions
+from occfm_worker.shard.build import build_name
+from occfm_worker.shard.checkpointing import Checkpointing
+from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.inputs import LiveInputs
+from occfm_worker.shard.operator import Operator
+from occfm_worker.shard.recovery import offset_note, recover
+from occfm_worker.shard.reporting import Reporting
+from occfm_worker.shard.rules import Rules
+from occfm_worker.shard.sharing import Sharing
+from occfm_worker.shard.state import digest_of
+
+_IDLE_COMMIT_S = 60.0
+"""Keeps the group's offsets and the transactional id from expiring."""
+_CLOSING_STEP_S = 1.0
+"""The least time between steps that do nothing but close windows."""
+
+
+class Shard:
+    def __init__(
+        self, context: ShardContext, partition_counts: Mapping[str, int], *, accept_gap: bool = False
+    ) -> None:
+        """Fences the predecessor and recovers."""
+        self._context = context
+        settings, number = context.settings, context.number
+        self._rules = Rules.of(settings)
+        self._encoders = Encoders(settings.output, settings.registry, settings.limits, context.names, number)
+        context.from_registry(self._encoders.frames)
+        self._transactions = Transactions(
+            context.cluster.producer(number),
+            context.surveyor.consumer_group_metadata(),
+            TopicPartition(context.names.journal, number),
+            context.patience,
+        )
+        self._transactions.fence_predecessor()
+        recovered = recover(context, partition_counts, accept_gap=accept_gap)
+        self.state = state = recovered.state
+
+        self._models: dict[str, State] = {}
+        self._inputs = LiveInputs(context, state, self._rules)
+        self._operator = Operator(context, state, self._models)
+        self._first_actions = self._operator.warm_start() + [Action("accept_gap")] * recovered.gap_accepted
+        self._sharing = Sharing(context, state, self._models)
+        self._checkpointing = Checkpointing(context, state)
+        if recovered.replayed_steps > 1 or not recovered.exact:
+            self._checkpointing.note_work(recovered.replay_s)
+        self._checkpointing.urgent = not recovered.exact
+        self._reporting = Reporting(context, state)
+        self._step_s = -_IDLE_COMMIT_S
+        self._reporting.recovered()
+        context.log.info(
+            "running from version %d, after repeating %d steps", state.version, recovered.replayed_steps
+        )
+
+    def run(self) -> None:
+        """Until the context's `stop` is set. The state is then a committed one."""
+        patience, interval_s = self._context.patience, self._context.settings.step.interval.total_seconds()
+        while not patience.stop.is_set():
+            began_s = patience.clock.monotonic_s()
+            if not self.turn():
+                patience.sleep(max(interval_s, 0.001) - (patience.clock.monotonic_s() - began_s))
+
+    def turn(self) -> bool:
+        """Commit a step if one is due, and do the chores. Returns whether more records are waiting."""
+        context = self._context
+        context.patience.on_beat()
+        began_s = context.clock.monotonic_s()
+        self._checkpointing.poll()
+        actions = self._first_actions + self._operator.actions()
+        # A rollback's new generation must not absorb shares of the old one.
+        actions = actions or self._sharing.actions(may_share=not self._checkpointing.is_due())
+        self._first_actions = []
+        cut = self._cut()
+        if cut.size or actions or self._is_step_due(cut):
+            self._step(cut, actions, began_s)
+        self._chores()
+        return cut.size >= context.settings.step.max_records // 4 + 1
+
+    def finish(self) -> None:
+        """Write and announce a last checkpoint, so that a successor has nothing to repeat."""
+        self._sharing.flush()
+        self._checkpointing.poll(wait=True)
+        if self._checkpointing.has_unsaved_work and self._sharing.settled:
+            self._checkpointing.begin()
+            self._checkpointing.poll(wait=True)
+        self._reporting.refresh_regret(now=True)
+        if self._checkpointing.unannounced:
+            self._step(self._inputs.intake.nothing(), [], self._context.clock.monotonic_s())
+        self._checkpointing.close(wait=True)
+
+    def close(self) -> None:
+        self._sharing.close()
+        self._checkpointing.close(wait=False)
+
+    def _cut(self) -> Cut:
+        intake, status = self._inputs.intake, self._context.status
+        if (tripped := intake.tripped()) is None:
+            return self._inputs.cut()
+        if status.phase != "paused":
+            status.phase = "paused"
+            self._context.log.error(
+                "paused: most recent records of topic %s, partition %s, are bad, from offset %d on (%s). "
+                "Mend the input settings, or set breaker.enabled = false to make them dead letters",
+                *(
+                    tripped.message.topic(),
+                    tripped.message.partition(),
+                    tripped.offset,
+                    tripped.reject.reason.value,
+                ),
+            )
+        return intake.nothing()
+
+    def _is_step_due(self, cut: Cut) -> bool:
+        idle_s, close_ms = self._context.clock.monotonic_s() - self._step_s, self.state.engine.next_close_ms()
+        return (
+            idle_s >= _IDLE_COMMIT_S
+            or self._checkpointing.unannounced is not None
+            or self._operator.offset != self.state.commands_offset
+            or (idle_s >= _CLOSING_STEP_S and close_ms is not None and close_ms <= min(cut.given.marks))
+        )
+
+    def _step(self, cut: Cut, actions: list[Action], began_s: float) -> None:
+        context, state = self._context, self.state
+        # 1. Whatever the step takes in is already in the store. Describe the step.
+        is_new = state.version == 0 or state.rules != self._rules or Action("accept_gap") in actions
+        entry = Entry(
+            step=state.version + 1,
+            build=build_name(),
+            clock_ms=context.clock.now_ms(),
+            spans=cut.spans,
+            marks=cut.given.marks,
+            commands_offset=self._operator.offset,
+            settings=self._rules.model_dump(mode="json") if is_new else None,
+            actions=actions,
+        )
+        # 2. Compute it. From here until the commit, the state in memory is ahead of Kafka.
+        output = state.apply(entry, cut.given, self._models.pop)
+        entry = replace(entry, digest=digest_of(output))
+        work_s = context.clock.monotonic_s() - began_s
+        # 3. Commit its outputs, its input offsets and its entry in one transaction.
+        note = offset_note(entry.step, self._rules.shards)
+        offsets = [
+            TopicPartition(self._rules.topics[role], number, span.end, note)
+            for role, spans in cut.spans.items()
+            for number, span in spans.items()
+        ]
+        outgoing = self._outgoing(entry.step, cut, output.predictions)
+        state.journal_offset = self._transactions.commit(outgoing, offsets, entry.encode())
+        # 4. Only now may anything else depend on it: pruning, metrics, shares and the next checkpoint.
+        self._checkpointing.announced()
+        if cut.size or actions or is_new or len(output.examples.label):
+            self._checkpointing.note_work(work_s)
+        self._step_s = context.clock.monotonic_s()
+        context.status.aborted_transactions = self._transactions.aborted
+        self._reporting.committed(entry, cut, output.predictions)
+
+    def _outgoing(self, version: int, cut: Cut, predictions: Predictions) -> list[Outgoing]:
+        encoders, names = self._encoders, self._context.names
+        letters = [encoders.dead_letter(bad.message, bad.reject, version) for bad in cut.rejected]
+        outgoing = [
+            Outgoing(names.predictions, *encoders.predictions(predictions, self._rules.task, version)),
+            # The original key is inside the letter: it may be too large to send twice.
+            Outgoing(names.dead_letters, [None] * len(letters), letters),
+        ]
+        if manifest := self._checkpointing.unannounced:
+            key = f"{self._context.settings.application}-{self._context.number}".encode()
+            outgoing.append(
+                Outgoing(
+                    names.models, [key], [encoders.announcement(self._checkpointing.announcement(manifest))]
+                )
+            )
+        return outgoing
+
+    def _chores(self) -> None:
+        checkpoint_due = self._checkpointing.is_due()
+        if checkpoint_due and self._checkpointing.is_ready() and self._sharing.settled:
+            self._checkpointing.begin()
+        self._sharing.start_round(only_to_send=checkpoint_due)
+        self._reporting.refresh_regret()
+        if ends := self._inputs.survey():
+            self._reporting.lag(self._inputs.intake, ends)

@@ -1,0 +1,134 @@
+"""A shard's whole state, and the one function that moves it on a step, live and in replay alike."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol, Self, runtime_checkable
+
+from occfm.storage.model_file import learner_of
+from occfm.storage.state import State
+from occfm_worker.avro.mapping import mapping_digest
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import StepInput, StepOutput
+from occfm_worker.errors import WorkerError
+from occfm_worker.formats.checkpoint import Checkpoint
+from occfm_worker.intake.intake import Role
+from occfm_worker.kafka.journal import Action, Entry
+from occfm_worker.shard.rules import Rules
+
+Positions = dict[Role, dict[int, int]]
+
+
+@runtime_checkable
+class Sharer(Protocol):
+    """A learner that can merge with those of other shards."""
+
+    def join_shards(self, shard: int, shards: int) -> None: ...
+    def share(self) -> State:
+        """It holds no view of live memory."""
+
+    def absorb(self, peer: int, share: State) -> None: ...
+
+
+@dataclass
+class Exchange:
+    """How far the merging of one generation of models has got."""
+
+    generation: int = 0
+    shared: int = 0
+    absorbed: dict[int, int] = field(default_factory=dict)
+    """By peer, the count of its shares."""
+    unsent: list[tuple[int, State]] = field(default_factory=list)
+    """Shares that the store lacks, with their sequence numbers. No checkpoint is made while there are any."""
+
+
+class ShardState:
+    def __init__(self, number: int, rules: Rules, engine: Engine | None = None) -> None:
+        self.number = number
+        self.rules = rules
+        self.engine = engine or Engine(rules)
+        self.version = 0
+        self.journal_offset = -1
+        """Of the entry of step `version`."""
+        self.clock_ms = 0
+        self.commands_offset = 0
+        self.positions: Positions = {role: {} for role in rules.topics}
+        self.exchange = Exchange()
+        if engine is None:
+            self._join_shards()
+
+    def apply(self, entry: Entry, given: StepInput, taken_in: Callable[[str], State]) -> StepOutput:
+        if entry.settings is not None:
+            self.rules = Rules.model_validate(entry.settings)
+            self.engine.reconfigure(self.rules)
+        for action in entry.actions:
+            self._act(action, taken_in)
+        try:
+            output = self.engine.step(given)
+        except ValueError as error:  # A solver at one of its limits, such as `max_pairs`.
+            raise WorkerError(str(error)) from None
+        self.version, self.clock_ms, self.commands_offset = entry.step, entry.clock_ms, entry.commands_offset
+        for role, spans in entry.spans.items():
+            self.positions[role] |= {number: span.end for number, span in spans.items()}
+        return output
+
+    def _act(self, action: Action, taken_in: Callable[[str], State]) -> None:
+        learner, exchange = self.engine.learner, self.exchange
+        if action.do in ("freeze", "resume"):
+            self.engine.frozen = action.do == "freeze"
+        elif action.do == "adopt":
+            if action.name:
+                self.engine.adopt(learner_of(taken_in(action.name)))
+            self.exchange = Exchange(action.generation)
+            self._join_shards()
+        elif action.do == "absorb" and isinstance(learner, Sharer):
+            if action.name:
+                learner.absorb(action.peer, taken_in(action.name))
+            exchange.absorbed[action.peer] = exchange.absorbed.get(action.peer, 0) + 1
+        elif action.do == "share" and isinstance(learner, Sharer):
+            exchange.unsent.append((exchange.shared, learner.share()))
+            exchange.shared += 1
+
+    def _join_shards(self) -> None:
+        if self.rules.shards > 1 and isinstance(self.engine.learner, Sharer):
+            self.engine.learner.join_shards(self.number, self.rules.shards)
+
+    def checkpoint(self) -> Checkpoint:
+        """It holds views of live memory."""
+        values = {
+            "settings": self.rules.model_dump(mode="json"),
+            "clock_ms": self.clock_ms,
+            "commands_offset": self.commands_offset,
+            "positions": {
+                role: sorted(map(list, offsets.items())) for role, offsets in self.positions.items()
+            },
+            "generation": self.exchange.generation,
+            "shared": self.exchange.shared,
+            "absorbed": sorted(map(list, self.exchange.absorbed.items())),
+        }
+        summary = self.engine.learner.summary()
+        return Checkpoint(
+            self.version,
+            self.journal_offset,
+            values,
+            self.rules.task,
+            mapping_digest(self.rules.input),
+            self.engine.state(),
+            examples=summary.examples,
+            features=summary.features,
+        )
+
+    @classmethod
+    def restore(cls, number: int, checkpoint: Checkpoint) -> Self:
+        values = checkpoint.values
+        rules = Rules.model_validate(values["settings"])
+        state = cls(number, rules, Engine.restore(rules, checkpoint.parts))
+        state.version, state.journal_offset = checkpoint.version, checkpoint.journal_offset
+        state.clock_ms, state.commands_offset = values["clock_ms"], values["commands_offset"]
+        state.positions = {role: dict(offsets) for role, offsets in values["positions"].items()}
+        state.exchange = Exchange(values["generation"], values["shared"], dict(values["absorbed"]))
+        return state
+
+
+def digest_of(output: StepOutput) -> int:
+    return zlib.crc32(output.predictions.score.tobytes())

@@ -1,0 +1,52 @@
+"""Compiles or loads the kernels before a worker joins its group, so that a standby is ready to take over."""
+
+from confluent_kafka import Message
+
+from occfm_worker.avro.decoder import event_decoder, label_decoder
+from occfm_worker.avro.encoders import Encoders, Writer
+from occfm_worker.engine.records import FOREVER, StepInput
+from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
+from occfm_worker.settings.root import Settings
+from occfm_worker.shard.rules import Rules
+from occfm_worker.shard.state import ShardState, Sharer
+
+_EXAMPLES = 400
+"""Enough for a solver to take its first linear steps."""
+_FEW_FEATURES = 10
+"""Fewer than the examples have, so that some are evicted."""
+_START_MS = 1_700_000_000_000
+
+
+def warm_up(settings: Settings) -> None:
+    """Takes throwaway shards through one step. The kernels are the same for every schema and framing."""
+    registry, limits, task, mode = RegistrySettings(), LimitSettings(), settings.task, settings.labels.mode
+    event_writer, label_writer = Writer("event", "raw", "", registry), Writer("label", "raw", "", registry)
+    events, labels = [], []
+    for number in range(_EXAMPLES):
+        shared = {"event_id": str(number), "label": float((number % 5 + number % 7) % 2)}
+        features = {"categorical": {"a": str(number % 5), "b": str(number % 7)}}
+        events.append(
+            Message(value=event_writer.encode(shared | features | {"event_time": _START_MS + number}))
+        )
+        labels.append(Message(value=label_writer.encode(shared | {"label_time": _START_MS + number})))
+    decoding = ("", InputSettings(), registry, limits, task, mode)
+    decoded = event_decoder(*decoding).decode(events, FOREVER).records
+    given = StepInput({0: decoded.slice(0, 1), 1: decoded.slice(1, _EXAMPLES)}, {})
+    if mode != "inline":
+        given.labels[0] = label_decoder(*decoding).decode(labels, FOREVER).records
+
+    rules = Rules.of(settings)
+    engine = ShardState(0, rules).engine
+    predictions = engine.step(given).predictions
+    Encoders(OutputSettings(), registry, limits, settings.topic_names).predictions(predictions, task, 0)
+    engine.regret()
+    engine.statistics()
+    engine.state()
+    cramped = rules.model_copy(
+        update={"model": rules.model.model_copy(update={"max_features": _FEW_FEATURES})}
+    )
+    ShardState(0, cramped).engine.step(given)
+    if settings.shards > 1:
+        peer = ShardState(1, rules).engine.learner
+        if isinstance(peer, Sharer) and isinstance(engine.learner, Sharer):
+            peer.absorb(0, engine.learner.share())

@@ -1,0 +1,235 @@
+"""A folder on disk or behind an fsspec URL, in which a file appears whole or not at all."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from occfm.storage.model_file import CorruptFile, ModelFileError, NewerFormat, read_state, write_state
+from occfm.storage.state import State
+from occfm_worker.errors import UsageError, WorkerError
+from occfm_worker.store.errors import CorruptCheckpoint, RefusedCheckpoint, StoreUnavailable, UnsoundState
+
+_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+# The shard retries for as long as an outage lasts, and must show meanwhile that it is alive.
+_S3_DEFAULTS = {"config_kwargs": {"retries": {"total_max_attempts": 2}}}
+
+
+class Folder:
+    """Names are relative, with `/`. Reading an absent file raises FileNotFoundError."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        from fsspec.core import url_to_fs
+        from fsspec.implementations.local import LocalFileSystem
+
+        self._secrets = _texts_in(options)
+        defaults = _S3_DEFAULTS if url.startswith(("s3://", "s3a://")) else {}
+        try:
+            # Other processes write here too, so a remembered listing would be wrong.
+            self._files, root = url_to_fs(url, **{**defaults, **options, "use_listings_cache": False})
+        except ImportError as error:
+            hint = "install occfm[s3]" if defaults else str(error)
+            raise UsageError(self._masked(f"cannot open {url}: {hint}")) from None
+        except (TypeError, ValueError) as error:
+            raise UsageError(self._masked(f"cannot open {url}: {error}")) from None
+        except Exception as error:
+            raise StoreUnavailable(self._masked(f"cannot reach {url}: {error}")) from None
+        self._root: str = root.rstrip("/")
+        self._on_disk = isinstance(self._files, LocalFileSystem)
+        self._url = self._root if self._on_disk else _URL_SECRETS.sub("", url).rstrip("/")
+
+    def url(self, name: str = "") -> str:
+        return f"{self._url}/{name}" if name else self._url
+
+    def names(self, under: str) -> list[str]:
+        """Every file below a subfolder, relative to that, in order."""
+        top = self._path(under)
+        with self._reaching("list", under), contextlib.suppress(FileNotFoundError):
+            found = _walk(Path(top)) if self._on_disk else self._files.find(top)
+            return sorted(path.removeprefix(f"{top}/") for path in found if path != top)
+        return []
+
+    def read(self, name: str) -> bytes:
+        with self._reaching("read", name):
+            return bytes(self._files.cat_file(self._path(name)))
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._writing(name) as path:
+            partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+            try:
+                with partial.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def read_state(self, name: str, expected: Mapping[str, Any] | None = None) -> State:
+        """`expected` is what `write_state` returned."""
+        with self._reaching("read", name), self._local_copy(name) as path:
+            if expected is not None and _fingerprint(path) != expected:
+                raise CorruptCheckpoint(f"{self.url(name)} is damaged: it fails its checksum")
+            try:
+                return read_state(path)
+            except (CorruptFile, NewerFormat) as error:
+                kind = CorruptCheckpoint if isinstance(error, CorruptFile) else RefusedCheckpoint
+                raise kind(str(error).replace(str(path), self.url(name))) from None
+
+    def write_state(self, name: str, state: State, *, hashed: bool = True) -> dict[str, Any]:
+        """Returns the file's size and hash, if `hashed`. The file has checksums of its own either way."""
+        with self._writing(name) as path:
+            try:
+                write_state(state, path)
+            except ModelFileError as error:
+                raise UnsoundState(str(error).replace(str(path), self.url(name))) from None
+            except OSError as error:
+                raise OSError(error.strerror or str(error.__cause__)) from None  # Without the path again.
+            return _fingerprint(path) if hashed else {}
+
+    def copy(self, source: str, name: str) -> None:
+        """Within the store, so the bytes do not pass through here. For files that are never changed.
+
+        A failure may leave a part of the copy behind.
+        """
+        with self._reaching("read", source):
+            self._files.info(self._path(source))
+        with self._reaching("write", name, absent_is_outage=True):
+            if self._on_disk:
+                _link_or_copy(Path(self._path(source)), Path(self._path(name)))
+                return
+            if not self._files.async_impl:
+                self._files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+            try:
+                self._files.cp_file(self._path(source), self._path(name))
+            except NotImplementedError:
+                with self._local_copy(source) as path:
+                    self._upload(str(path), self._path(name))
+
+    def remove(self, name: str) -> None:
+        """A file, or a subfolder with all that it holds. Someone else may have been quicker."""
+        with self._reaching("remove", name), contextlib.suppress(FileNotFoundError):
+            self._files.rm(self._path(name), recursive=True)
+
+    def subfolders(self, under: str) -> set[str]:
+        """Empty ones too, where the file system has such things."""
+        with self._reaching("list", under), contextlib.suppress(FileNotFoundError):
+            entries = self._files.ls(self._path(under), detail=True)
+            paths = {entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory"}
+            return {path.rpartition("/")[2] for path in paths - {self._path(under)}}
+        return set()
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    @contextlib.contextmanager
+    def _local_copy(self, name: str) -> Iterator[Path]:
+        if self._on_disk:
+            yield Path(self._path(name))
+            return
+        # Through a file rather than memory, which would hold the model twice.
+        with tempfile.TemporaryDirectory(prefix="occfm-") as scratch:
+            self._files.get_file(self._path(name), f"{scratch}/file")
+            yield Path(scratch, "file")
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[Path]:
+        with self._reaching("write", name, absent_is_outage=True):
+            if self._on_disk:
+                path = Path(self._path(name))
+                _make_folders(path.parent)
+                yield path
+                _sync(path.parent)
+                return
+            with tempfile.TemporaryDirectory(prefix="occfm-") as scratch:
+                yield Path(scratch, "file")
+                self._upload(f"{scratch}/file", self._path(name))
+
+    def _upload(self, source: str, target: str) -> None:
+        if self._files.async_impl:  # An object store: no folders to make, and an upload is atomic.
+            self._files.put_file(source, target)
+            return
+        partial = f"{target}.{uuid.uuid4().hex}.partial"
+        self._files.makedirs(target.rpartition("/")[0], exist_ok=True)
+        self._files.put_file(source, partial)
+        self._files.mv(partial, target)
+
+    @contextlib.contextmanager
+    def _reaching(self, verb: str, name: str, *, absent_is_outage: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except (WorkerError, MemoryError):
+            raise
+        except Exception as error:  # Each fsspec back end raises its own client's errors.
+            if isinstance(error, FileNotFoundError) and not absent_is_outage:
+                raise FileNotFoundError(f"{self.url(name)} does not exist") from None
+            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            # No chained cause: a traceback would show it unmasked.
+            raise StoreUnavailable(f"cannot {verb} {self.url(name)}: {self._masked(cause)}") from None
+
+    def _masked(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return _URL_SECRETS.sub("", text)
+
+
+def _texts_in(options: Mapping[str, Any]) -> list[str]:
+    """The values that may be credentials. An endpoint stays readable, since errors need it."""
+    texts = []
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            texts += _texts_in(value)
+        elif isinstance(value, str) and value and not re.search("endpoint|host|region", key):
+            texts.append(value)
+    return sorted(texts, key=len, reverse=True)
+
+
+def _fingerprint(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+
+
+def _walk(top: Path) -> Iterator[str]:
+    """Unlike fsspec's walk, this does not take an unreadable folder for an empty one."""
+
+    def unless_removed(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    for folder, _, files in os.walk(top, onerror=unless_removed):
+        yield from (f"{Path(folder).as_posix()}/{file}" for file in files)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    _make_folders(target.parent)
+    try:
+        target.hardlink_to(source)
+    except OSError:  # Not every file system has links.
+        with source.open("rb") as original, target.open("wb") as file:
+            shutil.copyfileobj(original, file)
+            file.flush()
+            os.fsync(file.fileno())
+    _sync(target.parent)
+
+
+def _make_folders(path: Path) -> None:
+    if not path.is_dir():
+        _make_folders(path.parent)
+        path.mkdir(exist_ok=True)
+        _sync(path.parent)
+
+
+def _sync(folder: Path) -> None:
+    """Make a folder's entries survive a power cut. Some systems cannot, and need not."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

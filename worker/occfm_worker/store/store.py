@@ -1,0 +1,216 @@
+"""One shard's part of the store, `<store>/<application>/shard-<n>/`:
+
+    checkpoints/<version>-<random>/   a file for each part, then manifest.json
+    taken-in/<step>-<random>          models that a step took in, for its replay
+    shares/                           see `shares.py`
+
+Names have a random part, because a fenced worker may still be writing beside its successor.
+"""
+
+import contextlib
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from occfm.solvers.learner import Task
+from occfm.storage.state import State
+from occfm_worker.errors import UsageError
+from occfm_worker.formats.checkpoint import (
+    MANIFEST_FILE,
+    Checkpoint,
+    Manifest,
+    decode_manifest,
+    encode_manifest,
+    file_of,
+)
+from occfm_worker.settings.store import CheckpointSettings
+from occfm_worker.store.errors import CorruptCheckpoint, StoreUnavailable, UnsoundState
+from occfm_worker.store.folder import Folder
+from occfm_worker.store.shares import Shares
+
+OnCorrupt = Callable[[CorruptCheckpoint], None]
+
+_NUMBERED = re.compile(r"(\d{12,})-[0-9a-f]{12}")
+
+
+class CheckpointStore:
+    """Every method may raise `StoreUnavailable`, and may then be called again."""
+
+    def __init__(self, settings: CheckpointSettings, application: str, shard: int) -> None:
+        self._settings = settings
+        self._folder = Folder(settings.store, settings.revealed_options())
+        self._home = f"{application}/shard-{shard}"
+        self._corrupt: set[str] = set()
+        self.url = self._folder.url(self._home)
+        self.shares = Shares(self._folder, application, shard)
+
+    def write(self, checkpoint: Checkpoint) -> Manifest:
+        name = _unique_name(checkpoint.version)
+        place = self._place(name)
+        try:
+            files = {
+                part: self._folder.write_state(f"{place}/{file_of(part)}", state)
+                for part, state in checkpoint.parts.items()
+            }
+            manifest = Manifest(
+                name=name,
+                url=self._folder.url(place),
+                version=checkpoint.version,
+                journal_offset=checkpoint.journal_offset,
+                values=checkpoint.values,
+                task=checkpoint.task,
+                mapping_digest=checkpoint.mapping_digest,
+                examples=checkpoint.examples,
+                features=checkpoint.features,
+                time_ms=time.time_ns() // 1_000_000,
+                files=files,
+            )
+            # A successor prunes what looks abandoned, and a frozen writer's work does.
+            if not set(map(file_of, files)) <= set(self._folder.names(place)):
+                raise StoreUnavailable(f"{manifest.url} was removed while it was being written")
+            self._folder.write(f"{place}/{MANIFEST_FILE}", encode_manifest(manifest))
+        except (StoreUnavailable, UnsoundState):
+            with contextlib.suppress(StoreUnavailable):  # On a full disk, leftovers would keep it full.
+                self._folder.remove(place)
+            raise
+        return manifest
+
+    def manifests(self, on_corrupt: OnCorrupt | None = None) -> list[Manifest]:
+        """The complete checkpoints, newest first."""
+        return list(self._manifests(on_corrupt))
+
+    def load(self, manifest: Manifest) -> Checkpoint:
+        return Checkpoint(
+            version=manifest.version,
+            journal_offset=manifest.journal_offset,
+            values=manifest.values,
+            task=manifest.task,
+            mapping_digest=manifest.mapping_digest,
+            parts={part: self.load_part(manifest, part) for part in manifest.files},
+            examples=manifest.examples,
+            features=manifest.features,
+            manifest=manifest,
+        )
+
+    def load_part(self, manifest: Manifest, part: str) -> State:
+        try:
+            name = f"{self._place(manifest.name)}/{file_of(part)}"
+            return self._folder.read_state(name, manifest.files[part])
+        except FileNotFoundError as error:
+            raise CorruptCheckpoint(str(error)) from None
+
+    def newest_sound(self, task: Task, mapping_digest: str, on_corrupt: OnCorrupt) -> Checkpoint | None:
+        """Corrupt checkpoints are reported and passed over. One that does not fit is refused."""
+        for manifest in self._manifests(on_corrupt):
+            manifest.require(task, mapping_digest)
+            try:
+                return self.load(manifest)
+            except CorruptCheckpoint as error:
+                self._corrupt.add(manifest.name)
+                on_corrupt(error)
+        return None
+
+    def model_at(self, version: int | None, on_corrupt: OnCorrupt | None = None) -> tuple[Manifest, State]:
+        """The model of a version, or the newest sound one. UsageError if the store has none such."""
+        manifests = self.manifests(on_corrupt)
+        damage = None
+        for manifest in manifests:
+            if version in (None, manifest.version):
+                try:
+                    return manifest, self.load_part(manifest, "model")
+                except CorruptCheckpoint as error:
+                    damage = error
+                    if on_corrupt and version is None:
+                        on_corrupt(error)
+        if damage:
+            raise damage
+        if not manifests:
+            raise UsageError(f"there is no checkpoint in {self.url}")
+        kept = ", ".join(map(str, sorted({manifest.version for manifest in manifests})))
+        raise UsageError(f"version {version} is not in {self.url}, which has {kept}")
+
+    def prune(self, announced: Manifest) -> None:
+        """Keep `keep` versions up to the announced one. Anything newer may be a successor's, and stays."""
+        files = set(self._folder.names(f"{self._home}/checkpoints"))
+        names = {name for name in self._folder.subfolders(f"{self._home}/checkpoints") if _is_ours(name)}
+        needed = [MANIFEST_FILE, *map(file_of, announced.files)]
+        sound = {name for name in names - self._corrupt if all(f"{name}/{file}" in files for file in needed)}
+        versions = {_number(name) for name in sound if _number(name) <= announced.version}
+        kept = sorted(versions)[-self._settings.keep :]
+        if not kept:
+            return
+        for name in sorted(names):
+            unfinished = f"{name}/{MANIFEST_FILE}" not in files
+            if _number(name) < (announced.version if unfinished else kept[0]):
+                # Manifest first: an interrupted removal must not look like a corrupt checkpoint.
+                self._folder.remove(f"{self._place(name)}/{MANIFEST_FILE}")
+                self._folder.remove(self._place(name))
+        if len(kept) == self._settings.keep:  # Until then, the empty start is still a fallback.
+            for name in self._folder.subfolders(f"{self._home}/taken-in"):
+                if _is_ours(name) and _number(name) <= kept[0]:
+                    self._folder.remove(f"{self._home}/taken-in/{name}")
+
+    def take_in(self, step: int, source: str | State) -> str:
+        """Keep a copy of a state, or of the model file at a path or URL. Returns its name."""
+        state = read_model(source, self._settings) if isinstance(source, str) else source
+        name = _unique_name(step)
+        self._folder.write_state(self._taken_in_file(name), state, hashed=False)
+        return name
+
+    def take_in_share(self, step: int, peer: int, generation: int, sequence: int) -> tuple[str, State] | None:
+        """A peer's share and the name of our copy, or None if the peer has not written it yet."""
+        name = _unique_name(step)
+        share = self.shares.take(peer, generation, sequence, self._taken_in_file(name))
+        return None if share is None else (name, share)
+
+    def taken_in(self, name: str) -> State:
+        try:
+            return self._folder.read_state(self._taken_in_file(name))
+        except FileNotFoundError as error:
+            raise CorruptCheckpoint(f"a step to repeat took in a model, but {error}") from None
+
+    def _manifests(self, on_corrupt: OnCorrupt | None) -> Iterator[Manifest]:
+        for file in reversed(self._folder.names(f"{self._home}/checkpoints")):
+            name, _, rest = file.partition("/")
+            if rest != MANIFEST_FILE or not _is_ours(name):
+                continue
+            place = self._place(name)
+            try:
+                yield decode_manifest(self._folder.read(f"{place}/{rest}"), name, self._folder.url(place))
+            except FileNotFoundError:  # Pruned since the listing.
+                continue
+            except CorruptCheckpoint as error:
+                self._corrupt.add(name)
+                if on_corrupt:
+                    on_corrupt(error)
+
+    def _taken_in_file(self, name: str) -> str:
+        return f"{self._home}/taken-in/{name}/{file_of('model')}"
+
+    def _place(self, name: str) -> str:
+        return f"{self._home}/checkpoints/{name}"
+
+
+def read_model(source: str, settings: CheckpointSettings) -> State:
+    """The model file at a path or URL. The store's options apply if it is on the same kind of storage."""
+    alike = "://" in source and source.partition("://")[0] == settings.store.partition("://")[0]
+    if "://" not in source and Path(source).is_dir():
+        raise UsageError(f"{source} is a folder; a checkpoint's model is its {file_of('model')}")
+    try:
+        return Folder(source, settings.revealed_options() if alike else {}).read_state("")
+    except (FileNotFoundError, CorruptCheckpoint) as error:
+        raise UsageError(f"cannot use the model file: {error}") from None
+
+
+def _unique_name(number: int) -> str:
+    return f"{number:012d}-{uuid.uuid4().hex[:12]}"
+
+
+def _is_ours(name: str) -> bool:
+    return _NUMBERED.fullmatch(name) is not None
+
+
+def _number(name: str) -> int:
+    return int(name.partition("-")[0])
