@@ -19,7 +19,8 @@ from occfm.solvers.checks import check_turns
 from occfm.solvers.factors import select
 from occfm.solvers.learner import Factors, Learner, Options, Task, in_order
 from occfm.solvers.registry import new_learner
-from occfm.storage.model_file import FilePath, learner_of, model_state, write_state
+from occfm.solvers.saving import learner_of, model_state
+from occfm.storage.model_file import FilePath, write_state
 from occfm.storage.state import State
 
 _COLUMN_ATTRIBUTES = ("n_features_in_", "feature_names_in_")

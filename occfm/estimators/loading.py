@@ -2,7 +2,8 @@
 
 from occfm.estimators.classifier import OCCFMClassifier
 from occfm.estimators.regressor import OCCFMRegressor
-from occfm.storage.model_file import FilePath, options_of, read_state
+from occfm.solvers.saving import options_of
+from occfm.storage.model_file import FilePath, read_state
 
 
 def load(path: FilePath) -> OCCFMRegressor | OCCFMClassifier:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from occfm.features.keys import category_key, index_key, numeric_key
-from occfm.features.rows import Rows, rows_of
-from occfm.solvers.checks import LARGEST
+from occfm.features.rows import LARGEST, Rows, rows_of
 
 Features = Mapping[Any, Any]
 

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from occfm.kernels.arrays import Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 
+LARGEST = float(np.finfo(np.float32).max)
+"""The largest size of a value, label or weight. Products of a few such numbers still fit a float64."""
+
 
 class Rows(NamedTuple):
     """Row r holds `keys[bounds[r]:bounds[r + 1]]` and the same span of `values`.

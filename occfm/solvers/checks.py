@@ -2,11 +2,8 @@
 
 import numpy as np
 
-from occfm.features.rows import Rows
+from occfm.features.rows import LARGEST, Rows
 from occfm.solvers.learner import Task, Turns
-
-LARGEST = float(np.finfo(np.float32).max)
-"""The largest size of a value, label or weight. Products of a few such numbers still fit a float64."""
 
 
 def check_rows(rows: Rows) -> None:

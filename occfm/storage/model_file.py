@@ -4,7 +4,6 @@ The arrays are the file's tensors. Its one metadata entry, `occfm`, is a JSON ob
 version, the state's values, a CRC-32 of each array, and a CRC-32 of all that and of the arrays' layout.
 """
 
-import dataclasses
 import json
 import os
 import uuid
@@ -18,9 +17,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from occfm.solvers.learner import Learner, Options
-from occfm.solvers.registry import restore_learner
-from occfm.storage.state import State, nest
+from occfm.storage.state import State
 
 FORMAT_VERSION = 1
 
@@ -40,34 +37,6 @@ class CorruptFile(ModelFileError):
 
 class NewerFormat(ModelFileError):
     """The file is from a later release."""
-
-
-def save_model(learner: Learner, path: FilePath) -> None:
-    write_state(model_state(learner), path)
-
-
-def load_model(path: FilePath) -> Learner:
-    return learner_of(read_state(path))
-
-
-def model_state(learner: Learner) -> State:
-    """A learner's state with its options: all that `learner_of` needs. More parts may be put beside them."""
-    return nest(options=State(dataclasses.asdict(learner.options), {}), learner=learner.state())
-
-
-def options_of(state: State) -> Options:
-    if not {"options", "learner"} <= state.values.keys():
-        raise ModelFileError("the file holds no model: it may be another part of a checkpoint")
-    try:
-        return Options(**state.values["options"])
-    except TypeError as error:
-        raise NewerFormat(
-            f"the model has options that this release lacks ({error}): upgrade occfm"
-        ) from error
-
-
-def learner_of(state: State) -> Learner:
-    return restore_learner(options_of(state), state.part("learner"))
 
 
 def write_state(state: State, path: FilePath) -> None:

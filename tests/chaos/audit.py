@@ -5,7 +5,7 @@ import bisect
 from occfm_worker.avro.decoder import event_decoder, label_decoder
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.records import FOREVER, StepInput
-from occfm_worker.kafka.journal import Entry
+from occfm_worker.formats.journal import Entry
 from occfm_worker.settings.root import load_settings
 from occfm_worker.store.store import CheckpointStore
 from tests.support.checkpoints import bits_of

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from occfm_worker.formats import checkpoint as manifest
-from occfm_worker.kafka import journal
+from occfm_worker.formats import journal
 from tests.formats.record import EVENTS
 from tests.support.fake_kafka import Slot, Transaction
 from tests.support.simulation import Simulation

@@ -21,7 +21,7 @@ from occfm.features.rows import rows_of
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.losses import probabilities
 from occfm.solvers.registry import new_learner
-from occfm.storage.model_file import save_model
+from occfm.solvers.saving import save_model
 from occfm_worker.avro import features as worker_features
 from occfm_worker.settings.avro import EventInput
 

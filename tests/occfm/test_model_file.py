@@ -11,15 +11,9 @@ from occfm.features.keys import index_key
 from occfm.features.rows import Rows
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
+from occfm.solvers.saving import save_model
 from occfm.storage import model_file
-from occfm.storage.model_file import (
-    CorruptFile,
-    ModelFileError,
-    NewerFormat,
-    read_state,
-    save_model,
-    write_state,
-)
+from occfm.storage.model_file import CorruptFile, ModelFileError, NewerFormat, read_state, write_state
 from occfm.storage.state import State
 
 STATE = State(
@@ -89,7 +83,7 @@ def test_a_number_that_is_not_finite_is_never_written(path, state):
 MEASURE_RESTORE = """
 import re, sys
 from pathlib import Path
-from occfm.storage.model_file import load_model
+from occfm.solvers.saving import load_model
 
 def kib(name):
     return int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])

@@ -3,7 +3,7 @@
 import json
 
 from occfm_worker.engine.engine import Engine
-from occfm_worker.kafka.journal import Entry
+from occfm_worker.formats.journal import Entry
 from occfm_worker.settings.root import load_settings
 from occfm_worker.store.store import CheckpointStore
 from tests.support.deployment import Deployment

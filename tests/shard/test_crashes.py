@@ -6,8 +6,8 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 
 from occfm_worker.formats.command import Command
+from occfm_worker.formats.errors import StoreUnavailable
 from occfm_worker.kafka.transactions import Fenced
-from occfm_worker.store.errors import StoreUnavailable
 from tests.support.simulation import Crash, Simulation
 from tests.support.streams import fingerprint
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from occfm.storage.model_file import load_model, model_state
+from occfm.solvers.saving import load_model, model_state
 from occfm_worker.formats.command import Command
-from occfm_worker.store.errors import StoreUnavailable
+from occfm_worker.formats.errors import StoreUnavailable
 from tests.support import messages
 from tests.support.fake_kafka import Transaction
 from tests.support.streams import EPOCH_MS, fingerprint

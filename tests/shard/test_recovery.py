@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from confluent_kafka import KafkaError, KafkaException
 
-from occfm.storage.model_file import save_model
+from occfm.solvers.saving import save_model
 from occfm_worker.errors import UsageError
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.kafka.transactions import Fenced

@@ -6,8 +6,8 @@ import pytest
 from pydantic import ValidationError
 
 from occfm_worker.errors import UsageError
+from occfm_worker.formats.errors import StoreUnavailable
 from occfm_worker.settings.store import CheckpointSettings
-from occfm_worker.store.errors import StoreUnavailable
 from occfm_worker.store.store import CheckpointStore
 from tests.support.checkpoints import bits_of, checkpoint_of, state_of
 from tests.support.s3 import KEY, SECRET, options_for

@@ -8,8 +8,8 @@ import pytest
 from occfm.storage import model_file
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError
+from occfm_worker.formats.errors import CorruptCheckpoint, RefusedCheckpoint, StoreUnavailable, UnsoundState
 from occfm_worker.settings.store import CheckpointSettings
-from occfm_worker.store.errors import CorruptCheckpoint, RefusedCheckpoint, StoreUnavailable, UnsoundState
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.store import CheckpointStore
 from tests.support.checkpoints import bits_of, checkpoint_of, state_of

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from occfm.storage.state import State
+from occfm_worker.formats.errors import StoreUnavailable
 from occfm_worker.settings.store import CheckpointSettings
-from occfm_worker.store.errors import StoreUnavailable
 from occfm_worker.store.store import CheckpointStore
 from occfm_worker.store.writer import BackgroundWriter
 from tests.support.checkpoints import bits_of, checkpoint_of, state_of

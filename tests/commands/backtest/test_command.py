@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from sklearn import metrics
 
-from occfm.storage.model_file import load_model
+from occfm.solvers.saving import load_model
 from tests.support.backtests import backtest, click_columns, write_csv
 from tests.support.deployment import OCCFM
 from tests.support.java import CHECKOUT

@@ -1,6 +1,6 @@
 import pytest
 
-from occfm.storage.model_file import load_model
+from occfm.solvers.saving import load_model
 from occfm_worker.formats.command import Command
 from occfm_worker.settings.store import CheckpointSettings
 from occfm_worker.store.store import CheckpointStore

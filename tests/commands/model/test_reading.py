@@ -10,7 +10,7 @@ from occfm.analysis.synthetic import ClickStream
 from occfm.features.named import named_rows
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
-from occfm.storage.model_file import load_model, model_state
+from occfm.solvers.saving import load_model, model_state
 from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.commands.main import main
 from occfm_worker.settings.root import load_settings

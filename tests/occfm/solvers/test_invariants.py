@@ -14,7 +14,7 @@ from occfm.features.rows import concat_rows, rows_of
 from occfm.solvers.learner import Options, Turns, in_order
 from occfm.solvers.losses import losses
 from occfm.solvers.registry import SOLVERS, new_learner
-from occfm.storage.model_file import load_model, save_model
+from occfm.solvers.saving import load_model, save_model
 from tests.support.learners import (
     capturing,
     dense_matrix,

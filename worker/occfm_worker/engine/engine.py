@@ -12,7 +12,7 @@ from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bools, Floats, Ints
 from occfm.solvers.learner import Learner, Options, Turns
 from occfm.solvers.registry import new_learner, restore_learner
-from occfm.storage.model_file import learner_of, model_state
+from occfm.solvers.saving import learner_of, model_state
 from occfm.storage.state import State, nest
 from occfm_worker.engine.join import LabelJoin, Outcomes, Plan
 from occfm_worker.engine.merge import Merger

@@ -7,7 +7,7 @@ from typing import Any
 
 from occfm.solvers.learner import Task
 from occfm.storage.state import State
-from occfm_worker.store.errors import CorruptCheckpoint, RefusedCheckpoint, UnsoundState
+from occfm_worker.formats.errors import CorruptCheckpoint, RefusedCheckpoint, UnsoundState
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"

@@ -9,11 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
+from occfm_worker.formats.journal import Role, Span, Spans
 from occfm_worker.intake.input_topic import Source
-from occfm_worker.intake.partition_buffer import Lane, Rejected, Span
-
-Role = Literal["features", "labels"]
-Spans = dict[Role, dict[int, Span]]
+from occfm_worker.intake.partition_buffer import Lane, Rejected
 
 _Key = tuple[int, Role, int]
 """A place in the merge order: time, role, partition. As text, too, features come before labels."""

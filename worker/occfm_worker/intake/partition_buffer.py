@@ -10,6 +10,7 @@ from occfm.kernels.arrays import Ints
 from occfm_worker.avro.rejects import Reject
 from occfm_worker.engine.merge import merge_times
 from occfm_worker.engine.records import Events, Labels
+from occfm_worker.formats.journal import Span
 
 R = TypeVar("R", Events, Labels)
 
@@ -18,16 +19,6 @@ class Rejected(NamedTuple):
     offset: int
     message: Message
     reject: Reject
-
-
-class Span(NamedTuple):
-    """What a step took from a partition."""
-
-    start: int
-    end: int
-    accepted: int
-    dead: list[int]
-    """The offsets that became dead letters."""
 
 
 class Breaker:

@@ -7,10 +7,10 @@ from confluent_kafka import KafkaException, Message, Producer
 
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.command import Command
+from occfm_worker.formats.journal import Entry
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.clients import producer_config
 from occfm_worker.kafka.cluster import Cluster, raise_if_forbidden
-from occfm_worker.kafka.journal import Entry
 from occfm_worker.kafka.offsets import Offsets
 from occfm_worker.kafka.reader import TopicReader
 from occfm_worker.settings.kafka import KafkaSettings, TopicNames

@@ -3,9 +3,9 @@
 from typing import Any
 
 from occfm_worker.formats.checkpoint import Manifest
+from occfm_worker.formats.errors import UnsoundState
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import ShardState
-from occfm_worker.store.errors import UnsoundState
 from occfm_worker.store.writer import BackgroundWriter
 
 _RETRY_S = 5.0

@@ -9,8 +9,9 @@ from confluent_kafka import Consumer, Message
 
 from occfm_worker.avro.decoder import Decoded, event_decoder, label_decoder
 from occfm_worker.avro.registry import RegistryUnavailable
+from occfm_worker.formats.errors import StoreUnavailable
+from occfm_worker.formats.journal import Role
 from occfm_worker.intake.input_topic import Decode
-from occfm_worker.intake.intake import Role
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.offsets import Offsets
@@ -18,7 +19,6 @@ from occfm_worker.monitoring.status import ShardStatus
 from occfm_worker.retrier import Patience
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.rules import Rules
-from occfm_worker.store.errors import StoreUnavailable
 from occfm_worker.store.store import CheckpointStore
 
 T = TypeVar("T")

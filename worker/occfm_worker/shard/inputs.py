@@ -3,8 +3,9 @@
 from typing import Any
 
 from occfm_worker.engine.records import Events, Labels
+from occfm_worker.formats.journal import Role
 from occfm_worker.intake.input_topic import Source
-from occfm_worker.intake.intake import Cut, Intake, Role
+from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.intake.partition_buffer import Breaker
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.reader import TopicReader

@@ -1,15 +1,15 @@
 """Turns what operators ask for, a warm start or a command, into journaled actions."""
 
-from occfm.storage.model_file import learner_of
+from occfm.solvers.saving import learner_of
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.command import Command
-from occfm_worker.kafka.journal import Action
+from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable
+from occfm_worker.formats.journal import Action
 from occfm_worker.kafka.reader import TopicReader
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.rules import MODEL_SHAPE, first_change
 from occfm_worker.shard.state import ShardState
-from occfm_worker.store.errors import CorruptCheckpoint, StoreUnavailable
 from occfm_worker.store.store import CheckpointStore, read_model
 
 _RETRY_S = 2.0

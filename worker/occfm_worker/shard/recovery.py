@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.intake.intake import Role
+from occfm_worker.formats.errors import CorruptCheckpoint
+from occfm_worker.formats.journal import Role
 from occfm_worker.kafka.offsets import Committed
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.replay import Replay
 from occfm_worker.shard.rules import Rules, require_same_shards
 from occfm_worker.shard.state import ShardState
-from occfm_worker.store.errors import CorruptCheckpoint
 
 _NOTE = re.compile(r"step=(\d+) shards=(\d+)")
 

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 from occfm.storage.state import State
 from occfm_worker.engine.records import FOREVER, StepInput, StepOutput
+from occfm_worker.formats.errors import CorruptCheckpoint
+from occfm_worker.formats.journal import Action, Entry, Role, Span
 from occfm_worker.intake.input_topic import Decode
-from occfm_worker.intake.intake import Role
-from occfm_worker.intake.partition_buffer import Span
-from occfm_worker.kafka.journal import Action, Entry, read_journal
+from occfm_worker.kafka.journal import read_journal
 from occfm_worker.kafka.ranges import RangeReader
 from occfm_worker.kafka.reader import Gap, TopicReader
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.rules import Rules
 from occfm_worker.shard.state import ShardState, digest_of
-from occfm_worker.store.errors import CorruptCheckpoint
 
 
 class Repeated(NamedTuple):

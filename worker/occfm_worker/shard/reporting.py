@@ -6,8 +6,8 @@ import numpy as np
 
 from occfm_worker.engine.records import Predictions
 from occfm_worker.engine.statistics import Statistics
-from occfm_worker.intake.intake import Cut, Intake, Role
-from occfm_worker.kafka.journal import Entry
+from occfm_worker.formats.journal import Entry, Role
+from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.monitoring.status import LATENCY_BOUNDS_S
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import ShardState

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from occfm_worker.errors import UsageError
-from occfm_worker.intake.intake import Role
+from occfm_worker.formats.journal import Role
 from occfm_worker.settings.avro import InputSettings, LimitSettings
 from occfm_worker.settings.engine import EngineSettings
 from occfm_worker.settings.root import Settings

@@ -8,8 +8,8 @@ from confluent_kafka import TopicPartition
 from occfm.storage.state import State
 from occfm_worker.avro.encoders import Encoders
 from occfm_worker.engine.records import Predictions
+from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.intake.intake import Cut
-from occfm_worker.kafka.journal import Action, Entry
 from occfm_worker.kafka.transactions import Outgoing, Transactions
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.checkpointing import Checkpointing

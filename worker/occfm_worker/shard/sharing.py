@@ -4,10 +4,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from occfm.storage.state import State
-from occfm_worker.kafka.journal import Action
+from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable
+from occfm_worker.formats.journal import Action
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import Exchange, ShardState, Sharer
-from occfm_worker.store.errors import CorruptCheckpoint, StoreUnavailable
 
 _MOST_FROM_A_PEER = 8
 """In one round. It bounds the memory and the stall of a shard that has fallen behind."""

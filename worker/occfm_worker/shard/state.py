@@ -5,15 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, Self, runtime_checkable
 
-from occfm.storage.model_file import learner_of
+from occfm.solvers.saving import learner_of
 from occfm.storage.state import State
 from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.checkpoint import Checkpoint
-from occfm_worker.intake.intake import Role
-from occfm_worker.kafka.journal import Action, Entry
+from occfm_worker.formats.journal import Action, Entry, Role
 from occfm_worker.shard.rules import Rules
 
 Positions = dict[Role, dict[int, int]]

@@ -14,7 +14,7 @@ from typing import Any
 from occfm.storage.model_file import CorruptFile, ModelFileError, NewerFormat, read_state, write_state
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.store.errors import CorruptCheckpoint, RefusedCheckpoint, StoreUnavailable, UnsoundState
+from occfm_worker.formats.errors import CorruptCheckpoint, RefusedCheckpoint, StoreUnavailable, UnsoundState
 
 _URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
 # The shard retries for as long as an outage lasts, and must show meanwhile that it is alive.

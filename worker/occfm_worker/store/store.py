@@ -25,8 +25,8 @@ from occfm_worker.formats.checkpoint import (
     encode_manifest,
     file_of,
 )
+from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable, UnsoundState
 from occfm_worker.settings.store import CheckpointSettings
-from occfm_worker.store.errors import CorruptCheckpoint, StoreUnavailable, UnsoundState
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.shares import Shares
 

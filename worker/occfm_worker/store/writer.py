@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from occfm.storage.state import State
 from occfm_worker.formats.checkpoint import Checkpoint, Manifest
-from occfm_worker.store.errors import StoreUnavailable, UnsoundState
+from occfm_worker.formats.errors import StoreUnavailable, UnsoundState
 from occfm_worker.store.store import CheckpointStore
 
 Failure = StoreUnavailable | UnsoundState

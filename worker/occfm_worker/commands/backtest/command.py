@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from occfm.storage.model_file import ModelFileError, save_model
+from occfm.solvers.saving import save_model
+from occfm.storage.model_file import ModelFileError
 from occfm_worker.commands.backtest.preparation import prepare
 from occfm_worker.commands.backtest.request import Request
 from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, Result

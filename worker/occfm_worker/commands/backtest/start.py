@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from occfm.solvers.learner import Learner
-from occfm.storage.model_file import learner_of
+from occfm.solvers.saving import learner_of
 from occfm.storage.state import State
 from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.errors import UsageError

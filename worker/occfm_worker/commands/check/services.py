@@ -9,8 +9,8 @@ from occfm_worker.avro.registry import Registry, RegistryUnavailable
 from occfm_worker.avro.schemas import SchemaName
 from occfm_worker.commands.check.findings import Finding, counted
 from occfm_worker.errors import UsageError, WorkerError
+from occfm_worker.formats.errors import StoreUnavailable
 from occfm_worker.settings.root import Settings
-from occfm_worker.store.errors import StoreUnavailable
 from occfm_worker.store.store import CheckpointStore
 
 

@@ -3,8 +3,8 @@
 from occfm_worker.commands.model.stored import store_of
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.command import Command
+from occfm_worker.formats.journal import Action
 from occfm_worker.kafka.command_sender import send_command
-from occfm_worker.kafka.journal import Action
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import parse_duration
 

@@ -4,12 +4,12 @@ import sys
 from typing import NamedTuple
 
 from occfm.solvers.learner import Learner
-from occfm.storage.model_file import learner_of
+from occfm.solvers.saving import learner_of
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
+from occfm_worker.formats.errors import CorruptCheckpoint
 from occfm_worker.settings.root import Settings
-from occfm_worker.store.errors import CorruptCheckpoint
 from occfm_worker.store.store import CheckpointStore, read_model
 
 

@@ -21,8 +21,8 @@ from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import UsageError, WorkerError
+from occfm_worker.formats.journal import Role
 from occfm_worker.intake.input_topic import Decode
-from occfm_worker.intake.intake import Role
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.reader import Gap, TopicReader
 from occfm_worker.settings.root import Settings

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from occfm_worker.commands.backtest.sources.bounds import EVERY_PARTITION, Bound
 from occfm_worker.commands.backtest.sources.stall import StallWatch
 from occfm_worker.errors import UsageError
-from occfm_worker.intake.intake import Role
+from occfm_worker.formats.journal import Role
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.offsets import Offsets

@@ -15,8 +15,9 @@ from occfm_worker.commands.backtest.sources.ranges import Range, Survey, partiti
 from occfm_worker.commands.backtest.sources.stall import StallWatch
 from occfm_worker.engine.records import Events, Labels
 from occfm_worker.errors import UsageError
+from occfm_worker.formats.journal import Role
 from occfm_worker.intake.input_topic import Decode, Source
-from occfm_worker.intake.intake import Cut, Intake, Role
+from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.offsets import Offsets

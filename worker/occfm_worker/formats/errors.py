@@ -1,4 +1,4 @@
-"""The ways in which a store fails. Each calls for a different reaction."""
+"""The ways in which stored things fail to be read or written. Each calls for a different reaction."""
 
 from occfm_worker.errors import UsageError, WorkerError
 
