@@ -86,7 +86,7 @@ def in_key_order(rows: Rows) -> Rows:
     return ordered if _sort_all(rows, ordered, example_for(rows)) else rows
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(inline=True)
 def gather(index: Index, rows: Rows, row: int, example: Example, prescaled: bool) -> int:
     """Fill `example` from one row, changing nothing else, and return its size.
 
@@ -115,7 +115,7 @@ def gather(index: Index, rows: Rows, row: int, example: Example, prescaled: bool
     return size
 
 
-@kernel(_nrt=False)
+@kernel
 def has_room(index: Index, example: Example, size: int) -> bool:
     fresh = 0
     for at in range(size):
@@ -123,7 +123,7 @@ def has_room(index: Index, example: Example, size: int) -> bool:
     return fresh == 0 or bool(index.counters[COUNT] + fresh <= index.counters[ROOM])
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(inline=True)
 def admit(index: Index, example: Example, size: int) -> None:
     """Give the example's new features rows, mark all as used, and update their scales."""
     index.counters[CLOCK] += 1
@@ -136,7 +136,7 @@ def admit(index: Index, example: Example, size: int) -> None:
         index.used[row] = index.counters[CLOCK]
 
 
-@kernel(_nrt=False)
+@kernel
 def capture(captured: Captured, example: Example, size: int) -> None:
     start = captured.rows.bounds[captured.taken[0]]
     for at in range(size):
@@ -146,13 +146,13 @@ def capture(captured: Captured, example: Example, size: int) -> None:
     captured.rows.bounds[captured.taken[0]] = start + size
 
 
-@kernel(_nrt=False)
+@kernel
 def _capture_all(index: Index, rows: Rows, example: Example, captured: Captured, prescaled: bool) -> None:
     for row in range(len(rows.bounds) - 1):
         capture(captured, example, gather(index, rows, row, example, prescaled))
 
 
-@kernel(_nrt=False)
+@kernel
 def _are_all_rising(rows: Rows) -> bool:
     for row in range(len(rows.bounds) - 1):
         if not _is_rising(rows.keys[rows.bounds[row] : rows.bounds[row + 1]]):
@@ -160,7 +160,7 @@ def _are_all_rising(rows: Rows) -> bool:
     return True
 
 
-@kernel(_nrt=False)
+@kernel
 def _is_rising(keys: Keys) -> bool:
     rising = True
     for at in range(1, len(keys)):
@@ -168,7 +168,7 @@ def _is_rising(keys: Keys) -> bool:
     return rising
 
 
-@kernel(_nrt=False)
+@kernel
 def _sort_all(rows: Rows, ordered: Rows, scratch: Example) -> bool:
     """Fill `ordered`, unless that would not pay."""
     count = len(rows.bounds) - 1
@@ -188,7 +188,7 @@ def _sort_all(rows: Rows, ordered: Rows, scratch: Example) -> bool:
     return True
 
 
-@kernel(_nrt=False)
+@kernel
 def _sort(keys: Keys, values: Floats32, ordered: Keys, sums: Floats) -> None:
     """Order by key, so that the order of features changes no bit. Repeats add up and leave zeros behind."""
     size = len(keys)
@@ -209,7 +209,7 @@ def _sort(keys: Keys, values: Floats32, ordered: Keys, sums: Floats) -> None:
         sums[rank] += values[at]
 
 
-@kernel(_nrt=False)
+@kernel
 def _shell_sort(keys: Keys, values: Floats, size: int) -> None:
     gap = size
     while gap > 1:

@@ -29,13 +29,18 @@ def mix(bits: np.uint64) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
-@kernel(forceinline=True)
+@kernel(inline=True)
 def hash_bytes(seed: np.uint64, data: Bytes, start: int, stop: int) -> np.uint64:
     """FNV-1a, then mixed. A field's hash seeds its value's, which keeps the two apart."""
     bits = seed ^ _FNV_BASIS
     for position in range(start, stop):
         bits = (bits ^ np.uint64(data[np.uint64(position)])) * _FNV_PRIME
     return mix(bits)
+
+
+@kernel
+def _hash_all(seed: np.uint64, data: Bytes) -> np.uint64:
+    return hash_bytes(seed, data, 0, len(data))
 
 
 @kernel
@@ -50,7 +55,7 @@ def kind_of(key: np.uint64) -> int:
 
 def hash_text(text: str, seed: int = 0) -> int:
     data = np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
-    return int(hash_bytes(np.uint64(seed), data, 0, len(data)))
+    return int(_hash_all(np.uint64(seed), data))
 
 
 def prefix_seed(prefix: str) -> int:

@@ -169,14 +169,14 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-@kernel(_nrt=False)
+@kernel
 def home_slot(slots: NDArray[np.int32], key: np.uint64) -> np.uint64:
     # Indexed keys are not hashes, so spread them.
     spread = (key ^ (key >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
     return (spread >> np.uint64(32)) & np.uint64(len(slots) - 1)
 
 
-@kernel(_nrt=False)
+@kernel
 def slot_of(slots: NDArray[np.int32], keys: Keys, key: np.uint64) -> np.uint64:
     """The slot that holds the key, or the empty one where it belongs."""
     slot = home_slot(slots, key)
@@ -185,7 +185,7 @@ def slot_of(slots: NDArray[np.int32], keys: Keys, key: np.uint64) -> np.uint64:
     return slot
 
 
-@kernel(_nrt=False)
+@kernel
 def insert(index: Index, key: np.uint64) -> int:
     """Give a new key the next row. The caller has made sure that there is room."""
     row: int = index.counters[COUNT]
@@ -195,13 +195,13 @@ def insert(index: Index, key: np.uint64) -> int:
     return row
 
 
-@kernel(_nrt=False)
+@kernel
 def _fill_slots(index: Index) -> None:
     for row in range(index.counters[COUNT]):
         index.slots[slot_of(index.slots, index.keys, index.keys[row])] = row + 1
 
 
-@kernel(_nrt=False)
+@kernel
 def _find_all(index: Index, keys: Keys, rows: Ints) -> None:
     for at in range(len(keys)):
         rows[at] = index.slots[slot_of(index.slots, index.keys, keys[at])] - 1

@@ -18,13 +18,38 @@ _OWN_IMPORT = re.compile(r"^from (occfm[\w.]*) import (\([^)]*\)|.*)", re.MULTIL
 @overload
 def kernel(function: F, /) -> F: ...
 @overload
-def kernel(**options: Any) -> Callable[[F], F]: ...
-def kernel(function: Any = None, /, **options: Any) -> Any:
-    """Compile on first call, without the GIL, and cache on disk. `options` go to `numba.njit`."""
+def kernel(
+    *, inline: bool = ..., internal: bool = ..., allocates: bool = ..., reorder_sums: bool = ...
+) -> Callable[[F], F]: ...
+def kernel(
+    function: Any = None,
+    /,
+    *,
+    inline: bool = False,
+    internal: bool = False,
+    allocates: bool = False,
+    reorder_sums: bool = False,
+) -> Any:
+    """Compile on first call, to run without the GIL, and cache on disk.
+
+    internal: only kernels call it, which saves compiling a wrapper. Calling it from Python would crash.
+    inline: it is internal, and is compiled into its callers.
+    allocates: it makes arrays. Others skip reference counts, since their callers hold every array.
+    reorder_sums: the compiler may vectorise its sums, which changes their rounding.
+    """
     if function is None:
-        return functools.partial(kernel, **options)
-    compiled = numba.njit(**{"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options})(
-        function
+        return functools.partial(
+            kernel, inline=inline, internal=internal, allocates=allocates, reorder_sums=reorder_sums
+        )
+    compiled = numba.njit(
+        function,
+        nogil=True,
+        error_model="numpy",
+        no_cfunc_wrapper=True,
+        no_cpython_wrapper=inline or internal,
+        forceinline=inline,
+        fastmath={"reassoc", "contract"} if reorder_sums else False,
+        _nrt=allocates,
     )
     if numba.config.DISABLE_JIT:
         return compiled
@@ -35,10 +60,6 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     # numba checks only the kernel's own file, so a changed callee would leave stale machine code behind.
     compiled._cache._cache_file._source_stamp = source_digest(Path(function.__code__.co_filename))
     return compiled
-
-
-inlined = kernel(_nrt=False, no_cpython_wrapper=True, forceinline=True)
-"""A kernel that only other kernels call, and that is compiled into them."""
 
 
 @functools.cache

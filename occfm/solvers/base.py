@@ -96,7 +96,7 @@ class TableLearner(ABC):
         return Outcome(job.scores, captured.filled())
 
 
-@kernel(_nrt=False, inline="always")
+@kernel(inline=True)
 def open_turn(index: Index, job: Job, turn: int) -> int:
     """Fill `job.example`, capture it if asked, and return its size. Or `NO_ROOM`, having changed nothing."""
     size = gather(index, job.rows, job.turns.row[turn], job.example, job.prescaled)

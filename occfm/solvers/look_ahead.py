@@ -8,19 +8,19 @@ import numpy as np
 from occfm.features.example import FIRST_CATEGORY
 from occfm.features.rows import Rows
 from occfm.features.table import COUNT, Index, home_slot
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.learner import Turns
 
 _FEATURES_IN_CACHE = 1024
 
 
-@inlined
+@kernel(inline=True)
 def is_worth_looking_ahead(index: Index, turns: Turns, turn: int) -> bool:
     return bool(index.counters[COUNT] > _FEATURES_IN_CACHE and turn + 2 < len(turns.row))
 
 
-@inlined
+@kernel(inline=True)
 def fetch_slots(index: Index, rows: Rows, row: int) -> None:
     start, stop = np.uint64(rows.bounds[row]), np.uint64(rows.bounds[row + 1])
     for at in range(start, stop):
@@ -31,7 +31,7 @@ def fetch_slots(index: Index, rows: Rows, row: int) -> None:
         prefetch(rows.keys, stop, line)
 
 
-@inlined
+@kernel(inline=True)
 def fetch_likely_row(index: Index, key: np.uint64) -> int:
     """The row in the key's first slot, which is usually its own. Negative if the slot is empty."""
     row: int = index.slots[home_slot(index.slots, key)] - 1

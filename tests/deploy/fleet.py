@@ -54,10 +54,10 @@ class Fleet:
     def recover(self, name, shard=0, finish=True):
         for worker in self.workers.values():
             worker.shards.pop(shard, None)
-        tenure = self.workers[name].begin_recovery(shard)
-        tenure.started_s = 60 * self.minute
+        shard_thread = self.workers[name].begin_recovery(shard)
+        shard_thread.started_s = 60 * self.minute
         if finish:
-            tenure.recovered(self.history if shard == 0 else statistics())
+            shard_thread.recovered(self.history if shard == 0 else statistics())
         return self
 
     def set(self, **fields):

@@ -5,7 +5,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from occfm.solvers.losses import probabilities
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.merge import merge_times
-from occfm_worker.engine.pending import Column
+from occfm_worker.engine.pending import ArrayQueue
 from occfm_worker.engine.records import StepInput
 from occfm_worker.settings.engine import EngineSettings
 from tests.support.streams import events_of, fingerprint, labels_of
@@ -147,7 +147,7 @@ def test_features_are_let_go_once_their_event_is_learned(monkeypatch):
 
 def test_a_column_behaves_as_a_queue():
     random = np.random.default_rng(0)
-    column, expected = Column(np.empty((0, 2))), np.empty((0, 2))
+    column, expected = ArrayQueue(np.empty((0, 2))), np.empty((0, 2))
     for _ in range(300):
         fresh, dropped = (
             random.random((random.integers(3000), 2)),

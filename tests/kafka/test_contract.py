@@ -11,7 +11,7 @@ from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.offsets import Offsets
 from occfm_worker.kafka.reader import Gap, TopicReader
 from occfm_worker.kafka.transactions import Fenced, Outgoing, Transactions
-from occfm_worker.retrier import Patience
+from occfm_worker.retrier import Retrier
 from occfm_worker.settings.kafka import KafkaSettings
 from tests.support import topics
 from tests.support.fake_kafka import FakeCluster
@@ -44,9 +44,7 @@ class Bench:
 
     def transactions(self):
         group = self.surveyor.consumer_group_metadata()
-        transactions = Transactions(
-            self.cluster.producer(0), group, TopicPartition(self.topic, 0), Patience()
-        )
+        transactions = Transactions(self.cluster.producer(0), group, TopicPartition(self.topic, 0), Retrier())
         transactions.fence_predecessor()
         return transactions
 

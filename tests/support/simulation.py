@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 
-from occfm_worker.retrier import Clock, Patience
+from occfm_worker.retrier import Clock, Retrier
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.replay import Replay
@@ -83,7 +83,7 @@ class Simulation:
         self.names = self.settings.topic_names
 
     def context(self, number=0):
-        return ShardContext(self.settings, number, cluster=self.cluster, patience=Patience(self.clock))
+        return ShardContext(self.settings, number, cluster=self.cluster, retrier=Retrier(self.clock))
 
     def start(self, number=0, **options):
         context = self.context(number)
@@ -106,7 +106,7 @@ class Simulation:
         for _ in range(turns):
             self.clock.seconds += 0.05
             for shard in shards:
-                shard.turn()
+                shard.poll()
 
     def read(self, role):
         schema = {"predictions": "prediction", "dead_letters": "dead_letter", "models": "announcement"}[role]

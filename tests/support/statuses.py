@@ -6,9 +6,11 @@ import numpy as np
 
 from occfm.solvers.learner import Summary
 from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Join, Statistics
-from occfm_worker.monitoring.status import Profile
+from occfm_worker.monitoring.status import FixedSettings
 
-PROFILE = Profile("ads", "classification", "adaptive", shards=2, max_pending=1000, checkpoint_interval_s=300)
+PROFILE = FixedSettings(
+    "ads", "classification", "adaptive", shards=2, max_pending=1000, checkpoint_interval_s=300
+)
 
 
 def statistics(events=0, **changes):

@@ -30,7 +30,7 @@ class Interrupted(Exception):
     """A stop was requested while work was waiting or catching up."""
 
 
-class Patience:
+class Retrier:
     def __init__(self, clock: Clock | None = None, stop: threading.Event | None = None) -> None:
         self.clock = clock or Clock()
         self.stop = stop or threading.Event()

@@ -16,7 +16,7 @@ from occfm.solvers.learner import Task
 from occfm.solvers.losses import loss_of, slope_of
 
 
-class Model(Enum):
+class Formulation(Enum):
     COMPACT = "compact"
     """The CCFM: w₀, w and Z are all inside the ball."""
     FREE_LINEAR = "free-linear"
@@ -36,7 +36,7 @@ class Point(NamedTuple):
     signs: Floats
 
 
-class Evaluation(NamedTuple):
+class Objective(NamedTuple):
     loss: float
     slopes: Floats
     """Each example's ℓ′, without its weight."""
@@ -54,25 +54,25 @@ class _Data(NamedTuple):
 
 
 class Problem:
-    def __init__(self, task: Task, rows: Rows, labels: Floats, weights: Floats, model: Model) -> None:
+    def __init__(self, task: Task, rows: Rows, labels: Floats, weights: Floats, model: Formulation) -> None:
         self.task, self.labels, self.weights = task, labels, weights
         self.keys, features = design_matrix(rows)
         self.x = sparse.hstack([sparse.csr_array(np.ones((rows.size, 1))), features], format="csr")
         self.x_squared = self.x.power(2)
         self.size = len(self.keys) + 1
-        self.compact = model is Model.COMPACT
-        self.hollow = model is Model.FREE_LINEAR_NO_DIAGONAL
+        self.compact = model is Formulation.COMPACT
+        self.hollow = model is Formulation.FREE_LINEAR_NO_DIAGONAL
         self.bounded = np.ones((self.size, 1))
         """One for the places that the bounded matrix covers, and zero for any other."""
         self.bounded[0] = self.compact
         layout = self.x.indptr.astype(np.int64), self.x.indices.astype(np.int64), self.x.data
         self._data = _Data(*layout, labels, weights, task == "classification", self.hollow)
 
-    def evaluate(self, point: Point) -> Evaluation:
+    def evaluate(self, point: Point) -> Objective:
         gradient = Point(np.zeros(self.size), np.zeros(point.v.shape), point.signs)
         slopes = np.empty(len(self.labels))
         loss = _evaluate(self._data, point, gradient, slopes, np.empty(len(point.signs)))
-        return Evaluation(loss, slopes, gradient)
+        return Objective(loss, slopes, gradient)
 
     def gradient_times(self, slopes: Floats, vectors: Floats) -> Floats:
         """G · vectors, where G is the gradient in the bounded matrix."""
@@ -102,7 +102,7 @@ class Problem:
         return -min(float(inside), negated_dual(0.0), negated_dual(1.0))
 
 
-@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+@kernel(reorder_sums=True)
 def _evaluate(data: _Data, point: Point, gradient: Point, slopes: Floats, sums: Floats) -> float:
     """One pass gives the loss and its gradient, and never holds the (examples, rank) product XV."""
     total, rank = 0.0, len(sums)
@@ -131,7 +131,7 @@ def _evaluate(data: _Data, point: Point, gradient: Point, slopes: Floats, sums: 
     return total
 
 
-@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+@kernel(reorder_sums=True)
 def _half_signed_square(vector: Floats, signs: Floats) -> float:
     total = 0.0
     for column in range(len(signs)):

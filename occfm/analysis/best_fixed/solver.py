@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
-from occfm.analysis.best_fixed.problem import Model, Point, Problem
+from occfm.analysis.best_fixed.problem import Formulation, Point, Problem
 from occfm.analysis.operators import largest_eigenpairs
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats
@@ -45,7 +45,7 @@ def solve(
     radius: float,
     *,
     weights: Floats | None = None,
-    model: Model = Model.COMPACT,
+    model: Formulation = Formulation.COMPACT,
     start: Factors | None = None,
     tolerance: float = 1e-4,
     iterations: int = 400,
@@ -61,7 +61,7 @@ def solve(
     check_turns(task, rows, turns)
     if not 0 <= radius < math.inf:
         raise ValueError(f"the radius must be a finite number, zero or more, not {radius}")
-    if start is not None and model is not Model.COMPACT:
+    if start is not None and model is not Formulation.COMPACT:
         raise ValueError("only the compact model can be given a start")
     labels[turns.weight == 0] = 0.0
     problem = Problem(task, rows, labels, turns.weight, model)

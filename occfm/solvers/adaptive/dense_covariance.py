@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from occfm.features.example import Example
 from occfm.features.table import UNSEEN
 from occfm.kernels.arrays import Bools, Floats, Floats32, Ints
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, accumulate, load, splat, store
 from occfm.solvers.adaptive.model import WEIGHT, WEIGHT_CURVATURE, Model, Record
 from occfm.solvers.adaptive.recipes import LINEAR
@@ -51,7 +51,7 @@ def open_head(head: Record) -> None:
     head["covariance"][0, 0] = BIAS_PRIOR
 
 
-@inlined
+@kernel(inline=True)
 def find_direction(model: Model, example: Example, size: int) -> float:
     """Set `direction` to Σx, and return xᵀΣx."""
     head, terms = model.head, 0
@@ -75,7 +75,7 @@ def find_direction(model: Model, example: Example, size: int) -> float:
     return max(spread, 0.0)
 
 
-@inlined
+@kernel(inline=True)
 def move_head(model: Model, step: Lanes) -> None:
     """Move each seated weight by `step` times its part of `direction`."""
     head, members, cells = model.head, model.members, model.cells
@@ -93,7 +93,7 @@ def move_head(model: Model, step: Lanes) -> None:
     accumulate(members.weight_square, growth)
 
 
-@inlined
+@kernel(inline=True)
 def narrow(head: Record, spread: float, curvature: float) -> None:
     """Take an example's curvature into the covariance.
 

@@ -5,9 +5,9 @@ Both compare squared errors, in variances of the label, with what one example ca
 
 import numpy as np
 
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, larger, load, smaller, store
-from occfm.solvers.adaptive.model import Record, entry
+from occfm.solvers.adaptive.model import Record
 from occfm.solvers.adaptive.recipes import LINEAR
 from occfm.solvers.adaptive.target import FIRST_LABELS
 
@@ -35,12 +35,12 @@ _TOLERATED_HARM = 0.02
 _LEAD_MEMORY = 5000.0
 
 
-@entry
+@kernel
 def has_drifted(watch: Record) -> bool:
     return bool(watch.harm > _LEAST_HARM + _EXAMPLES_OF_LEAD * max(watch.lead, 0.0))
 
 
-@inlined
+@kernel(inline=True)
 def watch_errors(watch: Record, target: Record, errors: Lanes, mix_error: float, label: float) -> bool:
     """Take in the errors on a standard label, and say whether a test has fired."""
     if target.variance == 0.0 or target.count <= FIRST_LABELS:

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from occfm.features.table import UNSEEN
 from occfm.kernels.arrays import Floats, Floats32, Ints, Keys
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, accumulate, larger, load, root, splat, store
 from occfm.solvers.adaptive.members import add_feature, clear, fetch_cell, pair_terms
-from occfm.solvers.adaptive.model import ATOMS, Model, entry
+from occfm.solvers.adaptive.model import ATOMS, Model
 from occfm.solvers.adaptive.target import derivatives, precision, standard_label
 from occfm.solvers.adaptive.window import ENTRIES, EXAMPLES, OLDEST, Window, span_of
 
@@ -77,7 +77,7 @@ def extreme_vectors(gradient: Gradient, scales: Floats32, keys: Keys, count: int
     return result
 
 
-@entry
+@kernel
 def _fill(
     model: Model,
     window: Window,
@@ -116,7 +116,7 @@ def _fill(
     return columns
 
 
-@inlined
+@kernel(inline=True)
 def _add_diagonals(gradient: Gradient, example: int) -> None:
     for at in range(gradient.bounds[example], gradient.bounds[example + 1]):
         column, square = gradient.columns[at], gradient.values[at] * gradient.values[at]
@@ -125,7 +125,7 @@ def _add_diagonals(gradient: Gradient, example: int) -> None:
             store(gradient.diagonals, column, order, load(gradient.diagonals, column, order) + term)
 
 
-@inlined
+@kernel(inline=True)
 def _add_costs(model: Model, gradient: Gradient, example: int, sums: Floats32, costs: Floats) -> None:
     slope, bend = load(gradient.derivatives, example, SLOPE), load(gradient.derivatives, example, BEND)
     for atom in range(model.members.rank):
@@ -137,7 +137,7 @@ def _add_costs(model: Model, gradient: Gradient, example: int, sums: Floats32, c
         accumulate(costs, atom, share * (0.5 * bend * share - slope))
 
 
-@inlined
+@kernel(inline=True)
 def _apply(gradient: Gradient, work: Floats32) -> None:
     """Add Xᵀ diag(g) X times `work[:, 0]` to `work[:, 1]`."""
     columns, values = gradient.columns, gradient.values
@@ -151,7 +151,7 @@ def _apply(gradient: Gradient, work: Floats32) -> None:
             store(work, columns[at], 1, load(work, columns[at], 1) + total * values[at])
 
 
-@entry
+@kernel
 def _lanczos(
     gradient: Gradient, scales: Floats32, basis: Floats32, projected: Floats32, work: Floats32
 ) -> None:
@@ -181,7 +181,7 @@ def _lanczos(
         store(projected, depth + 1, depth, below)
 
 
-@entry
+@kernel
 def _combine(basis: Floats32, weights: Floats32, result: Floats32) -> None:
     for vector in range(len(result)):
         for column in range(result.shape[1]):

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.kernels.arrays import Bools, Floats, Floats32, Ints, Keys
+from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, accumulate, load, magnitude, splat, store
 from occfm.solvers.adaptive.gradient import BEND, SLOPE, Gradient, extreme_vectors, take_gradient
-from occfm.solvers.adaptive.model import ATOMS, SELF, Model, entry
+from occfm.solvers.adaptive.model import ATOMS, SELF, Model
 from occfm.solvers.adaptive.window import Window
 
 _CANDIDATES = 2
@@ -76,7 +77,7 @@ def _line_search(model: Model, gradient: Gradient, first: int, vector: Floats32)
     return steps, 0.5 * slope**2 / np.maximum(bend, 1e-30) * (steps != 0)
 
 
-@entry
+@kernel
 def _measure(gradient: Gradient, first: int, vector: Floats32, moments: Floats) -> None:
     """Σ g z, Σ h z² and ‖vector‖², where z is the vector's share of an example's score as an atom."""
     for example in range(first, len(gradient.derivatives)):
@@ -92,7 +93,7 @@ def _measure(gradient: Gradient, first: int, vector: Floats32, moments: Floats) 
         accumulate(moments, 2, load(vector, column) * load(vector, column))
 
 
-@entry
+@kernel
 def install(model: Model, proposal: Proposal) -> None:
     """Write the new atoms into their places, which must hold zeros."""
     members = model.members

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from occfm.features.example import Example
 from occfm.features.table import UNSEEN
 from occfm.kernels.arrays import Floats32
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import (
     LANES,
     Lanes,
@@ -28,7 +28,6 @@ from occfm.solvers.adaptive.model import (
     Model,
     Record,
     Scratch,
-    entry,
 )
 
 _WEIGHT_GAIN, _ATOM_GAIN, _ATOM_SLOPE = range(3)
@@ -45,20 +44,20 @@ class Lesson(NamedTuple):
     """The curvature that lowers later gains."""
 
 
-@inlined
+@kernel(inline=True)
 def clear(sums: Floats32, rank: int) -> None:
     for atom in range(rank):
         store(sums, atom, 0.0)
 
 
-@inlined
+@kernel(inline=True)
 def fetch_cell(model: Model, row: int) -> None:
     """Start to bring a cell into the cache. Two parts fill a line."""
     for line in range((ATOMS + model.members.rank + 1) // 2):
         prefetch(model.cells, row, line)
 
 
-@inlined
+@kernel(inline=True)
 def add_feature(model: Model, sums: Floats32, row: int, value: float) -> Lanes:
     """Add a feature's part to each u_jᵀx in `sums`, and return the terms of f that involve it alone."""
     head, cell, x = model.head, model.cells[row], splat(value)
@@ -70,7 +69,7 @@ def add_feature(model: Model, sums: Floats32, row: int, value: float) -> Lanes:
     return x * (load(cell, WEIGHT) + x * square)
 
 
-@inlined
+@kernel(inline=True)
 def pair_terms(model: Model, sums: Floats32) -> Lanes:
     total = splat(0.0)
     for atom in range(model.members.rank):
@@ -78,7 +77,7 @@ def pair_terms(model: Model, sums: Floats32) -> Lanes:
     return 0.5 * total
 
 
-@inlined
+@kernel(inline=True)
 def score_members(model: Model, scratch: Scratch, example: Example, size: int) -> None:
     clear(scratch.sums, model.members.rank)
     total = load(model.members.bias)
@@ -88,21 +87,21 @@ def score_members(model: Model, scratch: Scratch, example: Example, size: int) -
     store(scratch.scores, total + pair_terms(model, scratch.sums))
 
 
-@inlined
+@kernel(inline=True)
 def gain(prior: Lanes, curvature: Lanes, boldness: Lanes, floor: Lanes) -> Lanes:
     """Without boldness and floor, this is the posterior variance."""
     precision = 1.0 + prior * curvature
     return prior * (rough_power(precision, boldness) / precision + floor)
 
 
-@inlined
+@kernel(inline=True)
 def priors(members: Record) -> tuple[Lanes, Lanes]:
     """The prior variances of a weight and of an atom's entry."""
     thinning = rough_power(members.width, load(members.thinning))
     return load(members.weight_prior) / members.width, load(members.atom_prior) / (thinning * members.width)
 
 
-@inlined
+@kernel(inline=True)
 def refine(model: Model, scratch: Scratch, example: Example, size: int, lesson: Lesson) -> float:
     """Move each parameter by −gain · ∂f · slope / (1 + bend · Σ gain · ∂f²), which does not overshoot.
 
@@ -124,7 +123,7 @@ def refine(model: Model, scratch: Scratch, example: Example, size: int, lesson: 
     return spread
 
 
-@inlined
+@kernel(inline=True)
 def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> Lanes:
     """Note each feature's gains in `scratch.steps`, and return Σ gain · ∂f²."""
     members, floor = model.members, load(model.members.floor)
@@ -146,7 +145,7 @@ def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> 
     return reach
 
 
-@inlined
+@kernel(inline=True)
 def _move_cells(
     model: Model, scratch: Scratch, example: Example, size: int, step: Lanes, evidence: Lanes
 ) -> None:
@@ -178,7 +177,7 @@ def _move_cells(
     accumulate(model.members.atom_mass, mass_growth)
 
 
-@inlined
+@kernel(inline=True)
 def count_cell(model: Model, cell: Floats32, times: float) -> None:
     """Bring a cell's Σ_j s_j u_ij² up to date, and add its share to the norms' sums `times` times."""
     own = mass = splat(0.0)
@@ -191,7 +190,7 @@ def count_cell(model: Model, cell: Floats32, times: float) -> None:
     accumulate(model.members.weight_square, load(cell, WEIGHT) * load(cell, WEIGHT) * times)
 
 
-@entry
+@kernel
 def rescale_cells(model: Model, count: int, factors: Floats32) -> None:
     """Multiply every cell by `factors`, and count the norms afresh."""
     for lane in range(LANES):

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from occfm.kernels.arrays import Floats32
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, load, magnitude, splat, store
-from occfm.solvers.adaptive.model import Model, Record, entry
+from occfm.solvers.adaptive.model import Model, Record
 from occfm.solvers.adaptive.recipes import LINEAR
 
 MIX = np.dtype(
@@ -41,7 +41,7 @@ def open_mix(mix: Record) -> None:
     mix["covariance"] = _CONTRAST_PRIOR * (np.eye(LANES) - 1 / LANES) + _SUM_PRIOR / LANES**2
 
 
-@inlined
+@kernel(inline=True)
 def weighted_sum(weights: Floats32, scores: Floats32) -> float:
     total = 0.0
     for lane in range(LANES):
@@ -49,7 +49,7 @@ def weighted_sum(weights: Floats32, scores: Floats32) -> float:
     return total
 
 
-@inlined
+@kernel(inline=True)
 def update_mix(mix: Record, scores: Floats32, slope: float, bend: float) -> None:
     direction, covariance = mix.direction, mix.covariance
     for lane in range(LANES):
@@ -67,7 +67,7 @@ def update_mix(mix: Record, scores: Floats32, slope: float, bend: float) -> None
         covariance[lane, lane] += _WANDER
 
 
-@entry
+@kernel
 def publish(model: Model) -> None:
     """Set the published model from the mix. An automatic radius doubles to hold it.
 
@@ -98,7 +98,7 @@ def publish(model: Model) -> None:
     mix.norm = min(whole, mix.radius)
 
 
-@inlined
+@kernel(inline=True)
 def _bound_members(model: Model) -> None:
     """‖C‖_* ≤ 2‖(b, w)‖ + Σ_j ‖u_j‖² + Σ_i |Σ_j s_j u_ij²| + 2 Σ_i |z_i|, by the triangle inequality."""
     members, head, mix = model.members, model.head, model.mix

@@ -14,15 +14,12 @@ from numpy.typing import NDArray
 
 from occfm.features.table import aligned_zeros
 from occfm.kernels.arrays import Floats32
-from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive.recipes import Recipe
 
 Record = Any
 """One element of a structured array. Kernels take it by reference, as a single pointer."""
 
-entry = kernel(_nrt=False)
-"""A kernel that Python calls. None here allocates, so none needs reference counts."""
 
 WEIGHT, WEIGHT_CURVATURE, ATOM_CURVATURE, SELF, ATOMS = range(5)
 """A feature's cell holds w_i, the curvature sums of w_i and of u_i, Σ_j s_j u_ij², and then u_i."""

@@ -23,12 +23,12 @@ from numpy.typing import NDArray
 from occfm.features.scaling import SCALE
 from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index, insert
 from occfm.kernels.arrays import Bools, Floats32, Ints, Keys
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, larger, load, store
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.adaptive.ensemble import BASE, Ensemble
 from occfm.solvers.adaptive.members import count_cell, gain, priors
-from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model, entry
+from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model
 from occfm.storage.state import State
 
 _WEIGHT, _ATOMS = 0, 3
@@ -43,7 +43,7 @@ _UNCOUNTED = 1e-4
 
 
 @dataclass
-class Membership:
+class ShardRole:
     shard: int = 0
     shards: int = 1
     shared_at: int = 0
@@ -67,16 +67,16 @@ class Membership:
         self.shared_at = min(self.shared_at, int(table.index.counters[CLOCK]) - examples)
 
 
-def join(ensemble: Ensemble, shard: int, shards: int) -> Membership:
+def join(ensemble: Ensemble, shard: int, shards: int) -> ShardRole:
     if not 0 <= shard < shards:
         raise ValueError(f"there is no shard {shard} among {shards}")
     table = ensemble.table
     np.abs(ensemble.births, out=ensemble.births)
     table.add_column(BASE, table.columns["cells"])
-    return Membership(shard, shards, int(table.index.counters[CLOCK]), float(ensemble.model.target["weight"]))
+    return ShardRole(shard, shards, int(table.index.counters[CLOCK]), float(ensemble.model.target["weight"]))
 
 
-def make_share(ensemble: Ensemble, membership: Membership) -> State:
+def make_share(ensemble: Ensemble, membership: ShardRole) -> State:
     model, table, target = ensemble.model, ensemble.table, ensemble.model.target
     rows = np.flatnonzero(table.index.used[: table.count] > membership.shared_at)
     cells = np.empty((len(rows), _PULLS + 1 + len(model.signs), LANES), np.float32)
@@ -96,7 +96,7 @@ def make_share(ensemble: Ensemble, membership: Membership) -> State:
     return State(values, arrays)
 
 
-def absorb_share(ensemble: Ensemble, membership: Membership, peer: int, share: State) -> None:
+def absorb_share(ensemble: Ensemble, membership: ShardRole, peer: int, share: State) -> None:
     table, target, given = ensemble.table, ensemble.model.target, share.arrays
     _base(table)
     if given["signs"].shape != ensemble.model.signs.shape:
@@ -158,14 +158,14 @@ def _merge_scales(table: FeatureTable, rows: Ints, given: NDArray[np.void]) -> N
     scales["absences"][rows] = np.maximum(scales["absences"][rows], given["absences"])
 
 
-@inlined
+@kernel(inline=True)
 def _fetch(model: Model, base: Floats32, row: int) -> None:
     for line in range((base.shape[1] + 1) // 2):
         prefetch(model.cells, row, line)
         prefetch(base, row, line)
 
 
-@entry
+@kernel
 def _pack(model: Model, base: Floats32, rows: Ints, kappa: float, shared: Floats32) -> None:
     members, floor = model.members, load(model.members.floor)
     weight_prior, atom_prior = priors(members)
@@ -186,7 +186,7 @@ def _pack(model: Model, base: Floats32, rows: Ints, kappa: float, shared: Floats
             store(old, part, load(cell, part))
 
 
-@inlined
+@kernel(inline=True)
 def _pack_evidence(out: Floats32, stiffness: Lanes, known: Lanes, curvature: Lanes) -> Lanes:
     fresh = larger(curvature - known, 0.0)
     store(out, _STIFFNESS, stiffness)
@@ -195,7 +195,7 @@ def _pack_evidence(out: Floats32, stiffness: Lanes, known: Lanes, curvature: Lan
     return stiffness * (fresh + known * _UNCOUNTED)
 
 
-@entry
+@kernel
 def _insert_all(index: Index, keys: Keys, rows: Ints, stamp: int) -> None:
     """The stamp keeps a peer's features from eviction, but not so late that they would be shared again."""
     for at in range(len(rows)):
@@ -204,7 +204,7 @@ def _insert_all(index: Index, keys: Keys, rows: Ints, stamp: int) -> None:
         index.used[rows[at]] = max(index.used[rows[at]], stamp)
 
 
-@entry
+@kernel
 def _merge(model: Model, base: Floats32, rows: Ints, shared: Floats32, masks: Floats32, ratio: float) -> None:
     """`masks` marks the atoms that both shards have, and then those that this one takes over."""
     atom_ratio = math.sqrt(ratio)
@@ -224,7 +224,7 @@ def _merge(model: Model, base: Floats32, rows: Ints, shared: Floats32, masks: Fl
         count_cell(model, cell, 1.0)
 
 
-@inlined
+@kernel(inline=True)
 def _merge_evidence(cell: Floats32, old: Floats32, part: int, given: Floats32) -> tuple[Lanes, Lanes]:
     """Add the sender's fresh curvature. Returns κP · ΔH, and one over the rule's denominator."""
     stiffness, fresh, known = load(given, _STIFFNESS), load(given, _FRESH), load(given, _KNOWN)
@@ -234,7 +234,7 @@ def _merge_evidence(cell: Floats32, old: Floats32, part: int, given: Floats32) -
     return pull, share
 
 
-@inlined
+@kernel(inline=True)
 def _shift(cell: Floats32, old: Floats32, part: int, change: Lanes) -> None:
     """The base moves too, so that this shard does not pass the change on as its own."""
     store(cell, part, load(cell, part) + change)

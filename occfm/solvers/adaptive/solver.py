@@ -16,7 +16,7 @@ from occfm.solvers.adaptive.linear_step import propose_atoms
 from occfm.solvers.adaptive.mix import open_mix, publish
 from occfm.solvers.adaptive.model import scratch_for
 from occfm.solvers.adaptive.recipes import KEEPER, LINEAR
-from occfm.solvers.adaptive.sharing import Membership, absorb_share, join, make_share
+from occfm.solvers.adaptive.sharing import ShardRole, absorb_share, join, make_share
 from occfm.solvers.adaptive.target import FIRST_LABELS, start_from, unit_is_stale
 from occfm.solvers.adaptive.turns import FINISHED, NEEDS_ROOM, Work, take_turns
 from occfm.solvers.checks import check_rows, check_turns
@@ -53,7 +53,7 @@ class Adaptive:
         rank = DEFAULT_RANK if options.rank is None else options.rank
         self.ensemble = ensemble or Ensemble(options.task == "classification", rank, options.max_features)
         self.schedule = Schedule()
-        self._membership = Membership()
+        self._membership = ShardRole()
         mix = self.ensemble.model.mix
         mix["radius_is_fixed"] = options.radius != "auto"
         if options.radius != "auto":
@@ -90,7 +90,7 @@ class Adaptive:
         """A changed `radius` or `max_features` takes effect at once. The rank stays as it was saved."""
         learner = cls(options, Ensemble.restore(options.max_features, state))
         learner.schedule = Schedule(**state.values["schedule"])
-        learner._membership = Membership(**state.values["shard"])
+        learner._membership = ShardRole(**state.values["shard"])
         return learner
 
     def join_shards(self, shard: int, shards: int) -> None:

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from occfm.kernels.arrays import Floats
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import Lanes, larger, smaller, splat
-from occfm.solvers.adaptive.model import Record, entry
+from occfm.solvers.adaptive.model import Record
 
 TARGET = np.dtype(
     [
@@ -37,7 +37,7 @@ _UNIT_SLACK = 1.25
 _SETTLED_COUNT = 30.0
 
 
-@inlined
+@kernel(inline=True)
 def observe_label(target: Record, label: float, weight: float) -> float:
     """Update the moments, and return the label to learn from."""
     given, deviation = label, label - target.mean
@@ -62,7 +62,7 @@ def observe_label(target: Record, label: float, weight: float) -> float:
     return label
 
 
-@inlined
+@kernel(inline=True)
 def standard_label(target: Record, label: float) -> float:
     if target.logistic:
         return label
@@ -72,18 +72,18 @@ def standard_label(target: Record, label: float) -> float:
     return max(-farthest, min(float(label - target.offset) / float(target.unit), farthest))
 
 
-@inlined
+@kernel(inline=True)
 def precision(target: Record) -> float:
     """What an example of weight one is worth. Labels with little noise are believed sooner."""
     return 1.0 if target.logistic else 1.0 / (target.noise + _LEAST_NOISE)
 
 
-@inlined
+@kernel(inline=True)
 def observe_error(target: Record, error: float) -> None:
     target.noise += (error * error - target.noise) * max(2.0 / (target.count + 8), 1.0 / _NOISE_MEMORY)
 
 
-@entry
+@kernel
 def unit_is_stale(target: Record) -> bool:
     """The unit follows the labels' spread in rare steps, so that the members' problem holds still."""
     if target.logistic or target.variance == 0.0:
@@ -92,7 +92,7 @@ def unit_is_stale(target: Record) -> bool:
     return not square / slack <= target.variance <= square * slack
 
 
-@inlined
+@kernel(inline=True)
 def derivatives(target: Record, scores: Lanes, label: float) -> tuple[Lanes, Lanes]:
     """The first and second derivative of each member's loss, given a standard label."""
     if not target.logistic:
@@ -106,7 +106,7 @@ def derivatives(target: Record, scores: Lanes, label: float) -> tuple[Lanes, Lan
     return chance - label, chance * chance * odds
 
 
-@inlined
+@kernel(inline=True)
 def derivatives_of_one(target: Record, score: float, label: float) -> tuple[float, float]:
     if not target.logistic:
         return max(-_FARTHEST, min(score - label, _FARTHEST)), 1.0

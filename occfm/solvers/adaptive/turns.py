@@ -6,14 +6,14 @@ from occfm.features.example import Captured, Example, admit, capture, gather, ha
 from occfm.features.rows import Rows
 from occfm.features.table import Index
 from occfm.kernels.arrays import Floats
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import larger, load, magnitude
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.adaptive.dense_covariance import narrow
 from occfm.solvers.adaptive.drift import watch_errors
 from occfm.solvers.adaptive.members import Lesson, fetch_cell, refine, score_members
 from occfm.solvers.adaptive.mix import publish, update_mix, weighted_sum
-from occfm.solvers.adaptive.model import Model, Scratch, entry
+from occfm.solvers.adaptive.model import Model, Scratch
 from occfm.solvers.adaptive.target import (
     derivatives,
     derivatives_of_one,
@@ -50,7 +50,7 @@ class Work(NamedTuple):
     scores: Floats
 
 
-@entry
+@kernel
 def take_turns(model: Model, index: Index, window: Window, work: Work, first: int) -> tuple[int, int]:
     """Take turns from `first` on. Returns the next turn to take, and the reason for stopping."""
     rows, turns, prescaled, example, scratch, captured, scores = work
@@ -77,7 +77,7 @@ def take_turns(model: Model, index: Index, window: Window, work: Work, first: in
     return len(turns.row), FINISHED
 
 
-@inlined
+@kernel(inline=True)
 def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: float, weight: float) -> bool:
     """Learn from a standard label, given today's scores in `scratch`. Says whether a test has fired."""
     members, target = model.members, model.target
@@ -101,7 +101,7 @@ def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: f
     return watch_errors(model.watch, target, slope, mix_slope, label)
 
 
-@inlined
+@kernel(inline=True)
 def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after: int) -> None:
     fetch_slots(index, rows, row_after)
     for at in range(rows.bounds[next_row], rows.bounds[next_row + 1]):

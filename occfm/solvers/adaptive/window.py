@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from occfm.features.example import Example
 from occfm.features.table import UNSEEN
 from occfm.kernels.arrays import Floats, Floats32, Ints
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 
 EXAMPLES = 1 << 14
 ENTRIES = 1 << 16
@@ -74,7 +74,7 @@ def new_window() -> Window:
     )
 
 
-@inlined
+@kernel(inline=True)
 def remember(window: Window, example: Example, size: int, label: float, weight: float) -> None:
     positions, size = window.positions, min(size, ENTRIES)
     start, place = positions[NEXT_ENTRY], positions[NEXT] & (EXAMPLES - 1)
@@ -90,7 +90,7 @@ def remember(window: Window, example: Example, size: int, label: float, weight: 
     positions[OLDEST] = oldest
 
 
-@inlined
+@kernel(inline=True)
 def span_of(window: Window, position: int) -> tuple[int, int]:
     """The positions of an example's entries."""
     last = position + 1 == window.positions[NEXT]

@@ -80,7 +80,7 @@ class VanillaFM(TableLearner):
         self._w0, self._targets = state.arrays["w0"], state.arrays["targets"]
 
 
-@kernel(_nrt=False)
+@kernel
 def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
     example = job.example
     for turn in range(start, len(job.scores)):
@@ -109,7 +109,7 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
     return len(job.scores)
 
 
-@kernel(_nrt=False)
+@kernel
 def _start_factors(v: Floats, index: Index, first: int) -> None:
     """From a hash of the key, so that the start is the same whenever and wherever a feature appears."""
     for row in range(first, index.counters[COUNT]):
@@ -117,7 +117,7 @@ def _start_factors(v: Floats, index: Index, first: int) -> None:
             v[row, factor] = _FIRST_SIZE * np.int64(mix(mix(index.keys[row]) + np.uint64(factor))) / 2.0**63
 
 
-@kernel(_nrt=False)
+@kernel
 def _output(model: _Model, example: Example) -> float:
     """ŷ before it is centred and scaled. Leaves Vᵀx in `model.sums`."""
     total: float = model.w0[0]
@@ -134,7 +134,7 @@ def _output(model: _Model, example: Example) -> float:
     return total
 
 
-@kernel(_nrt=False)
+@kernel
 def _descend(model: _Model, example: Example, weight: float, slope: float, curvature: float) -> None:
     """One step, shortened where it would overshoot, as a plain one does on wide or heavy examples."""
     v = model.v
@@ -157,6 +157,6 @@ def _descend(model: _Model, example: Example, weight: float, slope: float, curva
             v[row, factor] -= rate * (slope * x * others + _DECAY * v[row, factor])
 
 
-@kernel(_nrt=False)
+@kernel
 def _rate(eta: float, met: float) -> float:
     return eta / math.sqrt(1.0 + met / _PATIENCE)

@@ -67,7 +67,7 @@ class Linear(TableLearner):
         self._bias, self._targets = state.arrays["bias"], state.arrays["targets"]
 
 
-@kernel(_nrt=False)
+@kernel
 def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
     example = job.example
     for turn in range(start, len(job.scores)):
@@ -103,7 +103,7 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
     return len(job.scores)
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(inline=True)
 def _learn(model: _Model, example: Example, count: int, slope: float, curvature: float) -> None:
     size, bias, weights = example.size[0], model.bias, model.weights
     squared_norm = 0.0

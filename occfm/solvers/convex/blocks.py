@@ -18,7 +18,7 @@ from occfm.kernels.arrays import Floats, Ints
 from occfm.kernels.blas import one_thread
 from occfm.kernels.jit import kernel
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
-from occfm.solvers.convex.pairs import Entries, PairSums, TooManyPairs, add_outer, pairs_among
+from occfm.solvers.convex.pairs import PairEntries, PairSums, TooManyPairs, add_outer, pairs_among
 from occfm.solvers.convex.spectral import Spectral, moved, zero_matrix
 from occfm.solvers.learner import Factors, Options, Outcome, Summary, Turns
 from occfm.solvers.losses import slope_of
@@ -38,7 +38,7 @@ class _Model(NamedTuple):
     logistic: bool
     standardized: bool
     matrix: Spectral
-    gradients: Entries
+    gradients: PairEntries
     targets: Floats
     progress: Floats
 
@@ -151,7 +151,7 @@ class ConvexLearner(TableLearner):
             self._matrix = self._matrix._replace(values=self._matrix.values * (self._radius / norm))
 
 
-@kernel(_nrt=False)
+@kernel
 def _take_turns(model: _Model, index: Index, job: Job, start: int) -> tuple[int, int]:
     """The next turn to take, and `_HELD` if the caller must add the gradient of the one before it."""
     example, progress = job.example, model.progress
@@ -191,7 +191,7 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> tuple[int,
     return len(job.scores), _DONE
 
 
-@kernel(_nrt=False)
+@kernel
 def _half_quadratic_form(matrix: Spectral, example: Example) -> float:
     """½ x̂ᵀCx̂."""
     total = 0.0
@@ -205,7 +205,7 @@ def _half_quadratic_form(matrix: Spectral, example: Example) -> float:
     return 0.5 * total
 
 
-@kernel(_nrt=False)
+@kernel
 def _count_length(progress: Floats, squared_norm: float) -> float:
     """Update the mean of ‖x̂‖², and return the share of this one that counts as ordinary."""
     usual = progress[USUAL_SQUARE]
@@ -215,7 +215,7 @@ def _count_length(progress: Floats, squared_norm: float) -> float:
     return ordinary / squared_norm
 
 
-@kernel(_nrt=False)
+@kernel
 def _squared_norm(example: Example) -> float:
     """‖x̂‖²."""
     total = 1.0

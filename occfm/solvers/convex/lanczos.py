@@ -39,7 +39,7 @@ def extreme_eigenpair(
     return float(values[best]), vectors[:, best] @ basis[:steps]
 
 
-@kernel(_nrt=False)
+@kernel
 def _scatter(vector: Floats, seed: int) -> None:
     """A start that no eigenvector is at right angles to, and that is the same in every release."""
     for place in range(len(vector)):

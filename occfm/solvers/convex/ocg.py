@@ -17,7 +17,7 @@ from occfm.kernels.arrays import Floats
 from occfm.kernels.jit import kernel
 from occfm.solvers.convex.blocks import BLOCKS, GRADIENT_SQUARES, GRADIENTS, USUAL_SQUARE, ConvexLearner
 from occfm.solvers.convex.lanczos import extreme_eigenpair
-from occfm.solvers.convex.pairs import Entries, multiply
+from occfm.solvers.convex.pairs import PairEntries, multiply
 from occfm.solvers.convex.spectral import Spectral, add_multiple, dot, plus_outer
 
 _DEFAULT_RANK = 32
@@ -71,9 +71,9 @@ class ConditionalGradient(ConvexLearner):
         return _ETA_FACTOR * self._radius / (typical * math.pow(t, 0.75)) if typical else 0.0
 
 
-@kernel(_nrt=False)
+@kernel
 def _surrogate_gradient_times(
-    gradients: Entries, eta: float, matrix: Spectral, vector: Floats, product: Floats
+    gradients: PairEntries, eta: float, matrix: Spectral, vector: Floats, product: Floats
 ) -> None:
     """Fill `product`, which is zero on entry, with (ηG + 2C) · vector."""
     multiply(gradients, vector, product)

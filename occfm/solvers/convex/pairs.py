@@ -29,7 +29,7 @@ class TooManyPairs(ValueError):
         )
 
 
-class Entries(NamedTuple):
+class PairEntries(NamedTuple):
     """The lower triangle, in the order in which its entries first appeared."""
 
     places: Keys
@@ -98,17 +98,17 @@ class PairSums:
 
     def _adopt(self, places: Keys, values: Floats, count: int) -> None:
         slots = np.zeros(1 << (3 * len(places) // 2).bit_length(), np.int32)
-        self.entries = Entries(places, values, slots, np.array([count]))
+        self.entries = PairEntries(places, values, slots, np.array([count]))
         _fill_slots(self.entries)
 
 
-@kernel(_nrt=False)
+@kernel
 def pairs_among(features: int) -> int:
     return (features + 1) * (features + 2) // 2
 
 
-@kernel(_nrt=False)
-def add_outer(entries: Entries, example: Example, factor: float) -> None:
+@kernel
+def add_outer(entries: PairEntries, example: Example, factor: float) -> None:
     """Add factor · x̂x̂ᵀ. The caller has made sure that there is room."""
     for first in range(example.size[0] + 1):
         row, x = (example.rows[first - 1] + 1, example.values[first - 1]) if first else (0, 1.0)
@@ -123,8 +123,8 @@ def add_outer(entries: Entries, example: Example, factor: float) -> None:
             entries.values[entries.slots[slot] - 1] += factor * x * y
 
 
-@kernel(_nrt=False)
-def multiply(entries: Entries, vector: Floats, product: Floats) -> None:
+@kernel
+def multiply(entries: PairEntries, vector: Floats, product: Floats) -> None:
     """Add the matrix times `vector` to `product`."""
     for entry in range(entries.filled[0]):
         row, column = entries.places[entry] >> _SHIFT, entries.places[entry] & _LOW_HALF
@@ -134,7 +134,7 @@ def multiply(entries: Entries, vector: Floats, product: Floats) -> None:
             product[column] += value * vector[row]
 
 
-@kernel(_nrt=False)
-def _fill_slots(entries: Entries) -> None:
+@kernel
+def _fill_slots(entries: PairEntries) -> None:
     for entry in range(entries.filled[0]):
         entries.slots[slot_of(entries.slots, entries.places, entries.places[entry])] = entry + 1

@@ -66,7 +66,7 @@ def project(matrix: Floats, radius: float) -> Spectral:
     return Spectral(np.sign(values[kept]) * (sizes[kept] - threshold), np.ascontiguousarray(vectors.T[kept]))
 
 
-@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+@kernel(reorder_sums=True)
 def dot(first: Floats, second: Floats) -> float:
     """Over the length of `first`."""
     total = 0.0
@@ -75,13 +75,13 @@ def dot(first: Floats, second: Floats) -> float:
     return total
 
 
-@kernel(_nrt=False)
+@kernel
 def add_multiple(target: Floats, factor: float, source: Floats) -> None:
     for place in range(len(source)):
         target[place] += factor * source[place]
 
 
-@kernel(_nrt=False)
+@kernel
 def orthonormalize(basis: Floats, row: int, coordinates: Floats) -> None:
     """Make `basis[row]` a unit vector at right angles to the rows above it, or zero if they span it.
 

@@ -4,7 +4,7 @@ import cvxpy
 import numpy as np
 import pytest
 
-from occfm.analysis.best_fixed.problem import Model
+from occfm.analysis.best_fixed.problem import Formulation
 from occfm.analysis.best_fixed.solver import solve
 from occfm.analysis.optimal import optimal_regret
 from occfm.analysis.synthetic import ClickStream
@@ -29,16 +29,16 @@ def small_problem(task):
     return scaled, labels, np.random.default_rng(1).uniform(0, 2, len(labels))
 
 
-def least_loss(task, rows, labels, weights, radius, model=Model.COMPACT):
+def least_loss(task, rows, labels, weights, radius, model=Formulation.COMPACT):
     x = dense_rows(rows, np.unique(rows.keys))
-    bounded = x if model is Model.COMPACT else x[:, :-1]
+    bounded = x if model is Formulation.COMPACT else x[:, :-1]
     side = bounded.shape[1]
     products = np.einsum("ni,nj->nij", bounded, bounded)
-    if model is Model.FREE_LINEAR_NO_DIAGONAL:
+    if model is Formulation.FREE_LINEAR_NO_DIAGONAL:
         products *= 1 - np.eye(side)
     plus, minus = cvxpy.Variable((side, side), PSD=True), cvxpy.Variable((side, side), PSD=True)
     scores = products.reshape(len(x), -1) @ cvxpy.vec(plus - minus, order="C") / 2
-    if model is not Model.COMPACT:
+    if model is not Formulation.COMPACT:
         scores += x @ cvxpy.Variable(x.shape[1])
     if task == "regression":
         each = cvxpy.square(scores - labels)
@@ -49,7 +49,7 @@ def least_loss(task, rows, labels, weights, radius, model=Model.COMPACT):
 
 
 @pytest.mark.parametrize("radius", [0.5, 5.0, 40.0])
-@pytest.mark.parametrize("model", Model)
+@pytest.mark.parametrize("model", Formulation)
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_it_finds_the_optimum_and_brackets_it(task, model, radius):
     rows, labels, weights = small_problem(task)
@@ -59,7 +59,7 @@ def test_it_finds_the_optimum_and_brackets_it(task, model, radius):
     assert least * (1 - 1e-6) <= loss <= least * (1 + 1e-4)
     assert weights @ losses(task, dense_scores(factors, rows), labels) == pytest.approx(loss)
     low_rank = factors._replace(diagonal=np.zeros(len(factors.w)))
-    bounded = dense_matrix(factors) if model is Model.COMPACT else interactions(low_rank)
+    bounded = dense_matrix(factors) if model is Formulation.COMPACT else interactions(low_rank)
     assert nuclear_norm(bounded) <= radius * (1 + 1e-9)
 
 

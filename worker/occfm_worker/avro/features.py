@@ -8,7 +8,7 @@ from uuid import UUID
 import numpy as np
 
 from occfm.features.keys import MAX_INDEX, category_key, index_key, numeric_key
-from occfm_worker.avro.mapping import FieldNames, Source, sources_of
+from occfm_worker.avro.mapping import FieldNames, MappedField, sources_of
 from occfm_worker.avro.rejects import BadRecord, Reason
 from occfm_worker.settings.avro import EventInput
 
@@ -27,7 +27,7 @@ def named_features(record: Any, settings: EventInput) -> list[Feature]:
     return list(features_of(record, sources_of(settings)))
 
 
-def features_of(record: Any, sources: Iterable[Source]) -> Iterator[Feature]:
+def features_of(record: Any, sources: Iterable[MappedField]) -> Iterator[Feature]:
     for source in sources:
         if source.keyed_by is None:
             for value in _values_at(record, source.path):
@@ -53,7 +53,7 @@ def child_name(parent: str, child: str) -> str:
     return f"{parent}.{child}" if parent else child
 
 
-def pair_key(fields: Iterable[str], source: Source) -> str | None:
+def pair_key(fields: Iterable[str], source: MappedField) -> str | None:
     """The field that names a pair, if a record with these fields is one."""
     if source.pair_value not in fields:
         return None
@@ -102,7 +102,7 @@ def _array_at(record: Any, path: FieldNames) -> list[Any]:
     return array or []
 
 
-def _flattened(name: str, value: Any, source: Source) -> Iterator[Feature]:
+def _flattened(name: str, value: Any, source: MappedField) -> Iterator[Feature]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _flattened(child_name(name, key), item, source)
@@ -126,7 +126,7 @@ def _flattened(name: str, value: Any, source: Source) -> Iterator[Feature]:
         )
 
 
-def _paired(name: str, key: Any, value: Any, source: Source) -> Iterator[Feature]:
+def _paired(name: str, key: Any, value: Any, source: MappedField) -> Iterator[Feature]:
     if isinstance(key, str):
         yield from _flattened(child_name(name, key), value, source)
         return

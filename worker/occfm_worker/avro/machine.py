@@ -10,7 +10,7 @@ import numpy as np
 
 from occfm.features.keys import MAX_INDEX, hash_bytes, tagged
 from occfm.kernels.arrays import Bytes, Floats, Floats32, Ints, Keys
-from occfm.kernels.jit import inlined, kernel
+from occfm.kernels.jit import kernel
 from occfm_worker.avro import program as op
 from occfm_worker.avro import wire
 from occfm_worker.avro.features import LARGEST_VALUE
@@ -18,7 +18,6 @@ from occfm_worker.avro.iso_time import read_iso_time
 from occfm_worker.avro.names import Names, hash_name, is_new_key, new_names
 from occfm_worker.avro.program import Tables
 from occfm_worker.avro.record import EARLIEST_MS, LATEST_MS
-from occfm_worker.avro.wire import inner
 
 ACCEPTED, DEFERRED, UNKNOWN_FRAME = 0, 1, 2
 # The faults carry on from those of `wire`.
@@ -47,7 +46,7 @@ class Limits(NamedTuple):
     id_bytes: int
 
 
-class Scratch(NamedTuple):
+class Registers(NamedTuple):
     stack: Ints
     queues: Keys
     """Shape (parallel arrays, most features): the names that wait for their values."""
@@ -70,8 +69,8 @@ class Columns(NamedTuple):
     """Shape (3, messages): weight, label and incumbent."""
 
 
-def new_scratch(max_depth: int, max_features: int, parallel_arrays: int) -> Scratch:
-    return Scratch(
+def new_scratch(max_depth: int, max_features: int, parallel_arrays: int) -> Registers:
+    return Registers(
         stack=np.zeros((max_depth + 1, 3), np.int64),
         queues=np.zeros((parallel_arrays, max_features), np.uint64),
         queued=np.zeros((parallel_arrays, 2), np.int64),
@@ -79,8 +78,8 @@ def new_scratch(max_depth: int, max_features: int, parallel_arrays: int) -> Scra
     )
 
 
-@kernel(_nrt=False)
-def run_batch(tables: Tables, batch: Batch, limits: Limits, scratch: Scratch, out: Columns) -> int:
+@kernel
+def run_batch(tables: Tables, batch: Batch, limits: Limits, scratch: Registers, out: Columns) -> int:
     """Returns how many messages were accepted, or what `out` might have no room for."""
     count, lengths = len(out.status), batch.lengths
     first_payload = len(lengths) - count
@@ -114,7 +113,7 @@ def run_batch(tables: Tables, batch: Batch, limits: Limits, scratch: Scratch, ou
     return int(row)
 
 
-@inlined
+@kernel(inline=True)
 def _entry_of(entries: Ints, entry: int, data: Bytes, start: int) -> int:
     """The entry whose frame the message starts with, trying the last message's first."""
     for _ in range(len(entries)):
@@ -129,7 +128,7 @@ def _entry_of(entries: Ints, entry: int, data: Bytes, start: int) -> int:
     return -1
 
 
-@inner
+@kernel(internal=True)
 def _run(
     code: Ints,
     address: int,
@@ -137,7 +136,7 @@ def _run(
     position: int,
     envelope: tuple[int, int, int, int],
     limits: Limits,
-    scratch: Scratch,
+    scratch: Registers,
     out: Columns,
     row: int,
 ) -> int:
@@ -321,8 +320,8 @@ def _run(
     return position
 
 
-@inlined
-def _reset(scratch: Scratch, out: Columns, row: int) -> None:
+@kernel(inline=True)
+def _reset(scratch: Registers, out: Columns, row: int) -> None:
     scratch.names.clock[0] += np.uint64(1)
     out.id_bounds[row + 1] = out.id_bounds[row]
     out.time_ms[row] = -1
@@ -330,7 +329,7 @@ def _reset(scratch: Scratch, out: Columns, row: int) -> None:
     out.numbers[op.LABEL, row] = out.numbers[op.INCUMBENT, row] = np.nan
 
 
-@inlined
+@kernel(inline=True)
 def _selected(code: Ints, first: int, count: int, name: np.uint64, otherwise: int) -> int:
     for choice in range(first, first + count):
         if np.uint64(code[choice, 2]) == name:
@@ -338,7 +337,7 @@ def _selected(code: Ints, first: int, count: int, name: np.uint64, otherwise: in
     return otherwise
 
 
-@inlined
+@kernel(inline=True)
 def _milliseconds(count: int, unit_ns: int) -> int:
     if not 0 <= count <= LATEST_MS and unit_ns >= _MILLISECOND_NS:
         return -1
@@ -349,6 +348,6 @@ def _milliseconds(count: int, unit_ns: int) -> int:
     )
 
 
-@inlined
+@kernel(inline=True)
 def _real(operand: int) -> float:
     return np.int64(operand).view(np.float64)

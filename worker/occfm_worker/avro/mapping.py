@@ -30,7 +30,7 @@ _OWN_FIELDS = (
 )
 
 
-class Source(NamedTuple):
+class MappedField(NamedTuple):
     """A field that features are made of."""
 
     path: FieldNames
@@ -58,7 +58,7 @@ class Mapping:
     """The label of a record that has none. None if it must have one."""
     weight: FieldNames | None = None
     incumbent: FieldNames | None = None
-    sources: tuple[Source, ...] = ()
+    sources: tuple[MappedField, ...] = ()
     is_key: bool = False
     """An Avro key is read for its id alone."""
 
@@ -100,11 +100,11 @@ def key_mapping(section: str, settings: TopicInput) -> Mapping:
     return Mapping(section, id=_split(settings.id or KEY)[1:], is_key=True)
 
 
-def sources_of(settings: EventInput) -> tuple[Source, ...]:
+def sources_of(settings: EventInput) -> tuple[MappedField, ...]:
     """With no field listed, those of our own schema."""
     listed = [(field, False) for field in settings.fields] + [(field, True) for field in settings.categorical]
     return tuple(
-        Source(
+        MappedField(
             path=_split(field.path),
             name=field.path if field.name is None else field.name,
             categorical=categorical,

@@ -6,7 +6,7 @@ import numpy as np
 
 from occfm.features.keys import hash_bytes
 from occfm.kernels.arrays import Bytes, Keys
-from occfm.kernels.jit import inlined
+from occfm.kernels.jit import kernel
 from occfm_worker.avro.wire import read_word
 
 _RECENT_BITS = 10
@@ -26,7 +26,7 @@ def new_names(most_keys: int) -> Names:
     return Names(np.zeros((1 << _RECENT_BITS, 4), np.uint64), seen, np.zeros(1, np.uint64))
 
 
-@inlined
+@kernel(inline=True)
 def hash_name(names: Names, seed: np.uint64, data: Bytes, start: int, stop: int) -> np.uint64:
     """Equal to `hash_bytes`. Names repeat in every message, and two words compare faster than they hash."""
     length = stop - start
@@ -42,7 +42,7 @@ def hash_name(names: Names, seed: np.uint64, data: Bytes, start: int, stop: int)
     return np.uint64(recent[row, 3])
 
 
-@inlined
+@kernel(inline=True)
 def is_new_key(names: Names, name: np.uint64, opened: int) -> bool:
     """Whether the map that opened at this position has not had this key before. Remembers it."""
     seen, clock = names.seen, names.clock[0]

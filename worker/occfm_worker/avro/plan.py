@@ -6,7 +6,7 @@ from typing import NamedTuple
 from occfm_worker.avro import program as op
 from occfm_worker.avro.features import child_name, pair_key
 from occfm_worker.avro.program import Program, real
-from occfm_worker.avro.scalar_ops import PAIR, Role, Scalars, Use, seed_of, uses_of
+from occfm_worker.avro.scalar_ops import PAIR, FieldRole, Scalars, Use, seed_of, uses_of
 from occfm_worker.avro.schema_check import Fit
 from occfm_worker.avro.writer_schema import Node, kind_of
 
@@ -55,7 +55,7 @@ class _Planner:
 
     def message(self, keys_first: bool) -> None:
         add, mapping, uses = self._program.add, self._mapping, uses_of(self._mapping)
-        queues = [use.queue for use in uses if use.role is Role.KEYS]
+        queues = [use.queue for use in uses if use.role is FieldRole.KEYS]
         if mapping.id is None:
             add(op.MESSAGE_KEY)
             add(op.ID)
@@ -68,9 +68,9 @@ class _Planner:
             add(op.CLEAR, queue)
         if keys_first:
             add(op.MARK)
-            self._value(self._schema.root, [use for use in uses if use.role is Role.KEYS], _Place())
+            self._value(self._schema.root, [use for use in uses if use.role is FieldRole.KEYS], _Place())
             add(op.REWIND)
-            uses = [use for use in uses if use.role is not Role.KEYS]
+            uses = [use for use in uses if use.role is not FieldRole.KEYS]
         self._value(self._schema.root, uses, _Place())
         for queue in queues:
             add(op.NEED_BALANCE, queue)
@@ -135,7 +135,7 @@ class _Planner:
 
     def _pair(self, fields: dict[str, Node], key: str, use: Use, place: _Place) -> None:
         names, value = list(fields), use.source.pair_value
-        naming = [Use(Role.KEY, (), use.source, use.name)]
+        naming = [Use(FieldRole.KEY, (), use.source, use.name)]
         self._scalars.indexed.pop(PAIR, None)
         if names.index(value) <= names.index(key):
             self._program.add(op.MARK)
@@ -147,21 +147,21 @@ class _Planner:
             self._value(node, [self._paired(use)] if name == value else naming if name == key else [], place)
 
     def _paired(self, use: Use) -> Use:
-        return Use(Role.FEATURE, (), use.source, indexed=self._scalars.indexed.get(use.queue, False))
+        return Use(FieldRole.FEATURE, (), use.source, indexed=self._scalars.indexed.get(use.queue, False))
 
     def _array(self, array: Node, uses: list[Use], place: _Place) -> None:
         # Only the path of a feature leads into an array.
-        uses = self._only([use for use in uses if not use.path or use.role is Role.FEATURE], _has_items)
+        uses = self._only([use for use in uses if not use.path or use.role is FieldRole.FEATURE], _has_items)
         opening = self._program.add(op.OPEN, 0, place.step)
         body = self._program.here
         self._value(array["items"], [self._into_item(use) for use in uses], place.in_loop())
         self._close(opening, body)
 
     def _into_item(self, use: Use) -> Use:
-        if use.role is Role.KEYS:
+        if use.role is FieldRole.KEYS:
             self.has_late_keys |= use.queue in self._popped
-            return use._replace(role=Role.KEY)
-        if use.role is Role.VALUES:
+            return use._replace(role=FieldRole.KEY)
+        if use.role is FieldRole.VALUES:
             self._popped.add(use.queue)
             self._program.add(op.POP, use.queue)
             return self._paired(use)
@@ -203,13 +203,13 @@ class _Planner:
 
 def _has_children(use: Use) -> bool:
     """The machine holds one name, so at most one part of a feature's name can come from the data."""
-    return bool(use.path) or (use.role is Role.FEATURE and use.name is not None)
+    return bool(use.path) or (use.role is FieldRole.FEATURE and use.name is not None)
 
 
 def _has_items(use: Use) -> bool:
-    if use.role is Role.FEATURE:
+    if use.role is FieldRole.FEATURE:
         return not use.indexed and (use.source.categorical or not use.is_item)
-    return use.role in (Role.KEYS, Role.VALUES)
+    return use.role in (FieldRole.KEYS, FieldRole.VALUES)
 
 
 def _into_child(uses: list[Use], child: str) -> list[Use]:

@@ -32,7 +32,7 @@ def encode_predictions(predictions: Predictions, task: Task, frame: bytes, versi
     return out
 
 
-@kernel(_nrt=False)
+@kernel
 def _encode(
     frame: Bytes,
     ids: Blobs,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from occfm.features import keys
 from occfm_worker.avro import program as op
 from occfm_worker.avro.features import child_name
-from occfm_worker.avro.mapping import FieldNames, Mapping, Source
+from occfm_worker.avro.mapping import FieldNames, MappedField, Mapping
 from occfm_worker.avro.program import Program, real, signed
 from occfm_worker.avro.record import LARGEST_WEIGHT, NANOSECONDS, outcome_range
 from occfm_worker.avro.writer_schema import Node, kind_of, logical_type
@@ -27,7 +27,7 @@ _READS = {
 _EXACT_INTEGERS, _EXACT_POWERS_OF_TEN = 2**53, 22
 
 
-class Role(Enum):
+class FieldRole(Enum):
     ID = auto()
     TIME = auto()
     WEIGHT = auto()
@@ -43,10 +43,10 @@ class Role(Enum):
 
 
 class Use(NamedTuple):
-    role: Role
+    role: FieldRole
     path: FieldNames
     """From the node at hand to the value."""
-    source: Source = Source((), "", False, (), "", None)
+    source: MappedField = MappedField((), "", False, (), "", None)
     name: str | None = None
     """A feature's name so far. None once it depends on the data, and so is in the `name` register."""
     queue: int = PAIR
@@ -59,15 +59,15 @@ class Use(NamedTuple):
 def uses_of(mapping: Mapping) -> list[Use]:
     parallel = [source for source in mapping.sources if source.keyed_by]
     uses = [
-        Use(Role.FEATURE, source.path, source, source.name)
+        Use(FieldRole.FEATURE, source.path, source, source.name)
         for source in mapping.sources
         if not source.keyed_by
     ]
     for queue, source in enumerate(parallel):
-        uses.append(Use(Role.KEYS, source.keyed_by or (), source, source.name, queue))
-        uses.append(Use(Role.VALUES, source.path, source, None, queue))
+        uses.append(Use(FieldRole.KEYS, source.keyed_by or (), source, source.name, queue))
+        uses.append(Use(FieldRole.VALUES, source.path, source, None, queue))
     # The label is last, since matching it against `positive` overwrites the registers.
-    for role in (Role.ID, Role.TIME, Role.WEIGHT, Role.INCUMBENT, Role.LABEL):
+    for role in (FieldRole.ID, FieldRole.TIME, FieldRole.WEIGHT, FieldRole.INCUMBENT, FieldRole.LABEL):
         if (path := getattr(mapping, role.name.lower())) is not None:
             uses.append(Use(role, path))
     return uses
@@ -91,7 +91,7 @@ class Scalars:
         kind = "decimal" if logical_type(node) == "decimal" else kind_of(node)
         uses = [self._positioned(use, kind) for use in uses if not use.path]
         if kind == "null":
-            if any(use.role is Role.KEY for use in uses):
+            if any(use.role is FieldRole.KEY for use in uses):
                 self._program.add(op.DEFER)
             return
         self._read(node)
@@ -134,9 +134,9 @@ class Scalars:
             self._program.add(op.DECIMAL, bound, real(10.0 ** node.get("scale", 0)))
 
     def _wants_text(self, use: Use, kind: str) -> bool:
-        if use.role is Role.FEATURE:
+        if use.role is FieldRole.FEATURE:
             return not use.indexed and (use.source.categorical or kind not in _INTEGERS + _REALS)
-        return use.role is Role.ID or (use.role is Role.LABEL and bool(self._mapping.positive))
+        return use.role is FieldRole.ID or (use.role is FieldRole.LABEL and bool(self._mapping.positive))
 
     def _to_text(self, kind: str) -> None:
         if kind in _INTEGERS:
@@ -151,29 +151,29 @@ class Scalars:
         add, mapping = self._program.add, self._mapping
         is_number, as_text = kind in _INTEGERS + _REALS, self._wants_text(use, kind)
         match use.role:
-            case Role.FEATURE if as_text or is_number:
+            case FieldRole.FEATURE if as_text or is_number:
                 name = 0 if use.name is None else signed(keys.hash_text(use.name))
                 if as_text:
                     add(op.CATEGORY, name, keys.CATEGORY)
                 else:
                     add(op.NUMERIC, name, keys.INDEXED if use.indexed else keys.NUMERIC)
-            case Role.KEY if kind in (*_INTEGERS, "string", "enum"):
+            case FieldRole.KEY if kind in (*_INTEGERS, "string", "enum"):
                 return self._key(use, kind in _INTEGERS)
-            case Role.ID:
+            case FieldRole.ID:
                 add(op.ID)
-            case Role.TIME if is_number:
+            case FieldRole.TIME if is_number:
                 add(op.TIME if kind in _INTEGERS else op.REAL_TIME, NANOSECONDS[mapping.time_unit])
-            case Role.TIME if kind == "string":
+            case FieldRole.TIME if kind == "string":
                 add(op.TEXT_TIME)
-            case Role.LABEL if as_text:
+            case FieldRole.LABEL if as_text:
                 self._match_positive()
-            case Role.LABEL | Role.INCUMBENT if is_number or kind == "boolean":
+            case FieldRole.LABEL | FieldRole.INCUMBENT if is_number or kind == "boolean":
                 add(
                     op.STORE,
-                    op.LABEL if use.role is Role.LABEL else op.INCUMBENT,
+                    op.LABEL if use.role is FieldRole.LABEL else op.INCUMBENT,
                     *map(real, outcome_range(mapping)),
                 )
-            case Role.WEIGHT if is_number or kind == "boolean":
+            case FieldRole.WEIGHT if is_number or kind == "boolean":
                 add(op.STORE, op.WEIGHT, real(0), real(LARGEST_WEIGHT))
             case _:
                 return False

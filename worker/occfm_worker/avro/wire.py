@@ -10,7 +10,7 @@ import numpy as np
 from numba.extending import intrinsic
 
 from occfm.kernels.arrays import Bytes
-from occfm.kernels.jit import inlined, kernel
+from occfm.kernels.jit import kernel
 
 TRUNCATED, BAD_NUMBER, BAD_LENGTH, BAD_TEXT = -1, -2, -3, -4
 
@@ -20,11 +20,8 @@ LONGEST_LONG = 10
 _HIGH_BITS = np.uint64(0x8080808080808080)
 _ZERO, _MINUS, _LETTER_A = ord("0"), ord("-"), ord("a")
 
-# Such a kernel can be called only from other kernels, which saves compiling a way in from Python.
-inner = kernel(_nrt=False, no_cpython_wrapper=True)
 
-
-@inlined
+@kernel(inline=True)
 def read_long(data: Bytes, position: int) -> tuple[int, int]:
     bits, shift = np.uint64(0), np.uint64(0)
     while position < len(data):
@@ -53,20 +50,20 @@ def _load(_: Any, array: Any, position: Any, kind: Any) -> Any:
     return kind.dtype(array, position, kind), generate
 
 
-@inlined
+@kernel(inline=True)
 def _touch(data: Bytes, position: int) -> None:
     """Compiles to nothing, unless numba's bounds checks are on. They do not see into `_load`."""
     data[np.uint64(position)]
 
 
-@inlined
+@kernel(inline=True)
 def read_word(data: Bytes, position: int) -> np.uint64:
     """Eight bytes, which the caller knows to be there."""
     _touch(data, position + 7)
     return np.uint64(_load(data, position, np.uint64))
 
 
-@inlined
+@kernel(inline=True)
 def read_float(data: Bytes, position: int) -> tuple[float, int]:
     if position + 4 > len(data):
         return 0.0, TRUNCATED
@@ -74,7 +71,7 @@ def read_float(data: Bytes, position: int) -> tuple[float, int]:
     return np.float64(_load(data, position, np.float32)), position + 4
 
 
-@inlined
+@kernel(inline=True)
 def read_double(data: Bytes, position: int) -> tuple[float, int]:
     if position + 8 > len(data):
         return 0.0, TRUNCATED
@@ -82,7 +79,7 @@ def read_double(data: Bytes, position: int) -> tuple[float, int]:
     return _load(data, position, np.float64), position + 8
 
 
-@inlined
+@kernel(inline=True)
 def read_span(data: Bytes, position: int) -> tuple[int, int]:
     """Where the content of a string or bytes starts and stops."""
     length, start = read_long(data, position)
@@ -93,7 +90,7 @@ def read_span(data: Bytes, position: int) -> tuple[int, int]:
     return start, start + length if length <= len(data) - start else TRUNCATED
 
 
-@inlined
+@kernel(inline=True)
 def read_block_count(data: Bytes, position: int) -> tuple[int, int]:
     """How many items of an array or a map follow. A negative count has the block's size after it."""
     count, position = read_long(data, position)
@@ -102,7 +99,7 @@ def read_block_count(data: Bytes, position: int) -> tuple[int, int]:
     return count, position
 
 
-@inner
+@kernel(internal=True)
 def read_decimal(data: Bytes, start: int, stop: int, bound: int, divisor: float) -> float:
     """NaN unless the unscaled integer is under `bound`, which keeps the one division exactly rounded."""
     unscaled = -1 if start < stop and data[start] >= 128 else 0
@@ -113,7 +110,7 @@ def read_decimal(data: Bytes, start: int, stop: int, bound: int, divisor: float)
     return unscaled / divisor
 
 
-@inlined
+@kernel(inline=True)
 def is_utf8(data: Bytes, start: int, stop: int) -> bool:
     """Passes over ASCII eight bytes at a time, where the message has that many left."""
     while start < stop and start + 8 <= len(data):
@@ -124,7 +121,7 @@ def is_utf8(data: Bytes, start: int, stop: int) -> bool:
     return start >= stop or _is_utf8_bytewise(data, start, stop)
 
 
-@inner
+@kernel(internal=True)
 def _is_utf8_bytewise(data: Bytes, position: int, stop: int) -> bool:
     while position < stop:
         lead = int(data[position])
@@ -144,7 +141,7 @@ def _is_utf8_bytewise(data: Bytes, position: int, stop: int) -> bool:
     return True
 
 
-@inlined
+@kernel(inline=True)
 def write_digits(data: Bytes, integer: int) -> int:
     """Write decimal text that ends where the room does, and return where it starts."""
     rest, stop = np.uint64(-integer if integer < 0 else integer), TEXT_ROOM
@@ -160,7 +157,7 @@ def write_digits(data: Bytes, integer: int) -> int:
     return stop
 
 
-@inner
+@kernel(internal=True)
 def write_hex(data: Bytes, start: int, stop: int) -> int:
     """Write a span in hexadecimal at the start of the buffer, and return where that stops."""
     for digit in range(2 * (stop - start)):
@@ -169,7 +166,7 @@ def write_hex(data: Bytes, start: int, stop: int) -> int:
     return 2 * (stop - start)
 
 
-@inlined
+@kernel(inline=True)
 def write_long(data: Bytes, position: int, integer: int) -> int:
     bits = np.uint64((integer << 1) ^ (integer >> 63))
     while bits >= np.uint64(128):
@@ -180,7 +177,7 @@ def write_long(data: Bytes, position: int, integer: int) -> int:
     return position + 1
 
 
-@inlined
+@kernel(inline=True)
 def write_double(data: Bytes, position: int, number: float) -> int:
     bits = np.float64(number).view(np.uint64)
     for byte in range(8):
@@ -188,7 +185,7 @@ def write_double(data: Bytes, position: int, number: float) -> int:
     return position + 8
 
 
-@inlined
+@kernel(inline=True)
 def copy_bytes(source: Bytes, start: int, stop: int, target: Bytes, position: int) -> int:
     for offset in range(stop - start):
         target[np.uint64(position + offset)] = source[np.uint64(start + offset)]

@@ -87,7 +87,7 @@ def cells_of(texts: Iterable[str]) -> Cells:
     return Cells(data, bounds[:-1], bounds[1:])
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(inline=True)
 def parse_number(data: Bytes, start: int, stop: int, decimal_mark: np.uint8) -> float:
     """A number like -12.5e3, or NaN. Exact up to 15 digits, and within a few last bits beyond."""
     sign = 1.0
@@ -130,7 +130,7 @@ def parse_number(data: Bytes, start: int, stop: int, decimal_mark: np.uint8) -> 
     return sign * mantissa / scale if exponent < 0 else sign * mantissa * scale
 
 
-@kernel(_nrt=False)
+@kernel
 def parse_digits(data: Bytes, start: int, stop: int) -> int:
     """A whole number below 2^62, or -1."""
     number = 0 if start < stop else -1
@@ -141,19 +141,19 @@ def parse_digits(data: Bytes, start: int, stop: int) -> int:
     return number if number < 2**62 else -1
 
 
-@kernel(_nrt=False)
+@kernel
 def _parse_cells(data: Bytes, starts: Ints, stops: Ints, decimal_mark: np.uint8, numbers: Floats) -> None:
     for cell in range(len(starts)):
         numbers[cell] = parse_number(data, starts[cell], stops[cell], decimal_mark)
 
 
-@kernel(_nrt=False)
+@kernel
 def _hash_cells(seed: np.uint64, data: Bytes, starts: Ints, stops: Ints, hashes: Keys) -> None:
     for cell in range(len(starts)):
         hashes[cell] = hash_bytes(seed, data, starts[cell], stops[cell])
 
 
-@kernel(_nrt=False)
+@kernel
 def _find_all_digits(data: Bytes, starts: Ints, stops: Ints, found: Bools) -> None:
     for cell in range(len(starts)):
         position = starts[cell]

@@ -13,7 +13,7 @@ from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.datafiles.batch import Vocabulary, no_names
 from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.faults import BadDataError, quoted
-from occfm_worker.datafiles.source import Source
+from occfm_worker.datafiles.source import FileBytes
 
 Stored = Literal["unknown", "text", "whole", "fractional", "time"]
 
@@ -79,7 +79,7 @@ class Layout(ABC):
     localised = False
     """Whether the file may come from a spreadsheet in a country that writes 1.234 for 1,234."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FileBytes) -> None:
         self._source = source
 
     @abstractmethod

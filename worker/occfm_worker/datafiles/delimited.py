@@ -13,8 +13,8 @@ from occfm_worker.datafiles.dialect import SEPARATORS, Dialect, find_dialect
 from occfm_worker.datafiles.faults import BadDataError, quoted
 from occfm_worker.datafiles.numbers import SPREADSHEET_ERRORS
 from occfm_worker.datafiles.options import DataOptions
-from occfm_worker.datafiles.source import Source
-from occfm_worker.datafiles.splitting import Records, split_records
+from occfm_worker.datafiles.source import FileBytes
+from occfm_worker.datafiles.splitting import SplitRecords, split_records
 from occfm_worker.datafiles.text import MAX_RECORD_BYTES, blocks
 
 _ROWS_THAT_SHOW_HASH_IS_DATA = 3
@@ -22,7 +22,7 @@ _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean|summe|gesamt|totaal|tot
 
 
 class Delimited(Layout):
-    def __init__(self, source: Source, opening: bytes, options: DataOptions) -> None:
+    def __init__(self, source: FileBytes, opening: bytes, options: DataOptions) -> None:
         super().__init__(source)
         self._dialect = dialect = find_dialect(opening, options)
         self._names = _column_names(dialect)
@@ -67,7 +67,7 @@ class Delimited(Layout):
             _refuse_total(last)
             yield last
 
-    def _data_records(self, records: Records) -> Ints:
+    def _data_records(self, records: SplitRecords) -> Ints:
         width, widths = self._dialect.width, np.diff(records.bounds)
         kept = ~self._comments(records, widths)
         wrong = kept & (widths < width)
@@ -84,7 +84,7 @@ class Delimited(Layout):
             raise BadDataError(cause, records.lines[record])
         return np.flatnonzero(kept)
 
-    def _comments(self, records: Records, widths: Ints) -> Bools:
+    def _comments(self, records: SplitRecords, widths: Ints) -> Bools:
         """A line like `#ff0000,3,1` may be a comment or a row. The rest of the first column decides."""
         dialect, firsts = self._dialect, records.cells.take(records.bounds[:-1])
         hashed: Bools = firsts.data[firsts.starts] == ord("#")

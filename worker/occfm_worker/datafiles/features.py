@@ -20,7 +20,7 @@ from occfm_worker.engine.records import blobs_of
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d[.,]\d{3,5}E\+(1[1-9]|[2-9]\d)")
 
 
-class Entries(NamedTuple):
+class ColumnFeatures(NamedTuple):
     """One column's features."""
 
     rows: Ints
@@ -29,10 +29,10 @@ class Entries(NamedTuple):
     spell: Callable[[], Vocabulary]
 
 
-def numeric_entries(column: Column, field: str, numbers: Floats) -> Entries:
+def numeric_entries(column: Column, field: str, numbers: Floats) -> ColumnFeatures:
     present = np.flatnonzero(~np.isnan(numbers))
     key = numeric_key(field)
-    return Entries(
+    return ColumnFeatures(
         present if column.rows is None else column.rows[present],
         np.full(len(present), key, np.uint64),
         numbers[present].astype(np.float32),
@@ -40,7 +40,7 @@ def numeric_entries(column: Column, field: str, numbers: Floats) -> Entries:
     )
 
 
-def category_entries(column: Column, field: str, cells: Cells) -> Entries:
+def category_entries(column: Column, field: str, cells: Cells) -> ColumnFeatures:
     present = np.flatnonzero(cells.filled())
     cells = cells if len(present) == cells.size else cells.take(present)
     keys = cells.hashes(np.uint64(hash_text(field)))
@@ -53,7 +53,7 @@ def category_entries(column: Column, field: str, cells: Cells) -> Entries:
         return Vocabulary(distinct, fields, cells.take(firsts).packed())
 
     rows = present if column.rows is None else column.rows[present]
-    return Entries(rows, keys, np.ones(len(keys), np.float32), spell)
+    return ColumnFeatures(rows, keys, np.ones(len(keys), np.float32), spell)
 
 
 def plain_ids(column: Column, guessed: bool) -> Cells:
@@ -83,7 +83,7 @@ def plain_ids(column: Column, guessed: bool) -> Cells:
     return cells.rewritten(odd, rewrite) if len(odd) else cells
 
 
-def gathered(size: int, ready: Sequence[Features], columns: Sequence[Entries]) -> Features:
+def gathered(size: int, ready: Sequence[Features], columns: Sequence[ColumnFeatures]) -> Features:
     """Each row's features from every source, in the order of the sources."""
     if len(ready) == 1 and not columns:
         return ready[0]
@@ -100,13 +100,13 @@ def gathered(size: int, ready: Sequence[Features], columns: Sequence[Entries]) -
     return Features(rows, lambda: merged_vocabulary([spell() for spell in spells]))
 
 
-def _entries_of(features: Features) -> Entries:
+def _entries_of(features: Features) -> ColumnFeatures:
     bounds, keys, values = features.rows
     rows = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-    return Entries(rows, keys[bounds[0] : bounds[-1]], values[bounds[0] : bounds[-1]], features.spell)
+    return ColumnFeatures(rows, keys[bounds[0] : bounds[-1]], values[bounds[0] : bounds[-1]], features.spell)
 
 
-@kernel(_nrt=False)
+@kernel
 def _append(rows: Ints, keys: Keys, values: Floats32, ends: Ints, to_keys: Keys, to_values: Floats32) -> None:
     for entry in range(len(rows)):
         row = np.uint64(rows[entry])

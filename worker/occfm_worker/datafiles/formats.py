@@ -6,7 +6,7 @@ from itertools import islice
 from occfm_worker.datafiles.chunks import Layout
 from occfm_worker.datafiles.faults import BadDataError
 from occfm_worker.datafiles.options import DataOptions, Format
-from occfm_worker.datafiles.source import Source
+from occfm_worker.datafiles.source import FileBytes
 from occfm_worker.datafiles.text import opening, wide_encoding
 
 _OPENING_BYTES = 1 << 14
@@ -24,7 +24,7 @@ _VW_LINE = re.compile(
 )
 
 
-def find_layout(source: Source, options: DataOptions) -> Layout:
+def find_layout(source: FileBytes, options: DataOptions) -> Layout:
     """Imports only the format's own module, as pyarrow alone takes longer to load than a small file."""
     head = source.head(512)
     if not head:

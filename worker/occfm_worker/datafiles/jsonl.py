@@ -15,7 +15,7 @@ from occfm_worker.datafiles.arrow import arrow_chunk
 from occfm_worker.datafiles.chunks import Chunk, Layout
 from occfm_worker.datafiles.faults import BadDataError, quoted
 from occfm_worker.datafiles.nested import Flattener
-from occfm_worker.datafiles.source import Source
+from occfm_worker.datafiles.source import FileBytes
 from occfm_worker.datafiles.text import Block, blocks
 
 _PROBE_LINES = 50
@@ -26,7 +26,7 @@ class JsonLines(Layout):
     description = "JSON Lines"
     nested = True
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FileBytes) -> None:
         super().__init__(source)
         self._text_fields: dict[str, pa.DataType] = {}
 

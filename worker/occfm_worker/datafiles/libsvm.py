@@ -55,7 +55,7 @@ def _cause(text: bytes, position: int) -> str:
     return f"the value in {quoted(token)} is not a finite number below {LARGEST:.1e}, with a decimal point"
 
 
-@kernel(_nrt=False)
+@kernel
 def _parse(
     data: Bytes, starts: Ints, stops: Ints, lines: Ints, bounds: Ints, keys: Keys, values: Floats32
 ) -> tuple[int, int]:
@@ -98,7 +98,7 @@ def _parse(
     return row, -1
 
 
-@kernel(_nrt=False)
+@kernel
 def _is_query_id(data: Bytes, start: int) -> bool:
     return bool(
         data[start] | _LOWER_CASE == _Q

@@ -44,7 +44,7 @@ def _is_plainly_text(cells: Cells) -> bool:
     return not any(is_missing(text) or readings(text) for text in texts)
 
 
-class Profile:
+class ColumnProfile:
     def __init__(self, column: Column, decimal: Decimal | None = None) -> None:
         self.column = column
         self._mark = decimal or "point"

@@ -18,8 +18,8 @@ from occfm_worker.datafiles.labels import find_coding
 from occfm_worker.datafiles.numbers import read_numbers
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.ordering import in_time_order
-from occfm_worker.datafiles.roles import Role, Roles
-from occfm_worker.datafiles.source import Source
+from occfm_worker.datafiles.roles import ColumnRole, Roles
+from occfm_worker.datafiles.source import FileBytes
 from occfm_worker.datafiles.times import find_time_coding
 from occfm_worker.engine.records import Events
 from occfm_worker.errors import UsageError
@@ -38,23 +38,25 @@ class DataFile:
         self._options = options
         self._unit = "line"
         with self._faults_explained():
-            self._source = Source(path)
+            self._source = FileBytes(path)
             self._layout = find_layout(self._source, options)
             self._unit = self._layout.unit
             chunks = self._layout.chunks()
             if (first := next(chunks, None)) is None:
                 raise BadDataError("there are no rows of data")
             self._roles = roles = Roles(first, self._layout, options)
-            if not (first.features or roles.fields(Role.NUMERIC) or roles.fields(Role.CATEGORICAL)):
+            if not (
+                first.features or roles.fields(ColumnRole.NUMERIC) or roles.fields(ColumnRole.CATEGORICAL)
+            ):
                 raise BadDataError("no column is left to be a feature")
             self._time_coding = None
-            if (time := roles.column(Role.TIME)) is not None:
+            if (time := roles.column(ColumnRole.TIME)) is not None:
                 self._time_coding = find_time_coding(
                     first.columns[time], options.time_format, roles.decimal(time)
                 )
             elif options.order == "time":
                 raise BadDataError("--order time needs a column of times; name it with --time")
-            label = roles.column(Role.LABEL) or ""
+            label = roles.column(ColumnRole.LABEL) or ""
             read = [first]
             labels = (c.columns[label] for c in chain([first], _noted(chunks, read)) if label in c.columns)
             self._label_coding = find_coding(labels, options, roles.decimal(label))
@@ -67,12 +69,13 @@ class DataFile:
         """The format, then a line for each role that some column has."""
         packing = f", in {self._source.compression}" if self._source.compression else ""
         details = {
-            Role.LABEL: f" ({self._label_coding.describe()})",
-            Role.TIME: f" ({self._time_coding.describe()})" if self._time_coding else "",
+            ColumnRole.LABEL: f" ({self._label_coding.describe()})",
+            ColumnRole.TIME: f" ({self._time_coding.describe()})" if self._time_coding else "",
         }
         return [f"{self.path.name}: {self._layout.description}{packing}"] + [
-            f"  {'ignored' if role == Role.IGNORED else role}: {listed(fields, 30)}{details.get(role, '')}"
-            for role in Role
+            f"  {'ignored' if role == ColumnRole.IGNORED else role}: "
+            f"{listed(fields, 30)}{details.get(role, '')}"
+            for role in ColumnRole
             if (fields := self._roles.fields(role))
         ]
 
@@ -97,8 +100,11 @@ class DataFile:
                 size = len(chunk.lines)
                 features = self._features(chunk)
                 times = self._times(chunk, last_time)
-                weights = np.nan_to_num(self._single(chunk, Role.WEIGHT), nan=1.0)
-                labels, incumbent = self._single(chunk, Role.LABEL), self._single(chunk, Role.INCUMBENT)
+                weights = np.nan_to_num(self._single(chunk, ColumnRole.WEIGHT), nan=1.0)
+                labels, incumbent = (
+                    self._single(chunk, ColumnRole.LABEL),
+                    self._single(chunk, ColumnRole.INCUMBENT),
+                )
                 events = Events(numbered_ids(row, size), times, features.rows, weights, labels, incumbent)
                 yield FileBatch(events, chunk.progress, features.spell)
                 row, last_time = row + size, int(times[-1])
@@ -107,10 +113,10 @@ class DataFile:
         roles, entries = self._roles, []
         for name, column in chunk.columns.items():
             role = roles.role(column)
-            if role == Role.NUMERIC:
+            if role == ColumnRole.NUMERIC:
                 numbers = read_numbers(column, roles.decimal(name), _NOT_NUMERIC)
                 entries.append(numeric_entries(column, roles.field(name), numbers))
-            elif role == Role.CATEGORICAL:
+            elif role == ColumnRole.CATEGORICAL:
                 cells = column.cells
                 if name in roles.whole_ids:
                     cells = plain_ids(column, roles.whole_ids[name])
@@ -119,23 +125,23 @@ class DataFile:
                 entries.append(category_entries(column, roles.field(name), cells))
         return gathered(len(chunk.lines), chunk.features, entries)
 
-    def _single(self, chunk: Chunk, role: Role) -> Floats:
+    def _single(self, chunk: Chunk, role: ColumnRole) -> Floats:
         """Each row's value in the one column of this role, or NaN."""
         column = chunk.columns.get(self._roles.column(role) or "")
         if column is None:
             return np.full(len(chunk.lines), np.nan)
         return column.by_row(self._values(column, role), len(chunk.lines))
 
-    def _values(self, column: Column, role: Role) -> Floats:
-        if role == Role.LABEL:
+    def _values(self, column: Column, role: ColumnRole) -> Floats:
+        if role == ColumnRole.LABEL:
             return self._label_coding.read(column)
-        if role == Role.TIME and self._time_coding:
+        if role == ColumnRole.TIME and self._time_coding:
             return self._time_coding.read(column)
         values = read_numbers(column, self._roles.decimal(column.name))
-        if role == Role.WEIGHT and (wrong := values < 0).any():
+        if role == ColumnRole.WEIGHT and (wrong := values < 0).any():
             raise column.fault(int(wrong.argmax()), "is negative, which a weight cannot be")
         if (
-            role == Role.INCUMBENT
+            role == ColumnRole.INCUMBENT
             and self.task == "classification"
             and (wrong := abs(values - 0.5) > 0.5).any()
         ):
@@ -146,10 +152,10 @@ class DataFile:
         """In file order, a row with no time takes that of the row before it."""
         if not self.has_times:
             return np.zeros(len(chunk.lines), np.int64)
-        times = self._single(chunk, Role.TIME)
+        times = self._single(chunk, ColumnRole.TIME)
         if (absent := np.isnan(times)).any():
             if self._options.order == "time":
-                name = quoted(self._roles.field(self._roles.column(Role.TIME) or ""))
+                name = quoted(self._roles.field(self._roles.column(ColumnRole.TIME) or ""))
                 raise BadDataError(f"column {name} has no time to sort by", chunk.lines[absent.argmax()])
             latest = np.maximum.accumulate(np.where(absent, -1, np.arange(len(times))))
             times = np.where(latest < 0, last_time, times[latest])

@@ -9,12 +9,12 @@ from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.naming import label_rank, names_weight, time_rank
 from occfm_worker.datafiles.numbers import Decimal
 from occfm_worker.datafiles.options import DataOptions
-from occfm_worker.datafiles.profile import Kind, Profile
+from occfm_worker.datafiles.profile import ColumnProfile, Kind
 
 _RATINGS_COLUMNS = ("user", "item", "rating", "timestamp")
 
 
-class Role(StrEnum):
+class ColumnRole(StrEnum):
     """Each value is also the name of the flag that gives a column this role."""
 
     LABEL = "label"
@@ -26,14 +26,18 @@ class Role(StrEnum):
     IGNORED = "ignore"
 
 
-_EVENT_MAPS = {"numeric.": Role.NUMERIC, "categorical.": Role.CATEGORICAL, "tags.": Role.CATEGORICAL}
+_EVENT_MAPS = {
+    "numeric.": ColumnRole.NUMERIC,
+    "categorical.": ColumnRole.CATEGORICAL,
+    "tags.": ColumnRole.CATEGORICAL,
+}
 _ROLE_OF_KIND = {
-    Kind.NUMBER: Role.NUMERIC,
-    Kind.ID: Role.CATEGORICAL,
-    Kind.TEXT: Role.CATEGORICAL,
+    Kind.NUMBER: ColumnRole.NUMERIC,
+    Kind.ID: ColumnRole.CATEGORICAL,
+    Kind.TEXT: ColumnRole.CATEGORICAL,
     # No later event has the same date or row id, so there is nothing to learn from either.
-    Kind.DATE: Role.IGNORED,
-    Kind.ROW_ID: Role.IGNORED,
+    Kind.DATE: ColumnRole.IGNORED,
+    Kind.ROW_ID: ColumnRole.IGNORED,
 }
 
 
@@ -43,10 +47,10 @@ class Roles:
     def __init__(self, first: Chunk, layout: Layout, options: DataOptions) -> None:
         self._options, self._localised, named = options, layout.localised, layout.named
         self._nested = layout.nested
-        self._profiles = {name: Profile(column) for name, column in first.columns.items()}
-        self._roles: dict[str, Role] = {}
+        self._profiles = {name: ColumnProfile(column) for name, column in first.columns.items()}
+        self._roles: dict[str, ColumnRole] = {}
         self._fields: dict[str, str] = {}
-        self._groups: dict[str, Role] = {}
+        self._groups: dict[str, ColumnRole] = {}
         """Roles for all the columns within a nested field, by the prefix of their names."""
         self.booleans: set[str] = set()
         self.whole_ids: dict[str, bool] = {}
@@ -56,35 +60,37 @@ class Roles:
         self._decimals = {name: profile.decimal for name, profile in self._profiles.items()}
         for name, column in first.columns.items():
             if self.decimal(name) == "comma":
-                self._profiles[name] = Profile(column, "comma")
+                self._profiles[name] = ColumnProfile(column, "comma")
         ratings = {} if named else self._ratings_layout()
         self._fields |= ratings
         self._follow_flags()
         self._follow_event_schema()
         for name, field in ratings.items():
-            role = {"rating": Role.LABEL, "timestamp": Role.TIME}.get(field, Role.CATEGORICAL)
-            if role == Role.CATEGORICAL or self.column(role) is None:
+            role = {"rating": ColumnRole.LABEL, "timestamp": ColumnRole.TIME}.get(
+                field, ColumnRole.CATEGORICAL
+            )
+            if role == ColumnRole.CATEGORICAL or self.column(role) is None:
                 self._roles.setdefault(name, role)
-        if self.column(Role.LABEL) is None:
-            self._roles[self._named_label() if named else self._unnamed_label()] = Role.LABEL
-        if self.column(Role.TIME) is None and (time := self._likely_time()):
-            self._roles[time] = Role.TIME
-        if self.column(Role.WEIGHT) is None and (
+        if self.column(ColumnRole.LABEL) is None:
+            self._roles[self._named_label() if named else self._unnamed_label()] = ColumnRole.LABEL
+        if self.column(ColumnRole.TIME) is None and (time := self._likely_time()):
+            self._roles[time] = ColumnRole.TIME
+        if self.column(ColumnRole.WEIGHT) is None and (
             weight := next(filter(names_weight, self._unassigned()), "")
         ):
-            self._roles[weight] = Role.WEIGHT
+            self._roles[weight] = ColumnRole.WEIGHT
         for profile in self._profiles.values():
             self._settle(profile)
         self._order = [name for name, profile in self._profiles.items() if profile.kind != Kind.EMPTY]
         self._profiles = {}
 
-    def column(self, role: Role) -> str | None:
+    def column(self, role: ColumnRole) -> str | None:
         return next((name for name, found in self._roles.items() if found == role), None)
 
-    def role(self, column: Column) -> Role | None:
+    def role(self, column: Column) -> ColumnRole | None:
         if column.name not in self._roles and column.cells.filled().any():
-            self._decimals[column.name] = Profile(column).decimal
-            self._settle(Profile(column, self.decimal(column.name)))
+            self._decimals[column.name] = ColumnProfile(column).decimal
+            self._settle(ColumnProfile(column, self.decimal(column.name)))
         return self._roles.get(column.name)
 
     def field(self, name: str) -> str:
@@ -94,18 +100,18 @@ class Roles:
     def decimal(self, name: str) -> Decimal | None:
         return self._options.decimal or self._decimals.get(name) or self._usual_decimal
 
-    def fields(self, role: Role) -> list[str]:
+    def fields(self, role: ColumnRole) -> list[str]:
         """Of the columns that have this role, and values, in the first chunk."""
         return [self.field(name) for name in self._order if self._roles.get(name) == role]
 
-    def _settle(self, profile: Profile) -> None:
+    def _settle(self, profile: ColumnProfile) -> None:
         name = profile.column.name
         for prefix, role in self._groups.items():
             if name.startswith(prefix):
                 self._roles.setdefault(name, role)
         guessed = name not in self._roles
         # As a feature, a label that some records spell or shape differently would give the answer away.
-        label = (self.column(Role.LABEL) or "").casefold()
+        label = (self.column(ColumnRole.LABEL) or "").casefold()
         if guessed and self._nested and f"{name.casefold()}.".startswith(f"{label}."):
             raise profile.column.fault(
                 int(profile.column.cells.filled().argmax()),
@@ -115,11 +121,11 @@ class Roles:
             if profile.kind == Kind.TEXT:
                 profile.refuse_units()
             self._roles[name] = _ROLE_OF_KIND[profile.kind]
-        if self._localised and not self.decimal(name) and self._roles.get(name) != Role.IGNORED:
+        if self._localised and not self.decimal(name) and self._roles.get(name) != ColumnRole.IGNORED:
             profile.refuse_thousands_points()
         if name.startswith(tuple(_EVENT_MAPS)):
             self._fields[name] = name.partition(".")[2]
-        elif self._roles.get(name) == Role.CATEGORICAL and profile.column.stored != "text":
+        elif self._roles.get(name) == ColumnRole.CATEGORICAL and profile.column.stored != "text":
             if profile.numeric and profile.whole:
                 self.whole_ids[name] = guessed
             elif profile.binary and not profile.numeric:
@@ -137,14 +143,14 @@ class Roles:
         """The fields of our own event schema mean in a file what they mean in a topic."""
         self._groups = _EVENT_MAPS | self._groups
         if "event_id" in self._profiles and "event_time" in self._profiles:
-            self._roles.setdefault("event_id", Role.IGNORED)
+            self._roles.setdefault("event_id", ColumnRole.IGNORED)
             others = self._profiles.keys() - {"event_id", "event_time", "label", "weight", "incumbent"}
             if all(name.startswith(tuple(_EVENT_MAPS)) for name in others):
-                for role in (Role.WEIGHT, Role.INCUMBENT):
-                    self._roles.setdefault(role.value, Role.IGNORED if self.column(role) else role)
+                for role in (ColumnRole.WEIGHT, ColumnRole.INCUMBENT):
+                    self._roles.setdefault(role.value, ColumnRole.IGNORED if self.column(role) else role)
 
     def _follow_flags(self) -> None:
-        for role in Role:
+        for role in ColumnRole:
             given = getattr(self._options, role.value) or ()
             for wanted in [given] if isinstance(given, str) else given:
                 for name in self._resolve(wanted, role, single=isinstance(given, str)):
@@ -153,7 +159,7 @@ class Roles:
                             f"column {quoted(name)} is named in both --{self._roles[name]} and --{role}"
                         )
 
-    def _resolve(self, wanted: str, role: Role, single: bool) -> list[str]:
+    def _resolve(self, wanted: str, role: ColumnRole, single: bool) -> list[str]:
         names = list(self._profiles)
         if wanted in names:
             return [wanted]

@@ -36,7 +36,7 @@ class Stream(NamedTuple):
         return min(self.stored.tell() / max(self.stored_size, 1), 1.0)
 
 
-class Source:
+class FileBytes:
     """Can be opened any number of times. A pipe is first copied to a temporary file to allow that."""
 
     def __init__(self, path: Path) -> None:

@@ -15,7 +15,7 @@ BLANKS = " "
 _NEWLINE, _SPACE, _TAB, _QUOTE, _HASH = b'\n \t"#'
 
 
-class Records(NamedTuple):
+class SplitRecords(NamedTuple):
     """Record r holds cells `bounds[r]:bounds[r + 1]`. Blank records and plain comments are left out."""
 
     cells: Cells
@@ -28,17 +28,19 @@ class Records(NamedTuple):
     """The first line on which text follows a closing quote, or zero."""
 
 
-def split_records(text: bytes, first_line: int, separator: str, *, quotes: bool = True) -> Records:
+def split_records(text: bytes, first_line: int, separator: str, *, quotes: bool = True) -> SplitRecords:
     lines = count_byte(text, "\n")
     most = lines + count_byte(text, separator[0]) + (count_byte(text, "\t") if separator == BLANKS else 0)
     cells = Cells(writable(text), np.empty(most, np.int64), np.empty(most, np.int64))
     bounds, numbers = np.zeros(lines + 1, np.int64), np.empty(lines, np.int64)
     mark = writable(separator.encode())
     count, used, line, stray = _split(*cells, bounds, numbers, mark, _QUOTE if quotes else -1, first_line)
-    return Records(cells.take(slice(bounds[count])), bounds[: count + 1], numbers[:count], used, line, stray)
+    return SplitRecords(
+        cells.take(slice(bounds[count])), bounds[: count + 1], numbers[:count], used, line, stray
+    )
 
 
-@kernel(_nrt=False)
+@kernel
 def _split(
     data: Bytes, starts: Ints, stops: Ints, bounds: Ints, lines: Ints, mark: Bytes, quote: int, line: int
 ) -> tuple[int, int, int, int]:
@@ -95,7 +97,7 @@ def _split(
     return record, position, line, stray
 
 
-@kernel(_nrt=False)
+@kernel
 def _begins_with(data: Bytes, position: int, mark: Bytes) -> bool:
     matched = 0
     while matched < len(mark) and data[position + matched] == mark[matched]:
@@ -103,7 +105,7 @@ def _begins_with(data: Bytes, position: int, mark: Bytes) -> bool:
     return matched == len(mark)
 
 
-@kernel(_nrt=False)
+@kernel
 def _unquote(data: Bytes, position: int) -> tuple[int, int, int]:
     """The position after the closing quote (or -1), the end of the unescaped text, and its line breaks."""
     written, newlines = position, 0

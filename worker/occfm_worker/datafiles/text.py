@@ -9,7 +9,7 @@ import numpy as np
 
 from occfm.kernels.arrays import Bytes
 from occfm_worker.datafiles.faults import BadDataError
-from occfm_worker.datafiles.source import Source, Stream
+from occfm_worker.datafiles.source import FileBytes, Stream
 
 BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 32 << 20
@@ -32,7 +32,7 @@ class Block(NamedTuple):
     progress: float
 
 
-def blocks(source: Source) -> Iterator[Block]:
+def blocks(source: FileBytes) -> Iterator[Block]:
     line, rest = 1, b""
     with source.open() as stream:
         for piece in _utf8_pieces(stream):
@@ -50,7 +50,7 @@ def blocks(source: Source) -> Iterator[Block]:
         yield Block(_tidied(rest + b"\n"), line, 1.0)
 
 
-def opening(source: Source, size: int, lines: int) -> bytes:
+def opening(source: FileBytes, size: int, lines: int) -> bytes:
     """The first whole lines: at least `size` bytes and that many lines, if the file is so long."""
     text = b""
     for block in blocks(source):

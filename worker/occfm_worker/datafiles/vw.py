@@ -93,7 +93,7 @@ def _cause(text: bytes, fault: int, position: int) -> str:
     return f"the value in {token} is not a finite number below {LARGEST:.1e}, with a decimal point"
 
 
-@kernel(_nrt=False)
+@kernel
 def _parse(data: Bytes, out: _Parsed) -> tuple[int, int, int]:
     """The count of rows, then the kind of the first fault (or 0) and its position."""
     position = row = feature = line = 0
@@ -149,14 +149,14 @@ def _parse(data: Bytes, out: _Parsed) -> tuple[int, int, int]:
     return row, 0, 0
 
 
-@kernel(_nrt=False)
+@kernel
 def _has_bar(data: Bytes, position: int) -> bool:
     while data[position] != _NEWLINE and data[position] != _BAR:
         position += 1
     return bool(data[position] == _BAR)
 
 
-@kernel(_nrt=False)
+@kernel
 def _join_names(data: Bytes, spans: Ints, bounds: Ints, names: Bytes) -> None:
     end = 0
     for feature in range(len(spans)):

@@ -30,7 +30,7 @@ def hash_ids(bounds: Ints, data: Bytes, hashes: Ints) -> None:
         hashes[item] = np.int64(hash_bytes(np.uint64(0), data, bounds[item], bounds[item + 1]))
 
 
-@kernel(_nrt=False)
+@kernel
 def _bucket(index: Ints, id_hash: int) -> int:
     mask = len(index) - 1
     bucket = id_hash & mask
@@ -39,33 +39,33 @@ def _bucket(index: Ints, id_hash: int) -> int:
     return bucket
 
 
-@kernel(_nrt=False)
+@kernel
 def fetch(index: Ints, id_hashes: Ints, place: int) -> None:
     """Start to bring the bucket of an id that is a few places further on into the cache."""
     if place + _FETCH_AHEAD < len(id_hashes):
         prefetch(index, id_hashes[place + _FETCH_AHEAD] & (len(index) - 1), 0)
 
 
-@kernel(_nrt=False)
+@kernel
 def find(index: Ints, id_hash: int) -> int:
     return int(index[_bucket(index, id_hash), _SERIAL])
 
 
-@kernel(_nrt=False)
+@kernel
 def put(index: Ints, id_hash: int, serial: int) -> None:
     bucket = _bucket(index, id_hash)
     index[bucket, _ID] = id_hash
     index[bucket, _SERIAL] = serial
 
 
-@kernel(_nrt=False)
+@kernel
 def put_all(index: Ints, id_hashes: Ints, first_serial: int) -> None:
     for place in range(len(id_hashes)):
         fetch(index, id_hashes, place)
         put(index, id_hashes[place], first_serial + place)
 
 
-@kernel(_nrt=False)
+@kernel
 def remove(index: Ints, id_hash: int, serial: int) -> None:
     """Forget the id, unless a later entry has taken it over."""
     hole = _bucket(index, id_hash)

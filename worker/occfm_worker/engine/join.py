@@ -8,7 +8,7 @@ from occfm.features.rows import Rows, concat_rows
 from occfm.kernels.arrays import Floats, Ints
 from occfm.storage.state import State, nest
 from occfm_worker.engine import id_index, join_rules
-from occfm_worker.engine.join_rules import Arrivals, Desk, Rules
+from occfm_worker.engine.join_rules import Arrivals, JoinRules, JoinState
 from occfm_worker.engine.merge import Merged
 from occfm_worker.engine.pending import Pending
 from occfm_worker.engine.records import Events, Marks, Records
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 
 
 class _Run(NamedTuple):
-    desk: Desk
+    join: JoinState
     closed: int
     admitted: int
 
@@ -59,20 +59,20 @@ class LabelJoin:
         if settings.mode == "inline":
             return self._plan_inline(merged, marks, settings)
         events = merged.events
-        self._run = desk, _, admitted = self._apply_rules(merged, marks, settings)
-        kept = np.flatnonzero(desk.places >= 0)
+        self._run = join, _, admitted = self._apply_rules(merged, marks, settings)
+        kept = np.flatnonzero(join.places >= 0)
         features = events.features if len(kept) == len(events) else events.features.take(kept)
-        self.pending.admit(admitted, desk.places[kept], features)
+        self.pending.admit(admitted, join.places[kept], features)
 
-        known = desk.entries.take(desk.examples)
+        known = join.entries.take(join.examples)
         delay_ms = np.where(known["delay_ms"] == join_rules.NO_DELAY, np.nan, known["delay_ms"])
         number, time_ms, label, weight, id_hash = (
             known[name].copy() for name in ("number", "time_ms", "label", "weight", "id_hash")
         )
-        is_event = desk.turns < len(events)
+        is_event = join.turns < len(events)
         return Plan(
-            concat_rows([events.features, self.pending.features(desk.examples)]),
-            desk.turns,
+            concat_rows([events.features, self.pending.features(join.examples)]),
+            join.turns,
             np.flatnonzero(is_event),
             np.flatnonzero(~is_event),
             Outcomes(number, time_ms, label, weight, delay_ms, id_hash),
@@ -82,10 +82,10 @@ class LabelJoin:
         """Keep the new events' scores, and return those that the outcomes' events were given."""
         if self._run is None:
             return event_scores.take(plan.example_turns, axis=0)
-        (desk, closed, _), self._run = self._run, None
-        kept = desk.places >= 0
-        self.pending.remember_scores(desk.places[kept], event_scores[kept])
-        scores = self.pending.scores(desk.examples)
+        (join, closed, _), self._run = self._run, None
+        kept = join.places >= 0
+        self.pending.remember_scores(join.places[kept], event_scores[kept])
+        scores = self.pending.scores(join.examples)
         self.pending.drop(closed)
         return scores
 
@@ -93,10 +93,10 @@ class LabelJoin:
         events, first_number = merged.events, int(self.progress["events"][0])
         fresh = np.ones(len(events), bool)
         if settings.window or len(self.pending):
-            desk, closed, admitted = self._apply_rules(merged, marks, settings)
+            join, closed, admitted = self._apply_rules(merged, marks, settings)
             self.pending.admit(admitted, np.empty(0, np.int64), Events.empty().features)
             self.pending.drop(closed)
-            fresh = desk.places != join_rules.REPEATED
+            fresh = join.places != join_rules.REPEATED
         else:
             self.progress["events"] += len(events)
         known = np.flatnonzero(fresh & ~np.isnan(events.label))
@@ -117,7 +117,7 @@ class LabelJoin:
         events, labels, held = merged.events, merged.labels, len(self.pending)
         entries = self.pending.with_room(len(events) + len(labels))
         most_examples = len(events) + (held if settings.mode == "implicit" else len(labels))
-        desk = Desk(
+        join = JoinState(
             entries,
             self.pending.index,
             self.counts,
@@ -127,8 +127,8 @@ class LabelJoin:
         )
         cursor = np.array([(0, held, self.pending.first_serial, 0, 0)], join_rules.CURSOR)
         join_rules.run_join(
-            desk,
-            Rules(
+            join,
+            JoinRules(
                 _MODES[settings.mode], millis(settings.window), millis(settings.idle), settings.max_pending
             ),
             self.progress,
@@ -139,7 +139,7 @@ class LabelJoin:
         )
         head, tail, _, turns, examples = cursor[0].tolist()
         return _Run(
-            desk._replace(turns=desk.turns[:turns], examples=desk.examples[:examples]), head, tail - held
+            join._replace(turns=join.turns[:turns], examples=join.examples[:examples]), head, tail - held
         )
 
     def next_close_ms(self, settings: LabelSettings) -> int | None:

@@ -40,7 +40,7 @@ CURSOR = np.dtype([(name, np.int64) for name in ("head", "tail", "first_serial",
 NEAR_THE_CAP = 0.8
 
 
-class Rules(NamedTuple):
+class JoinRules(NamedTuple):
     mode: int
     window_ms: int
     idle_ms: int
@@ -55,7 +55,7 @@ class Arrivals(NamedTuple):
     weight: Floats
 
 
-class Desk(NamedTuple):
+class JoinState(NamedTuple):
     """The join's state, and the plan that it writes."""
 
     entries: Entries
@@ -72,14 +72,11 @@ class Desk(NamedTuple):
 Record = Any
 """One element of a structured array, which numba passes by reference."""
 
-# The callers hold every array for the whole call, so these skip numba's reference counting.
-rule = kernel(_nrt=False)
 
-
-@rule
+@kernel
 def run_join(
-    desk: Desk,
-    rules: Rules,
+    join: JoinState,
+    rules: JoinRules,
     progress: NDArray[Any],
     cursor: NDArray[Any],
     events: Arrivals,
@@ -97,26 +94,26 @@ def run_join(
         merge_ms = events.merge_ms[event] if is_event else labels.merge_ms[label]
         _advance(now, rules, merge_ms)
         # Not the clock: when labels lag, it is ahead of labels that this step has still to see.
-        _close_windows(desk, rules, now, at, min(merge_ms, labels_until_ms))
+        _close_windows(join, rules, now, at, min(merge_ms, labels_until_ms))
         if is_event:
-            id_index.fetch(desk.index_, events.id_hash, event)
-            _on_event(desk, rules, now, at, events, event)
+            id_index.fetch(join.index_, events.id_hash, event)
+            _on_event(join, rules, now, at, events, event)
             event += 1
         else:
-            id_index.fetch(desk.index_, labels.id_hash, label)
-            _on_label(desk, rules, now, at, labels, label)
+            id_index.fetch(join.index_, labels.id_hash, label)
+            _on_label(join, rules, now, at, labels, label)
             label += 1
-    _close_windows(desk, rules, now, at, min(max(now.clock_ms, quiet_until_ms), labels_until_ms))
+    _close_windows(join, rules, now, at, min(max(now.clock_ms, quiet_until_ms), labels_until_ms))
 
 
-@rule
+@kernel
 def is_outage(gap_ms: int, flow_ms: int, idle_ms: int) -> bool:
     """Whether a gap between labels is too long, and events flowed for enough of it that labels were due."""
     return gap_ms > idle_ms and 2 * flow_ms > idle_ms
 
 
-@rule
-def _advance(now: Record, rules: Rules, merge_ms: int) -> None:
+@kernel
+def _advance(now: Record, rules: JoinRules, merge_ms: int) -> None:
     if now.clock_ms == 0:
         now.last_event_ms = now.last_label_ms = merge_ms
     if merge_ms > now.clock_ms:
@@ -124,11 +121,11 @@ def _advance(now: Record, rules: Rules, merge_ms: int) -> None:
         now.clock_ms = merge_ms
 
 
-@rule
-def _close_windows(desk: Desk, rules: Rules, now: Record, at: Record, until_ms: int) -> None:
+@kernel
+def _close_windows(join: JoinState, rules: JoinRules, now: Record, at: Record, until_ms: int) -> None:
     now.closed_ms = max(now.closed_ms, until_ms)
     while at.head < at.tail:
-        entry = desk.entries[at.head]
+        entry = join.entries[at.head]
         deadline_ms = entry.time_ms + rules.window_ms
         if deadline_ms >= until_ms:
             return
@@ -139,24 +136,26 @@ def _close_windows(desk: Desk, rules: Rules, now: Record, at: Record, until_ms: 
             if is_outage(until_ms - now.last_label_ms, now.unlabelled_flow_ms, rules.idle_ms):
                 entry.kind = BLIND
         if entry.kind == EARLY:
-            desk.counts[Join.UNMATCHED_LABEL.value] += 1
+            join.counts[Join.UNMATCHED_LABEL.value] += 1
         elif entry.kind == BLIND:
-            desk.counts[Join.SILENCED.value] += 1
+            join.counts[Join.SILENCED.value] += 1
             now.open_events -= 1
         elif entry.kind != SETTLED and rules.mode == IMPLICIT:
-            desk.counts[Join.MATCHED.value if entry.kind == CLICKED else Join.NEGATIVE.value] += 1
-            _settle(desk, now, at, at.head)
+            join.counts[Join.MATCHED.value if entry.kind == CLICKED else Join.NEGATIVE.value] += 1
+            _settle(join, now, at, at.head)
         elif entry.kind == OPEN:
-            desk.counts[Join.EXPIRED.value] += 1
+            join.counts[Join.EXPIRED.value] += 1
             now.open_events -= 1
-        id_index.remove(desk.index_, entry.id_hash, at.first_serial + at.head)
+        id_index.remove(join.index_, entry.id_hash, at.first_serial + at.head)
         at.head += 1
 
 
-@rule
-def _on_event(desk: Desk, rules: Rules, now: Record, at: Record, events: Arrivals, event: int) -> None:
+@kernel
+def _on_event(
+    join: JoinState, rules: JoinRules, now: Record, at: Record, events: Arrivals, event: int
+) -> None:
     id_hash, time_ms, merge_ms = events.id_hash[event], events.time_ms[event], events.merge_ms[event]
-    desk.turns[at.turns] = event
+    join.turns[at.turns] = event
     at.turns += 1
     now.events += 1
     if merge_ms > now.last_event_ms:
@@ -164,75 +163,84 @@ def _on_event(desk: Desk, rules: Rules, now: Record, at: Record, events: Arrival
         now.unlabelled_flow_ms += min(merge_ms - now.last_event_ms, rules.idle_ms // 8 + 1)
         now.last_event_ms = merge_ms
 
-    serial = id_index.find(desk.index_, id_hash)
-    desk.places[event] = SHED
-    if serial != id_index.ABSENT and desk.entries[serial - at.first_serial].kind != EARLY:
-        desk.counts[Join.DUPLICATE_EVENT.value] += 1
-        desk.places[event] = REPEATED
+    serial = id_index.find(join.index_, id_hash)
+    join.places[event] = SHED
+    if serial != id_index.ABSENT and join.entries[serial - at.first_serial].kind != EARLY:
+        join.counts[Join.DUPLICATE_EVENT.value] += 1
+        join.places[event] = REPEATED
         return
     if rules.mode == IMPLICIT and time_ms + rules.window_ms < now.closed_ms:
-        desk.counts[Join.LATE_EVENT.value] += 1
+        join.counts[Join.LATE_EVENT.value] += 1
         return
     now.offered += 1
     # An event whose label already waits gets no favour: in implicit mode that would oversample positives.
     if not _admits(rules, now, at, id_hash):
         if rules.mode != INLINE:
-            desk.counts[Join.SHED_EVENT.value] += 1
+            join.counts[Join.SHED_EVENT.value] += 1
         return
-    place = desk.places[event] = _enqueue(desk, at, id_hash, time_ms, events.weight[event])
-    desk.entries[place].number = now.events - 1
+    place = join.places[event] = _enqueue(join, at, id_hash, time_ms, events.weight[event])
+    join.entries[place].number = now.events - 1
     if rules.mode == INLINE:
-        desk.entries[place].kind = SETTLED
+        join.entries[place].kind = SETTLED
         return
     now.open_events += 1
     if serial != id_index.ABSENT:
-        early = desk.entries[serial - at.first_serial]
+        early = join.entries[serial - at.first_serial]
         early.kind = SETTLED
-        _attach(desk, rules, now, at, place, early.time_ms, early.label, early.weight)
+        _attach(join, rules, now, at, place, early.time_ms, early.label, early.weight)
 
 
-@rule
-def _on_label(desk: Desk, rules: Rules, now: Record, at: Record, labels: Arrivals, label: int) -> None:
+@kernel
+def _on_label(
+    join: JoinState, rules: JoinRules, now: Record, at: Record, labels: Arrivals, label: int
+) -> None:
     id_hash, time_ms = labels.id_hash[label], labels.time_ms[label]
-    _end_gap(desk, rules, now, at, labels.merge_ms[label])
-    serial = id_index.find(desk.index_, id_hash)
+    _end_gap(join, rules, now, at, labels.merge_ms[label])
+    serial = id_index.find(join.index_, id_hash)
     if serial == id_index.ABSENT:
         if _admits(rules, now, at, id_hash):
             now.offered += 1
-            entry = desk.entries[_enqueue(desk, at, id_hash, time_ms, labels.weight[label])]
+            entry = join.entries[_enqueue(join, at, id_hash, time_ms, labels.weight[label])]
             entry.kind = EARLY
             entry.label = labels.label[label]
-            desk.counts[Join.EARLY_LABEL.value] += 1
+            join.counts[Join.EARLY_LABEL.value] += 1
         else:
-            desk.counts[Join.SHED_LABEL.value] += 1
+            join.counts[Join.SHED_LABEL.value] += 1
         return
     place = serial - at.first_serial
-    if desk.entries[place].kind == OPEN:
-        _attach(desk, rules, now, at, place, time_ms, labels.label[label], labels.weight[label])
-    elif desk.entries[place].kind != BLIND:
-        desk.counts[Join.DUPLICATE_LABEL.value] += 1
+    if join.entries[place].kind == OPEN:
+        _attach(join, rules, now, at, place, time_ms, labels.label[label], labels.weight[label])
+    elif join.entries[place].kind != BLIND:
+        join.counts[Join.DUPLICATE_LABEL.value] += 1
 
 
-@rule
-def _end_gap(desk: Desk, rules: Rules, now: Record, at: Record, merge_ms: int) -> None:
+@kernel
+def _end_gap(join: JoinState, rules: JoinRules, now: Record, at: Record, merge_ms: int) -> None:
     """A label ends the gap since the last one. If that was an outage, distrust the windows over it."""
     gap_ms = merge_ms - now.last_label_ms
     if rules.mode == IMPLICIT and is_outage(gap_ms, now.unlabelled_flow_ms, rules.idle_ms):
         for place in range(at.head, at.tail):
-            entry = desk.entries[place]
+            entry = join.entries[place]
             if entry.kind <= CLICKED and now.last_label_ms - rules.window_ms < entry.time_ms < merge_ms:
                 entry.kind = BLIND
     now.last_label_ms = max(now.last_label_ms, merge_ms)
     now.unlabelled_flow_ms = min(now.unlabelled_flow_ms, max(0, now.last_event_ms - now.last_label_ms))
 
 
-@rule
+@kernel
 def _attach(
-    desk: Desk, rules: Rules, now: Record, at: Record, place: int, time_ms: int, label: float, weight: float
+    join: JoinState,
+    rules: JoinRules,
+    now: Record,
+    at: Record,
+    place: int,
+    time_ms: int,
+    label: float,
+    weight: float,
 ) -> None:
-    entry = desk.entries[place]
+    entry = join.entries[place]
     if time_ms - entry.time_ms > rules.window_ms:
-        desk.counts[Join.LATE_LABEL.value] += 1
+        join.counts[Join.LATE_LABEL.value] += 1
         return
     entry.label = label
     entry.weight *= weight
@@ -240,34 +248,34 @@ def _attach(
     if rules.mode == IMPLICIT:
         entry.kind = CLICKED
     else:
-        desk.counts[Join.MATCHED.value] += 1
-        _settle(desk, now, at, place)
+        join.counts[Join.MATCHED.value] += 1
+        _settle(join, now, at, place)
 
 
-@rule
-def _settle(desk: Desk, now: Record, at: Record, place: int) -> None:
-    desk.entries[place].kind = SETTLED
+@kernel
+def _settle(join: JoinState, now: Record, at: Record, place: int) -> None:
+    join.entries[place].kind = SETTLED
     now.open_events -= 1
-    desk.turns[at.turns] = len(desk.places) + at.examples
-    desk.examples[at.examples] = place
+    join.turns[at.turns] = len(join.places) + at.examples
+    join.examples[at.examples] = place
     at.turns += 1
     at.examples += 1
 
 
-@rule
-def _admits(rules: Rules, now: Record, at: Record, id_hash: int) -> bool:
+@kernel
+def _admits(rules: JoinRules, now: Record, at: Record, id_hash: int) -> bool:
     """Sample by id at the rate that keeps the queue near 80% of the cap, and taper to nothing at the cap."""
     steady = NEAR_THE_CAP * rules.max_pending / max(now.offered, 1.0)
     taper = (1 - (at.tail - at.head) / rules.max_pending) / (1 - NEAR_THE_CAP)
     return bool((np.uint64(id_hash) >> np.uint64(11)) * 2.0**-53 < min(steady, taper))
 
 
-@rule
-def _enqueue(desk: Desk, at: Record, id_hash: int, time_ms: int, weight: float) -> int:
+@kernel
+def _enqueue(join: JoinState, at: Record, id_hash: int, time_ms: int, weight: float) -> int:
     place: int = at.tail
-    entry = desk.entries[place]
+    entry = join.entries[place]
     entry.id_hash, entry.time_ms, entry.weight = id_hash, time_ms, weight
     entry.kind, entry.label, entry.delay_ms, entry.number = OPEN, 0.0, NO_DELAY, 0
-    id_index.put(desk.index_, id_hash, at.first_serial + place)
+    id_index.put(join.index_, id_hash, at.first_serial + place)
     at.tail += 1
     return place

@@ -34,7 +34,7 @@ _NO_SCORE = np.finfo(np.float64).max
 _VALUES_BETWEEN_SWEEPS = 2**20
 
 
-class Column:
+class ArrayQueue:
     """An array that grows at the back and is consumed from the front."""
 
     def __init__(self, items: NDArray[Any]) -> None:
@@ -92,13 +92,13 @@ class Pending:
     """
 
     def __init__(self, score_columns: int) -> None:
-        self.entries = Column(np.empty(0, ENTRY))
+        self.entries = ArrayQueue(np.empty(0, ENTRY))
         self.first_serial = 0
         self.index = id_index.new_index(0)
-        self._scores = Column(np.empty((0, score_columns)))
-        self._bounds = Column(np.zeros(1, np.int64))
-        self._keys = Column(np.empty(0, np.uint64))
-        self._values = Column(np.empty(0, np.float32))
+        self._scores = ArrayQueue(np.empty((0, score_columns)))
+        self._bounds = ArrayQueue(np.zeros(1, np.int64))
+        self._keys = ArrayQueue(np.empty(0, np.uint64))
+        self._values = ArrayQueue(np.empty(0, np.float32))
         self._values_after_sweep = 0
 
     def __len__(self) -> int:
@@ -165,16 +165,16 @@ class Pending:
         )
 
     def restore(self, state: State) -> None:
-        self._scores = Column(state.arrays["scores"])
-        self.entries = Column(state.arrays["entries"].view(ENTRY))
+        self._scores = ArrayQueue(state.arrays["scores"])
+        self.entries = ArrayQueue(state.arrays["entries"].view(ENTRY))
         self._bounds, self._keys, self._values = (
-            Column(state.arrays[n]) for n in ("bounds", "keys", "values")
+            ArrayQueue(state.arrays[n]) for n in ("bounds", "keys", "values")
         )
         self.index = id_index.new_index(len(self))
         id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
 
 
-@kernel(_nrt=False)
+@kernel
 def _keep_unlearned(entries: Entries, bounds: Ints, keys: Keys, values: Floats32) -> int:
     """Pack the rows of open entries at the front, in place, and return how many values they have."""
     first = bounds[0]

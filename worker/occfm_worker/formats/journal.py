@@ -55,9 +55,10 @@ class Entry:
     def encode(self) -> bytes:
         spans = {
             role: {
-                number: [*span[:3], _differences([span.start, *span.dead])] for number, span in lanes.items()
+                number: [*span[:3], _differences([span.start, *span.dead])]
+                for number, span in buffers.items()
             }
-            for role, lanes in self.spans.items()
+            for role, buffers in self.spans.items()
         }
         actions = [action._asdict() for action in self.actions]
         body = {"format": FORMAT_VERSION} | vars(self) | {"spans": spans, "actions": actions}
@@ -74,8 +75,8 @@ class Entry:
                     f"{FORMAT_VERSION}: upgrade occfm"
                 )
             spans = {
-                role: {int(n): _span(*span) for n, span in lanes.items()}
-                for role, lanes in body["spans"].items()
+                role: {int(n): _span(*span) for n, span in buffers.items()}
+                for role, buffers in body["spans"].items()
             }
             actions = [Action(**action) for action in body["actions"]]
             return cls(**body | {"spans": spans, "actions": actions, "marks": Marks(*body["marks"])})

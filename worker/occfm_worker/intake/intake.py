@@ -10,8 +10,8 @@ import numpy as np
 
 from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
 from occfm_worker.formats.journal import Role, Span, Spans
-from occfm_worker.intake.input_topic import Source
-from occfm_worker.intake.partition_buffer import Lane, Rejected
+from occfm_worker.intake.input_topic import InputTopic
+from occfm_worker.intake.partition_buffer import PartitionBuffer, Rejected
 
 _Key = tuple[int, Role, int]
 """A place in the merge order: time, role, partition. As text, too, features come before labels."""
@@ -35,12 +35,12 @@ class Intake:
 
     def __init__(
         self,
-        events: Source[Events],
-        labels: Source[Labels] | None,
+        events: InputTopic[Events],
+        labels: InputTopic[Labels] | None,
         max_records: int,
         max_wait_s: float | None = None,
     ) -> None:
-        self.sources: dict[Role, Source[Any]] = {"features": events}
+        self.sources: dict[Role, InputTopic[Any]] = {"features": events}
         if labels:
             self.sources["labels"] = labels
         self._max_records = max_records
@@ -51,9 +51,11 @@ class Intake:
         """Fetch what has arrived and take what may go. It does not wait, so the cut may be empty."""
         for source in self.sources.values():
             source.fill(self._max_records, now_s)
-        lanes = list(self.lanes())
-        # An open lane's next record comes no earlier than its last.
-        limits = [(lane.reached_ms, role, n) for role, n, lane in lanes if self.sources[role].is_open(n)]
+        buffers = list(self.buffers())
+        # An open buffer's next record comes no earlier than its last.
+        limits = [
+            (buffer.reached_ms, role, n) for role, n, buffer in buffers if self.sources[role].is_open(n)
+        ]
         counts = self._counts(min(limits, default=_UNBOUNDED), self._max_records)
         if self._max_wait_s is not None:
             counts |= self._overdue_events(counts, limits, now_s, self._max_wait_s)
@@ -61,9 +63,9 @@ class Intake:
         records: dict[Role, dict[int, Any]] = {"features": {}, "labels": {}}
         spans: Spans = {role: {} for role in self.sources}
         rejected = []
-        for role, number, lane in lanes:
+        for role, number, buffer in buffers:
             position = self.sources[role].reader.positions[number]
-            records[role][number], spans[role][number], bad = lane.take(counts[role, number], position)
+            records[role][number], spans[role][number], bad = buffer.take(counts[role, number], position)
             rejected += bad
         marks = Marks() if self._max_wait_s is None else Marks(self._labels_until_ms())
         return Cut(StepInput(records["features"], records["labels"], marks), spans, rejected)
@@ -71,39 +73,47 @@ class Intake:
     def nothing(self) -> Cut:
         """A cut that takes no record and closes no window."""
         spans = {
-            role: {number: Span(lane.start, lane.start, 0, []) for number, lane in source.lanes.items()}
+            role: {
+                number: Span(buffer.start, buffer.start, 0, []) for number, buffer in source.buffers.items()
+            }
             for role, source in self.sources.items()
         }
         return Cut(StepInput({}, {}, Marks(0, 0)), spans, [])
 
-    def lanes(self) -> Iterator[tuple[Role, int, Lane[Any]]]:
+    def buffers(self) -> Iterator[tuple[Role, int, PartitionBuffer[Any]]]:
         for role, source in self.sources.items():
-            for number, lane in source.lanes.items():
-                yield role, number, lane
+            for number, buffer in source.buffers.items():
+                yield role, number, buffer
 
     def is_drained(self) -> bool:
         """Whether every partition is caught up and every record taken. A strict intake has then ended."""
-        return not any(len(lane) or self.sources[role].is_open(number) for role, number, lane in self.lanes())
+        return not any(
+            len(buffer) or self.sources[role].is_open(number) for role, number, buffer in self.buffers()
+        )
 
     def tripped(self) -> Rejected | None:
-        """The record at which a breaker stopped a lane, once all that came before it is taken."""
-        return next((lane.tripped for _, _, lane in self.lanes() if lane.tripped and not len(lane)), None)
+        """The record at which a breaker stopped a buffer, once all that came before it is taken."""
+        return next(
+            (buffer.tripped for _, _, buffer in self.buffers() if buffer.tripped and not len(buffer)), None
+        )
 
     def excuse_idle_labels(self, ends: Mapping[int, int], now_s: float, idle_s: float) -> None:
         """`ends` are fresh high watermarks: an EOF alone also shows behind an open upstream transaction."""
-        for role, number, lane in self.lanes():
+        for role, number, buffer in self.buffers():
             if role == "labels":
-                if lane.heard_s is None:
-                    lane.heard_s = now_s
-                lane.excused = now_s - lane.heard_s >= idle_s and lane.start >= ends.get(number, FOREVER)
+                if buffer.heard_s is None:
+                    buffer.heard_s = now_s
+                buffer.excused = now_s - buffer.heard_s >= idle_s and buffer.start >= ends.get(
+                    number, FOREVER
+                )
 
     def _counts(self, limit: _Key, most: int, only: Role | None = None) -> dict[tuple[Role, int], int]:
-        """How many of each lane's records are among the first `most` that come no later than `limit`."""
+        """How many of each buffer's records are among the first `most` that come no later than `limit`."""
         ready = {}
-        for role, number, lane in self.lanes():
+        for role, number, buffer in self.buffers():
             if only in (None, role):
                 side: Literal["left", "right"] = "right" if (role, number) <= limit[1:] else "left"
-                ready[role, number] = lane.merge_ms[: np.searchsorted(lane.merge_ms, limit[0], side)]
+                ready[role, number] = buffer.merge_ms[: np.searchsorted(buffer.merge_ms, limit[0], side)]
         counts = [len(times) for times in ready.values()]
         if sum(counts) > most:
             first = np.argsort(np.concatenate(list(ready.values())), kind="stable")[:most]
@@ -134,9 +144,9 @@ class Intake:
         """How far the slowest label partition has got."""
         return min(
             (
-                int(lane.merge_ms[0]) if len(lane.merge_ms) else lane.reached_ms
-                for role, _, lane in self.lanes()
-                if role == "labels" and not lane.excused
+                int(buffer.merge_ms[0]) if len(buffer.merge_ms) else buffer.reached_ms
+                for role, _, buffer in self.buffers()
+                if role == "labels" and not buffer.excused
             ),
             default=FOREVER,
         )

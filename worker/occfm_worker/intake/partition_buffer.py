@@ -41,7 +41,7 @@ class Breaker:
         return max(0, int(crowded[0]) - earlier) if len(crowded) else None
 
 
-class Lane(Generic[R]):
+class PartitionBuffer(Generic[R]):
     def __init__(self, kind: type[R], start: int, reached_ms: int, breaker: Breaker | None) -> None:
         self.start = start
         """The first offset that no step has taken."""
@@ -49,7 +49,7 @@ class Lane(Generic[R]):
         """The merge time of the last record fetched. No later one will have less."""
         self.merge_ms: Ints = np.empty(0, np.int64)
         self.tripped: Rejected | None = None
-        """The record at which the breaker stopped this lane."""
+        """The record at which the breaker stopped this buffer."""
         self.heard_s: float | None = None
         self.excused = False
         self._kind: type[R] = kind

@@ -1,4 +1,4 @@
-"""Membership of the consumer group that deals the shards out: one for each journal partition."""
+"""GroupMembership of the consumer group that deals the shards out: one for each journal partition."""
 
 import logging
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from occfm_worker.kafka.cluster import raise_if_forbidden
 log = logging.getLogger(__name__)
 
 
-class Membership:
+class GroupMembership:
     def __init__(
         self, consumer: Consumer, journal: str, shards: int, on_release: Callable[[set[int], bool], None]
     ) -> None:

@@ -6,19 +6,19 @@ from confluent_kafka import Consumer
 
 from occfm_worker.formats.journal import Entry
 from occfm_worker.kafka.reader import Gap, TopicReader
-from occfm_worker.retrier import Patience
+from occfm_worker.retrier import Retrier
 
 
 def read_journal(
-    consumer: Consumer, topic: str, shard: int, start: int, end: int, patience: Patience
+    consumer: Consumer, topic: str, shard: int, start: int, end: int, retrier: Retrier
 ) -> Iterator[tuple[int, Entry]]:
     """The committed entries between two offsets, each with its own."""
     reader = TopicReader(consumer, topic, {shard: start}, {shard: end})
     while not reader.caught_up(shard):
-        patience.pulse()
+        retrier.pulse()
         messages, _, offsets = reader.fetch(1000)
         if not messages:
-            patience.sleep(0.005)
+            retrier.sleep(0.005)
         for offset, message in zip(offsets.tolist(), messages, strict=True):
             try:
                 yield offset, Entry.decode(message.value())

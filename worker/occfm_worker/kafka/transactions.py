@@ -11,7 +11,7 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer, Topic
 from occfm_worker.errors import WorkerError
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.cluster import raise_if_forbidden
-from occfm_worker.retrier import Patience
+from occfm_worker.retrier import Retrier
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +43,13 @@ class Outgoing(NamedTuple):
 
 
 class Transactions:
-    def __init__(
-        self, producer: Producer, group: object, journal: TopicPartition, patience: Patience
-    ) -> None:
+    def __init__(self, producer: Producer, group: object, journal: TopicPartition, retrier: Retrier) -> None:
         """`group` is the metadata of the group that holds the input offsets."""
         self.aborted = 0
         self._producer = producer
         self._group = group
         self._journal = journal
-        self._patience = patience
+        self._retrier = retrier
         self._journal_offset = -1
 
     def fence_predecessor(self) -> None:
@@ -68,8 +66,8 @@ class Transactions:
                 log.warning("a transaction failed, and will be sent again: %s", cause)
             self._call(lambda: self._producer.abort_transaction(_CALL_TIMEOUT_S))
             self.aborted += 1
-            self._patience.sleep(0.1)
-            self._patience.pulse()
+            self._retrier.sleep(0.1)
+            self._retrier.pulse()
 
     def _attempt(self, outgoing: Sequence[Outgoing], offsets: list[TopicPartition], entry: bytes) -> None:
         producer, journal = self._producer, self._journal
@@ -141,7 +139,7 @@ class Transactions:
             except KafkaException as failure:
                 raise _meaning(failure.args[0]) from None
 
-        self._patience.retry("broker", BrokerUnavailable, attempt)
+        self._retrier.retry("broker", BrokerUnavailable, attempt)
 
     def _with_room(self, call: Callable[[], object]) -> None:
         try:

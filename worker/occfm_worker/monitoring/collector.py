@@ -8,12 +8,12 @@ from prometheus_client.core import Metric as Family
 from prometheus_client.registry import Collector
 
 from occfm_worker.monitoring.catalogue import ASSIGNED, INFO, MODEL_METRICS, SHARD_METRICS, WORKER_METRICS
-from occfm_worker.monitoring.status import Profile, WorkerStatus
+from occfm_worker.monitoring.status import FixedSettings, WorkerStatus
 from occfm_worker.monitoring.views import ModelView, ShardView, WorkerView
 
 
 class StatusCollector(Collector):
-    def __init__(self, profile: Profile, status: WorkerStatus) -> None:
+    def __init__(self, profile: FixedSettings, status: WorkerStatus) -> None:
         self._profile = profile
         self._status = status
         try:
@@ -42,7 +42,7 @@ class StatusCollector(Collector):
         yield from (metric.family(models) for metric in MODEL_METRICS)
 
 
-def new_registry(profile: Profile, status: WorkerStatus) -> CollectorRegistry:
+def new_registry(profile: FixedSettings, status: WorkerStatus) -> CollectorRegistry:
     """A registry of this worker's own, so that several can live in one process."""
     registry = CollectorRegistry()
     registry.register(StatusCollector(profile, status))

@@ -23,7 +23,7 @@ class JsonFormatter(logging.Formatter):
         line: dict[str, object] = {
             "time": _time(record),
             "level": record.levelname.lower(),
-            "logger": record.name,
+            "logger": record.name.removeprefix("occfm_"),  # Log pipelines filter on `worker.*`.
             "message": record.getMessage(),
         }
         line |= {name: value for name, value in _fields(record).items() if name not in line}

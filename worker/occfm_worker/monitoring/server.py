@@ -15,7 +15,7 @@ from prometheus_client.exposition import choose_encoder
 
 from occfm_worker.errors import UsageError
 from occfm_worker.monitoring.collector import new_registry
-from occfm_worker.monitoring.status import Profile, WorkerStatus
+from occfm_worker.monitoring.status import FixedSettings, WorkerStatus
 from occfm_worker.monitoring.views import WorkerView
 from occfm_worker.settings.monitoring import MetricsSettings
 
@@ -29,7 +29,7 @@ class Reply(NamedTuple):
 
 
 @contextmanager
-def serve(metrics: MetricsSettings, profile: Profile, status: WorkerStatus) -> Iterator[str | None]:
+def serve(metrics: MetricsSettings, profile: FixedSettings, status: WorkerStatus) -> Iterator[str | None]:
     """Listen until the block ends. Yields the base URL, or None if the endpoints are turned off."""
     if not metrics.enabled:
         yield None
@@ -57,7 +57,7 @@ class _Server(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
 
-    def __init__(self, metrics: MetricsSettings, profile: Profile, status: WorkerStatus) -> None:
+    def __init__(self, metrics: MetricsSettings, profile: FixedSettings, status: WorkerStatus) -> None:
         self.address_family = socket.AF_INET6 if ":" in metrics.host else socket.AF_INET
         self._stall_after_s = metrics.stall_after.total_seconds()
         self._profile = profile

@@ -18,7 +18,7 @@ System = Literal["broker", "registry", "store"]
 
 
 @dataclass(frozen=True)
-class Profile:
+class FixedSettings:
     """What the settings fix for the life of the process. Alerts compare against its limits."""
 
     application: str
@@ -31,9 +31,9 @@ class Profile:
 
 @dataclass
 class ShardStatus:
-    """One tenure of a shard, from a recovery until it is dropped. It describes committed steps only.
+    """One shard_thread of a shard, from a recovery until it is dropped. It describes committed steps only.
 
-    Counts here, unlike those in `statistics`, start with the tenure.
+    Counts here, unlike those in `statistics`, start with the shard_thread.
     """
 
     phase: Phase = "recovering"
@@ -89,7 +89,7 @@ class WorkerStatus:
     beat_s: float = field(default_factory=time.monotonic)
 
     def begin_recovery(self, shard: int) -> ShardStatus:
-        """Start a tenure, in place of any earlier one. Remove it from `shards` when the shard is dropped."""
+        """A fresh status, in place of any earlier one. Remove it from `shards` when the shard is dropped."""
         self.recoveries += 1
-        self.shards[shard] = tenure = ShardStatus()
-        return tenure
+        self.shards[shard] = shard_thread = ShardStatus()
+        return shard_thread

@@ -10,7 +10,7 @@ import numpy as np
 
 from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Statistics
 from occfm_worker.monitoring.metric import Buckets
-from occfm_worker.monitoring.status import Phase, Profile, ShardStatus, System, WorkerStatus
+from occfm_worker.monitoring.status import FixedSettings, Phase, ShardStatus, System, WorkerStatus
 
 State = Literal["starting", "standby"] | Phase
 
@@ -21,10 +21,10 @@ class ShardView:
 
     Those counts move with the shard, and can fall when a gap is accepted. Exported as they are, `rate()`
     would count another worker's events again when a shard came back, and read a fall as a reset followed by
-    the whole history. So a counter holds only the growth under this tenure.
+    the whole history. So a counter holds only the growth under this shard_thread.
     """
 
-    profile: Profile
+    profile: FixedSettings
     status: ShardStatus
 
     def growth(self, count: Callable[[Statistics], float]) -> float:
@@ -49,13 +49,13 @@ class ShardView:
 class ModelView:
     """A shard that has recovered. Before that its state is unknown, and a zero would be a false reading."""
 
-    profile: Profile
+    profile: FixedSettings
     status: ShardStatus
     statistics: Statistics
 
 
 class WorkerView:
-    def __init__(self, profile: Profile, status: WorkerStatus) -> None:
+    def __init__(self, profile: FixedSettings, status: WorkerStatus) -> None:
         self.profile = profile
         self.status = copy.copy(status)
         # Copying a dict or a set is atomic, and iterating over a live one is not.

@@ -57,21 +57,21 @@ class Checkpointing:
         context, status = self._context, self._context.status
         result = self._writer.poll()
         while wait and self._writer.busy:
-            context.patience.on_beat()
+            context.retrier.on_beat()
             result = self._writer.poll(1.0)
         if isinstance(result, Manifest):
             self.unannounced = result
             status.checkpoints += 1
             status.checkpoint_time_s, status.checkpoint_bytes = result.time_ms / 1000, result.bytes
             status.checkpoint_path = result.url
-            context.patience.succeeded("store")
+            context.retrier.succeeded("store")
             context.log.info("wrote checkpoint %s (%d bytes)", result.url, result.bytes)
         elif result is not None:
             status.checkpoint_failures += 1
             if isinstance(result, UnsoundState):
                 context.log.error("no checkpoint was written: %s", result)
             else:
-                context.patience.failed("store", result)
+                context.retrier.failed("store", result)
             self.note_work(0.0)
             self.urgent = True
             self._not_before_s = context.clock.monotonic_s() + min(

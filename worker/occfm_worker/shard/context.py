@@ -16,7 +16,7 @@ from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.offsets import Offsets
 from occfm_worker.monitoring.status import ShardStatus
-from occfm_worker.retrier import Patience
+from occfm_worker.retrier import Retrier
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.rules import Rules
 from occfm_worker.store.store import CheckpointStore
@@ -33,23 +33,23 @@ class ShardContext:
         number: int,
         *,
         cluster: Cluster | None = None,
-        patience: Patience | None = None,
+        retrier: Retrier | None = None,
         status: ShardStatus | None = None,
     ) -> None:
         self.settings = settings
         self.number = number
         self.names = settings.topic_names
         self.cluster = cluster or Cluster(settings.kafka, settings.application)
-        self.patience = patience or Patience()
-        self.clock = self.patience.clock
+        self.retrier = retrier or Retrier()
+        self.clock = self.retrier.clock
         self.status = status or ShardStatus()
         self.store = CheckpointStore(settings.checkpoint, settings.application, number)
         self.log = logging.LoggerAdapter(logging.getLogger("occfm_worker.shard"), {"shard": number})
         self._clients = ExitStack()
         self.surveyor = self._clients.enter_context(closing(self.cluster.surveyor()))
         self.offsets = Offsets(self.surveyor)
-        self.patience.outages, self.patience.retries = self.status.outages, self.status.retries
-        self.patience.log, self.patience.on_beat = self.log, self._beat
+        self.retrier.outages, self.retrier.retries = self.status.outages, self.status.retries
+        self.retrier.log, self.retrier.on_beat = self.log, self._beat
 
     def __enter__(self) -> Self:
         return self
@@ -61,13 +61,13 @@ class ShardContext:
         return self._clients.enter_context(closing(self.cluster.reader(busy=busy)))
 
     def from_broker(self, ask: Callable[[], T]) -> T:
-        return self.patience.retry("broker", BrokerUnavailable, ask)
+        return self.retrier.retry("broker", BrokerUnavailable, ask)
 
     def from_store(self, ask: Callable[[], T]) -> T:
-        return self.patience.retry("store", StoreUnavailable, ask)
+        return self.retrier.retry("store", StoreUnavailable, ask)
 
     def from_registry(self, ask: Callable[[], T]) -> T:
-        return self.patience.retry("registry", RegistryUnavailable, ask)
+        return self.retrier.retry("registry", RegistryUnavailable, ask)
 
     def starts(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
         return self.from_broker(lambda: self.offsets.starts(topic, partitions))

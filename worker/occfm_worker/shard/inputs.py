@@ -4,7 +4,7 @@ from typing import Any
 
 from occfm_worker.engine.records import Events, Labels
 from occfm_worker.formats.journal import Role
-from occfm_worker.intake.input_topic import Source
+from occfm_worker.intake.input_topic import InputTopic
 from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.intake.partition_buffer import Breaker
 from occfm_worker.kafka.admin import BrokerUnavailable
@@ -37,9 +37,9 @@ class LiveInputs:
         cut = self.intake.cut(clock.monotonic_s())
         if cut.size:
             self._last_record_s = clock.monotonic_s()
-        elif self.intake.is_drained() and "broker" not in self._context.patience.outages:
+        elif self.intake.is_drained() and "broker" not in self._context.retrier.outages:
             # Event time may lie far behind the wall clock, so it moves on only by the time that has passed.
-            reached_ms = max(lane.reached_ms for _, _, lane in self.intake.lanes())
+            reached_ms = max(buffer.reached_ms for _, _, buffer in self.intake.buffers())
             quiet_ms = int(1000 * (clock.monotonic_s() - self._last_record_s))
             marks = cut.given.marks._replace(quiet_until_ms=min(clock.now_ms(), reached_ms + quiet_ms))
             cut = cut._replace(given=cut.given._replace(marks=marks))
@@ -52,21 +52,21 @@ class LiveInputs:
             return None
         try:
             ends = {
-                role: context.offsets.ends(source.reader.topic, source.lanes)
+                role: context.offsets.ends(source.reader.topic, source.buffers)
                 for role, source in self.intake.sources.items()
             }
-            context.patience.succeeded("broker")
+            context.retrier.succeeded("broker")
         except BrokerUnavailable as error:
-            context.patience.failed("broker", error)
+            context.retrier.failed("broker", error)
             ends = {}
         self._survey_s = context.clock.monotonic_s()
         self.intake.excuse_idle_labels(ends.get("labels", {}), now_s, self._rules.labels.idle.total_seconds())
         return ends or None
 
-    def _source(self, role: Role, kind: type[Any], reached_ms: dict[int, int]) -> Source[Any]:
+    def _source(self, role: Role, kind: type[Any], reached_ms: dict[int, int]) -> InputTopic[Any]:
         context, breaker = self._context, self._context.settings.breaker
         max_future_ms = millis(context.settings.merge.max_future)
-        return Source(
+        return InputTopic(
             kind,
             TopicReader(context.reader(), self._rules.topics[role], self._state.positions[role]),
             context.decoder(self._rules, role, lambda: context.clock.now_ms() + max_future_ms),

@@ -55,7 +55,7 @@ class Operator:
             except ValueError as error:
                 context.log.error("ignoring offset %d of topic %s: %s", offset, self._reader.topic, error)
             except StoreUnavailable as error:
-                context.patience.failed("store", error)
+                context.retrier.failed("store", error)
                 self._not_before_s = context.clock.monotonic_s() + _RETRY_S
                 break
             self._waiting.pop(0)
@@ -73,7 +73,7 @@ class Operator:
             name = self._take_in(model)
         except (CorruptCheckpoint, UsageError) as error:
             self._context.log.error("keeping the present model, since the rollback cannot be done: %s", error)
-        self._context.patience.succeeded("store")
+        self._context.retrier.succeeded("store")
         # Every shard reads the same offset, so all agree on the generation without asking each other.
         return Action("adopt", name, generation=offset + 1)
 

@@ -47,7 +47,7 @@ class Replay:
     def __iter__(self) -> Iterator[Repeated]:
         with self._clients:
             for offset, entry in self._entries():
-                self._context.patience.pulse()
+                self._context.retrier.pulse()
                 state = self._state_before(entry)
                 output = state.apply(self._repeatable(entry), self._input(state, entry), self._taken_in)
                 state.journal_offset = offset
@@ -69,7 +69,7 @@ class Replay:
         start = max(first, resumed.journal_offset if resumed else 0)
         consumer = self._clients.enter_context(closing(context.cluster.reader()))
         anchored = False
-        for offset, entry in read_journal(consumer, topic, shard, start, end, context.patience):
+        for offset, entry in read_journal(consumer, topic, shard, start, end, context.retrier):
             version = self.state.version if self.state else 0
             is_anchor = resumed and (entry.step, entry.clock_ms) == (resumed.version, resumed.clock_ms)
             follows = entry.step == version + 1 or Action("accept_gap") in entry.actions
@@ -142,7 +142,7 @@ class Replay:
             consumer = self._clients.enter_context(closing(context.cluster.reader()))
             self._readers[role] = (
                 set(spans),
-                RangeReader(TopicReader(consumer, topic, starts, ends), context.patience),
+                RangeReader(TopicReader(consumer, topic, starts, ends), context.retrier),
             )
         return self._readers[role][1]
 

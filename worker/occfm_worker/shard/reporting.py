@@ -74,16 +74,16 @@ class Reporting:
         records: dict[str, int] = {"features": 0, "labels": 0}
         ages_s: dict[str, float] = {"features": 0.0, "labels": 0.0}
         waiting, self._waiting_since_ms = self._waiting_since_ms, {}
-        for role, number, lane in intake.lanes():
-            if (behind := ends[role][number] - lane.start) <= 0:
+        for role, number, buffer in intake.buffers():
+            if (behind := ends[role][number] - buffer.start) <= 0:
                 continue
             # A record that is not fetched has no known time, but it is at least as old as our wait for it.
-            place = role, number, lane.start
+            place = role, number, buffer.start
             oldest_ms = self._waiting_since_ms[place] = waiting.get(place, now_ms)
-            if len(lane.merge_ms):
-                oldest_ms = int(lane.merge_ms[0])
-            elif lane.reached_ms and not intake.sources[role].reader.drained:
-                oldest_ms = lane.reached_ms
+            if len(buffer.merge_ms):
+                oldest_ms = int(buffer.merge_ms[0])
+            elif buffer.reached_ms and not intake.sources[role].reader.drained:
+                oldest_ms = buffer.reached_ms
             records[role] += behind
             ages_s[role] = max(ages_s[role], (now_ms - oldest_ms) / 1000)
         self._status.lag_records, self._status.lag_s = records, ages_s

@@ -42,7 +42,7 @@ class Shard:
             context.cluster.producer(number),
             context.surveyor.consumer_group_metadata(),
             TopicPartition(context.names.journal, number),
-            context.patience,
+            context.retrier,
         )
         self._transactions.fence_predecessor()
         recovered = recover(context, partition_counts, accept_gap=accept_gap)
@@ -66,16 +66,16 @@ class Shard:
 
     def run(self) -> None:
         """Until the context's `stop` is set. The state is then a committed one."""
-        patience, interval_s = self._context.patience, self._context.settings.step.interval.total_seconds()
-        while not patience.stop.is_set():
-            began_s = patience.clock.monotonic_s()
-            if not self.turn():
-                patience.sleep(max(interval_s, 0.001) - (patience.clock.monotonic_s() - began_s))
+        retrier, interval_s = self._context.retrier, self._context.settings.step.interval.total_seconds()
+        while not retrier.stop.is_set():
+            began_s = retrier.clock.monotonic_s()
+            if not self.poll():
+                retrier.sleep(max(interval_s, 0.001) - (retrier.clock.monotonic_s() - began_s))
 
-    def turn(self) -> bool:
+    def poll(self) -> bool:
         """Commit a step if one is due, and do the chores. Returns whether more records are waiting."""
         context = self._context
-        context.patience.on_beat()
+        context.retrier.on_beat()
         began_s = context.clock.monotonic_s()
         self._checkpointing.poll()
         actions = self._first_actions + self._operator.actions()

@@ -60,7 +60,7 @@ class Sharing:
         """Only between steps: what it sends and acknowledges must be committed."""
         state, now_s = self._state, self._context.clock.monotonic_s()
         pause_s = max(_LEAST_PAUSE_S, self._settings.interval.total_seconds() / 4)
-        if "store" in self._context.patience.outages:
+        if "store" in self._context.retrier.outages:
             pause_s = max(pause_s, 1.0)
         wanted = state.exchange.unsent or (self._on and not only_to_send and not state.engine.frozen)
         if wanted and self._round is None and now_s - self._round_s >= pause_s:
@@ -96,9 +96,9 @@ class Sharing:
         try:
             arrived = future.result()
         except StoreUnavailable as error:
-            self._context.patience.failed("store", error)
+            self._context.retrier.failed("store", error)
             return []
-        self._context.patience.succeeded("store")
+        self._context.retrier.succeeded("store")
         exchange.unsent.clear()
         return arrived if exchange is self._state.exchange else []
 

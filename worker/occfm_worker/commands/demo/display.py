@@ -15,7 +15,7 @@ from occfm.kernels.arrays import Floats
 from occfm.solvers.learner import Task
 from occfm_worker.commands.backtest.result import LINEAR, MEASURES, MODEL, Result
 from occfm_worker.commands.backtest.terminal import plain, print_result
-from occfm_worker.commands.demo.session import Outcome, Progress
+from occfm_worker.commands.demo.session import DemoResult, Progress
 
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
@@ -56,7 +56,7 @@ class Display(ExitStack):
             self._quarters = quarters
             self._console.print(plain(f"{progress.share:4.0%}  {_counts(progress)}"))
 
-    def print_outcome(self, outcome: Outcome, console: Console, true_loss: float | None) -> None:
+    def print_outcome(self, outcome: DemoResult, console: Console, true_loss: float | None) -> None:
         result = outcome.result
         if curves := self._curves():
             console.print(Group(curves, ""))

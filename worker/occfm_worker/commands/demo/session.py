@@ -35,7 +35,7 @@ class Progress(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DemoResult:
     result: Result
     predictions: int
     """As counted in their topic."""
@@ -59,7 +59,7 @@ class Session:
         self._shown: Statistics | None = None
         self._first: tuple[float, int] | None = None
 
-    def run(self, batches: Iterable[FileBatch], limit: int | None, stop: threading.Event) -> Outcome:
+    def run(self, batches: Iterable[FileBatch], limit: int | None, stop: threading.Event) -> DemoResult:
         """`stop` ends the feeding early. What was fed is still scored and learned."""
         stop_worker = threading.Event()
         with MockCluster() as cluster, ThreadPoolExecutor(1, "worker") as pool:
@@ -88,7 +88,7 @@ class Session:
             dead_letters=status.dead_letters.total(),
             hindsight_error=status.hindsight_error,
         )
-        return Outcome(result, self._counter.count, status.checkpoint_path)
+        return DemoResult(result, self._counter.count, status.checkpoint_path)
 
     def _feed(
         self, publisher: Publisher, batches: Iterable[FileBatch], limit: int | None, stop: threading.Event

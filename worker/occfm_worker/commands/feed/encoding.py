@@ -106,31 +106,31 @@ def _single_and_several(categories: _Group, vocabulary: Vocabulary) -> tuple[_Gr
     )
 
 
-@kernel(_nrt=False)
+@kernel
 def _write_text(texts: Blobs, item: int, data: Bytes, position: int) -> int:
     start, stop = texts.bounds[item], texts.bounds[item + 1]
     return copy_bytes(texts.data, start, stop, data, write_long(data, position, stop - start))
 
 
-@kernel(_nrt=False)
+@kernel
 def _write_head(frame: Bytes, ids: Blobs, time_ms: Ints, row: int, out: Blobs) -> int:
     position = copy_bytes(frame, out.bounds[0], len(frame), out.data, out.bounds[row])
     return write_long(out.data, _write_text(ids, row, out.data, position), time_ms[row])
 
 
-@kernel(_nrt=False)
+@kernel
 def _open_block(data: Bytes, position: int, count: int) -> int:
     """Of an array or a map. An empty one is only the zero that closes it."""
     return write_long(data, position, count) if count else position
 
 
-@kernel(_nrt=False)
+@kernel
 def _close_block(data: Bytes, position: int) -> int:
     data[position] = 0
     return position + 1
 
 
-@kernel(_nrt=False)
+@kernel
 def _write_indexed(indexed: _Group, floats: Bytes, row: int, data: Bytes, position: int) -> int:
     start, stop = indexed.bounds[row], indexed.bounds[row + 1]
     position = _open_block(data, position, stop - start)
@@ -140,7 +140,7 @@ def _write_indexed(indexed: _Group, floats: Bytes, row: int, data: Bytes, positi
     return _close_block(data, copy_bytes(floats, 4 * start, 4 * stop, data, position))
 
 
-@kernel(_nrt=False)
+@kernel
 def _write_tags(tags: _Tags, fields: Blobs, values: Blobs, row: int, data: Bytes, position: int) -> int:
     position = _open_block(data, position, tags.bounds[row + 1] - tags.bounds[row])
     for run in range(tags.bounds[row], tags.bounds[row + 1]):
@@ -152,7 +152,7 @@ def _write_tags(tags: _Tags, fields: Blobs, values: Blobs, row: int, data: Bytes
     return _close_block(data, position)
 
 
-@kernel(_nrt=False)
+@kernel
 def _write_events(
     frame: Bytes,
     ids: Blobs,
@@ -185,7 +185,7 @@ def _write_events(
         out.bounds[row + 1] = position
 
 
-@kernel(_nrt=False)
+@kernel
 def _write_labels(frame: Bytes, ids: Blobs, time_ms: Ints, value: Floats, weight: Floats, out: Blobs) -> None:
     for row in range(len(time_ms)):
         position = write_double(out.data, _write_head(frame, ids, time_ms, row, out), value[row])

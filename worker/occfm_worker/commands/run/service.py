@@ -10,14 +10,14 @@ from occfm_worker.errors import WorkerError
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.clients import consumer_config
 from occfm_worker.kafka.cluster import Cluster
-from occfm_worker.kafka.group import Membership
+from occfm_worker.kafka.group import GroupMembership
 from occfm_worker.kafka.reader import Gap, calm_collector
 from occfm_worker.kafka.topics import ensure_topics
 from occfm_worker.kafka.transactions import Fenced
 from occfm_worker.kafka.watch import TopicWatch
 from occfm_worker.monitoring.server import serve
-from occfm_worker.monitoring.status import Profile, ShardStatus, WorkerStatus
-from occfm_worker.retrier import Interrupted, Patience
+from occfm_worker.monitoring.status import FixedSettings, ShardStatus, WorkerStatus
+from occfm_worker.retrier import Interrupted, Retrier
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.shard import Shard
@@ -26,7 +26,7 @@ from occfm_worker.shard.warm_up import warm_up
 log = logging.getLogger(__name__)
 
 
-class Tenure(threading.Thread):
+class ShardThread(threading.Thread):
     """One shard, from a recovery until it is released, fenced or broken."""
 
     def __init__(
@@ -41,19 +41,19 @@ class Tenure(threading.Thread):
         self.failure: BaseException | None = None
         self.partition_counts = partition_counts
         self._settings, self._number, self._status, self._accept_gap = settings, number, status, accept_gap
-        self._patience = Patience()
+        self._retrier = Retrier()
         self._lost = False
 
     def release(self, *, lost: bool = False) -> None:
         self._lost = lost
-        self._patience.stop.set()
+        self._retrier.stop.set()
 
     def run(self) -> None:
         try:
             with (
                 suppress(Interrupted),
                 ShardContext(
-                    self._settings, self._number, patience=self._patience, status=self._status
+                    self._settings, self._number, retrier=self._retrier, status=self._status
                 ) as context,
                 closing(Shard(context, self.partition_counts, accept_gap=self._accept_gap)) as shard,
             ):
@@ -71,27 +71,29 @@ class Worker:
         """The last status of each shard that this worker has released."""
         self._settings = settings
         self._accept_gap = accept_gap
-        self._tenures: dict[int, Tenure] = {}
+        self._shard_threads: dict[int, ShardThread] = {}
         self._not_before_s: dict[int, float] = {}
         self._failure: BaseException | None = None
 
     def run(self, stop: threading.Event) -> None:
         """Until `stop` is set, and then each shard writes a last checkpoint. Raises a shard's failure."""
-        settings, patience = self._settings, Patience(stop=stop)
-        patience.on_beat = lambda: self._beat("broker" in patience.outages)
+        settings, retrier = self._settings, Retrier(stop=stop)
+        retrier.on_beat = lambda: self._beat("broker" in retrier.outages)
         with serve(settings.metrics, _profile(settings), self.status), suppress(Interrupted):
             log.info(
                 "starting application %s (%s, solver %s, %d shard(s)) on %s, with checkpoints in %s",
                 *(settings.application, settings.task, settings.model.solver, settings.shards),
                 *(settings.kafka.bootstrap_servers, settings.checkpoint.store),
             )
-            counts = patience.retry("broker", BrokerUnavailable, self._ensure_topics)
+            counts = retrier.retry("broker", BrokerUnavailable, self._ensure_topics)
             self._beat(False)
             log.info("loading kernels; the first start on a machine compiles them, in about half a minute")
             warm_up(settings)
             calm_collector()
             with closing(Cluster(settings.kafka, settings.application).member()) as consumer:
-                group = Membership(consumer, settings.topic_names.journal, settings.shards, self._release)
+                group = GroupMembership(
+                    consumer, settings.topic_names.journal, settings.shards, self._release
+                )
                 watch = TopicWatch(consumer, settings.topic_names, settings.shards, counts)
                 try:
                     while not stop.is_set() and self._failure is None:
@@ -101,7 +103,7 @@ class Worker:
                         self.status.joined = group.joined
                 finally:
                     log.info("stopping")
-                    self._release(set(self._tenures), False)
+                    self._release(set(self._shard_threads), False)
         if isinstance(self._failure, Gap):
             raise WorkerError(
                 f"cannot recover exactly: {self._failure}. To go on from the last committed offsets "
@@ -126,39 +128,43 @@ class Worker:
     def _supervise(self, assigned: set[int], counts: Mapping[str, int]) -> None:
         ended = {
             n
-            for n, tenure in self._tenures.items()
-            if not tenure.is_alive() or tenure.partition_counts != counts
+            for n, shard_thread in self._shard_threads.items()
+            if not shard_thread.is_alive() or shard_thread.partition_counts != counts
         }
         self._release(ended, False)
-        for number in sorted(assigned - set(self._tenures)):
+        for number in sorted(assigned - set(self._shard_threads)):
             if self._failure is None and time.monotonic() >= self._not_before_s.get(number, 0.0):
                 status = self.status.begin_recovery(number)
-                self._tenures[number] = Tenure(self._settings, number, status, counts, self._accept_gap)
-                self._tenures[number].start()
+                self._shard_threads[number] = ShardThread(
+                    self._settings, number, status, counts, self._accept_gap
+                )
+                self._shard_threads[number].start()
 
     def _release(self, numbers: set[int], lost: bool) -> None:
-        tenures = {number: self._tenures.pop(number) for number in numbers if number in self._tenures}
-        for tenure in tenures.values():
-            tenure.release(lost=lost)
-        for number, tenure in tenures.items():
-            while tenure.is_alive():
+        shard_threads = {
+            number: self._shard_threads.pop(number) for number in numbers if number in self._shard_threads
+        }
+        for shard_thread in shard_threads.values():
+            shard_thread.release(lost=lost)
+        for number, shard_thread in shard_threads.items():
+            while shard_thread.is_alive():
                 self.status.beat_s = time.monotonic()
-                tenure.join(1.0)
+                shard_thread.join(1.0)
             self.finished[number] = self.status.shards.pop(number)
-            if isinstance(tenure.failure, Fenced):
-                log.warning("dropped the shard: %s", tenure.failure, extra={"shard": number})
+            if isinstance(shard_thread.failure, Fenced):
+                log.warning("dropped the shard: %s", shard_thread.failure, extra={"shard": number})
                 # Recovering fences in turn, and always wins. So first poll for a whole session, which is long
                 # enough to learn whether the group has given the shard to another worker.
                 session_ms = int(consumer_config(self._settings.kafka, "")["session.timeout.ms"])
                 self._not_before_s[number] = time.monotonic() + session_ms / 1000 + 1
-            elif tenure.failure:
-                self._failure = self._failure or tenure.failure
+            elif shard_thread.failure:
+                self._failure = self._failure or shard_thread.failure
             else:
                 log.info("%s the shard", "lost" if lost else "released", extra={"shard": number})
 
 
-def _profile(settings: Settings) -> Profile:
-    return Profile(
+def _profile(settings: Settings) -> FixedSettings:
+    return FixedSettings(
         settings.application,
         settings.task,
         settings.model.solver,

@@ -18,7 +18,7 @@ _BIN_SHIFT = 18
 _BINS = 1 << (32 - _BIN_SHIFT)
 
 
-class Cells(NamedTuple):
+class Stretches(NamedTuple):
     """One row for each stretch of the stream. The last two have a column for each candidate."""
 
     examples: Floats
@@ -38,7 +38,7 @@ class Tally:
         self.centre = 0.0
         """For regression, the first label. Sums about it stay exact when the mean dwarfs the spread."""
         self._cell_size = 1
-        self._cells = Cells(*np.zeros((4, _MOST_CELLS)), *np.zeros((2, _MOST_CELLS, candidates)))
+        self._cells = Stretches(*np.zeros((4, _MOST_CELLS)), *np.zeros((2, _MOST_CELLS, candidates)))
         self._reached = np.zeros(_MOST_CELLS, np.int64)
         self._bins = np.zeros((candidates, _BINS, 3))
 
@@ -60,8 +60,8 @@ class Tally:
             start = stop
 
     @property
-    def cells(self) -> Cells:
-        return Cells(*(column[: self._used] for column in self._cells))
+    def cells(self) -> Stretches:
+        return Stretches(*(column[: self._used] for column in self._cells))
 
     @property
     def reached(self) -> Ints:
@@ -103,7 +103,7 @@ class _Batch(NamedTuple):
 
 
 @kernel
-def _accumulate(cells: Cells, reached: Ints, bins: Floats, place: _Place, batch: _Batch) -> None:
+def _accumulate(cells: Stretches, reached: Ints, bins: Floats, place: _Place, batch: _Batch) -> None:
     cell, filled = divmod(place.examples, place.cell_size)
     for example in range(len(batch.labels)):
         label, weight = batch.labels[example], batch.weights[example]

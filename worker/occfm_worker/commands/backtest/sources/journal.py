@@ -84,7 +84,7 @@ class JournalRun:
     def _repeat(self, context: ShardContext) -> Iterator[StepOutput]:
         watch, topics, first = StallWatch(), context.names, self._state
         first_step, first_offset, task = first.version, first.journal_offset, first.rules.task
-        context.patience.on_beat = lambda: watch.require(self._state.version, self.origin.title)
+        context.retrier.on_beat = lambda: watch.require(self._state.version, self.origin.title)
         last_offset = context.ends(topics.journal, [self._shard])[self._shard]
         replay = Replay(context, first if self._resumed else None)
         published, builds, strayed = None, set(), 0
@@ -97,7 +97,7 @@ class JournalRun:
             published.check(repeated.entry.step, repeated.output.predictions, task)
             builds.add(repeated.entry.build)
             strayed += not repeated.matches
-            spans = (span for lanes in repeated.entry.spans.values() for span in lanes.values())
+            spans = (span for buffers in repeated.entry.spans.values() for span in buffers.values())
             self.origin.dead_letters += sum(len(span.dead) for span in spans)
             self.origin.progress = (state.journal_offset - first_offset) / (last_offset - first_offset)
             yield repeated.output

@@ -16,7 +16,7 @@ from occfm_worker.commands.backtest.sources.stall import StallWatch
 from occfm_worker.engine.records import Events, Labels
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.journal import Role
-from occfm_worker.intake.input_topic import Decode, Source
+from occfm_worker.intake.input_topic import Decode, InputTopic
 from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
@@ -60,9 +60,9 @@ class TopicSource:
     def steps(self) -> Iterator[Step]:
         with ExitStack() as consumers:
 
-            def source(role: Role, kind: Any, decode: Decode) -> Source[Any]:
+            def source(role: Role, kind: Any, decode: Decode) -> InputTopic[Any]:
                 consumer = consumers.enter_context(closing(self._cluster.reader()))
-                return Source(kind, TopicReader(consumer, *self.ranges[role]), decode)
+                return InputTopic(kind, TopicReader(consumer, *self.ranges[role]), decode)
 
             decode_labels = functools.partial(self._labels.decode, latest_ms=self._latest_ms)
             intake = Intake(
@@ -87,7 +87,7 @@ class TopicSource:
         watch = StallWatch()
         while not intake.is_drained():
             cut = intake.cut()
-            taken = sum(lane.start for _, _, lane in intake.lanes())
+            taken = sum(buffer.start for _, _, buffer in intake.buffers())
             self.origin.progress = (taken - first) / (last - first)
             if cut.size:
                 yield self._step_of(cut)
