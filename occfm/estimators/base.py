@@ -79,7 +79,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
     def save(self, path: FilePath) -> None:
         """Write a model file, which `occfm.load` reads and a worker can start from."""
         check_is_fitted(self)
-        values, arrays = model_state(self._learner)
+        values, arrays, _ = model_state(self._learner)
         fitted = {
             name: np.asarray(getattr(self, name)).tolist()
             for name in ("epochs", "classes_", *_COLUMN_ATTRIBUTES)

@@ -17,9 +17,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from occfm.storage.state import State
-
-FORMAT_VERSION = 1
+from occfm.storage.state import FORMAT_VERSION, State
 
 FilePath = str | os.PathLike[str]
 
@@ -46,7 +44,7 @@ def write_state(state: State, path: FilePath) -> None:
         if not _is_finite(array):
             raise ModelFileError(f"cannot write {path}: the array {name!r} holds NaN or infinity")
     header = {
-        "format": FORMAT_VERSION,
+        "format": state.version,
         "values": state.values,
         "checksums": {name: _checksum(array) for name, array in arrays.items()},
     }
@@ -73,7 +71,7 @@ def read_state(path: FilePath) -> State:
     for name, array in arrays.items():
         if _checksum(array) != header["checksums"][name]:
             raise CorruptFile(f"{path} is damaged: the array {name!r} fails its checksum")
-    return State(header["values"], arrays)
+    return State(header["values"], arrays, header["format"])
 
 
 def _replace(path: Path, arrays: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:

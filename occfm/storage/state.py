@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+FORMAT_VERSION = 2
+"""Of every state: models, shares and the engine's part of a checkpoint."""
+
 
 class State(NamedTuple):
     """JSON values and plain, contiguous arrays: all finite, and nothing that needs pickle.
@@ -14,15 +17,17 @@ class State(NamedTuple):
 
     values: dict[str, Any]
     arrays: dict[str, NDArray[Any]]
+    version: int = FORMAT_VERSION
+    """The format that it was written in. Whoever restores from an older one migrates it first."""
 
     def copy(self) -> "State":
-        return State(self.values, {name: array.copy() for name, array in self.arrays.items()})
+        return self._replace(arrays={name: array.copy() for name, array in self.arrays.items()})
 
     def part(self, name: str) -> "State":
         """One of the states that `nest` put together."""
         prefix = f"{name}/"
         arrays = {key.removeprefix(prefix): a for key, a in self.arrays.items() if key.startswith(prefix)}
-        return State(self.values[name], arrays)
+        return State(self.values[name], arrays, self.version)
 
 
 def nest(**parts: State) -> State:

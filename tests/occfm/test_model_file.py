@@ -12,7 +12,6 @@ from occfm.features.rows import Rows
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
 from occfm.solvers.saving import save_model
-from occfm.storage import model_file
 from occfm.storage.model_file import CorruptFile, ModelFileError, NewerFormat, read_state, write_state
 from occfm.storage.state import State
 
@@ -34,7 +33,7 @@ def path(tmp_path):
 
 
 def test_a_state_comes_back_the_same_and_any_safetensors_reader_opens_it(path):
-    values, arrays = read_state(path)
+    values, arrays, _ = read_state(path)
     assert values == STATE.values
     for name, array in STATE.arrays.items():
         np.testing.assert_array_equal(arrays[name], array, strict=True)
@@ -52,10 +51,8 @@ def test_no_damage_to_a_byte_goes_unnoticed(path):
                 read_state(path)
 
 
-def test_a_later_format_is_refused_by_name(path, monkeypatch):
-    monkeypatch.setattr(model_file, "FORMAT_VERSION", 99)
-    write_state(STATE, path)
-    monkeypatch.undo()
+def test_a_later_format_is_refused_by_name(path):
+    write_state(STATE._replace(version=99), path)
     with pytest.raises(NewerFormat, match=r"version 99.*upgrade"):
         occfm.load(path)
 

@@ -5,7 +5,6 @@ import zlib
 import numpy as np
 import pytest
 
-from occfm.storage import model_file
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.errors import CorruptCheckpoint, RefusedCheckpoint, StoreUnavailable, UnsoundState
@@ -119,11 +118,11 @@ def test_a_newer_format_is_refused_and_not_passed_over(store, files):
         newest(store)
 
 
-def test_a_newer_model_file_is_refused(store, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(model_file, "FORMAT_VERSION", 2)
-        written = store.write(checkpoint_of(1))
-    with pytest.raises(RefusedCheckpoint, match=f"{written.name}/model.safetensors has format version 2"):
+def test_a_newer_model_file_is_refused(store):
+    checkpoint = checkpoint_of(1)
+    checkpoint.parts["model"] = checkpoint.parts["model"]._replace(version=99)
+    written = store.write(checkpoint)
+    with pytest.raises(RefusedCheckpoint, match=f"{written.name}/model.safetensors has format version 99"):
         newest(store)
 
 

@@ -68,5 +68,5 @@ def nuclear_norm(matrix):
 
 def fingerprint(owner):
     """Every bit of `owner.state()`, in a form that compares with ==."""
-    values, arrays = owner.state()
+    values, arrays, _ = owner.state()
     return repr(values), {name: (array.shape, array.tobytes()) for name, array in arrays.items()}

@@ -82,7 +82,7 @@ class Adaptive:
         return Summary(self.ensemble.examples, table.count, table.evictions, rank, norm, radius)
 
     def state(self) -> State:
-        values, arrays = self.ensemble.state()
+        values, arrays, _ = self.ensemble.state()
         return State(values | {"schedule": asdict(self.schedule), "shard": asdict(self._membership)}, arrays)
 
     @classmethod
