@@ -1,53 +1,129 @@
-"""Records a small history in today's formats: `python -m tests.formats.record tests/formats/v2`.
+"""Records a sample of everything that is stored: `python -m tests.formats.record tests/formats/v2`.
 
-Run it once for each new format version. An existing folder stands for what users have: never rewrite it.
+Run it once for each format version, at the commit that releases it. An existing folder stands for what users
+have: never rewrite it.
 """
 
 import json
+import pickle
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
+import occfm
 from occfm_worker.formats.command import Command
+from tests.formats import samples
+from tests.support import messages
+from tests.support.backtests import backtest
+from tests.support.broker import any_broker
+from tests.support.deployment import Deployment
 from tests.support.simulation import Simulation
+from tests.support.streams import EPOCH_MS
 
-EVENTS = 240
+
+def record_models(folder):
+    expected = {}
+    for name, (solver, task) in samples.MODELS.items():
+        kind = occfm.OCCFMClassifier if task == "classification" else occfm.OCCFMRegressor
+        rows, targets = samples.examples(task, 3000, seed=0)
+        model = kind(solver=solver).partial_fit(rows, targets)
+        assert solver == "linear" or model.factors().u.any(), "it must have learned interactions"
+        model.save(folder / f"{name}.safetensors")
+        expected[name] = samples.scores(model)
+        if name == samples.PICKLED:
+            (folder / f"{name}.pickle").write_bytes(pickle.dumps(model))
+    return expected
 
 
-def record(folder, monkeypatch):
-    """After the checkpoint come a rollback, a freeze, a dead letter and events that still wait for labels."""
-    simulation = Simulation(folder / "store", monkeypatch, checkpoint={"interval": "1h"})
-    simulation.feed(EVENTS // 2)
-    shard = simulation.start()
-    simulation.run(shard)
-    shard.finish()
-    saved = shard.state.version - 1
+def record_export(folder):
+    rows, targets = samples.examples("classification", 300, seed=0)
+    events = [
+        messages.event(
+            n, EPOCH_MS + n, categorical={"user": row["user"]}, numeric={"price": row["price"]}, incumbent=0.4
+        )
+        for n, row in enumerate(rows)
+    ]
+    labels = [
+        messages.label(n, EPOCH_MS + n + 20, target, weight=2) for n, target in enumerate(targets[:280])
+    ]
+    with any_broker() as bootstrap, tempfile.TemporaryDirectory() as scratch:
+        deployment = Deployment(bootstrap, scratch, {"labels.window": "50ms"}).create_topics(2)
+        deployment.send(events, labels)
+        backtest("--config", deployment.config, "--export", folder / "export")
+    return backtest("--data", folder / "export", "--json").result
 
-    shard = simulation.start()
+
+def record_merging(folder, monkeypatch):
+    """Two shards. Shard 0's journal has every kind of action, and it has shares yet to absorb."""
+    settings = samples.HISTORIES["merging"]
+    simulation = Simulation(folder / "store", monkeypatch, **settings)
+    rows, targets = samples.examples("classification", 100, seed=0)
+    with tempfile.TemporaryDirectory() as scratch:
+        occfm.OCCFMClassifier(rank=2).partial_fit(rows, targets).save(start := f"{scratch}/model")
+        simulation.change(model={"warm_start": start}, labels={"window": "5m"})
+        simulation.feed(100)
+        simulation.run(simulation.start(0), simulation.start(1), turns=8)
+    simulation.change(model={"warm_start": None}, labels=settings["labels"])
+    # Retention takes four events that were never read.
+    simulation.feed(100, 100)
+    simulation.cluster.delete_before(simulation.names.features, 0, 54)
+    shards = [simulation.start(0, accept_gap=True), simulation.start(1)]
     simulation.cluster.append(simulation.names.features, [{"key": b"bad", "value": b"\xff"}])
-    simulation.command(Command("rollback", saved))
-    simulation.run(shard)
-    simulation.feed(EVENTS // 4, first_id=EVENTS // 2)
-    simulation.run(shard)
-    simulation.command(Command("freeze"))
-    simulation.feed(EVENTS // 4, first_id=3 * EVENTS // 4, labelled=False)
-    simulation.run(shard)
+    simulation.run(*shards, turns=8)
+    for action in ("freeze", "resume"):
+        simulation.command(Command(action))
+        simulation.run(*shards, turns=4)
+    simulation.feed(60, 200)
+    simulation.run(*shards, turns=8)
+    simulation.feed(20, 260, labelled=False)
+    simulation.run(*shards, turns=4)
+    simulation.feed(60, 280)
+    simulation.run(shards[1], turns=8)
+    return save_history(folder, simulation, shards)
 
-    for later in sorted((folder / "store").glob("*/*/checkpoints/*"))[1:]:
-        shutil.rmtree(later)
 
+def record_implicit(folder, monkeypatch):
+    """The checkpoint has open and clicked events. After it comes a label that is stamped far ahead."""
+    simulation = Simulation(folder / "store", monkeypatch, **samples.HISTORIES["implicit"])
+
+    def feed(first_id, shard, ahead_ms=0):
+        numbers = range(first_id, first_id + 100)
+        events = [messages.event(n, EPOCH_MS + 10 * n, categorical={"user": f"u{n % 7}"}) for n in numbers]
+        clicks = [(n, EPOCH_MS + 10 * n + 30 + ahead_ms * (n % 100 == 60)) for n in numbers if n % 4 == 0]
+        simulation.cluster.append(simulation.names.features, events)
+        simulation.cluster.append(simulation.names.labels, [messages.label(n, ms, 1.0) for n, ms in clicks])
+        simulation.run(shard, turns=8)
+
+    feed(0, shard := simulation.start())
+    shard.finish()
+    feed(100, shard := simulation.start())
+    feed(200, shard, ahead_ms=240_000)
+    feed(300, shard)
+    return save_history(folder, simulation, [shard])
+
+
+def save_history(folder, simulation, shards):
     names = simulation.names
     with (folder / "topics.jsonl").open("w") as lines:
         for topic in (names.features, names.labels, names.commands, names.journal):
             for message in simulation.cluster.read(topic):
                 value = message.value().decode("latin-1")
                 print(json.dumps([topic, message.partition(), message.offset(), value]), file=lines)
-    statistics = shard.state.engine.statistics()
-    expected = {name: getattr(statistics, name) for name in ("events", "learned", "open_events", "frozen")}
-    expected |= {"version": shard.state.version, "loss": statistics.loss["model"]}
-    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    return [samples.totals(shard.state) for shard in shards]
+
+
+def record(target, monkeypatch):
+    for name, recorder in (
+        ("models", record_models),
+        ("backtest", record_export),
+        ("merging", lambda folder: record_merging(folder, monkeypatch)),
+        ("implicit", lambda folder: record_implicit(folder, monkeypatch)),
+    ):
+        (folder := target / name).mkdir(parents=True)
+        (folder / "expected.json").write_text(json.dumps(recorder(folder), indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,54 @@
+"""What the recorder and the tests of the stored samples agree on. A change must suit every sample."""
+
+import random
+
+MODELS = {f"{solver}-classification": (solver, "classification") for solver in ("adaptive", "ocg", "fm")} | {
+    f"{solver}-regression": (solver, "regression") for solver in ("adaptive", "ogd", "ftrl", "linear")
+}
+PICKLED = "adaptive-classification"
+
+_RARELY = {"interval": "1h"}
+HISTORIES = {
+    "rollback": {},
+    "merging": {
+        "shards": 2,
+        "model": {"rank": 2},
+        "labels": {"window": "1m"},
+        "sharing": {"interval": "0s", "examples": 25},
+        "checkpoint": _RARELY,
+    },
+    "implicit": {
+        "partitions": 1,
+        "model": {"solver": "linear"},
+        "labels": {"mode": "implicit", "window": "500ms", "idle": "10s"},
+        "checkpoint": _RARELY,
+    },
+}
+"""The settings under which each recorded worker ran last."""
+
+
+def examples(task, count, seed):
+    """Categories that interact, a number far from zero, and an indexed feature that is often absent."""
+    draw, rows, targets = random.Random(seed).random, [], []
+    for _ in range(count):
+        user, item, price = int(6 * draw()), int(4 * draw()), 100 + 20 * draw()
+        rows.append({"user": f"u{user}", "item": f"i{item}", "price": price} | ({3: 0.5} if user < 2 else {}))
+        truth = (-1) ** (user + item) + (price - 110) / 10 + draw() - 0.5
+        targets.append(int(truth > 0) if task == "classification" else 5 + truth)
+    return rows, targets
+
+
+def scores(model):
+    rows = [*examples("regression", 20, seed=1)[0], {"user": "never seen", "item": "i1"}, {}]
+    return getattr(model, "decision_function", model.predict)(rows).tolist()
+
+
+def totals(state):
+    statistics = state.engine.statistics()
+    counts = ("events", "labels", "learned", "open_events", "pending", "frozen", "join")
+    return {name: getattr(statistics, name) for name in counts} | {
+        "version": state.version,
+        "loss": statistics.loss["model"],
+        "shared": state.exchange.shared,
+        "absorbed": sum(state.exchange.absorbed.values()),
+    }
