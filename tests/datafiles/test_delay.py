@@ -5,7 +5,8 @@ import pytest
 
 from occfm_worker.commands.feed.feeder import Pace
 from occfm_worker.commands.feed.streams import GeneratedClicks, slices
-from occfm_worker.datafiles.delay import delayed
+from occfm_worker.datafiles.batch import TimedEvents
+from occfm_worker.datafiles.delay import DelayLine, delayed
 from occfm_worker.engine.records import Events, Labels
 
 
@@ -23,6 +24,22 @@ def test_each_label_follows_so_many_later_events_however_the_rows_are_cut(size, 
     assert labels.ids.tolist() == events.ids.take(known).tolist()
     assert labels.value.tolist() == given[known].tolist()
     assert labels.time_ms.tolist() == np.minimum(known + 1 + delay, 100).tolist()
+
+
+@pytest.mark.parametrize("size", [1, 7, 100])
+def test_under_other_stamps_a_label_takes_that_of_the_last_event_before_its_time(size):
+    (batch,) = GeneratedClicks(100).batches()
+    rows, times = batch.events, np.arange(100) // 3 * 10
+    known = times + np.random.default_rng(0).integers(0, 80, 100)
+    timed = TimedEvents(rows.ids, times, rows.features, rows.weight, rows.label, rows.incumbent, 1.0 * known)
+    line, stamps = DelayLine(None), 5000 + np.arange(100)
+    due = [
+        line.push(timed.slice(at, min(at + size, 100)), stamps[at : at + size])[1]
+        for at in range(0, 100, size)
+    ]
+    labels, order = Labels.concat([*due, line.flush()]), np.argsort(known, kind="stable")
+    assert labels.ids.tolist() == rows.ids.take(order).tolist()
+    assert labels.time_ms.tolist() == stamps[np.searchsorted(times, known[order], "right") - 1].tolist()
 
 
 def test_a_limit_cuts_an_endless_stream():

@@ -55,3 +55,11 @@ def write_csv(path, columns):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
     return path
+
+
+def timed_columns(count):
+    """Clicks in threes, a minute apart, whose labels are `known` up to an hour later."""
+    columns = click_columns(count, users=3, items=3)
+    del columns["truth"]
+    time = 1_600_000_000 + 60 * (np.arange(count) // 3)
+    return columns | {"time": time, "known": time + np.random.default_rng(0).integers(0, 3600, count)}

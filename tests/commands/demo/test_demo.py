@@ -8,6 +8,7 @@ import pytest
 from occfm_worker.commands.demo.settings import demo_settings
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.root import Settings, load_settings
+from tests.support.backtests import timed_columns, write_csv
 from tests.support.deployment import OCCFM
 from tests.support.java import CHECKOUT
 
@@ -62,3 +63,14 @@ def test_the_environment_cannot_point_the_demo_at_a_real_system(monkeypatch):
     assert settings.model.solver == "ocg"
     with pytest.raises(UsageError, match="the demo sets `topics` itself"):
         demo_settings("regression", 100, ["topics.predictions=production"])
+
+
+@pytest.mark.parametrize("mode", ["explicit", "implicit"])
+def test_labels_at_their_own_times_all_count(demo, tmp_path, mode):
+    columns = timed_columns(3000)
+    path = write_csv(tmp_path / "timed.csv", columns)
+    report = json.loads(
+        demo("--data", path, "--label-time", "known", "--set", f"labels.mode={mode}", "--json").stdout
+    )
+    sent = 3000 if mode == "explicit" else columns["label"].sum()
+    assert (report["examples"], report["labels"], report["join"]["matched"]) == (3000, sent, sent)

@@ -14,6 +14,7 @@ from occfm_worker.engine.records import Events
 from occfm_worker.settings.avro import EventInput
 from occfm_worker.settings.root import load_settings
 from tests.support import messages
+from tests.support.backtests import timed_columns, write_csv
 from tests.support.data_files import sales, table_of
 from tests.support.deployment import OCCFM, now_ms
 from tests.support.java import CHECKOUT
@@ -143,3 +144,16 @@ def test_generated_clicks_flow_until_sigterm_and_implicit_mode_sends_only_positi
 def test_what_the_worker_could_not_use_is_refused(deployment, file, settings, flags, cause):
     done = deployment.configure(settings).occfm("feed", file, *flags)
     assert done.returncode == 2 and cause in done.stderr.splitlines()[-1]
+
+
+def test_label_times_are_kept_under_a_window_that_is_set(deployment, tmp_path):
+    columns = timed_columns(300)
+    deployment.configure({"labels.window": "1h"}).create_topics()
+    fed(deployment, write_csv(tmp_path / "timed.csv", columns), "--label-time", "known")
+    assert [r["event_time"].timestamp() for r in records(deployment, "features")] == columns["time"].tolist()
+    assert [r["label_time"].timestamp() for r in records(deployment, "labels")] == columns["known"].tolist()
+    sent = [
+        messages.decode("label", m.value())
+        for m in read_topic(deployment.bootstrap, deployment.topics.labels)
+    ]
+    assert [label["label_time"].timestamp() for label in sent] == sorted(columns["known"])

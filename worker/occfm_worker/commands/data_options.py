@@ -14,6 +14,7 @@ from occfm_worker.errors import UsageError
 LabelDelay = Annotated[
     int, typer.Option("--label-delay", metavar="N", min=0, help="Each label arrives this many events late.")
 ]
+USUAL_DELAY = 100
 EventCount = Annotated[
     int | None, typer.Option("--events", metavar="N", min=1, help="Stop after this many events.")
 ]
@@ -25,6 +26,7 @@ _HELP = {
     "label": ("COLUMN", "The label's column, by name or by number from 1."),
     "positive": ("VALUE", "The label of the positive class. All others are negative."),
     "time": ("COLUMN", "The column of times."),
+    "label_time": ("COLUMN", "The column that says when each label became known. Sorts the rows by time."),
     "time_format": ("FORMAT", "s, ms, us, ns, days, day-first, month-first or a strptime pattern."),
     "weight": ("COLUMN", "The column of sample weights."),
     "incumbent": ("COLUMN", "The column with the logged score of the model in production."),
@@ -61,6 +63,15 @@ def refuse_without_file(options: DataOptions) -> None:
     for field in fields(options):
         if getattr(options, field.name) != field.default:
             raise UsageError(f"--{field.name.replace('_', '-')} describes a data file, and none is given")
+
+
+def delay_of(label_delay: int, options: DataOptions, default: int) -> int | None:
+    """How many events late each label is, or None if the file says when."""
+    if options.label_time is None:
+        return label_delay
+    if label_delay != default:
+        raise UsageError("--label-delay and --label-time both say when labels come; give one of them")
+    return None
 
 
 def _flag(name: str, kind: Any, default: Any) -> inspect.Parameter:

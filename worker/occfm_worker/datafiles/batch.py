@@ -9,7 +9,7 @@ import numpy as np
 
 from occfm.features.keys import CATEGORY, INDEXED, MAX_INDEX
 from occfm.features.rows import bounds_of, concat_bounds, concat_spans
-from occfm.kernels.arrays import Ints, Keys
+from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm_worker.engine.records import Blobs, Events, blobs_of
 
 
@@ -65,6 +65,14 @@ def merged_vocabulary(parts: Sequence[Vocabulary]) -> Vocabulary:
 def _joined(parts: Sequence[Blobs]) -> Blobs:
     bounds = [part.bounds for part in parts]
     return Blobs(concat_bounds(bounds), concat_spans(bounds, [part.data for part in parts]))
+
+
+@dataclass(frozen=True)
+class TimedEvents(Events):
+    """The rows of a file that says when each label became known."""
+
+    label_time_ms: Floats
+    """NaN where it does not say."""
 
 
 @dataclass(frozen=True)

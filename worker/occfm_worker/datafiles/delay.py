@@ -1,56 +1,114 @@
-"""Turning labelled rows into what a live system sees: events now, and their labels some events later."""
+"""Turning labelled rows into what a live system sees: events now, and their labels later."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import timedelta
+from typing import NamedTuple
 
 import numpy as np
 
-from occfm_worker.engine.records import Events, Labels, Marks, StepInput
+from occfm.kernels.arrays import Bools, Floats, Ints
+from occfm_worker.datafiles.batch import TimedEvents
+from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
+from occfm_worker.settings.engine import LabelSettings
+from occfm_worker.settings.section import format_duration
+
+_NO_OUTAGE = "36500d"
+
+
+class TimeSpan(NamedTuple):
+    """What a replay at a file's own times must know before it starts. Only labels that are sent count."""
+
+    events: int
+    first_ms: int
+    last_ms: int
+    """Of any event or label."""
+    longest_delay_ms: int
+    early_labels: int
+    """How many are stamped before their own event. They are taken to come with it."""
+
+    def overrides(self, labels: LabelSettings) -> list[str]:
+        """The settings under which every label is learned, but for those that the user has set."""
+        return unset(labels, self.longest_delay_ms, 2 * self.events)
+
+    def warnings(self) -> list[str]:
+        early = f"{self.early_labels:,} labels have a time before their event's, and were given the event's."
+        return [early] if self.early_labels else []
+
+
+def unset(labels: LabelSettings, window_ms: int, pending: int) -> list[str]:
+    """Overrides for this window and room, where `labels` has its defaults. A file has no outages."""
+    wanted = {
+        "window": format_duration(timedelta(milliseconds=window_ms)),
+        "max_pending": max(labels.max_pending, pending),
+    } | ({"idle": _NO_OUTAGE} if labels.mode == "implicit" else {})
+    return [f"labels.{key}={value}" for key, value in wanted.items() if key not in labels.model_fields_set]
+
+
+def are_sent(labels: Floats, mode: str) -> Bools:
+    return labels >= 0.5 if mode == "implicit" else ~np.isnan(labels)
 
 
 class DelayLine:
-    """Holds each label until `delay` more events have passed, then gives it the time of the last of them."""
+    """Holds each label until `delay` more events have passed or, with no `delay`, until its own time.
 
-    def __init__(self, delay: int) -> None:
-        self._delay = delay
+    Events must come in time order for the latter. A label is due after all the events of its time.
+    """
+
+    def __init__(self, delay: int | None, mode: str = "explicit") -> None:
+        self._delay, self._mode = delay, mode
         self._held = Labels.empty()
-        self._last_ms = 0
+        """Their times say when they are due, as a count of events if there is a `delay`."""
+        self._count = 0
+        self._last_stamp: int | None = None
 
-    def push(self, events: Events) -> tuple[Events, Labels]:
-        """The events without their labels, and the labels that fall due among them."""
-        if not len(events):
-            return events, Labels.empty()
-        self._last_ms = int(events.time_ms[-1])
-        fresh = Labels(events.ids, events.time_ms, events.label, np.ones(len(events)))
-        queue = Labels.concat([self._held, fresh])
-        due = max(len(queue) - self._delay, 0)
-        self._held = queue.slice(due, len(queue))
-        labels = replace(queue.slice(0, due), time_ms=events.time_ms[len(events) - due :])
-        return replace(events, label=np.full(len(events), np.nan)), _known(labels)
+    def push(self, rows: Events, stamps: Ints | None = None) -> tuple[Events, Labels]:
+        """The events without their labels, and the labels that fall due among them.
+
+        `stamps` replace the events' times, and each label then takes the stamp of the event that it follows.
+        """
+        sent = np.flatnonzero(are_sent(rows.label, self._mode))
+        if self._delay is None:
+            assert isinstance(rows, TimedEvents)
+            clock, until = rows.time_ms, rows.time_ms[-1]
+            due = np.maximum(rows.label_time_ms[sent].astype(np.int64), clock[sent])
+        else:
+            clock, until = self._count + np.arange(len(rows)), self._count + len(rows)
+            due = clock[sent] + self._delay
+        self._count += len(rows)
+        fresh = Labels(rows.ids.take(sent), due, rows.label[sent], np.ones(len(sent)))
+        self._held = Labels.concat([self._held, fresh])
+        labels = self._release(until)
+        if stamps is not None:
+            followed = np.concatenate([[self._last_stamp or 0], stamps])
+            labels = replace(labels, time_ms=followed[np.searchsorted(clock, labels.time_ms, "right")])
+            self._last_stamp = int(stamps[-1])
+        times, unknown = rows.time_ms if stamps is None else stamps, np.full(len(rows), np.nan)
+        return Events(rows.ids, times, rows.features, rows.weight, unknown, rows.incumbent), labels
 
     def flush(self) -> Labels:
-        """The labels still held when the events end, at the time of the last event."""
-        held, self._held = self._held, Labels.empty()
-        return _known(replace(held, time_ms=np.full(len(held), self._last_ms)))
+        """The labels still held when the events end."""
+        labels = self._release(FOREVER)
+        if self._last_stamp is None:
+            return labels
+        return replace(labels, time_ms=np.full(len(labels), self._last_stamp))
+
+    def _release(self, until: int) -> Labels:
+        held, is_due = self._held, self._held.time_ms < until
+        due = np.flatnonzero(is_due)
+        if len(due):
+            self._held = held.take(np.flatnonzero(~is_due))
+        return held.take(due[np.argsort(held.time_ms[due], kind="stable")])
 
 
-def _known(labels: Labels) -> Labels:
-    unknown = np.isnan(labels.value)
-    return labels.take(np.flatnonzero(~unknown)) if unknown.any() else labels
-
-
-def window_for(delay: int) -> timedelta:
-    """A label window in which every label of `delayed` arrives."""
-    return timedelta(milliseconds=delay + 2)
-
-
-def delayed(batches: Iterable[Events], delay: int, start_ms: int = 1) -> Iterator[StepInput]:
-    """Steps for an engine in explicit mode. Events are stamped one millisecond apart, from `start_ms` on."""
-    line = DelayLine(delay)
+def delayed(batches: Iterable[Events], delay: int | None, mode: str = "explicit") -> Iterator[StepInput]:
+    """Steps for an engine, as `DelayLine` orders them. With a `delay`, events are a millisecond apart."""
+    line, count = DelayLine(delay, mode), 0
     for batch in batches:
-        events, labels = line.push(replace(batch, time_ms=start_ms + np.arange(len(batch))))
-        start_ms += len(batch)
-        yield StepInput({0: events}, {0: labels}, Marks(labels_until_ms=start_ms - 1))
-    if len(labels := line.flush()):
-        yield StepInput({}, {0: labels})
+        stamps = None if delay is None else count + 1 + np.arange(len(batch))
+        events, labels = line.push(batch, stamps)
+        count += len(batch)
+        yield StepInput({0: events}, {0: labels}, Marks(labels_until_ms=int(events.time_ms[-1])))
+    # Nothing more will come, so the last windows close.
+    closes = delay is None or mode == "implicit"
+    yield StepInput({}, {0: line.flush()}, Marks(quiet_until_ms=FOREVER if closes else 0))

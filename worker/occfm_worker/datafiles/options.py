@@ -15,6 +15,7 @@ class DataOptions:
     label: str | None = None
     positive: str | None = None
     time: str | None = None
+    label_time: str | None = None
     time_format: str | None = None
     weight: str | None = None
     incumbent: str | None = None

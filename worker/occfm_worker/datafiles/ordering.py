@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from occfm.features.rows import Rows
-from occfm_worker.datafiles.batch import FileBatch, Vocabulary, merged_vocabulary
+from occfm_worker.datafiles.batch import FileBatch, TimedEvents, Vocabulary, merged_vocabulary
 from occfm_worker.engine.records import Blobs, Events
 
 RUN_SIZE = 3_000_000
@@ -48,7 +48,7 @@ def in_time_order(batches: Iterable[FileBatch]) -> Iterator[FileBatch]:
 
 
 def _sorted(batches: list[FileBatch]) -> FileBatch:
-    events = Events.concat([batch.events for batch in batches])
+    events = type(batches[0].events).concat([batch.events for batch in batches])
     spells = [batch.spell for batch in batches]
     spell = cache(lambda: merged_vocabulary([spell() for spell in spells]))
     return FileBatch(events.take(np.argsort(events.time_ms, kind="stable")), 0.0, spell)
@@ -73,8 +73,9 @@ def _spilled(run: FileBatch, spill: IO[bytes]) -> _Run:
         offsets.append(spill.tell())
         events = piece.events.take(np.arange(len(piece.events)))
         keys, fields, values = run.vocabulary.only(events.features.keys)
-        columns = (events.time_ms, events.weight, events.label, events.incumbent)
-        for array in (*events.ids, *events.features, *columns, keys, *fields, *values):
+        numbers = [events.weight, events.label, events.incumbent]
+        numbers += [events.label_time_ms] if isinstance(events, TimedEvents) else []
+        for array in (*events.ids, *events.features, events.time_ms, numbers, keys, *fields, *values):
             np.save(spill, array)
     return _Run(offsets[::-1])
 
@@ -83,10 +84,11 @@ def _loaded(spill: IO[bytes], offset: int) -> FileBatch:
     spill.seek(offset)
     ids = Blobs(np.load(spill), np.load(spill))
     features = Rows(np.load(spill), np.load(spill), np.load(spill))
-    time_ms, weight, label, incumbent, keys = (np.load(spill) for _ in range(5))
+    time_ms, numbers, keys = (np.load(spill) for _ in range(3))
     fields, values = (Blobs(np.load(spill), np.load(spill)) for _ in range(2))
     vocabulary = Vocabulary(keys, fields, values)
-    return FileBatch(Events(ids, time_ms, features, weight, label, incumbent), 0.0, lambda: vocabulary)
+    kind = Events if len(numbers) == 3 else TimedEvents
+    return FileBatch(kind(ids, time_ms, features, *numbers), 0.0, lambda: vocabulary)
 
 
 def _merged(runs: list[_Run], spill: IO[bytes]) -> Iterator[FileBatch]:

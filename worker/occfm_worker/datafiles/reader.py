@@ -9,8 +9,9 @@ import numpy as np
 
 from occfm.kernels.arrays import Floats, Ints
 from occfm.solvers.learner import Task
-from occfm_worker.datafiles.batch import FileBatch, numbered_ids
+from occfm_worker.datafiles.batch import FileBatch, TimedEvents, numbered_ids
 from occfm_worker.datafiles.chunks import Chunk, Column, Features
+from occfm_worker.datafiles.delay import TimeSpan, are_sent
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.features import category_entries, gathered, numeric_entries, plain_ids
 from occfm_worker.datafiles.formats import find_layout
@@ -20,11 +21,14 @@ from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.ordering import in_time_order
 from occfm_worker.datafiles.roles import ColumnRole, Roles
 from occfm_worker.datafiles.source import FileBytes
-from occfm_worker.datafiles.times import find_time_coding
-from occfm_worker.engine.records import Events
+from occfm_worker.datafiles.times import TimeCoding, find_label_time_coding, find_time_coding
+from occfm_worker.engine.records import FOREVER, Events
 from occfm_worker.errors import UsageError
 
 _NOT_NUMERIC = "; mend it, or name the column in --categorical or --ignore"
+
+_ONLY_POSITIVES = "; if only positives have one, use --set labels.mode=implicit"
+_CENTURY_MS = 36_500 * 86_400_000
 
 
 def open_data(path: Path | str, options: DataOptions | None = None) -> "DataFile":
@@ -37,6 +41,7 @@ class DataFile:
         self.path = path
         self._options = options
         self._unit = "line"
+        self.in_time_order = options.order == "time" or options.label_time is not None
         with self._faults_explained():
             self._source = FileBytes(path)
             self._layout = find_layout(self._source, options)
@@ -49,13 +54,17 @@ class DataFile:
                 first.features or roles.fields(ColumnRole.NUMERIC) or roles.fields(ColumnRole.CATEGORICAL)
             ):
                 raise BadDataError("no column is left to be a feature")
-            self._time_coding = None
+            self._time_codings: dict[ColumnRole, TimeCoding] = {}
             if (time := roles.column(ColumnRole.TIME)) is not None:
-                self._time_coding = find_time_coding(
-                    first.columns[time], options.time_format, roles.decimal(time)
-                )
-            elif options.order == "time":
-                raise BadDataError("--order time needs a column of times; name it with --time")
+                coding = find_time_coding(first.columns[time], options.time_format, roles.decimal(time))
+                self._time_codings[ColumnRole.TIME] = coding
+                if (label_time := roles.column(ColumnRole.LABEL_TIME)) is not None:
+                    self._time_codings[ColumnRole.LABEL_TIME] = find_label_time_coding(
+                        first.columns.get(label_time), coding, options.time_format
+                    )
+            elif self.in_time_order:
+                flag = "--order time" if options.label_time is None else "--label-time"
+                raise BadDataError(f"{flag} needs a column of the events' times; name it with --time")
             label = roles.column(ColumnRole.LABEL) or ""
             read = [first]
             labels = (c.columns[label] for c in chain([first], _noted(chunks, read)) if label in c.columns)
@@ -63,15 +72,13 @@ class DataFile:
             # Unless finding the labels took it further, the first pass goes on from here.
             self._first_pass = chain(read, chunks) if len(read) == 1 else None
         self.task: Task = self._label_coding.task
-        self.has_times = self._time_coding is not None
+        self.has_times = bool(self._time_codings)
 
     def describe(self) -> list[str]:
         """The format, then a line for each role that some column has."""
         packing = f", in {self._source.compression}" if self._source.compression else ""
-        details = {
-            ColumnRole.LABEL: f" ({self._label_coding.describe()})",
-            ColumnRole.TIME: f" ({self._time_coding.describe()})" if self._time_coding else "",
-        }
+        details = {role: f" ({coding.describe()})" for role, coding in self._time_codings.items()}
+        details[ColumnRole.LABEL] = f" ({self._label_coding.describe()})"
         return [f"{self.path.name}: {self._layout.description}{packing}"] + [
             f"  {'ignored' if role == ColumnRole.IGNORED else role}: "
             f"{listed(fields, 30)}{details.get(role, '')}"
@@ -82,7 +89,32 @@ class DataFile:
     def batches(self) -> Iterator[FileBatch]:
         """All the rows, from the start, each time it is called. No batch is empty."""
         batches = self._in_file_order()
-        return in_time_order(batches) if self._options.order == "time" else batches
+        return in_time_order(batches) if self.in_time_order else batches
+
+    def time_span(self, mode: str) -> TimeSpan:
+        """Reads the whole file, and refuses it if a label that `mode` sends does not say when."""
+        events, first, last, longest, early = 0, FOREVER, 0, 0, 0
+        with self._faults_explained():
+            for chunk in self._layout.chunks():
+                times, label_times = self._times(chunk, 0), self._single(chunk, ColumnRole.LABEL_TIME)
+                sent = are_sent(self._single(chunk, ColumnRole.LABEL), mode)
+                if (wrong := sent & np.isnan(label_times)).any():
+                    advice = "" if mode == "implicit" else _ONLY_POSITIVES
+                    raise BadDataError(
+                        f"the row has a label, but no label time{advice}", chunk.lines[wrong.argmax()]
+                    )
+                if (wrong := times < 0).any():
+                    raise BadDataError("--label-time needs times from 1970 on", chunk.lines[wrong.argmax()])
+                delays = (label_times - times)[sent]
+                if (wrong := np.abs(delays) > _CENTURY_MS).any():
+                    raise BadDataError(
+                        "the label's time is over a century from the event's; are they in one unit?",
+                        chunk.lines[sent][wrong.argmax()],
+                    )
+                events, early = events + len(times), early + np.count_nonzero(delays < 0)
+                first, last = min(first, times.min()), max(last, label_times[sent].max(initial=times.max()))
+                longest = delays.max(initial=longest)
+        return TimeSpan(*map(int, (events, first, last, longest, early)))
 
     @contextmanager
     def _faults_explained(self) -> Iterator[None]:
@@ -105,7 +137,10 @@ class DataFile:
                     self._single(chunk, ColumnRole.LABEL),
                     self._single(chunk, ColumnRole.INCUMBENT),
                 )
-                events = Events(numbered_ids(row, size), times, features.rows, weights, labels, incumbent)
+                columns = (numbered_ids(row, size), times, features.rows, weights, labels, incumbent)
+                events = Events(*columns)
+                if ColumnRole.LABEL_TIME in self._time_codings:
+                    events = TimedEvents(*columns, self._single(chunk, ColumnRole.LABEL_TIME))
                 yield FileBatch(events, chunk.progress, features.spell)
                 row, last_time = row + size, int(times[-1])
 
@@ -135,8 +170,8 @@ class DataFile:
     def _values(self, column: Column, role: ColumnRole) -> Floats:
         if role == ColumnRole.LABEL:
             return self._label_coding.read(column)
-        if role == ColumnRole.TIME and self._time_coding:
-            return self._time_coding.read(column)
+        if role in self._time_codings:
+            return self._time_codings[role].read(column)
         values = read_numbers(column, self._roles.decimal(column.name))
         if role == ColumnRole.WEIGHT and (wrong := values < 0).any():
             raise column.fault(int(wrong.argmax()), "is negative, which a weight cannot be")
@@ -154,7 +189,7 @@ class DataFile:
             return np.zeros(len(chunk.lines), np.int64)
         times = self._single(chunk, ColumnRole.TIME)
         if (absent := np.isnan(times)).any():
-            if self._options.order == "time":
+            if self.in_time_order:
                 name = quoted(self._roles.field(self._roles.column(ColumnRole.TIME) or ""))
                 raise BadDataError(f"column {name} has no time to sort by", chunk.lines[absent.argmax()])
             latest = np.maximum.accumulate(np.where(absent, -1, np.arange(len(times))))

@@ -19,6 +19,7 @@ class ColumnRole(StrEnum):
 
     LABEL = "label"
     TIME = "time"
+    LABEL_TIME = "label-time"
     WEIGHT = "weight"
     INCUMBENT = "incumbent"
     NUMERIC = "numeric"
@@ -151,7 +152,7 @@ class Roles:
 
     def _follow_flags(self) -> None:
         for role in ColumnRole:
-            given = getattr(self._options, role.value) or ()
+            given = getattr(self._options, role.replace("-", "_")) or ()
             for wanted in [given] if isinstance(given, str) else given:
                 for name in self._resolve(wanted, role, single=isinstance(given, str)):
                     if self._roles.setdefault(name, role) != role:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -138,6 +139,17 @@ def find_time_coding(column: Column, given: str | None, decimal: Decimal | None)
             "may have the day or the month first; choose with --time-format day-first or month-first",
         )
     return best[0]
+
+
+def find_label_time_coding(column: Column | None, events: TimeCoding, given: str | None) -> TimeCoding:
+    """That of the events' times if it fits. A delay means nothing between numbers of two guessed units."""
+    if column is None:
+        return events
+    if column.stored != "time":
+        with suppress(BadDataError):
+            events.read(column)
+            return events
+    return find_time_coding(column, given if given in _ORDERS else None, events.decimal)
 
 
 def _numeric_coding(column: Column, decimal: Decimal | None) -> TimeCoding:

@@ -9,8 +9,10 @@ from occfm_worker.commands.backtest.candidates import candidates_of
 from occfm_worker.commands.backtest.request import Request
 from occfm_worker.commands.backtest.run import Backtest, Run
 from occfm_worker.commands.backtest.source import Origin, Source
+from occfm_worker.commands.data_options import delay_of
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.export import export_folder
+from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.root import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -45,13 +47,25 @@ def _open_file(request: Request, path: Path) -> tuple[Source, Settings]:
     from occfm_worker.commands.backtest.sources.files import FileSource
     from occfm_worker.datafiles.reader import open_data
 
-    for override in request.overrides:
-        if (key := override.partition("=")[0].strip()) in ("labels.mode", "labels.window"):
-            raise UsageError(f"--set {key} is for topics: a file's labels come as --label-delay says")
-    given, options = _settings(request, after=["labels.mode=inline"]), request.data_options
+    options = request.data_options
+    delay = delay_of(request.label_delay, options, 0)
+    given = _settings(request, after=["labels.mode=inline"])
     data = open_data(path, replace(options, task=given.task) if "task" in given.model_fields_set else options)
-    source = FileSource(data, request.label_delay, in_time_order=options.order == "time")
-    return source, _settings(request, after=source.overrides(given.labels))
+    source = FileSource(data, delay, _label_settings(request, delay))
+    return source, _settings(request, after=source.overrides)
+
+
+def _label_settings(request: Request, delay: int | None) -> LabelSettings:
+    """A settings file's mode and window are in real time, which only a file with label times has."""
+    asked = {key.strip() for key, _, _ in (override.partition("=") for override in request.overrides)}
+    labels = load_settings(request.config, [*request.overrides, "task=classification"]).labels
+    if labels.mode == "inline" and delay != 0 and "labels.mode" in asked:
+        raise UsageError("--set labels.mode=inline gives each label with its event, so none can come late")
+    if delay is None:
+        return labels
+    if "labels.window" in asked:
+        raise UsageError("--set labels.window needs --label-time; --label-delay gives a delay in events")
+    return LabelSettings(mode=labels.mode if "labels.mode" in asked else "explicit")
 
 
 def _open_export(request: Request, folder: Path) -> tuple[Source, Settings]:

@@ -7,7 +7,14 @@ from typing import Annotated
 
 import typer
 
-from occfm_worker.commands.data_options import EventCount, LabelDelay, refuse_without_file, with_data_flags
+from occfm_worker.commands.data_options import (
+    USUAL_DELAY,
+    EventCount,
+    LabelDelay,
+    delay_of,
+    refuse_without_file,
+    with_data_flags,
+)
 from occfm_worker.commands.options import Json, Overrides
 from occfm_worker.commands.signals import stop_on_signal
 from occfm_worker.datafiles.options import DataOptions
@@ -22,7 +29,7 @@ def demo(
         Path | None, typer.Option("--data", metavar="FILE", help="A data file, in place of generated clicks.")
     ] = None,
     events: EventCount = None,
-    label_delay: LabelDelay = 100,
+    label_delay: LabelDelay = USUAL_DELAY,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
@@ -33,12 +40,12 @@ def demo(
     from occfm_worker.commands.demo.compiling import compile_kernels
     from occfm_worker.commands.demo.display import Display
     from occfm_worker.commands.demo.session import Session
-    from occfm_worker.commands.demo.settings import demo_settings
-    from occfm_worker.commands.feed.streams import GeneratedClicks
+    from occfm_worker.commands.demo.settings import demo_settings, labels_asked
+    from occfm_worker.commands.feed.streams import GeneratedClicks, at_own_times
     from occfm_worker.datafiles.reader import open_data
     from occfm_worker.monitoring.logs import configure_logging
 
-    clicks = None
+    clicks, delay = None, delay_of(label_delay, data_options, USUAL_DELAY)
     if file is None:
         refuse_without_file(replace(data_options, task=None))
         clicks = GeneratedClicks(events := events or _GENERATED_EVENTS)
@@ -47,16 +54,22 @@ def demo(
     else:
         data = open_data(file, data_options)
         task, batches, lines = data.task, data.batches(), data.describe()
-    settings = demo_settings(task, label_delay, overrides or [])
+    if delay is None:
+        span = data.time_span(labels_asked(task, overrides or []).mode)
+        settings, batches = demo_settings(task, span, overrides or []), at_own_times(batches, span)
+        lines += span.warnings()
+    else:
+        settings = demo_settings(task, delay, overrides or [])
     configure_logging(settings.log)
-    late = "" if settings.labels.mode == "inline" else f" Labels come {label_delay:,} events late."
+    when = "at their own times" if delay is None else f"{delay:,} events late"
+    late = "" if settings.labels.mode == "inline" else f" Labels come {when}."
     console = Console(stderr=True, highlight=False)
     console.print(plain("occfm demo: the real worker, on a mock Kafka broker inside this process", "bold"))
     console.print(*map(plain, [*lines, f"Events go through it as Avro.{late}", ""]), sep="\n")
 
     with Display(console, task) as display:
         compile_kernels(settings)
-        outcome = Session(settings, label_delay, display.update).run(batches, events, stop_on_signal())
+        outcome = Session(settings, delay, display.update).run(batches, events, stop_on_signal())
     if as_json:
         extras = {
             "predictions": outcome.predictions,

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +17,12 @@ from occfm_worker.commands.feed.publisher import Publisher
 from occfm_worker.commands.feed.streams import slices
 from occfm_worker.commands.run.service import Worker
 from occfm_worker.datafiles.batch import FileBatch
+from occfm_worker.engine.records import Labels, blobs_of
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import WorkerError
 from occfm_worker.monitoring.status import ShardStatus
 from occfm_worker.settings.root import Settings
+from occfm_worker.settings.section import millis
 
 _SLICE = 1000
 _MOST_UNREAD = 20_000
@@ -50,12 +52,15 @@ class _Sent(NamedTuple):
 
 
 class Session:
-    def __init__(self, settings: Settings, label_delay: int, on_progress: Callable[[Progress], None]) -> None:
+    def __init__(
+        self, settings: Settings, label_delay: int | None, on_progress: Callable[[Progress], None]
+    ) -> None:
         self._settings = settings
         self._label_delay = label_delay
         self._on_progress = on_progress
         self._unread: deque[_Sent] = deque()
         self._read = _Sent(0, 0, 0, 0.0)
+        self._closing_labels = 0
         self._shown: Statistics | None = None
         self._first: tuple[float, int] | None = None
 
@@ -80,9 +85,11 @@ class Session:
         status = self._worker.finished.get(0)
         if status is None or status.statistics is None:
             raise WorkerError("stopped before the first event")
+        counted = status.statistics
+        join = counted.join | {"early_label": max(0, counted.join["early_label"] - self._closing_labels)}
         result = result_of_statistics(
             settings.task,
-            status.statistics,
+            replace(counted, labels=counted.labels - self._closing_labels, join=join),
             status.regret,
             seconds=seconds,
             dead_letters=status.dead_letters.total(),
@@ -93,22 +100,34 @@ class Session:
     def _feed(
         self, publisher: Publisher, batches: Iterable[FileBatch], limit: int | None, stop: threading.Event
     ) -> None:
-        start_ms = time.time_ns() // 1_000_000
+        start_ms = last_ms = time.time_ns() // 1_000_000
         self._began_s = time.monotonic()
         for large in slices(batches, _SLICE, limit):
             for piece in slices([large], _fitting(large)):
-                publisher.send(piece, start_ms + publisher.events + np.arange(len(piece.events)))
-                self._unread.append(
-                    _Sent(publisher.events, publisher.labels, publisher.bytes, large.progress)
-                )
-                self._wait_until(lambda: self._has_room() or (stop.is_set() and self._first is None))
+                stamps = start_ms + publisher.events + np.arange(len(piece.events))
+                due = publisher.send_events(piece, None if self._label_delay is None else stamps)
+                last_ms = int((piece.events.time_ms if self._label_delay is None else stamps)[-1])
+                self._send_labels(publisher, due, large.progress, stop)
             if stop.is_set():
                 break
         if stop.is_set() and self._first is None:
             return
+        self._send_labels(publisher, last := publisher.last_labels(), 1.0, stop)
+        if self._settings.labels.mode == "implicit":
+            # Only a later label moves a worker's time on, and so closes the last windows.
+            end_ms = last.time_ms.max(initial=last_ms + millis(self._settings.labels.window)) + 1
+            publisher.send_labels(Labels(blobs_of([b"end"]), np.array([end_ms]), np.ones(1), np.ones(1)))
+            self._closing_labels = 1
         publisher.finish()
         self._unread.append(_Sent(publisher.events, publisher.labels, publisher.bytes, 1.0))
         self._wait_until(lambda: not self._unread)
+
+    def _send_labels(self, publisher: Publisher, labels: Labels, share: float, stop: threading.Event) -> None:
+        """In slices, each of which waits for room, as do the events that were sent just before."""
+        for start in range(0, max(len(labels), 1), _MOST_UNREAD):
+            publisher.send_labels(labels.slice(start, min(start + _MOST_UNREAD, len(labels))))
+            self._unread.append(_Sent(publisher.events, publisher.labels, publisher.bytes, share))
+            self._wait_until(lambda: self._has_room() or (stop.is_set() and self._first is None))
 
     def _has_room(self) -> bool:
         """The first slice goes alone, so that no compiling is left by the time the rate is measured."""

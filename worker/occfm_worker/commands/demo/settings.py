@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from occfm.solvers.learner import Task
+from occfm_worker.datafiles.delay import TimeSpan, unset
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.root import Settings, load_settings
@@ -17,18 +18,29 @@ _SLACK_MS = {"explicit": 300_000, "implicit": 2000, "inline": 0}
 """Of the label window, beyond the delay. In implicit mode nothing is learned before a window closes."""
 
 
-def demo_settings(task: Task, label_delay: int, overrides: Sequence[str]) -> Settings:
+def labels_asked(task: Task, overrides: Sequence[str]) -> LabelSettings:
+    return load_settings(None, [f"task={task}", *overrides]).labels
+
+
+def demo_settings(task: Task, delay: int | TimeSpan, overrides: Sequence[str]) -> Settings:
+    """`delay` is a count of events, or the span of a file that has label times."""
     for override in overrides:
         if (section := override.partition("=")[0].strip().partition(".")[0]) in _FIXED:
             advice = "use --task" if section == "task" else "for a cluster of your own, use `occfm run`"
             raise UsageError(f"the demo sets `{section}` itself; {advice}")
     application = f"demo-{secrets.token_hex(4)}"
-    window_ms = label_delay + _SLACK_MS[load_settings(None, [f"task={task}", *overrides]).labels.mode]
-    # Events are stamped a millisecond apart, so that a delay in events is exact, and so outrun the clock.
+    labels = labels_asked(task, overrides)
+    if isinstance(delay, int):
+        # Events are stamped a millisecond apart, so that a delay in events is exact, and so outrun the clock.
+        window_ms = delay + _SLACK_MS[labels.mode]
+        waiting = unset(labels, window_ms + 1, 2 * window_ms)
+    elif labels.mode == "inline":
+        raise UsageError("--label-time does not go with labels.mode=inline, where no label comes late")
+    else:
+        waiting = delay.overrides(labels)
     own = [
         f"task={task}",
-        f"labels.window={window_ms + 1}ms",
-        f"labels.max_pending={max(LabelSettings().max_pending, 2 * window_ms)}",
+        *waiting,
         "merge.max_future=3650d",
         f"checkpoint.store={Path(tempfile.gettempdir(), f'occfm-{application}')}",
         "breaker.enabled=false",

@@ -8,7 +8,14 @@ from typing import Annotated
 
 import typer
 
-from occfm_worker.commands.data_options import EventCount, LabelDelay, refuse_without_file, with_data_flags
+from occfm_worker.commands.data_options import (
+    USUAL_DELAY,
+    EventCount,
+    LabelDelay,
+    delay_of,
+    refuse_without_file,
+    with_data_flags,
+)
 from occfm_worker.commands.options import Config, Overrides
 from occfm_worker.commands.signals import stop_on_signal
 from occfm_worker.datafiles.options import DataOptions
@@ -23,13 +30,14 @@ def feed(
     ] = None,
     config: Config = None,
     overrides: Overrides = None,
-    label_delay: LabelDelay = 100,
+    label_delay: LabelDelay = USUAL_DELAY,
     rate: Annotated[float | None, typer.Option(metavar="N", help="The most events a second.")] = None,
     events: EventCount = None,
 ) -> None:
     """Publish a data file as events and delayed labels, to the topics that the settings name."""
     if rate is not None and not 1e-3 <= rate < math.inf:
         raise UsageError("--rate must be a number of events a second, from 0.001 up")
+    timed = delay_of(label_delay, data_options, USUAL_DELAY) is None
     stop = stop_on_signal()
 
     from rich.console import Console
@@ -59,7 +67,9 @@ def feed(
         batches, lines = data.batches(), data.describe()
     console = Console(stderr=True, soft_wrap=True)
     console.print(plain(lines[0]), *map(plain, lines[1:]), sep="\n")
-    feeder = Feeder(settings, label_delay, rate)
+    feeder = Feeder(settings, data.time_span(settings.labels.mode) if timed else label_delay, rate)
+    for note in feeder.notes:
+        console.print(plain(note))
     sent, began_s = feeder.publisher, time.monotonic()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("", total=1.0 if file or events else None)

@@ -3,17 +3,21 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 
 import numpy as np
 
 from occfm.kernels.arrays import Ints
 from occfm_worker.commands.feed.publisher import Publisher, require_own_schemas
-from occfm_worker.commands.feed.streams import slices
+from occfm_worker.commands.feed.streams import at_own_times, slices
 from occfm_worker.datafiles.batch import FileBatch
+from occfm_worker.datafiles.delay import TimeSpan
 from occfm_worker.errors import UsageError
 from occfm_worker.kafka.topics import ensure_inputs
+from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.root import Settings
+from occfm_worker.settings.section import format_duration, millis
 
 _LARGEST_SLICE = 1000
 _SLICE_S = 0.01
@@ -45,10 +49,24 @@ class Pace:
 
 
 class Feeder:
-    def __init__(self, settings: Settings, label_delay: int, rate: float | None) -> None:
+    """`delay` is a count of events, or the span of a file that has label times.
+
+    The worker's default window would be too short for a file's own times. So they are kept only if
+    `labels.window` is set; otherwise the clock stamps the records, and only their order is the file's.
+    """
+
+    def __init__(self, settings: Settings, delay: int | TimeSpan, rate: float | None) -> None:
         require_own_schemas(settings)
         labels = settings.labels
-        if rate and labels.mode != "inline" and label_delay / rate >= labels.window.total_seconds():
+        label_delay = delay if isinstance(delay, int) else None
+        self._span = None if isinstance(delay, int) or "window" not in labels.model_fields_set else delay
+        self.notes = [] if isinstance(delay, int) else [*_times_note(delay, labels, rate), *delay.warnings()]
+        if (
+            rate
+            and label_delay
+            and labels.mode != "inline"
+            and label_delay / rate >= labels.window.total_seconds()
+        ):
             raise UsageError(
                 f"at this --rate, labels that are {label_delay:,} events late would miss labels.window; "
                 "lower --label-delay, or raise either of the others"
@@ -66,14 +84,33 @@ class Feeder:
         on_progress: Callable[[float], None],
     ) -> None:
         """Every event that was sent gets its label, also after `stop` or a fault deep in the file."""
+        if self._span:
+            batches = at_own_times(batches, self._span)
         try:
             for piece in slices(batches, self._pace.slice_size, limit):
                 count = len(piece.events)
                 if stop.wait(self._pace.wait_s(count, time.monotonic())):
                     break
-                self.publisher.send(piece, self._pace.stamps(count, time.time_ns() // 1_000_000))
+                stamps = None if self._span else self._pace.stamps(count, time.time_ns() // 1_000_000)
+                self.publisher.send_labels(self.publisher.send_events(piece, stamps))
                 on_progress(piece.progress)
         except UsageError as fault:
             self.publisher.finish()
             raise UsageError(f"{fault} (the first {self.publisher.events:,} events were published)") from None
         self.publisher.finish()
+
+
+def _times_note(span: TimeSpan, labels: LabelSettings, rate: float | None) -> Iterator[str]:
+    if labels.mode == "inline":
+        raise UsageError('--label-time does not go with labels.mode = "inline", where no label comes late')
+    longest = format_duration(timedelta(milliseconds=span.longest_delay_ms))
+    if "window" in labels.model_fields_set:
+        if span.longest_delay_ms > millis(labels.window):
+            yield f"Labels come up to {longest} late, so some will miss labels.window."
+    elif rate and span.events / rate >= labels.window.total_seconds():
+        raise UsageError(
+            f"at this --rate, labels could miss the default labels.window; set it to {longest}, "
+            "which keeps the file's own times"
+        )
+    else:
+        yield f"Records are stamped by the clock. To keep the file's times, set labels.window to {longest}."

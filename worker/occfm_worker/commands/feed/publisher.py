@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 
-import numpy as np
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from occfm.kernels.arrays import Ints
@@ -23,11 +22,13 @@ _PATIENCE_S = 60.0
 
 
 class Publisher:
-    def __init__(self, settings: Settings, label_delay: int, id_prefix: str = "") -> None:
+    """`label_delay` counts events. If it is None, the rows have label times."""
+
+    def __init__(self, settings: Settings, label_delay: int | None, id_prefix: str = "") -> None:
         self.events = self.labels = self.bytes = 0
         """What has been handed to the producer. All of it is on the brokers once `finish` returns."""
         self._mode, self._topics = settings.labels.mode, settings.topic_names
-        self._line = DelayLine(label_delay)
+        self._line = DelayLine(label_delay, self._mode)
         self._prefix = id_prefix.encode()
         self._failures: list[str] = []
         given, registry = settings.input, settings.registry
@@ -37,26 +38,31 @@ class Publisher:
         reports = {"delivery.report.only.error": True, "on_delivery": self._note_failure}
         self._producer = Producer(producer_config(settings.kafka) | reports)
 
-    def send(self, batch: FileBatch, time_ms: Ints) -> None:
-        ids = numbered_ids(self.events + 1, len(time_ms), self._prefix)
-        events, labels = replace(batch.events, ids=ids, time_ms=time_ms), Labels.empty()
+    def send_events(self, batch: FileBatch, stamps: Ints | None) -> Labels:
+        """Returns the labels that fall due. `stamps` take the place of the rows' own times."""
+        ids = numbered_ids(self.events + 1, len(batch.events), self._prefix)
+        events, labels = replace(batch.events, ids=ids), Labels.empty()
         if self._mode != "inline":
-            events, labels = self._line.push(events)
+            events, labels = self._line.push(events, stamps)
+        elif stamps is not None:
+            events = replace(events, time_ms=stamps)
         self._produce(self._topics.features, ids, encode_events(events, batch.vocabulary, self._event_frame))
         self.events += len(events)
-        self._send_labels(labels)
+        return labels
 
-    def finish(self) -> None:
-        """Sends the labels that are still held back, and waits for the brokers."""
-        self._send_labels(self._line.flush())
-        self._drain_to(0)
+    def last_labels(self) -> Labels:
+        """Those that are still held back when the events end."""
+        return self._line.flush()
 
-    def _send_labels(self, labels: Labels) -> None:
-        if self._mode == "implicit":
-            labels = labels.take(np.flatnonzero(labels.value >= 0.5))
+    def send_labels(self, labels: Labels) -> None:
         if len(labels):
             self._produce(self._topics.labels, labels.ids, encode_labels(labels, self._label_frame))
             self.labels += len(labels)
+
+    def finish(self) -> None:
+        """Sends the last labels, and waits for the brokers."""
+        self.send_labels(self.last_labels())
+        self._drain_to(0)
 
     def _produce(self, topic: str, keys: Blobs, values: Blobs) -> None:
         produce = self._producer.produce

@@ -1,5 +1,6 @@
 """The rows to publish: generated or from a file, cut short and cut into slices."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -7,7 +8,9 @@ import numpy as np
 
 from occfm.analysis.synthetic import ClickStream
 from occfm.solvers.losses import losses
-from occfm_worker.datafiles.batch import FileBatch, numbered_ids, vocabulary_of
+from occfm_worker.avro.record import EARLIEST_MS
+from occfm_worker.datafiles.batch import FileBatch, TimedEvents, numbered_ids, vocabulary_of
+from occfm_worker.datafiles.delay import TimeSpan
 from occfm_worker.engine.records import Events
 
 _GENERATED_BATCH = 10_000
@@ -37,6 +40,19 @@ class GeneratedClicks:
             self._true_loss += float(losses("classification", log_odds, clicks.labels).sum())
             self.made += size
             yield FileBatch(events, self.made / self._count if self._count else 0.0, lambda: vocabulary)
+
+
+def at_own_times(batches: Iterable[FileBatch], span: TimeSpan) -> Iterator[FileBatch]:
+    """A worker refuses times before 1973 or in the future, so such a file is moved as a whole to end now."""
+    now_ms = time.time_ns() // 1_000_000
+    shift = 0 if span.first_ms >= EARLIEST_MS and span.last_ms <= now_ms else now_ms - span.last_ms
+    for batch in batches:
+        rows = batch.events
+        assert isinstance(rows, TimedEvents)
+        yield replace(
+            batch,
+            events=replace(rows, time_ms=rows.time_ms + shift, label_time_ms=rows.label_time_ms + shift),
+        )
 
 
 def slices(batches: Iterable[FileBatch], size: int, limit: int | None = None) -> Iterator[FileBatch]:

@@ -1,40 +1,43 @@
-"""A data file, test-then-train, with its labels at once or a number of events late."""
+"""A data file, test-then-train, with its labels at once, a number of events late, or at their own times."""
 
 from collections.abc import Iterator
 
 from occfm_worker.commands.backtest.source import Names, Origin, Step
 from occfm_worker.datafiles.batch import FileBatch
-from occfm_worker.datafiles.delay import delayed, window_for
+from occfm_worker.datafiles.delay import delayed, unset
 from occfm_worker.datafiles.reader import DataFile
 from occfm_worker.engine.records import Events, StepInput
 from occfm_worker.settings.engine import LabelSettings
-from occfm_worker.settings.section import format_duration
 
 
 class FileSource:
-    def __init__(self, data: DataFile, delay: int, *, in_time_order: bool) -> None:
+    """`delay` counts events, and is None for the times of `--label-time`. `labels` is what the user set."""
+
+    def __init__(self, data: DataFile, delay: int | None, labels: LabelSettings) -> None:
         self._data, self._delay = data, delay
+        self._mode = "implicit" if labels.mode == "implicit" else "inline" if delay == 0 else "explicit"
         self._names: Names = lambda partition, row: {}
         layout, *roles = (line.strip().partition(": ") for line in data.describe())
         self.origin = Origin(
             str(data.path),
             {"format": layout[2]} | {role: columns for role, _, columns in roles},
-            real_times=in_time_order and not delay,
-            delay=f"Each label came {delay:,} events late." if delay else "Each label came with its event.",
+            real_times=data.in_time_order and (delay is None or self._mode == "inline"),
         )
-
-    def overrides(self, labels: LabelSettings) -> list[str]:
+        self.overrides = [f"task={data.task}", f"labels.mode={self._mode}"]
         """The settings that the file decides. Its rows are distinct, and none may miss its label."""
-        task = f"task={self._data.task}"
-        if not self._delay:
-            return [task, "labels.mode=inline", "labels.window=0s"]
-        window, room = format_duration(window_for(self._delay)), max(labels.max_pending, 2 * self._delay)
-        return [task, "labels.mode=explicit", f"labels.window={window}", f"labels.max_pending={room}"]
+        if delay is None:
+            span = data.time_span(self._mode)
+            self.overrides += span.overrides(labels)
+            self.origin.warnings += span.warnings()
+        else:
+            # An implicit outcome is learned when its window closes, so that must be just when it is due.
+            self.overrides += unset(labels, delay + 2 * (self._mode == "explicit"), 2 * delay)
+            self.origin.delay = f"Each label came {f'{delay:,} events late' if delay else 'with its event'}."
 
     def steps(self) -> Iterator[Step]:
         events = map(self._note, self._data.batches())
-        inputs = delayed(events, self._delay) if self._delay else (StepInput({0: e}, {}) for e in events)
-        for given in inputs:
+        at_once = (StepInput({0: batch}, {}) for batch in events)
+        for given in at_once if self._mode == "inline" else delayed(events, self._delay, self._mode):
             yield Step(given, self._names)
 
     def _note(self, batch: FileBatch) -> Events:
