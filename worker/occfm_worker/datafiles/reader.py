@@ -111,7 +111,7 @@ class DataFile:
                         "the label's time is over a century from the event's; are they in one unit?",
                         chunk.lines[sent][wrong.argmax()],
                     )
-                events, early = events + len(times), early + np.count_nonzero(delays < 0)
+                events, early = events + len(times), early + int(np.sum(delays < 0))
                 first, last = min(first, times.min()), max(last, label_times[sent].max(initial=times.max()))
                 longest = delays.max(initial=longest)
         return TimeSpan(*map(int, (events, first, last, longest, early)))

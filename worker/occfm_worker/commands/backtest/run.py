@@ -122,19 +122,19 @@ def evaluate(
         origin.dead_letters,
         regret.hindsight_error,
         evaluation.differences(),
-        origin.warnings + list(_doubts(statistics)),
+        origin.warnings + list(_doubts(statistics, origin)),
         compile_seconds=sum(compiling_s),
     )
     return result, evaluation
 
 
-def _doubts(statistics: Statistics) -> Iterator[str]:
+def _doubts(statistics: Statistics, origin: Origin) -> Iterator[str]:
     """What makes the examples an unfair sample of the events."""
     join = statistics.join
     if (missed := join["unmatched_label"] + join["late_label"]) > statistics.labels / 10:
         yield (
             f"{missed:,} of {statistics.labels:,} labels met no event within labels.window. Is it too "
-            "short, or do the two topics spell ids differently?"
+            f"short{'' if origin.own_ids else ', or do the two topics spell ids differently'}?"
         )
     if join["shed_event"]:
         yield f"{join['shed_event']:,} events were left out, because labels.max_pending was near."

@@ -25,6 +25,8 @@ class Origin:
     facts: dict[str, str] = field(default_factory=dict)
     real_times: bool = False
     """Whether event times are the data's own, and not made up to keep its order."""
+    own_ids: bool = False
+    """Whether the source made up the ids, so that every label has its event."""
     delay: str | None = None
     """How labels are delayed, when that is not for their times to say."""
     progress: float = 0.0

@@ -17,7 +17,7 @@ from occfm_worker.commands.feed.publisher import Publisher
 from occfm_worker.commands.feed.streams import slices
 from occfm_worker.commands.run.service import Worker
 from occfm_worker.datafiles.batch import FileBatch
-from occfm_worker.engine.records import Labels, blobs_of
+from occfm_worker.engine.records import Labels
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import WorkerError
 from occfm_worker.monitoring.status import ShardStatus
@@ -114,10 +114,8 @@ class Session:
             return
         self._send_labels(publisher, last := publisher.last_labels(), 1.0, stop)
         if self._settings.labels.mode == "implicit":
-            # Only a later label moves a worker's time on, and so closes the last windows.
             end_ms = last.time_ms.max(initial=last_ms + millis(self._settings.labels.window)) + 1
-            publisher.send_labels(Labels(blobs_of([b"end"]), np.array([end_ms]), np.ones(1), np.ones(1)))
-            self._closing_labels = 1
+            self._closing_labels = publisher.close_windows(end_ms)
         publisher.finish()
         self._unread.append(_Sent(publisher.events, publisher.labels, publisher.bytes, 1.0))
         self._wait_until(lambda: not self._unread)

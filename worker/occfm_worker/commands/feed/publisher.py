@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 
+import numpy as np
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from occfm.kernels.arrays import Ints
@@ -11,7 +12,7 @@ from occfm_worker.avro.framing import own_frame
 from occfm_worker.commands.feed.encoding import encode_events, encode_labels
 from occfm_worker.datafiles.batch import FileBatch, numbered_ids
 from occfm_worker.datafiles.delay import DelayLine
-from occfm_worker.engine.records import Blobs, Labels
+from occfm_worker.engine.records import Blobs, Labels, blobs_of
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.kafka.clients import producer_config
 from occfm_worker.settings.avro import InputSettings
@@ -58,6 +59,16 @@ class Publisher:
         if len(labels):
             self._produce(self._topics.labels, labels.ids, encode_labels(labels, self._label_frame))
             self.labels += len(labels)
+
+    def close_windows(self, end_ms: int) -> int:
+        """A worker's time moves on only by a later label in every partition. Returns how many this sends."""
+        topic = self._topics.labels
+        partitions = self._producer.list_topics(topic, _PATIENCE_S).topics[topic].partitions
+        for number in partitions:
+            label = Labels(blobs_of([b"end-%d" % number]), np.array([end_ms]), np.ones(1), np.ones(1))
+            self._producer.produce(topic, *encode_labels(label, self._label_frame).tolist(), partition=number)
+        self.labels += len(partitions)
+        return len(partitions)
 
     def finish(self) -> None:
         """Sends the last labels, and waits for the brokers."""

@@ -21,6 +21,7 @@ class FileSource:
         self.origin = Origin(
             str(data.path),
             {"format": layout[2]} | {role: columns for role, _, columns in roles},
+            own_ids=True,
             real_times=data.in_time_order and (delay is None or self._mode == "inline"),
         )
         self.overrides = [f"task={data.task}", f"labels.mode={self._mode}"]
