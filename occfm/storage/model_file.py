@@ -6,7 +6,6 @@ version, the state's values, a CRC-32 of each array, and a CRC-32 of all that an
 
 import json
 import os
-import uuid
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from occfm.storage.durable import replacing
 from occfm.storage.state import FORMAT_VERSION, State
 
 FilePath = str | os.PathLike[str]
@@ -75,21 +75,16 @@ def read_state(path: FilePath) -> State:
 
 
 def _replace(path: Path, arrays: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.touch()
-        mode = partial.stat().st_mode
-        save_file(arrays, partial, metadata)
-        partial.chmod(mode)  # The library makes its files private, whatever the umask says.
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(path) as partial:
+            partial.touch()
+            mode = partial.stat().st_mode
+            save_file(arrays, partial, metadata)
+            partial.chmod(mode)  # The library makes its files private, whatever the umask says.
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _parse_header(metadata: Mapping[str, str] | None, path: FilePath) -> dict[str, Any]:

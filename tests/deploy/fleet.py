@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from occfm_worker.monitoring.collector import StatusCollector
 from occfm_worker.monitoring.status import WorkerStatus
-from tests.support.statuses import PROFILE, statistics
+from tests.support.statuses import FIXED, statistics
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Fleet:
     """Worker `a` begins with shard 0, which has a long history. Worker `b` has shard 1, which is idle."""
 
     def __init__(self, task="classification"):
-        self.profile = replace(PROFILE, task=task)
+        self.fixed = replace(FIXED, task=task)
         self.minute = 0
         self.workers = {}
         self.unreachable = set()
@@ -54,10 +54,10 @@ class Fleet:
     def recover(self, name, shard=0, finish=True):
         for worker in self.workers.values():
             worker.shards.pop(shard, None)
-        shard_thread = self.workers[name].begin_recovery(shard)
-        shard_thread.started_s = 60 * self.minute
+        status = self.workers[name].begin_recovery(shard)
+        status.started_s = 60 * self.minute
         if finish:
-            shard_thread.recovered(self.history if shard == 0 else statistics())
+            status.recovered(self.history if shard == 0 else statistics())
         return self
 
     def set(self, **fields):
@@ -115,7 +115,7 @@ class Fleet:
             for loop in (worker, *worker.shards.values()):
                 stuck = loop is self.shard and self.stuck_since is not None
                 loop.beat_s = time.monotonic() - (60 * (self.minute - self.stuck_since) if stuck else 0)
-            for family in StatusCollector(self.profile, worker).collect():
+            for family in StatusCollector(self.fixed, worker).collect():
                 if family.type != "histogram" and not family.name.startswith("occfm_recent"):
                     for sample in family.samples:
                         self._record(sample.name, sample.labels | target, sample.value)

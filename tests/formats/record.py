@@ -65,23 +65,23 @@ def record_merging(folder, monkeypatch):
         occfm.OCCFMClassifier(rank=2).partial_fit(rows, targets).save(start := f"{scratch}/model")
         simulation.change(model={"warm_start": start}, labels={"window": "5m"})
         simulation.feed(100)
-        simulation.run(simulation.start(0), simulation.start(1), turns=8)
+        simulation.run(simulation.start(0), simulation.start(1), polls=8)
     simulation.change(model={"warm_start": None}, labels=settings["labels"])
     # Retention takes four events that were never read.
     simulation.feed(100, 100)
     simulation.cluster.delete_before(simulation.names.features, 0, 54)
     shards = [simulation.start(0, accept_gap=True), simulation.start(1)]
     simulation.cluster.append(simulation.names.features, [{"key": b"bad", "value": b"\xff"}])
-    simulation.run(*shards, turns=8)
+    simulation.run(*shards, polls=8)
     for action in ("freeze", "resume"):
         simulation.command(Command(action))
-        simulation.run(*shards, turns=4)
+        simulation.run(*shards, polls=4)
     simulation.feed(60, 200)
-    simulation.run(*shards, turns=8)
+    simulation.run(*shards, polls=8)
     simulation.feed(20, 260, labelled=False)
-    simulation.run(*shards, turns=4)
+    simulation.run(*shards, polls=4)
     simulation.feed(60, 280)
-    simulation.run(shards[1], turns=8)
+    simulation.run(shards[1], polls=8)
     return save_history(folder, simulation, shards)
 
 
@@ -95,7 +95,7 @@ def record_implicit(folder, monkeypatch):
         clicks = [(n, EPOCH_MS + 10 * n + 30 + ahead_ms * (n % 100 == 60)) for n in numbers if n % 4 == 0]
         simulation.cluster.append(simulation.names.features, events)
         simulation.cluster.append(simulation.names.labels, [messages.label(n, ms, 1.0) for n, ms in clicks])
-        simulation.run(shard, turns=8)
+        simulation.run(shard, polls=8)
 
     feed(0, shard := simulation.start())
     shard.finish()

@@ -15,7 +15,7 @@ from occfm_worker.monitoring.server import serve
 from occfm_worker.monitoring.status import WorkerStatus
 from occfm_worker.settings.monitoring import MetricsSettings
 from tests.support.prometheus import get, reading, run_tool, samples
-from tests.support.statuses import PROFILE, statistics
+from tests.support.statuses import FIXED, statistics
 
 ANY_PORT = MetricsSettings(port=0)
 
@@ -27,7 +27,7 @@ def status():
 
 @pytest.fixture
 def url(status):
-    with serve(ANY_PORT, PROFILE, status) as url:
+    with serve(ANY_PORT, FIXED, status) as url:
         yield url
 
 
@@ -105,7 +105,7 @@ def test_ranking_and_calibration_are_for_classification(url, status):
     assert math.isnan(reading(url, "occfm_recent_auc"))
     columns = ("weight", "predicted", "observed")
     assert [reading(url, f"occfm_recent_{column}", bin="0.2-0.3") for column in columns] == [6, 7, 8]
-    with serve(ANY_PORT, replace(PROFILE, task="regression"), status) as other:
+    with serve(ANY_PORT, replace(FIXED, task="regression"), status) as other:
         assert reading(other, "occfm_model_rank") == 2
         assert not [each for each in samples(other) if each.name.startswith("occfm_recent")]
 
@@ -140,7 +140,7 @@ def test_scrapes_succeed_while_shards_come_and_go(url, status):
 
 def test_a_silent_client_holds_up_neither_others_nor_the_end(status):
     with socket.socket() as silent:
-        with serve(ANY_PORT, PROFILE, status) as url:
+        with serve(ANY_PORT, FIXED, status) as url:
             silent.connect(("127.0.0.1", int(url.rpartition(":")[2])))
             assert get(f"{url}/healthz")[0] == 200
             assert get(f"{url}/other") == (404, "Try /metrics, /healthz or /readyz.\n")
@@ -151,8 +151,8 @@ def test_a_port_in_use_is_named_with_the_way_out(url, status):
     port = int(url.rpartition(":")[2])
     with (
         pytest.raises(UsageError, match=rf"port {port}: Address already in use.*metrics\.port"),
-        serve(MetricsSettings(port=port), PROFILE, status),
+        serve(MetricsSettings(port=port), FIXED, status),
     ):
         pass
-    with serve(MetricsSettings(port=port, enabled=False), PROFILE, status) as nothing:
+    with serve(MetricsSettings(port=port, enabled=False), FIXED, status) as nothing:
         assert nothing is None

@@ -29,12 +29,12 @@ def feed_with_garbage(simulation, count, first_id=0):
         simulation.cluster.append(simulation.names.features, [{"value": b"\xff garbage %d" % start}])
 
 
-def survive(simulation, shards, turns):
-    for _ in range(turns):
+def survive(simulation, shards, polls):
+    for _ in range(polls):
         for number in range(simulation.settings.shards):
             try:
                 shards[number] = shards.get(number) or simulation.start(number)
-                simulation.run(shards[number], turns=1)
+                simulation.run(shards[number], polls=1)
             except (Crash, Fenced):
                 shards.pop(number, None)
 

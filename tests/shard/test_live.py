@@ -18,7 +18,7 @@ def model_of(shard):
 def test_on_a_backlog_no_label_overtakes_its_event(simulate, seed):
     simulation = simulate(seed, partitions=3, labels={"window": "6ms"})
     simulation.feed(600)
-    simulation.run(shard := simulation.start(), turns=60)
+    simulation.run(shard := simulation.start(), polls=60)
     statistics = shard.status.statistics
     assert (statistics.examples, statistics.join["early_label"]) == (600, 0)
     assert [int(prediction["event_id"]) for prediction in simulation.read("predictions")] == list(range(600))
@@ -28,12 +28,12 @@ def test_a_label_backfill_delays_scoring_by_max_wait_only(simulate):
     simulation = simulate(partitions=1, merge={"max_wait": "500ms"})
     simulation.cluster.append(simulation.names.labels, messages.clicks(4000, EPOCH_MS - 60_000, 10_000)[1])
     simulation.feed(30)
-    simulation.run(shard := simulation.start(), turns=9)
+    simulation.run(shard := simulation.start(), polls=9)
     assert simulation.predicted_ids() == []
-    simulation.run(shard, turns=10)
+    simulation.run(shard, polls=10)
     assert simulation.predicted_ids() == list(range(30))
     assert shard.status.statistics.labels < 4000
-    simulation.run(shard, turns=200)
+    simulation.run(shard, polls=200)
     assert shard.status.statistics.examples == 30
 
 
@@ -45,9 +45,9 @@ def test_an_idle_label_partition_is_excused_only_at_its_high_watermark(simulate,
     simulation.cluster.append(simulation.names.labels, labels[1::2])
     if upstream_is_open:
         simulation.cluster.append(simulation.names.labels, [labels[0] | {"partition": 1}], Transaction())
-    simulation.run(shard := simulation.start(), turns=50)
+    simulation.run(shard := simulation.start(), polls=50)
     assert (shard.status.statistics.events, shard.status.statistics.examples) == (400, 0)
-    simulation.run(shard, turns=150)
+    simulation.run(shard, polls=150)
     assert shard.status.statistics.examples == (0 if upstream_is_open else 400)
     simulation.assert_equals_a_clean_rerun(shard)
 
@@ -70,14 +70,14 @@ def test_the_breaker_pauses_before_a_run_of_bad_records_until_it_is_overridden(s
     simulation.feed(100)
     simulation.cluster.append(simulation.names.features, [{"value": b"\xff"}] * 500)
     simulation.feed(10, 100)
-    simulation.run(shard := simulation.start(), turns=60)
+    simulation.run(shard := simulation.start(), polls=60)
     assert shard.status.phase == "paused"
     assert "breaker.enabled = false" in caplog.text
     assert simulation.predicted_ids() == list(range(100))
     assert len(simulation.read("dead_letters")) <= 10
     assert shard.status.lag_records["features"] >= 500
     simulation.change(breaker={"enabled": False})
-    simulation.run(simulation.start(), turns=60)
+    simulation.run(simulation.start(), polls=60)
     assert simulation.predicted_ids() == list(range(110))
     assert [letter["offset"] for letter in simulation.read("dead_letters")] == list(range(100, 600))
 
@@ -87,13 +87,13 @@ def test_a_minority_of_bad_records_does_not_trip_the_breaker(simulate):
     for number in range(0, 200, 2):
         simulation.feed(2, number)
         simulation.cluster.append(simulation.names.features, [{"value": None}])
-    simulation.run(shard := simulation.start(), turns=60)
+    simulation.run(shard := simulation.start(), polls=60)
     assert (shard.status.phase, shard.status.dead_letters) == ("running", {"tombstone": 100})
 
 
 def test_an_idle_shard_commits_once_a_minute(simulate):
     simulation = simulate(checkpoint={"interval": "1h"})
-    simulation.run(shard := simulation.start(), turns=20 * 130)
+    simulation.run(shard := simulation.start(), polls=20 * 130)
     assert shard.state.version == 3
 
 
@@ -103,7 +103,7 @@ def test_commands_freeze_resume_and_roll_back(simulate):
 
     def then(command, first_id=None):
         simulation.command(command)
-        simulation.run(shard, turns=10)
+        simulation.run(shard, polls=10)
         if first_id:
             simulation.feed(100, first_id)
             simulation.run(shard)
@@ -148,7 +148,7 @@ def test_each_share_is_absorbed_once_and_then_removed(simulate, tmp_path):
     simulation = simulate(shards=2, sharing={"interval": "0s", "examples": 30})
     simulation.feed(600)
     shards = [simulation.start(0), simulation.start(1)]
-    simulation.run(*shards, turns=80)
+    simulation.run(*shards, polls=80)
     for shard, peer in (shards, shards[::-1]):
         assert shard.status.merges == peer.state.exchange.shared > 2
         simulation.assert_equals_a_clean_rerun(shard)
@@ -160,7 +160,7 @@ def test_large_shares_come_less_often_and_still_arrive(simulate):
     simulation = simulate(shards=2, sharing=sharing)
     simulation.feed(600)
     shards = [simulation.start(0), simulation.start(1)]
-    simulation.run(*shards, turns=80)
+    simulation.run(*shards, polls=80)
     assert [shard.state.exchange.shared for shard in shards] == [1, 1]
     simulation.clock.seconds += 3600
     simulation.run(*shards)
@@ -176,7 +176,7 @@ def test_topics_keyed_differently_are_named(simulate, caplog, keyed_alike):
     )
     spread = [each | {"partition": (n if keyed_alike else n // 2) % 2} for n, each in enumerate(labels)]
     simulation.cluster.append(simulation.names.labels, spread)
-    simulation.run(simulation.start(), turns=120)
+    simulation.run(simulation.start(), polls=120)
     assert ("keyed differently" in caplog.text) != keyed_alike
 
 
@@ -184,7 +184,7 @@ def test_constant_sharing_does_not_starve_checkpoints(simulate):
     simulation = simulate(shards=2, sharing={"interval": "0s", "examples": 1})
     simulation.feed(2000)
     shards = [simulation.start(0), simulation.start(1)]
-    simulation.run(*shards, turns=25)
+    simulation.run(*shards, polls=25)
     assert shards[0].status.predictions < 1000
     assert shards[0].status.checkpoints >= 2 and shards[0].status.merges >= 5
 
@@ -194,6 +194,6 @@ def test_lag_grows_while_records_cannot_be_fetched(simulate, monkeypatch):
     shard = simulation.start()
     monkeypatch.setattr("tests.support.fake_kafka.FakeConsumer.consume", lambda *_: [])
     simulation.feed(10)
-    simulation.run(shard, turns=200)
+    simulation.run(shard, polls=200)
     assert shard.status.lag_records == {"features": 10, "labels": 10}
     assert shard.status.lag_s["features"] == pytest.approx(10, abs=1.1)

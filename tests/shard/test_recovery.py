@@ -139,7 +139,7 @@ def test_a_shard_with_no_history_begins_where_start_says(simulate, start, first)
     simulation.cluster.append(
         simulation.names.features, [e | {"timestamp": EPOCH_MS + 1000 * n} for n, e in enumerate(events)]
     )
-    simulation.run(simulation.start(), turns=1)
+    simulation.run(simulation.start(), polls=1)
     simulation.feed(10, 20)
     simulation.run(simulation.start())
     assert simulation.predicted_ids() == list(range(first, 30))
@@ -219,7 +219,7 @@ def test_a_warm_start_survives_the_loss_of_its_file(simulate, tmp_path):
     with pytest.raises(UsageError, match="warm_start has rank = None, but the settings say 3"):
         simulation.start()
     simulation.change(model={"rank": None})
-    simulation.run(simulation.start(), turns=1)
+    simulation.run(simulation.start(), polls=1)
     file.unlink()
     assert (
         fingerprint(simulation.start().state.engine.state())["model"]

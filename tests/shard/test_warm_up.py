@@ -16,7 +16,7 @@ from occfm.features.keys import category_key, index_key
 from occfm.features.rows import rows_of
 from occfm_worker.engine.records import Events, Labels, StepInput, blobs_of
 from occfm_worker.settings.root import Settings
-from occfm_worker.shard.rules import Rules
+from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.shard.state import ShardState
 from occfm_worker.shard.warm_up import warm_up
 
@@ -32,7 +32,7 @@ ones, unknown = np.ones(count), np.full(count, np.nan)
 events = Events(ids, times, rows, ones, unknown, unknown)
 labels = Labels(ids, times + 5, random.integers(2, size=count).astype(float), ones)
 with install_recorder("numba:compiler_lock") as loading:
-    engine, peer = (ShardState(number, Rules.of(settings)).engine for number in range(2))
+    engine, peer = (ShardState(number, JournaledSettings.of(settings)).engine for number in range(2))
     for part in (np.arange(count // 2), np.arange(count // 2, count)):
         partitions = {0: events.take(part[::2]), 1: events.take(part[1::2])}
         engine.step(StepInput(partitions, {0: labels.take(part)}))

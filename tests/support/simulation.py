@@ -102,8 +102,8 @@ class Simulation:
     def command(self, command):
         self.cluster.append(self.names.commands, [{"value": command.encode()}])
 
-    def run(self, *shards, turns=30):
-        for _ in range(turns):
+    def run(self, *shards, polls=30):
+        for _ in range(polls):
             self.clock.seconds += 0.05
             for shard in shards:
                 shard.poll()

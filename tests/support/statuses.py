@@ -8,7 +8,7 @@ from occfm.solvers.learner import Summary
 from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Join, Statistics
 from occfm_worker.monitoring.status import FixedSettings
 
-PROFILE = FixedSettings(
+FIXED = FixedSettings(
     "ads", "classification", "adaptive", shards=2, max_pending=1000, checkpoint_interval_s=300
 )
 

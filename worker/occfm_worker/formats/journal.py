@@ -21,8 +21,8 @@ class Span(NamedTuple):
     """The offsets that became dead letters."""
 
 
-Role = Literal["features", "labels"]
-Spans = dict[Role, dict[int, Span]]
+InputRole = Literal["features", "labels"]
+Spans = dict[InputRole, dict[int, Span]]
 
 
 class Action(NamedTuple):

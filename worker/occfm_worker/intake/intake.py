@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
-from occfm_worker.formats.journal import Role, Span, Spans
+from occfm_worker.formats.journal import InputRole, Span, Spans
 from occfm_worker.intake.input_topic import InputTopic
 from occfm_worker.intake.partition_buffer import PartitionBuffer, Rejected
 
-_Key = tuple[int, Role, int]
+_Key = tuple[int, InputRole, int]
 """A place in the merge order: time, role, partition. As text, too, features come before labels."""
 _UNBOUNDED: _Key = (FOREVER, "labels", 0)
 
@@ -40,31 +40,29 @@ class Intake:
         max_records: int,
         max_wait_s: float | None = None,
     ) -> None:
-        self.sources: dict[Role, InputTopic[Any]] = {"features": events}
+        self.topics: dict[InputRole, InputTopic[Any]] = {"features": events}
         if labels:
-            self.sources["labels"] = labels
+            self.topics["labels"] = labels
         self._max_records = max_records
         self._max_wait_s = max_wait_s
         self._blocked_since_s: float | None = None
 
     def cut(self, now_s: float = 0.0) -> Cut:
         """Fetch what has arrived and take what may go. It does not wait, so the cut may be empty."""
-        for source in self.sources.values():
-            source.fill(self._max_records, now_s)
+        for topic in self.topics.values():
+            topic.fill(self._max_records, now_s)
         buffers = list(self.buffers())
         # An open buffer's next record comes no earlier than its last.
-        limits = [
-            (buffer.reached_ms, role, n) for role, n, buffer in buffers if self.sources[role].is_open(n)
-        ]
+        limits = [(buffer.reached_ms, role, n) for role, n, buffer in buffers if self.topics[role].is_open(n)]
         counts = self._counts(min(limits, default=_UNBOUNDED), self._max_records)
         if self._max_wait_s is not None:
             counts |= self._overdue_events(counts, limits, now_s, self._max_wait_s)
 
-        records: dict[Role, dict[int, Any]] = {"features": {}, "labels": {}}
-        spans: Spans = {role: {} for role in self.sources}
+        records: dict[InputRole, dict[int, Any]] = {"features": {}, "labels": {}}
+        spans: Spans = {role: {} for role in self.topics}
         rejected = []
         for role, number, buffer in buffers:
-            position = self.sources[role].reader.positions[number]
+            position = self.topics[role].reader.positions[number]
             records[role][number], spans[role][number], bad = buffer.take(counts[role, number], position)
             rejected += bad
         marks = Marks() if self._max_wait_s is None else Marks(self._labels_until_ms())
@@ -74,21 +72,21 @@ class Intake:
         """A cut that takes no record and closes no window."""
         spans = {
             role: {
-                number: Span(buffer.start, buffer.start, 0, []) for number, buffer in source.buffers.items()
+                number: Span(buffer.start, buffer.start, 0, []) for number, buffer in topic.buffers.items()
             }
-            for role, source in self.sources.items()
+            for role, topic in self.topics.items()
         }
         return Cut(StepInput({}, {}, Marks(0, 0)), spans, [])
 
-    def buffers(self) -> Iterator[tuple[Role, int, PartitionBuffer[Any]]]:
-        for role, source in self.sources.items():
-            for number, buffer in source.buffers.items():
+    def buffers(self) -> Iterator[tuple[InputRole, int, PartitionBuffer[Any]]]:
+        for role, topic in self.topics.items():
+            for number, buffer in topic.buffers.items():
                 yield role, number, buffer
 
     def is_drained(self) -> bool:
         """Whether every partition is caught up and every record taken. A strict intake has then ended."""
         return not any(
-            len(buffer) or self.sources[role].is_open(number) for role, number, buffer in self.buffers()
+            len(buffer) or self.topics[role].is_open(number) for role, number, buffer in self.buffers()
         )
 
     def tripped(self) -> Rejected | None:
@@ -107,7 +105,9 @@ class Intake:
                     number, FOREVER
                 )
 
-    def _counts(self, limit: _Key, most: int, only: Role | None = None) -> dict[tuple[Role, int], int]:
+    def _counts(
+        self, limit: _Key, most: int, only: InputRole | None = None
+    ) -> dict[tuple[InputRole, int], int]:
         """How many of each buffer's records are among the first `most` that come no later than `limit`."""
         ready = {}
         for role, number, buffer in self.buffers():
@@ -123,8 +123,8 @@ class Intake:
         return dict(zip(ready, counts, strict=True))
 
     def _overdue_events(
-        self, counts: dict[tuple[Role, int], int], limits: list[_Key], now_s: float, max_wait_s: float
-    ) -> dict[tuple[Role, int], int]:
+        self, counts: dict[tuple[InputRole, int], int], limits: list[_Key], now_s: float, max_wait_s: float
+    ) -> dict[tuple[InputRole, int], int]:
         """Events that only labels hold back go after `max_wait`, so that a backfill cannot stop scoring."""
         overdue = {}
         if not any(count for (role, _), count in counts.items() if role == "features"):

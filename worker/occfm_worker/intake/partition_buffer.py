@@ -22,10 +22,10 @@ class Rejected(NamedTuple):
 
 
 class Breaker:
-    """Spots a run in which more than `max_share` of the last `window` records are bad."""
+    """Spots a run in which more than `max_fraction` of the last `window` records are bad."""
 
-    def __init__(self, window: int, max_share: float) -> None:
-        self._window, self._most_bad = window, int(window * max_share)
+    def __init__(self, window: int, max_fraction: float) -> None:
+        self._window, self._most_bad = window, int(window * max_fraction)
         self._seen = 0
         self._bad = np.empty(0, np.int64)
 

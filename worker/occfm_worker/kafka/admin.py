@@ -46,13 +46,13 @@ class Admin:
         self.client = AdminClient(quiet | admin_config(kafka))
 
     def metadata(self, topic: str | None = None) -> ClusterMetadata:
-        """Asks in short turns, because only the error callback tells a wrong password from an outage."""
+        """Asks in short attempts, because only the error callback tells a wrong password from an outage."""
         deadline = time.monotonic() + self.timeout_s
-        turn_s = 0.5
+        attempt_s = 0.5
         while True:
             try:
                 self.client.poll(0)  # Serves the client's log.
-                return self.client.list_topics(topic, timeout=turn_s)
+                return self.client.list_topics(topic, timeout=attempt_s)
             except KafkaException as error:
                 cause = self._connection_failure() or error.args[0]
             # With TLS 1.3, a refused client certificate is reported as a transport error after the handshake.
@@ -60,7 +60,7 @@ class Admin:
                 raise SignInFailed(f"could not sign in to Kafka: {cause.str()}")
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise BrokerUnavailable(f"no broker answered at {self._servers}: {cause.str()}")
-            turn_s = min(2 * turn_s, left_s)
+            attempt_s = min(2 * attempt_s, left_s)
 
     def partitions(self, topic: str) -> int:
         """Zero if there is no such topic."""

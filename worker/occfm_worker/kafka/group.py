@@ -1,4 +1,4 @@
-"""GroupMembership of the consumer group that deals the shards out: one for each journal partition."""
+"""Membership of the consumer group that deals the shards out: one for each journal partition."""
 
 import logging
 from collections.abc import Callable

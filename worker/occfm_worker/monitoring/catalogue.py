@@ -25,14 +25,14 @@ BIN = Label("bin", tuple(f"{tenth / 10:.1f}-{(tenth + 1) / 10:.1f}" for tenth in
 
 
 def _recent_auc(shard: ModelView) -> Reading:
-    if shard.profile.task != "classification":
+    if shard.fixed.task != "classification":
         return None
     return math.nan if shard.statistics.recent_auc is None else shard.statistics.recent_auc
 
 
 def _recent_column(column: int) -> Callable[[ModelView], Reading]:
     def read(shard: ModelView) -> Reading:
-        if shard.profile.task != "classification":
+        if shard.fixed.task != "classification":
             return None
         table = shard.statistics.recent_calibration
         return {} if table is None else dict(zip(BIN.values, table[:, column].tolist(), strict=True))
@@ -138,7 +138,7 @@ MODEL_METRICS: tuple[Metric[ModelView], ...] = (
            lambda shard: shard.statistics.pending),
     Metric("occfm_pending_records_limit", "gauge",
            "The setting `labels.max_pending`.",
-           lambda shard: shard.profile.max_pending),
+           lambda shard: shard.fixed.max_pending),
     Metric("occfm_labels_silent", "gauge",
            "1 while events flow and no label has come for `labels.idle`, in implicit mode.",
            lambda shard: shard.statistics.labels_silent),
@@ -204,7 +204,7 @@ MODEL_METRICS: tuple[Metric[ModelView], ...] = (
            lambda shard: shard.status.checkpoint_bytes),
     Metric("occfm_checkpoint_interval_seconds", "gauge",
            "The setting `checkpoint.interval`.",
-           lambda shard: shard.profile.checkpoint_interval_s),
+           lambda shard: shard.fixed.checkpoint_interval_s),
 )
 
 INFO: Metric[WorkerView] = Metric(

@@ -13,8 +13,8 @@ from occfm_worker.monitoring.views import ModelView, ShardView, WorkerView
 
 
 class StatusCollector(Collector):
-    def __init__(self, profile: FixedSettings, status: WorkerStatus) -> None:
-        self._profile = profile
+    def __init__(self, fixed: FixedSettings, status: WorkerStatus) -> None:
+        self._fixed = fixed
         self._status = status
         try:
             self._version = metadata.version("occfm")
@@ -22,15 +22,15 @@ class StatusCollector(Collector):
             self._version = "checkout"
 
     def collect(self) -> Iterator[Family]:
-        profile = self._profile
-        worker = WorkerView(profile, self._status)
-        own = {"application": profile.application}
-        build = {"version": self._version, "task": profile.task, "solver": profile.solver}
-        of_shard = [own | {"shard": str(number)} for number in range(profile.shards)]
+        fixed = self._fixed
+        worker = WorkerView(fixed, self._status)
+        own = {"application": fixed.application}
+        build = {"version": self._version, "task": fixed.task, "solver": fixed.solver}
+        of_shard = [own | {"shard": str(number)} for number in range(fixed.shards)]
         held = [(own | {"shard": str(number)}, status) for number, status in worker.shards.items()]
-        shards = [(labels, ShardView(profile, status)) for labels, status in held]
+        shards = [(labels, ShardView(fixed, status)) for labels, status in held]
         models = [
-            (labels, ModelView(profile, status, status.statistics))
+            (labels, ModelView(fixed, status, status.statistics))
             for labels, status in held
             if status.statistics is not None
         ]
@@ -42,9 +42,9 @@ class StatusCollector(Collector):
         yield from (metric.family(models) for metric in MODEL_METRICS)
 
 
-def new_registry(profile: FixedSettings, status: WorkerStatus) -> CollectorRegistry:
+def new_registry(fixed: FixedSettings, status: WorkerStatus) -> CollectorRegistry:
     """A registry of this worker's own, so that several can live in one process."""
     registry = CollectorRegistry()
-    registry.register(StatusCollector(profile, status))
+    registry.register(StatusCollector(fixed, status))
     ProcessCollector(registry=registry)
     return registry

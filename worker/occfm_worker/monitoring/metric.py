@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from prometheus_client.core import Metric as Family
 from prometheus_client.utils import floatToGoString
 
-Source = TypeVar("Source")
+View = TypeVar("View")
 
 
 class Label(NamedTuple):
@@ -30,18 +30,18 @@ Reading = float | Mapping[Any, float] | Buckets | None
 
 
 @dataclass(frozen=True)
-class Metric(Generic[Source]):
+class Metric(Generic[View]):
     name: str
     kind: Literal["counter", "gauge", "histogram"]
     help: str
-    read: Callable[[Source], Reading]
+    read: Callable[[View], Reading]
     label: Label | None = None
 
-    def family(self, sources: Iterable[tuple[dict[str, str], Source]]) -> Family:
-        """Read each source, and give its samples the labels that come with it."""
+    def family(self, views: Iterable[tuple[dict[str, str], View]]) -> Family:
+        """Read each view, and give its samples the labels that come with it."""
         family = Family(self.name.removesuffix("_total"), self.help.replace("`", ""), self.kind)
-        for labels, source in sources:
-            reading = self.read(source)
+        for labels, view in views:
+            reading = self.read(view)
             if isinstance(reading, Buckets):
                 self._add_histogram(family, labels, reading)
             elif isinstance(reading, Mapping):

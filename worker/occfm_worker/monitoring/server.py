@@ -29,13 +29,13 @@ class Reply(NamedTuple):
 
 
 @contextmanager
-def serve(metrics: MetricsSettings, profile: FixedSettings, status: WorkerStatus) -> Iterator[str | None]:
+def serve(metrics: MetricsSettings, fixed: FixedSettings, status: WorkerStatus) -> Iterator[str | None]:
     """Listen until the block ends. Yields the base URL, or None if the endpoints are turned off."""
     if not metrics.enabled:
         yield None
         return
     try:
-        server = _Server(metrics, profile, status)
+        server = _Server(metrics, fixed, status)
     except (OSError, UnicodeError) as error:
         raise UsageError(
             f"cannot serve metrics on {metrics.host}, port {metrics.port}: "
@@ -57,19 +57,19 @@ class _Server(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
 
-    def __init__(self, metrics: MetricsSettings, profile: FixedSettings, status: WorkerStatus) -> None:
+    def __init__(self, metrics: MetricsSettings, fixed: FixedSettings, status: WorkerStatus) -> None:
         self.address_family = socket.AF_INET6 if ":" in metrics.host else socket.AF_INET
         self._stall_after_s = metrics.stall_after.total_seconds()
-        self._profile = profile
+        self._fixed = fixed
         self._status = status
-        self._registry = new_registry(profile, status)
+        self._registry = new_registry(fixed, status)
         super().__init__((metrics.host, metrics.port), _Handler)
 
     def reply(self, path: str, accept: str) -> Reply:
         if path == "/metrics":
             encode, content_type = choose_encoder(accept)
             return Reply(HTTPStatus.OK, content_type, encode(self._registry))
-        worker = WorkerView(self._profile, self._status)
+        worker = WorkerView(self._fixed, self._status)
         if path == "/healthz":
             # An outage is no failure here: a restart would not end it, and would add a recovery.
             age_s = worker.loop_age_s

@@ -31,9 +31,9 @@ class FixedSettings:
 
 @dataclass
 class ShardStatus:
-    """One shard_thread of a shard, from a recovery until it is dropped. It describes committed steps only.
+    """A shard on one worker, from a recovery until it is dropped. It describes committed steps only.
 
-    Counts here, unlike those in `statistics`, start with the shard_thread.
+    Counts here, unlike those in `statistics`, start with that recovery.
     """
 
     phase: Phase = "recovering"
@@ -91,5 +91,5 @@ class WorkerStatus:
     def begin_recovery(self, shard: int) -> ShardStatus:
         """A fresh status, in place of any earlier one. Remove it from `shards` when the shard is dropped."""
         self.recoveries += 1
-        self.shards[shard] = shard_thread = ShardStatus()
-        return shard_thread
+        self.shards[shard] = status = ShardStatus()
+        return status

@@ -21,10 +21,10 @@ class ShardView:
 
     Those counts move with the shard, and can fall when a gap is accepted. Exported as they are, `rate()`
     would count another worker's events again when a shard came back, and read a fall as a reset followed by
-    the whole history. So a counter holds only the growth under this shard_thread.
+    the whole history. So a counter holds only the growth since this worker recovered the shard.
     """
 
-    profile: FixedSettings
+    fixed: FixedSettings
     status: ShardStatus
 
     def growth(self, count: Callable[[Statistics], float]) -> float:
@@ -49,14 +49,14 @@ class ShardView:
 class ModelView:
     """A shard that has recovered. Before that its state is unknown, and a zero would be a false reading."""
 
-    profile: FixedSettings
+    fixed: FixedSettings
     status: ShardStatus
     statistics: Statistics
 
 
 class WorkerView:
-    def __init__(self, profile: FixedSettings, status: WorkerStatus) -> None:
-        self.profile = profile
+    def __init__(self, fixed: FixedSettings, status: WorkerStatus) -> None:
+        self.fixed = fixed
         self.status = copy.copy(status)
         # Copying a dict or a set is atomic, and iterating over a live one is not.
         self.shards = {number: copy.copy(shard) for number, shard in sorted(status.shards.copy().items())}

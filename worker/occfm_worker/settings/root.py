@@ -5,7 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import AwareDatetime, Field, model_validator
+from pydantic import AwareDatetime, Field, field_validator, model_validator
 
 from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
 from occfm_worker.settings.engine import EngineSettings
@@ -70,6 +70,13 @@ class Settings(EngineSettings):
     checkpoint: CheckpointSettings = CheckpointSettings()
     metrics: MetricsSettings = MetricsSettings()
     log: LogSettings = LogSettings()
+
+    @field_validator("application")
+    @classmethod
+    def _names_a_folder(cls, application: str) -> str:
+        if not application.strip("."):
+            raise ValueError("it names a folder in the store, so it cannot be only dots")
+        return application
 
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:

@@ -24,6 +24,7 @@ def build_name() -> str:
         np.__version__,
         numba.__version__,
         numba.config.CPU_NAME,
+        numba.config.CPU_FEATURES,
         llvmlite.binding.get_host_cpu_features().flatten(),
         os.environ.get("OPENBLAS_NUM_THREADS"),
     )

@@ -86,7 +86,7 @@ class Checkpointing:
             "checkpoint": manifest.url,
             "model": manifest.model_url,
             "task": manifest.task,
-            "solver": self._state.rules.model.solver,
+            "solver": self._state.settings.model.solver,
             "examples": manifest.examples,
             "size_bytes": manifest.bytes,
         }

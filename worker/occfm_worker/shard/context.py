@@ -10,7 +10,8 @@ from confluent_kafka import Consumer, Message
 from occfm_worker.avro.decoder import Decoded, event_decoder, label_decoder
 from occfm_worker.avro.registry import RegistryUnavailable
 from occfm_worker.formats.errors import StoreUnavailable
-from occfm_worker.formats.journal import Role
+from occfm_worker.formats.journal import InputRole
+from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.input_topic import Decode
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.cluster import Cluster
@@ -18,7 +19,6 @@ from occfm_worker.kafka.offsets import Offsets
 from occfm_worker.monitoring.status import ShardStatus
 from occfm_worker.retrier import Retrier
 from occfm_worker.settings.root import Settings
-from occfm_worker.shard.rules import Rules
 from occfm_worker.store.store import CheckpointStore
 
 T = TypeVar("T")
@@ -75,15 +75,15 @@ class ShardContext:
     def ends(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
         return self.from_broker(lambda: self.offsets.ends(topic, partitions))
 
-    def decoder(self, rules: Rules, role: Role, latest_ms: Callable[[], int]) -> Decode:
+    def decoder(self, journaled: JournaledSettings, role: InputRole, latest_ms: Callable[[], int]) -> Decode:
         make = event_decoder if role == "features" else label_decoder
         decoder = make(
-            rules.topics[role],
-            rules.input,
+            journaled.topics[role],
+            journaled.input,
             self.settings.registry,
-            rules.limits,
-            rules.task,
-            rules.labels.mode,
+            journaled.limits,
+            journaled.task,
+            journaled.labels.mode,
         )
 
         def decode(messages: Sequence[Message]) -> Decoded[Any]:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from occfm_worker.engine.records import Events, Labels
-from occfm_worker.formats.journal import Role
+from occfm_worker.formats.journal import InputRole
+from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.input_topic import InputTopic
 from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.intake.partition_buffer import Breaker
@@ -11,21 +12,22 @@ from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.reader import TopicReader
 from occfm_worker.settings.section import millis
 from occfm_worker.shard.context import ShardContext
-from occfm_worker.shard.rules import Rules
 from occfm_worker.shard.state import ShardState
 
 _SURVEY_S = 1.0
 
 
 class LiveInputs:
-    def __init__(self, context: ShardContext, state: ShardState, rules: Rules) -> None:
+    def __init__(self, context: ShardContext, state: ShardState, journaled: JournaledSettings) -> None:
         self._context = context
         self._state = state
-        self._rules = rules
+        self._journaled = journaled
         settings, merger = context.settings, state.engine.merger
         self.intake = Intake(
-            self._source("features", Events, merger.event_reached_ms),
-            self._source("labels", Labels, merger.label_reached_ms) if "labels" in rules.topics else None,
+            self._input_topic("features", Events, merger.event_reached_ms),
+            self._input_topic("labels", Labels, merger.label_reached_ms)
+            if "labels" in journaled.topics
+            else None,
             settings.step.max_records,
             settings.merge.max_wait.total_seconds(),
         )
@@ -45,31 +47,33 @@ class LiveInputs:
             cut = cut._replace(given=cut.given._replace(marks=marks))
         return cut
 
-    def survey(self) -> dict[Role, dict[int, int]] | None:
+    def survey(self) -> dict[InputRole, dict[int, int]] | None:
         """About once a second, ask for the partitions' ends, which also shows an idle shard an outage."""
         context, now_s = self._context, self._context.clock.monotonic_s()
         if now_s < self._survey_s + _SURVEY_S:
             return None
         try:
             ends = {
-                role: context.offsets.ends(source.reader.topic, source.buffers)
-                for role, source in self.intake.sources.items()
+                role: context.offsets.ends(topic.reader.topic, topic.buffers)
+                for role, topic in self.intake.topics.items()
             }
             context.retrier.succeeded("broker")
         except BrokerUnavailable as error:
             context.retrier.failed("broker", error)
             ends = {}
         self._survey_s = context.clock.monotonic_s()
-        self.intake.excuse_idle_labels(ends.get("labels", {}), now_s, self._rules.labels.idle.total_seconds())
+        self.intake.excuse_idle_labels(
+            ends.get("labels", {}), now_s, self._journaled.labels.idle.total_seconds()
+        )
         return ends or None
 
-    def _source(self, role: Role, kind: type[Any], reached_ms: dict[int, int]) -> InputTopic[Any]:
+    def _input_topic(self, role: InputRole, kind: type[Any], reached_ms: dict[int, int]) -> InputTopic[Any]:
         context, breaker = self._context, self._context.settings.breaker
         max_future_ms = millis(context.settings.merge.max_future)
         return InputTopic(
             kind,
-            TopicReader(context.reader(), self._rules.topics[role], self._state.positions[role]),
-            context.decoder(self._rules, role, lambda: context.clock.now_ms() + max_future_ms),
+            TopicReader(context.reader(), self._journaled.topics[role], self._state.positions[role]),
+            context.decoder(self._journaled, role, lambda: context.clock.now_ms() + max_future_ms),
             reached_ms,
             lambda: Breaker(breaker.window, breaker.max_share) if breaker.enabled else None,
         )

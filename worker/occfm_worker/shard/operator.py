@@ -6,9 +6,9 @@ from occfm_worker.errors import UsageError
 from occfm_worker.formats.command import Command
 from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable
 from occfm_worker.formats.journal import Action
+from occfm_worker.formats.journaled_settings import MODEL_SHAPE, first_change
 from occfm_worker.kafka.reader import TopicReader
 from occfm_worker.shard.context import ShardContext
-from occfm_worker.shard.rules import MODEL_SHAPE, first_change
 from occfm_worker.shard.state import ShardState
 from occfm_worker.store.store import CheckpointStore, read_model
 

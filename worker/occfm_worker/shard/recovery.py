@@ -8,12 +8,12 @@ from typing import NamedTuple
 from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.errors import CorruptCheckpoint
-from occfm_worker.formats.journal import Role
+from occfm_worker.formats.journal import InputRole
+from occfm_worker.formats.journaled_settings import JournaledSettings, require_same_shards
 from occfm_worker.kafka.offsets import Committed
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.replay import Replay
-from occfm_worker.shard.rules import Rules, require_same_shards
 from occfm_worker.shard.state import ShardState
 
 _NOTE = re.compile(r"step=(\d+) shards=(\d+)")
@@ -34,21 +34,25 @@ def offset_note(step: int, shards: int) -> str:
 
 
 def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accept_gap: bool) -> Recovered:
-    rules = Rules.of(context.settings)
-    partitions = {role: range(context.number, partition_counts[role], rules.shards) for role in rules.topics}
-    committed = {role: _committed(context, rules.topics[role], partitions[role]) for role in rules.topics}
+    journaled = JournaledSettings.of(context.settings)
+    partitions = {
+        role: range(context.number, partition_counts[role], journaled.shards) for role in journaled.topics
+    }
+    committed = {
+        role: _committed(context, journaled.topics[role], partitions[role]) for role in journaled.topics
+    }
     notes = [
         match for found in committed.values() for _, note in found.values() if (match := _NOTE.match(note))
     ]
     for note in notes:
-        require_same_shards(int(note[2]), rules.shards)
+        require_same_shards(int(note[2]), journaled.shards)
 
-    replay = Replay(context, _load_checkpoint(context, rules), accept_gap=accept_gap)
+    replay = Replay(context, _load_checkpoint(context, journaled), accept_gap=accept_gap)
     began_s = context.clock.monotonic_s()
     steps, same_build = _run(context, replay)
     replay_s = context.clock.monotonic_s() - began_s
-    state = replay.state or ShardState(context.number, rules)
-    _require_fit(state.rules, rules)
+    state = replay.state or ShardState(context.number, journaled)
+    _require_fit(state.settings, journaled)
 
     last_step = max((int(note[1]) for note in notes), default=0)
     if last_step > state.version:
@@ -56,8 +60,8 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
             f"step {last_step} was committed, but the journal and checkpoints end at step {state.version}"
         )
         state.version = last_step
-        state.positions = {role: {} for role in rules.topics}
-    for role in rules.topics:
+        state.positions = {role: {} for role in journaled.topics}
+    for role in journaled.topics:
         _place(context, replay, state, role, partitions[role], committed[role])
     if replay.gaps:
         context.log.warning("accepted %d gap(s); the first: %s", len(replay.gaps), replay.gaps[0])
@@ -68,24 +72,24 @@ def _committed(context: ShardContext, topic: str, partitions: range) -> dict[int
     return context.from_broker(lambda: context.offsets.committed(topic, partitions))
 
 
-def _load_checkpoint(context: ShardContext, rules: Rules) -> ShardState | None:
+def _load_checkpoint(context: ShardContext, journaled: JournaledSettings) -> ShardState | None:
     def pass_over(error: CorruptCheckpoint) -> None:
         context.status.corrupt_checkpoints += 1
         context.log.error("passing over a corrupt checkpoint: %s", error)
 
-    digest = mapping_digest(rules.input)
-    checkpoint = context.from_store(lambda: context.store.newest_sound(rules.task, digest, pass_over))
+    digest = mapping_digest(journaled.input)
+    checkpoint = context.from_store(lambda: context.store.newest_sound(journaled.task, digest, pass_over))
     if checkpoint is None or checkpoint.manifest is None:
         return None
     context.status.checkpoint_time_s = checkpoint.manifest.time_ms / 1000
     context.status.checkpoint_bytes = checkpoint.manifest.bytes
     context.status.checkpoint_path = checkpoint.manifest.url
     state = ShardState.restore(context.number, checkpoint)
-    _require_fit(state.rules, rules)
+    _require_fit(state.settings, journaled)
     return state
 
 
-def _require_fit(before: Rules, now: Rules) -> None:
+def _require_fit(before: JournaledSettings, now: JournaledSettings) -> None:
     before.require_successor(now)
     if mapping_digest(before.input) != mapping_digest(now.input):
         raise UsageError(
@@ -117,12 +121,12 @@ def _place(
     context: ShardContext,
     replay: Replay,
     state: ShardState,
-    role: Role,
+    role: InputRole,
     partitions: range,
     committed: dict[int, Committed],
 ) -> None:
     """Give every partition a position that the broker still has."""
-    topic, positions, start = state.rules.topics[role], state.positions[role], context.settings.start
+    topic, positions, start = state.settings.topics[role], state.positions[role], context.settings.start
     kept, ends = context.starts(topic, partitions), context.ends(topic, partitions)
     first = kept
     if state.version == 0 and isinstance(start, datetime):

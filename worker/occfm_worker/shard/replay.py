@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from occfm.storage.state import State
 from occfm_worker.engine.records import FOREVER, StepInput, StepOutput
 from occfm_worker.formats.errors import CorruptCheckpoint
-from occfm_worker.formats.journal import Action, Entry, Role, Span
+from occfm_worker.formats.journal import Action, Entry, InputRole, Span
+from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.input_topic import Decode
 from occfm_worker.kafka.journal import read_journal
 from occfm_worker.kafka.ranges import RangeReader
 from occfm_worker.kafka.reader import Gap, TopicReader
 from occfm_worker.shard.context import ShardContext
-from occfm_worker.shard.rules import Rules
 from occfm_worker.shard.state import ShardState, digest_of
 
 
@@ -41,8 +41,8 @@ class Replay:
         self._context = context
         self._accept_gap = accept_gap
         self._clients = ExitStack()
-        self._readers: dict[Role, tuple[set[int], RangeReader]] = {}
-        self._decoders: dict[Role, Decode] = {}
+        self._readers: dict[InputRole, tuple[set[int], RangeReader]] = {}
+        self._decoders: dict[InputRole, Decode] = {}
 
     def __iter__(self) -> Iterator[Repeated]:
         with self._clients:
@@ -89,13 +89,13 @@ class Replay:
             self._decoders.clear()
         if self.state is None:
             self.state = ShardState(
-                self._context.number, self._rules_of(entry, Rules.of(self._context.settings))
+                self._context.number, self._journaled_in(entry, JournaledSettings.of(self._context.settings))
             )
         return self.state
 
     @staticmethod
-    def _rules_of(entry: Entry, otherwise: Rules) -> Rules:
-        return otherwise if entry.settings is None else Rules.model_validate(entry.settings)
+    def _journaled_in(entry: Entry, otherwise: JournaledSettings) -> JournaledSettings:
+        return otherwise if entry.settings is None else JournaledSettings.model_validate(entry.settings)
 
     def _repeatable(self, entry: Entry) -> Entry:
         """The entry, less any model that it took in and that the store has lost."""
@@ -115,17 +115,17 @@ class Replay:
         return self._models.pop(name)
 
     def _input(self, state: ShardState, entry: Entry) -> StepInput:
-        rules = self._rules_of(entry, state.rules)
-        records: dict[Role, dict[int, Any]] = {"features": {}, "labels": {}}
+        journaled = self._journaled_in(entry, state.settings)
+        records: dict[InputRole, dict[int, Any]] = {"features": {}, "labels": {}}
         for role, spans in entry.spans.items():
-            topic = rules.topics[role]
+            topic = journaled.topics[role]
             for number, span in spans.items():
                 if span.accepted:
                     dead = set(span.dead)
                     messages = self._reader(role, topic, spans).read(number, span.start, span.end)
                     if dead:
                         messages = [message for message in messages if message.offset() not in dead]
-                    records[role][number] = found = self._decoder(rules, role)(messages).records
+                    records[role][number] = found = self._decoder(journaled, role)(messages).records
                     if len(found) != span.accepted:
                         self.gap(
                             f"step {entry.step} took {span.accepted} records from topic {topic}, partition "
@@ -133,7 +133,7 @@ class Replay:
                         )
         return StepInput(records["features"], records["labels"], entry.marks)
 
-    def _reader(self, role: Role, topic: str, spans: dict[int, Span]) -> RangeReader:
+    def _reader(self, role: InputRole, topic: str, spans: dict[int, Span]) -> RangeReader:
         """An entry lists all of its shard's partitions, so only added ones call for a new reader."""
         if role not in self._readers or not self._readers[role][0] >= set(spans):
             context = self._context
@@ -146,8 +146,8 @@ class Replay:
             )
         return self._readers[role][1]
 
-    def _decoder(self, rules: Rules, role: Role) -> Decode:
+    def _decoder(self, journaled: JournaledSettings, role: InputRole) -> Decode:
         if role not in self._decoders:
             # The journal says which records were too far in the future at the time.
-            self._decoders[role] = self._context.decoder(rules, role, lambda: FOREVER)
+            self._decoders[role] = self._context.decoder(journaled, role, lambda: FOREVER)
         return self._decoders[role]

@@ -6,7 +6,7 @@ import numpy as np
 
 from occfm_worker.engine.records import Predictions
 from occfm_worker.engine.statistics import Statistics
-from occfm_worker.formats.journal import Entry, Role
+from occfm_worker.formats.journal import Entry, InputRole
 from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.monitoring.status import LATENCY_BOUNDS_S
 from occfm_worker.shard.context import ShardContext
@@ -24,7 +24,7 @@ class Reporting:
         self._regret_after_s = 0.0
         self._regret_stale = True
         self._warned_s: dict[str, float] = {}
-        self._waiting_since_ms: dict[tuple[Role, int, int], int] = {}
+        self._waiting_since_ms: dict[tuple[InputRole, int, int], int] = {}
         self._judged = state.engine.statistics()
 
     def recovered(self) -> None:
@@ -69,7 +69,7 @@ class Reporting:
             self._regret_stale = False
             self._regret_after_s = began_s + min(max(1.0, 100 * (clock.monotonic_s() - began_s)), 10.0)
 
-    def lag(self, intake: Intake, ends: Mapping[Role, Mapping[int, int]]) -> None:
+    def lag(self, intake: Intake, ends: Mapping[InputRole, Mapping[int, int]]) -> None:
         now_ms = self._context.clock.now_ms()
         records: dict[str, int] = {"features": 0, "labels": 0}
         ages_s: dict[str, float] = {"features": 0.0, "labels": 0.0}
@@ -82,7 +82,7 @@ class Reporting:
             oldest_ms = self._waiting_since_ms[place] = waiting.get(place, now_ms)
             if len(buffer.merge_ms):
                 oldest_ms = int(buffer.merge_ms[0])
-            elif buffer.reached_ms and not intake.sources[role].reader.drained:
+            elif buffer.reached_ms and not intake.topics[role].reader.drained:
                 oldest_ms = buffer.reached_ms
             records[role] += behind
             ages_s[role] = max(ages_s[role], (now_ms - oldest_ms) / 1000)
@@ -91,11 +91,11 @@ class Reporting:
     def _judge_keys(self, statistics: Statistics) -> None:
         """With n shards and unrelated keys, only one label in n reaches the shard that saw its event."""
         labels = statistics.labels - self._judged.labels
-        if self._state.rules.shards == 1 or labels < _LABELS_TO_JUDGE:
+        if self._state.settings.shards == 1 or labels < _LABELS_TO_JUDGE:
             return
         strays = (statistics.join["early_label"] - self._judged.join["early_label"]) / labels
         self._judged, names = statistics, self._context.names
-        if strays > 0.8 * (1 - 1 / self._state.rules.shards):
+        if strays > 0.8 * (1 - 1 / self._state.settings.shards):
             self._warn(
                 "keys",
                 f"{strays:.0%} of recent labels found no event in this shard. Topics {names.features} and "

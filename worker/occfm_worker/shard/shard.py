@@ -9,6 +9,7 @@ from occfm.storage.state import State
 from occfm_worker.avro.encoders import Encoders
 from occfm_worker.engine.records import Predictions
 from occfm_worker.formats.journal import Action, Entry
+from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.intake import Cut
 from occfm_worker.kafka.transactions import Outgoing, Transactions
 from occfm_worker.shard.build import build_name
@@ -18,7 +19,6 @@ from occfm_worker.shard.inputs import LiveInputs
 from occfm_worker.shard.operator import Operator
 from occfm_worker.shard.recovery import offset_note, recover
 from occfm_worker.shard.reporting import Reporting
-from occfm_worker.shard.rules import Rules
 from occfm_worker.shard.sharing import Sharing
 from occfm_worker.shard.state import digest_of
 
@@ -35,7 +35,7 @@ class Shard:
         """Fences the predecessor and recovers."""
         self._context = context
         settings, number = context.settings, context.number
-        self._rules = Rules.of(settings)
+        self._journaled = JournaledSettings.of(settings)
         self._encoders = Encoders(settings.output, settings.registry, settings.limits, context.names, number)
         context.from_registry(self._encoders.frames)
         self._transactions = Transactions(
@@ -49,7 +49,7 @@ class Shard:
         self.state = state = recovered.state
 
         self._models: dict[str, State] = {}
-        self._inputs = LiveInputs(context, state, self._rules)
+        self._inputs = LiveInputs(context, state, self._journaled)
         self._operator = Operator(context, state, self._models)
         self._first_actions = self._operator.warm_start() + [Action("accept_gap")] * recovered.gap_accepted
         self._sharing = Sharing(context, state, self._models)
@@ -134,7 +134,7 @@ class Shard:
     def _step(self, cut: Cut, actions: list[Action], began_s: float) -> None:
         context, state = self._context, self.state
         # 1. Whatever the step takes in is already in the store. Describe the step.
-        is_new = state.version == 0 or state.rules != self._rules or Action("accept_gap") in actions
+        is_new = state.version == 0 or state.settings != self._journaled or Action("accept_gap") in actions
         entry = Entry(
             step=state.version + 1,
             build=build_name(),
@@ -142,7 +142,7 @@ class Shard:
             spans=cut.spans,
             marks=cut.given.marks,
             commands_offset=self._operator.offset,
-            settings=self._rules.model_dump(mode="json") if is_new else None,
+            settings=self._journaled.model_dump(mode="json") if is_new else None,
             actions=actions,
         )
         # 2. Compute it. From here until the commit, the state in memory is ahead of Kafka.
@@ -150,9 +150,9 @@ class Shard:
         entry = replace(entry, digest=digest_of(output))
         work_s = context.clock.monotonic_s() - began_s
         # 3. Commit its outputs, its input offsets and its entry in one transaction.
-        note = offset_note(entry.step, self._rules.shards)
+        note = offset_note(entry.step, self._journaled.shards)
         offsets = [
-            TopicPartition(self._rules.topics[role], number, span.end, note)
+            TopicPartition(self._journaled.topics[role], number, span.end, note)
             for role, spans in cut.spans.items()
             for number, span in spans.items()
         ]
@@ -170,7 +170,7 @@ class Shard:
         encoders, names = self._encoders, self._context.names
         letters = [encoders.dead_letter(bad.message, bad.reject, version) for bad in cut.rejected]
         outgoing = [
-            Outgoing(names.predictions, *encoders.predictions(predictions, self._rules.task, version)),
+            Outgoing(names.predictions, *encoders.predictions(predictions, self._journaled.task, version)),
             # The original key is inside the letter: it may be too large to send twice.
             Outgoing(names.dead_letters, [None] * len(letters), letters),
         ]

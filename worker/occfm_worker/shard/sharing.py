@@ -24,7 +24,7 @@ class Sharing:
         self._state = state
         self._models = models
         self._settings = context.settings.sharing
-        self._peers = [peer for peer in range(state.rules.shards) if peer != context.number]
+        self._peers = [peer for peer in range(state.settings.shards) if peer != context.number]
         self._on = self._settings.enabled and bool(self._peers) and isinstance(state.engine.learner, Sharer)
         self._thread = ThreadPoolExecutor(1, "sharing")
         self._round: tuple[Exchange, Future[_Arrived]] | None = None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, Self, runtime_checkable
 
+from occfm.solvers.convex.pairs import TooManyPairs
 from occfm.solvers.saving import learner_of
 from occfm.storage.state import State
 from occfm_worker.avro.mapping import mapping_digest
@@ -12,10 +13,10 @@ from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.checkpoint import Checkpoint
-from occfm_worker.formats.journal import Action, Entry, Role
-from occfm_worker.shard.rules import Rules
+from occfm_worker.formats.journal import Action, Entry, InputRole
+from occfm_worker.formats.journaled_settings import JournaledSettings
 
-Positions = dict[Role, dict[int, int]]
+Positions = dict[InputRole, dict[int, int]]
 
 
 @runtime_checkable
@@ -42,29 +43,29 @@ class Exchange:
 
 
 class ShardState:
-    def __init__(self, number: int, rules: Rules, engine: Engine | None = None) -> None:
+    def __init__(self, number: int, settings: JournaledSettings, engine: Engine | None = None) -> None:
         self.number = number
-        self.rules = rules
-        self.engine = engine or Engine(rules)
+        self.settings = settings
+        self.engine = engine or Engine(settings)
         self.version = 0
         self.journal_offset = -1
         """Of the entry of step `version`."""
         self.clock_ms = 0
         self.commands_offset = 0
-        self.positions: Positions = {role: {} for role in rules.topics}
+        self.positions: Positions = {role: {} for role in settings.topics}
         self.exchange = Exchange()
         if engine is None:
             self._join_shards()
 
     def apply(self, entry: Entry, given: StepInput, taken_in: Callable[[str], State]) -> StepOutput:
         if entry.settings is not None:
-            self.rules = Rules.model_validate(entry.settings)
-            self.engine.reconfigure(self.rules)
+            self.settings = JournaledSettings.model_validate(entry.settings)
+            self.engine.reconfigure(self.settings)
         for action in entry.actions:
             self._act(action, taken_in)
         try:
             output = self.engine.step(given)
-        except ValueError as error:  # A solver at one of its limits, such as `max_pairs`.
+        except TooManyPairs as error:
             raise WorkerError(str(error)) from None
         self.version, self.clock_ms, self.commands_offset = entry.step, entry.clock_ms, entry.commands_offset
         for role, spans in entry.spans.items():
@@ -89,13 +90,13 @@ class ShardState:
             exchange.shared += 1
 
     def _join_shards(self) -> None:
-        if self.rules.shards > 1 and isinstance(self.engine.learner, Sharer):
-            self.engine.learner.join_shards(self.number, self.rules.shards)
+        if self.settings.shards > 1 and isinstance(self.engine.learner, Sharer):
+            self.engine.learner.join_shards(self.number, self.settings.shards)
 
     def checkpoint(self) -> Checkpoint:
         """It holds views of live memory."""
         values = {
-            "settings": self.rules.model_dump(mode="json"),
+            "settings": self.settings.model_dump(mode="json"),
             "clock_ms": self.clock_ms,
             "commands_offset": self.commands_offset,
             "positions": {
@@ -110,8 +111,8 @@ class ShardState:
             self.version,
             self.journal_offset,
             values,
-            self.rules.task,
-            mapping_digest(self.rules.input),
+            self.settings.task,
+            mapping_digest(self.settings.input),
             self.engine.state(),
             examples=summary.examples,
             features=summary.features,
@@ -120,8 +121,8 @@ class ShardState:
     @classmethod
     def restore(cls, number: int, checkpoint: Checkpoint) -> Self:
         values = checkpoint.values
-        rules = Rules.model_validate(values["settings"])
-        state = cls(number, rules, Engine.restore(rules, checkpoint.parts))
+        settings = JournaledSettings.model_validate(values["settings"])
+        state = cls(number, settings, Engine.restore(settings, checkpoint.parts))
         state.version, state.journal_offset = checkpoint.version, checkpoint.journal_offset
         state.clock_ms, state.commands_offset = values["clock_ms"], values["commands_offset"]
         state.positions = {role: dict(offsets) for role, offsets in values["positions"].items()}

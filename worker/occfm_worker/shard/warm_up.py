@@ -5,9 +5,9 @@ from confluent_kafka import Message
 from occfm_worker.avro.decoder import event_decoder, label_decoder
 from occfm_worker.avro.encoders import Encoders, Writer
 from occfm_worker.engine.records import FOREVER, StepInput
+from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
 from occfm_worker.settings.root import Settings
-from occfm_worker.shard.rules import Rules
 from occfm_worker.shard.state import ShardState, Sharer
 
 _EXAMPLES = 400
@@ -35,18 +35,18 @@ def warm_up(settings: Settings) -> None:
     if mode != "inline":
         given.labels[0] = label_decoder(*decoding).decode(labels, FOREVER).records
 
-    rules = Rules.of(settings)
-    engine = ShardState(0, rules).engine
+    journaled = JournaledSettings.of(settings)
+    engine = ShardState(0, journaled).engine
     predictions = engine.step(given).predictions
     Encoders(OutputSettings(), registry, limits, settings.topic_names).predictions(predictions, task, 0)
     engine.regret()
     engine.statistics()
     engine.state()
-    cramped = rules.model_copy(
-        update={"model": rules.model.model_copy(update={"max_features": _FEW_FEATURES})}
+    cramped = journaled.model_copy(
+        update={"model": journaled.model.model_copy(update={"max_features": _FEW_FEATURES})}
     )
     ShardState(0, cramped).engine.step(given)
     if settings.shards > 1:
-        peer = ShardState(1, rules).engine.learner
+        peer = ShardState(1, journaled).engine.learner
         if isinstance(peer, Sharer) and isinstance(engine.learner, Sharer):
             peer.absorb(0, engine.learner.share())

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from occfm.storage.durable import replacing, sync_folder
 from occfm.storage.model_file import CorruptFile, ModelFileError, NewerFormat, read_state, write_state
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError, WorkerError
@@ -60,16 +61,8 @@ class Folder:
             return bytes(self._files.cat_file(self._path(name)))
 
     def write(self, name: str, data: bytes) -> None:
-        with self._writing(name) as path:
-            partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
-            try:
-                with partial.open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        with self._writing(name) as path, replacing(path) as partial:
+            partial.write_bytes(data)
 
     def read_state(self, name: str, expected: Mapping[str, Any] | None = None) -> State:
         """`expected` is what `write_state` returned."""
@@ -126,6 +119,8 @@ class Folder:
         return set()
 
     def _path(self, name: str) -> str:
+        if ".." in re.split(r"[/\\]", name):
+            raise UsageError(f"the name {name!r} would lead out of {self.url()}")
         return f"{self._root}/{name}" if name else self._root
 
     @contextlib.contextmanager
@@ -145,7 +140,6 @@ class Folder:
                 path = Path(self._path(name))
                 _make_folders(path.parent)
                 yield path
-                _sync(path.parent)
                 return
             with tempfile.TemporaryDirectory(prefix="occfm-") as scratch:
                 yield Path(scratch, "file")
@@ -208,28 +202,15 @@ def _walk(top: Path) -> Iterator[str]:
 
 def _link_or_copy(source: Path, target: Path) -> None:
     _make_folders(target.parent)
-    try:
-        target.hardlink_to(source)
-    except OSError:  # Not every file system has links.
-        with source.open("rb") as original, target.open("wb") as file:
-            shutil.copyfileobj(original, file)
-            file.flush()
-            os.fsync(file.fileno())
-    _sync(target.parent)
+    with replacing(target) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:  # Not every file system has links.
+            shutil.copyfile(source, partial)
 
 
 def _make_folders(path: Path) -> None:
     if not path.is_dir():
         _make_folders(path.parent)
         path.mkdir(exist_ok=True)
-        _sync(path.parent)
-
-
-def _sync(folder: Path) -> None:
-    """Make a folder's entries survive a power cut. Some systems cannot, and need not."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_folder(path.parent)

@@ -166,6 +166,10 @@ class CheckpointStore:
         return None if share is None else (name, share)
 
     def taken_in(self, name: str) -> State:
+        if not _is_ours(name):  # It comes from the journal, to which others may be able to write.
+            raise CorruptCheckpoint(
+                f"a step to repeat took in {name!r}, which no file of the store is called"
+            )
         try:
             return self._folder.read_state(self._taken_in_file(name))
         except FileNotFoundError as error:

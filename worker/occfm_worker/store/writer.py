@@ -100,7 +100,8 @@ class _Room:
         self._free[:: mmap.PAGESIZE] = 0
 
     def copy_of(self, state: State) -> State:
-        return State(copy.deepcopy(state.values), {name: self._copy(a) for name, a in state.arrays.items()})
+        arrays = {name: self._copy(array) for name, array in state.arrays.items()}
+        return state._replace(values=copy.deepcopy(state.values), arrays=arrays)
 
     def _copy(self, array: NDArray[Any]) -> NDArray[Any]:
         if array.nbytes >= len(self._free):

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from occfm.solvers.learner import Learner
 from occfm.solvers.saving import learner_of
+from occfm.storage.model_file import ModelFileError
 from occfm.storage.state import State
 from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
+from occfm_worker.formats.journaled_settings import MODEL_SHAPE, first_change
 from occfm_worker.settings.root import Settings
-from occfm_worker.shard.rules import MODEL_SHAPE, first_change
 from occfm_worker.store.store import CheckpointStore, read_model
 
 
@@ -51,7 +52,7 @@ def has_seen(manifest: Manifest, topic: str, starts: Mapping[int, int], ends: Ma
 def _fitting(state: State, settings: Settings, name: str) -> Learner:
     try:
         learner = learner_of(state)
-    except ValueError as error:
+    except ModelFileError as error:
         raise UsageError(f"cannot use {name}: {error}") from None
     if change := first_change(learner.options, settings.model.options(settings.task), MODEL_SHAPE):
         raise UsageError(f"{name} has {change[0]} = {change[1]}, but the settings say {change[2]}")

@@ -35,15 +35,15 @@ class Sampler:
 
     def batches(self, count: int, around_ms: int | None = None) -> Iterator[list[Message]]:
         """About `count` records from the end, or mostly from before the Kafka timestamp `around_ms`."""
-        share = -(-count // len(self._partitions))
+        quota = -(-count // len(self._partitions))
         with closing(self._cluster.reader()) as consumer:
             offsets = Offsets(consumer, _ASK_TIMEOUT_S)
             firsts = offsets.starts(self.topic, self._partitions)
             ends = offsets.ends(self.topic, self._partitions)
             if around_ms is not None:
                 for number, offset in offsets.at_time(self.topic, self._partitions, around_ms).items():
-                    ends[number] = min(ends[number], max(offset + share // 10, firsts[number] + share))
-            starts = {number: max(firsts[number], end - share) for number, end in ends.items()}
+                    ends[number] = min(ends[number], max(offset + quota // 10, firsts[number] + quota))
+            starts = {number: max(firsts[number], end - quota) for number, end in ends.items()}
             self.cut_short = starts != firsts
             reader = TopicReader(consumer, self.topic, starts, ends)
             heard_s = time.monotonic()

@@ -96,14 +96,14 @@ def export(
     shard: Shard = 0,
 ) -> None:
     """Save a model, without the pending events, for occfm.load or model.warm_start."""
-    from occfm.storage.model_file import write_state
+    from occfm.storage.model_file import ModelFileError, write_state
     from occfm_worker.commands.model.stored import find_model
     from occfm_worker.settings.root import load_settings
 
     found = find_model(load_settings(config, overrides or []), version, shard)
     try:
         write_state(found.state, file)
-    except (OSError, ValueError) as error:
+    except (OSError, ModelFileError) as error:
         raise UsageError(f"cannot write {file}: {getattr(error, 'strerror', None) or error}") from None
     print(f"Wrote {f'version {found.manifest.version}' if found.manifest else version} to {file}.")
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from occfm.solvers.learner import Learner
 from occfm.solvers.saving import learner_of
+from occfm.storage.model_file import ModelFileError
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
@@ -21,7 +22,7 @@ class StoredModel(NamedTuple):
     def learner(self) -> Learner:
         try:
             return learner_of(self.state)
-        except ValueError as error:
+        except ModelFileError as error:
             raise UsageError(f"cannot use the model: {error}") from None
 
 

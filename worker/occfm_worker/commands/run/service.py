@@ -71,7 +71,7 @@ class Worker:
         """The last status of each shard that this worker has released."""
         self._settings = settings
         self._accept_gap = accept_gap
-        self._shard_threads: dict[int, ShardThread] = {}
+        self._threads: dict[int, ShardThread] = {}
         self._not_before_s: dict[int, float] = {}
         self._failure: BaseException | None = None
 
@@ -79,7 +79,7 @@ class Worker:
         """Until `stop` is set, and then each shard writes a last checkpoint. Raises a shard's failure."""
         settings, retrier = self._settings, Retrier(stop=stop)
         retrier.on_beat = lambda: self._beat("broker" in retrier.outages)
-        with serve(settings.metrics, _profile(settings), self.status), suppress(Interrupted):
+        with serve(settings.metrics, _fixed_settings(settings), self.status), suppress(Interrupted):
             log.info(
                 "starting application %s (%s, solver %s, %d shard(s)) on %s, with checkpoints in %s",
                 *(settings.application, settings.task, settings.model.solver, settings.shards),
@@ -103,7 +103,7 @@ class Worker:
                         self.status.joined = group.joined
                 finally:
                     log.info("stopping")
-                    self._release(set(self._shard_threads), False)
+                    self._release(set(self._threads), False)
         if isinstance(self._failure, Gap):
             raise WorkerError(
                 f"cannot recover exactly: {self._failure}. To go on from the last committed offsets "
@@ -128,42 +128,38 @@ class Worker:
     def _supervise(self, assigned: set[int], counts: Mapping[str, int]) -> None:
         ended = {
             n
-            for n, shard_thread in self._shard_threads.items()
-            if not shard_thread.is_alive() or shard_thread.partition_counts != counts
+            for n, thread in self._threads.items()
+            if not thread.is_alive() or thread.partition_counts != counts
         }
         self._release(ended, False)
-        for number in sorted(assigned - set(self._shard_threads)):
+        for number in sorted(assigned - set(self._threads)):
             if self._failure is None and time.monotonic() >= self._not_before_s.get(number, 0.0):
                 status = self.status.begin_recovery(number)
-                self._shard_threads[number] = ShardThread(
-                    self._settings, number, status, counts, self._accept_gap
-                )
-                self._shard_threads[number].start()
+                self._threads[number] = ShardThread(self._settings, number, status, counts, self._accept_gap)
+                self._threads[number].start()
 
     def _release(self, numbers: set[int], lost: bool) -> None:
-        shard_threads = {
-            number: self._shard_threads.pop(number) for number in numbers if number in self._shard_threads
-        }
-        for shard_thread in shard_threads.values():
-            shard_thread.release(lost=lost)
-        for number, shard_thread in shard_threads.items():
-            while shard_thread.is_alive():
+        threads = {number: self._threads.pop(number) for number in numbers if number in self._threads}
+        for thread in threads.values():
+            thread.release(lost=lost)
+        for number, thread in threads.items():
+            while thread.is_alive():
                 self.status.beat_s = time.monotonic()
-                shard_thread.join(1.0)
+                thread.join(1.0)
             self.finished[number] = self.status.shards.pop(number)
-            if isinstance(shard_thread.failure, Fenced):
-                log.warning("dropped the shard: %s", shard_thread.failure, extra={"shard": number})
+            if isinstance(thread.failure, Fenced):
+                log.warning("dropped the shard: %s", thread.failure, extra={"shard": number})
                 # Recovering fences in turn, and always wins. So first poll for a whole session, which is long
                 # enough to learn whether the group has given the shard to another worker.
                 session_ms = int(consumer_config(self._settings.kafka, "")["session.timeout.ms"])
                 self._not_before_s[number] = time.monotonic() + session_ms / 1000 + 1
-            elif shard_thread.failure:
-                self._failure = self._failure or shard_thread.failure
+            elif thread.failure:
+                self._failure = self._failure or thread.failure
             else:
                 log.info("%s the shard", "lost" if lost else "released", extra={"shard": number})
 
 
-def _profile(settings: Settings) -> FixedSettings:
+def _fixed_settings(settings: Settings) -> FixedSettings:
     return FixedSettings(
         settings.application,
         settings.task,

@@ -21,7 +21,8 @@ from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.formats.journal import Role
+from occfm_worker.formats.journal import InputRole
+from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.input_topic import Decode
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.reader import Gap, TopicReader
@@ -29,7 +30,6 @@ from occfm_worker.settings.root import Settings
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.replay import Replay
-from occfm_worker.shard.rules import Rules
 from occfm_worker.shard.state import ShardState
 from occfm_worker.store.store import CheckpointStore
 
@@ -48,7 +48,7 @@ class JournalRun:
             self.origin.warnings.append(f"This is one shard of {settings.shards}; --shard chooses another.")
         self._resumed = checkpoint is not None
         if checkpoint is None:
-            self._state = ShardState(shard, Rules.of(settings))
+            self._state = ShardState(shard, JournaledSettings.of(settings))
         else:
             store = CheckpointStore(settings.checkpoint, settings.application, shard)
             self._state = ShardState.restore(shard, store.load(find_checkpoint(store, checkpoint)))
@@ -83,15 +83,17 @@ class JournalRun:
 
     def _repeat(self, context: ShardContext) -> Iterator[StepOutput]:
         watch, topics, first = StallWatch(), context.names, self._state
-        first_step, first_offset, task = first.version, first.journal_offset, first.rules.task
+        first_step, first_offset, task = first.version, first.journal_offset, first.settings.task
         context.retrier.on_beat = lambda: watch.require(self._state.version, self.origin.title)
         last_offset = context.ends(topics.journal, [self._shard])[self._shard]
         replay = Replay(context, first if self._resumed else None)
         published, builds, strayed = None, set(), 0
         for repeated in replay:
             self._state = state = replay.state or first
-            if state.rules.task != task:
-                raise UsageError(f"the journal is for task = {state.rules.task}, but the settings say {task}")
+            if state.settings.task != task:
+                raise UsageError(
+                    f"the journal is for task = {state.settings.task}, but the settings say {task}"
+                )
             # Only now is the journal's end fixed, so that the predictions' end lies no earlier.
             published = published or self._published(context, first_step)
             published.check(repeated.entry.step, repeated.output.predictions, task)
@@ -138,12 +140,18 @@ class _Context(ShardContext):
 
     sample: Sample | None = None
 
-    def decoder(self, rules: Rules, role: Role, latest_ms: Callable[[], int]) -> Decode:
-        decode, sample = super().decoder(rules, role, latest_ms), self.sample
+    def decoder(self, journaled: JournaledSettings, role: InputRole, latest_ms: Callable[[], int]) -> Decode:
+        decode, sample = super().decoder(journaled, role, latest_ms), self.sample
         if role == "labels" or sample is None:
             return decode
-        reading = (rules.input, self.settings.registry, rules.limits, rules.task, rules.labels.mode)
-        describe = event_decoder(rules.topics[role], *reading).describe
+        reading = (
+            journaled.input,
+            self.settings.registry,
+            journaled.limits,
+            journaled.task,
+            journaled.labels.mode,
+        )
+        describe = event_decoder(journaled.topics[role], *reading).describe
 
         def decode_and_show(messages: Sequence[Message]) -> Decoded[Any]:
             decoded = decode(messages)

@@ -72,7 +72,7 @@ class Published:
             if all(held or self._reader.caught_up(number) for number, held in self._held.items()):
                 return
             self._fetch()
-            watch.turn(sum(self._reader.positions.values()), self._reader.topic)
+            watch.rest_or_require(sum(self._reader.positions.values()), self._reader.topic)
 
     def _fetch(self) -> None:
         self._reader.throttle({number: len(held) for number, held in self._held.items()}, FETCH_RECORDS)

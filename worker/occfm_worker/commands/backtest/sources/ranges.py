@@ -6,7 +6,7 @@ from typing import NamedTuple
 from occfm_worker.commands.backtest.sources.bounds import EVERY_PARTITION, Bound
 from occfm_worker.commands.backtest.sources.stall import StallWatch
 from occfm_worker.errors import UsageError
-from occfm_worker.formats.journal import Role
+from occfm_worker.formats.journal import InputRole
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.offsets import Offsets
@@ -33,7 +33,7 @@ class Survey:
         self.warnings: list[str] = []
         self._cluster, self._offsets, self._high_watermarks = cluster, offsets, high_watermarks
 
-    def range_of(self, role: Role, topic: str, partitions: int, start: Bound, end: Bound) -> Range:
+    def range_of(self, role: InputRole, topic: str, partitions: int, start: Bound, end: Bound) -> Range:
         numbers = range(partitions)
         whole = Range(topic, self._offsets.starts(topic, numbers), self._offsets.ends(topic, numbers))
         asked = self._resolve(role, whole, start, whole.starts)
@@ -62,7 +62,9 @@ class Survey:
             self._check_retention(found, first_ms)
         return found
 
-    def _resolve(self, role: Role, whole: Range, bound: Bound, default: dict[int, int]) -> dict[int, int]:
+    def _resolve(
+        self, role: InputRole, whole: Range, bound: Bound, default: dict[int, int]
+    ) -> dict[int, int]:
         given = bound.offsets.get(role)
         if given is None:
             return (
@@ -103,7 +105,7 @@ class Survey:
                 messages, partitions, _ = reader.fetch(1000)
                 for number, message in zip(partitions.tolist(), messages, strict=True):
                     times.setdefault(number, max(0, message.timestamp()[1]))
-                watch.turn(sum(reader.positions.values()), span.topic)
+                watch.rest_or_require(sum(reader.positions.values()), span.topic)
         return list(times.values())
 
 

@@ -4,7 +4,7 @@ import time
 
 from occfm_worker.kafka.admin import BrokerUnavailable
 
-_PATIENCE_S = 90.0
+_LONGEST_STALL_S = 90.0
 """Longer than the broker takes to abort the transaction of a worker that died."""
 
 
@@ -17,11 +17,11 @@ class StallWatch:
         """Raises if the position has stood still for too long."""
         if position != self._position:
             self._position, self._since_s = position, time.monotonic()
-        elif time.monotonic() - self._since_s > _PATIENCE_S:
-            raise BrokerUnavailable(f"gave up on {topic}: nothing could be read for {_PATIENCE_S:.0f} s")
+        elif time.monotonic() - self._since_s > _LONGEST_STALL_S:
+            raise BrokerUnavailable(f"gave up on {topic}: nothing could be read for {_LONGEST_STALL_S:.0f} s")
 
-    def turn(self, position: int, topic: str) -> None:
-        """For each turn of a loop that never blocks. It rests a moment when the position has not moved."""
+    def rest_or_require(self, position: int, topic: str) -> None:
+        """For a loop that never blocks. It rests a moment when the position has not moved."""
         if position == self._position:
             time.sleep(0.002)
         self.require(position, topic)

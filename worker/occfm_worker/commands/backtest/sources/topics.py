@@ -15,7 +15,7 @@ from occfm_worker.commands.backtest.sources.ranges import Range, Survey, partiti
 from occfm_worker.commands.backtest.sources.stall import StallWatch
 from occfm_worker.engine.records import Events, Labels
 from occfm_worker.errors import UsageError
-from occfm_worker.formats.journal import Role
+from occfm_worker.formats.journal import InputRole
 from occfm_worker.intake.input_topic import Decode, InputTopic
 from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.kafka.admin import Admin
@@ -48,7 +48,7 @@ class TopicSource:
         with closing(cluster.reader()) as committed, closing(cluster.surveyor()) as uncommitted:
             survey = Survey(cluster, Offsets(committed, 30), Offsets(uncommitted, 30))
             events = survey.range_of("features", topics.features, count(topics.features), first, last)
-            self.ranges: dict[Role, Range] = {"features": events}
+            self.ranges: dict[InputRole, Range] = {"features": events}
             if settings.labels.mode != "inline":
                 self.ranges["labels"] = survey.labels_range(
                     topics.labels, count(topics.labels), events, first, last
@@ -60,7 +60,7 @@ class TopicSource:
     def steps(self) -> Iterator[Step]:
         with ExitStack() as consumers:
 
-            def source(role: Role, kind: Any, decode: Decode) -> InputTopic[Any]:
+            def source(role: InputRole, kind: Any, decode: Decode) -> InputTopic[Any]:
                 consumer = consumers.enter_context(closing(self._cluster.reader()))
                 return InputTopic(kind, TopicReader(consumer, *self.ranges[role]), decode)
 
@@ -91,8 +91,8 @@ class TopicSource:
             self.origin.progress = (taken - first) / (last - first)
             if cut.size:
                 yield self._step_of(cut)
-            fetched = sum(sum(source.reader.positions.values()) for source in intake.sources.values())
-            watch.turn(taken + fetched, self.origin.title)
+            fetched = sum(sum(source.reader.positions.values()) for source in intake.topics.values())
+            watch.rest_or_require(taken + fetched, self.origin.title)
 
     def _decode_events(self, messages: Sequence[Message]) -> Decoded[Events]:
         """Keeps each message until its step is cut, since only it has the features' names."""

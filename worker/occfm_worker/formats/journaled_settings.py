@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from occfm_worker.errors import UsageError
-from occfm_worker.formats.journal import Role
+from occfm_worker.formats.journal import InputRole
 from occfm_worker.settings.avro import InputSettings, LimitSettings
 from occfm_worker.settings.engine import EngineSettings
 from occfm_worker.settings.root import Settings
@@ -16,16 +16,16 @@ MODEL_SHAPE = ("task", "solver", "rank", "block")
 _NEW_APPLICATION = "start a new `application` from an exported model (`model.warm_start`)"
 
 
-class Rules(EngineSettings):
+class JournaledSettings(EngineSettings):
     shards: int
-    topics: dict[Role, str]
+    topics: dict[InputRole, str]
     input: InputSettings
     limits: LimitSettings
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         names = settings.topic_names
-        topics: dict[Role, str] = {"features": names.features}
+        topics: dict[InputRole, str] = {"features": names.features}
         if settings.labels.mode != "inline":
             topics["labels"] = names.labels
         return cls(
@@ -39,7 +39,7 @@ class Rules(EngineSettings):
             limits=settings.limits,
         )
 
-    def require_successor(self, later: "Rules") -> None:
+    def require_successor(self, later: "JournaledSettings") -> None:
         """Refuse a change that would give the saved state another meaning."""
         require_same_shards(self.shards, later.shards)
         fixed = ("task", "model.solver", "model.rank", "model.block", "labels.mode", "topics")
