@@ -1,0 +1,10 @@
+from pathlib import Path
+
+from tests.surface.facts import surface
+
+
+def test_nothing_that_was_released_is_gone(deployment):
+    files = Path(__file__).parent.glob("*.txt")
+    released = {fact for file in files for fact in file.read_text("utf-8").splitlines()}
+    assert released
+    assert not (gone := sorted(released - surface(deployment))), "\n".join(gone)
