@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PORT ?= 9092
 
-.PHONY: help demo test lint format generate kafka bench chaos constraints clean
+.PHONY: help demo test bounds lint format generate kafka bench chaos constraints clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 13
@@ -13,7 +13,12 @@ demo: $(VENV)/.run ## Watch the worker learn from a generated click stream; need
 	$(BIN)/occfm demo $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder --share $(ARGS)
+
+# numba's cache does not tell checked code from unchecked, so this run has its own.
+bounds: $(VENV)/.dev ## Run the learner's and the engine's tests with every index checked
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/checked-kernels \
+		$(BIN)/pytest -p no:cacheprovider tests/occfm/solvers tests/occfm/features tests/engine $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the layering of imports
 	$(BIN)/ruff format --check

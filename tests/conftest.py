@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,30 @@ import pytest
 from tests.support.broker import any_broker
 from tests.support.deployment import Deployment
 from tests.support.java import CHECKOUT, why_no_java
+from tests.support.kernels import compiling_kernels
+
+# Each of these is one long test or a few. Started last, it would leave the other workers idle.
+_LONGEST_FIRST = ("chaos/", "scale_out/", "test_end_to_end", "kafka/test_security", "test_packaging")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config):
+    """Before pytest's workers start: one broker for them all, and the kernels that each would compile."""
+    if not config.getoption("share"):
+        return
+    shared = ExitStack()
+    config.add_cleanup(shared.close)
+    with compiling_kernels():
+        if not why_no_java():
+            os.environ["OCCFM_TEST_BOOTSTRAP"] = shared.enter_context(any_broker())
+
+
+def pytest_addoption(parser):
+    parser.addoption("--share", action="store_true", help="give the workers one broker and compiled kernels")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.removeprefix("tests/").startswith(_LONGEST_FIRST))
 
 
 @pytest.fixture(scope="session")

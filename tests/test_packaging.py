@@ -63,6 +63,19 @@ def lend_dependencies(distribution, extras, site_packages):
         lend_dependencies(needed, requirement.extras, site_packages)
 
 
+def lend_kernels(site_packages):
+    """numba keys them by their source, which is the same. Compiling them again would take a minute."""
+    for root, package in ((CHECKOUT, "occfm"), (CHECKOUT / "worker", "occfm_worker")):
+        for compiled in (root / package).rglob("*.nb[ic]"):
+            if (cache := site_packages / compiled.parent.relative_to(root)).is_dir():
+                shutil.copy(compiled, cache)
+
+
+def test_the_wheel_takes_no_name_that_a_users_module_may_have(wheel):
+    top_level = {name.partition("/")[0] for name in contents(wheel)}
+    assert {name for name in top_level if not name.endswith(".dist-info")} == {"occfm", "occfm_worker"}
+
+
 def test_a_git_url_gives_the_same_package_as_the_wheel(repository, wheel, tmp_path):
     offline = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir")
     run(sys.executable, "-m", "pip", "wheel", *offline, f"git+{repository.as_uri()}", cwd=tmp_path)
@@ -77,6 +90,7 @@ def test_the_installed_wheel_runs_the_demo_with_only_its_declared_dependencies(w
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
     lend_dependencies(metadata.Distribution.at(next(site_packages.glob("occfm-*"))), [], site_packages)
     run(*pip, "check", cwd=tmp_path)
+    lend_kernels(site_packages)
 
     result = json.loads(run(venv / "bin" / "occfm", "demo", "--events", "3000", "--json", cwd=tmp_path))
     assert (result["predictions"], result["examples"], result["dead_letters"]) == (3000, 3000, 0)

@@ -1,4 +1,4 @@
-"""Compares the kernel with fastavro over random topics. `python -m tests.codec.avro.agreement FIRST STOP`.
+"""Compares the kernel with fastavro over random topics. `python -m tests.avro.agreement FIRST STOP`.
 
 It is a program of its own because numba's bounds checks can be turned on only for a whole process.
 """

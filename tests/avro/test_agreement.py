@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 
-def test_the_kernel_agrees_with_fastavro_and_stays_within_each_message(tmp_path):
-    # numba's cache does not tell checked code from unchecked, so this run gets its own.
-    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+def test_the_kernel_agrees_with_fastavro_and_stays_within_each_message():
+    # numba's cache does not tell checked code from unchecked, so this run uses that of `make bounds`.
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": ".cache/checked-kernels"}
     command = [sys.executable, "-m", "tests.avro.agreement", "0", "400"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=checked, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -1,4 +1,8 @@
-"""Reads settings from a file, the environment and flags, and says in one line what is wrong with them."""
+"""Reads settings from a file, the environment and flags, and says in one line what is wrong with them.
+
+pydantic-settings would leave no less code. Its sources read lists as JSON where ours are TOML, refuse a file
+with a byte order mark, and know neither `--set` nor which variable a misspelt one meant.
+"""
 
 import difflib
 import os
