@@ -76,7 +76,9 @@ class Engine:
         self._labels += len(merged.labels)
         self.learned += int(np.count_nonzero(model_turns.weight))
         predictions = Predictions(events.ids, events.time_ms, scores[:, 0].copy(), warming_up)
-        return StepOutput(predictions, scores[:, :-1], examples)
+        taught = plan.example_turns[outcomes.weight > 0]
+        before = int(np.searchsorted(plan.event_turns, taught[0], "right")) if len(taught) else len(events)
+        return StepOutput(predictions, scores[:, :-1], examples, before)
 
     def _turns(self, plan: Plan, wanted: Bools) -> Turns:
         count = len(plan.turn_rows)

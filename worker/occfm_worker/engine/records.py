@@ -149,3 +149,5 @@ class StepOutput(NamedTuple):
     scores: Floats
     """Shape (predictions, learners). Column 0 is the model, 1 the linear baseline, then any candidates."""
     examples: Examples
+    before_learning: int
+    """How many of the predictions were made before the step's first example was learned."""
