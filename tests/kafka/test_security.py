@@ -1,14 +1,16 @@
-"""TLS, SCRAM and ACLs, on a broker that demands them."""
+"""TLS, SCRAM, tokens and ACLs, on a broker that demands them."""
 
 import itertools
 import re
 
 import pytest
 
+from tests.support import s3
 from tests.support.checkup import lines_at, run_check
 from tests.support.deployment import Deployment, now_ms
 from tests.support.java import CHECKOUT
 from tests.support.messages import clicks
+from tests.support.oauth import CLIENT_ID, CLIENT_SECRET, TokenEndpoint
 from tests.support.secure_broker import KEY_PASSWORD, PASSWORD, Authority, SecureBroker
 from tests.support.topics import read_topic
 
@@ -141,3 +143,42 @@ def test_mutual_tls(broker, secured):
     assert lines_at("FAILED", report) == []
     assert "signed in with a client certificate, over TLS" in report
     assert "100.0% of the newest 10 labels" in report
+
+
+def predicts(secured):
+    """Whether `check` and the worker, each with all its clients, get through."""
+    secured.send(*clicks(10, now_ms()))
+    assert "signed in with OAUTHBEARER, over TLS" in (report := run_check(secured))
+    assert lines_at("FAILED", report) == []
+    secured.start().wait_for_metric("occfm_examples_total", 10)
+    return len(secured.predictions(10)) == 10
+
+
+def test_oauth(broker, secured):
+    broker.allow(documented_rights(secured))
+    with TokenEndpoint() as endpoint:
+        client = {
+            "security.protocol": "SASL_SSL",
+            "ssl.ca.location": broker.authority.path,
+            "sasl.mechanism": "OAUTHBEARER",
+            "sasl.oauthbearer.method": "oidc",
+            "sasl.oauthbearer.token.endpoint.url": endpoint.url,
+            "sasl.oauthbearer.client.id": CLIENT_ID,
+            "sasl.oauthbearer.client.secret": CLIENT_SECRET,
+        }
+        assert predicts(secured.configure({"kafka.client": client}))
+        wrong = client | {"sasl.oauthbearer.client.secret": "mistyped-9914"}
+        report = run_check(secured.configure({"kafka.client": wrong}))
+    assert "could not sign in" in report and "mistyped" not in report
+
+
+def test_amazon_msk_by_iam(broker, secured, monkeypatch):
+    # The signer only computes: with these, it neither looks for other credentials nor calls AWS.
+    credentials = {"AWS_ACCESS_KEY_ID": s3.KEY, "AWS_SECRET_ACCESS_KEY": s3.SECRET}
+    for name, value in (s3.CLIENT_ENVIRONMENT | credentials).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    broker.allow(documented_rights(secured))
+    trust = {"ssl.ca.location": broker.authority.path}
+    assert predicts(secured.configure({"kafka.client": trust, "kafka.msk_iam_region": "eu-west-1"}))
+    assert "could not sign in" in run_check(secured, "kafka.msk_iam_region=us-east-1")

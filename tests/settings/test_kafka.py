@@ -1,4 +1,5 @@
 import pytest
+from confluent_kafka import Consumer, Producer
 
 from occfm_worker.errors import UsageError
 from occfm_worker.kafka.clients import admin_config, consumer_config, producer_config
@@ -85,12 +86,39 @@ def test_what_would_break_the_guarantee_is_refused_by_name(spelling, name):
         ({"security.protocol": "tls"}, "security.protocol"),
         ({"security.protocol": "ssl", "ssl.ca.location": "/no/such.pem"}, "ssl.ca.location"),
         ({"max.in.flight": 100}, "max.in.flight"),
+        ({"delivery.timeout.ms": 50}, "linger.ms"),
+        ({"max.poll.interval.ms": 1000}, "max.poll.interval.ms"),
+        ({"fetch.max.bytes": 1000}, "fetch.max.bytes"),
+        ({"session.timeout.ms": "30s"}, "with no unit"),
+        ({"transaction.timeout.ms": "long"}, "with no unit"),
+        ({"security.protocol": "SASL_SSL"}, "Kerberos"),
+        ({"security.protocol": "SASL_SSL", "sasl.mechanism": "AWS_MSK_IAM"}, "kafka.msk_iam_region"),
         ({"sasl.password": {"env": "NOT_SET_ANYWHERE"}}, "sasl.password: the variable NOT_SET_ANYWHERE"),
     ],
 )
 def test_a_wrong_property_is_a_usage_error(client, message):
     with pytest.raises(UsageError, match=message):
         consumer_config(KafkaSettings(client=client), "group")
+
+
+@pytest.mark.parametrize(
+    "client",
+    [
+        {"delivery.timeout.ms": 120_000},
+        {"topic.message.timeout.ms": 120_000},
+        {"socket.timeout.ms": 120_000},
+        {"transaction.timeout.ms": 5000, "delivery.timeout.ms": 6000, "request.timeout.ms": 30_000},
+        {"reconnect.backoff.ms": 5000},
+        {"session.timeout.ms": 45e3},
+    ],
+)
+def test_properties_that_suit_other_clients_suit_ours(client):
+    kafka, nowhere = KafkaSettings(client=client), {"bootstrap.servers": "", "log_level": 0}
+    for transactional_id in (None, "id"):
+        Producer(producer_config(kafka, transactional_id) | nowhere)
+    config = consumer_config(kafka, "group")
+    Consumer(config | nowhere).close()
+    assert int(config["session.timeout.ms"]) in (6000, 45_000)
 
 
 def test_topics_are_named_after_the_application_unless_given():

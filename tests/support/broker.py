@@ -45,7 +45,17 @@ _ONE_SMALL_NODE = {
 class Broker:
     """One KRaft node. It keeps its ports and its data in `folder` across restarts."""
 
-    def __init__(self, folder, *, port=None, properties=None, listeners=None, format_flags=(), jvm=LIGHT_JVM):
+    def __init__(
+        self,
+        folder,
+        *,
+        port=None,
+        properties=None,
+        listeners=None,
+        format_flags=(),
+        jvm=LIGHT_JVM,
+        classes=(),
+    ):
         """`listeners` adds to the plaintext one: it maps a security protocol to a port."""
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +63,14 @@ class Broker:
         self.process = None
         ports = {"PLAINTEXT": port or free_port(), **(listeners or {})}
         self.bootstrap = f"127.0.0.1:{ports['PLAINTEXT']}"
-        self._java = ["java", *jvm, "-Xms128m", "-Xmx768m", "-cp", classpath()]
+        self._java = [
+            "java",
+            *jvm,
+            "-Xms128m",
+            "-Xmx768m",
+            "-cp",
+            ":".join([classpath(), *map(str, classes)]),
+        ]
         self._properties = self.folder / "server.properties"
         self._write_properties(ports, properties or {})
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")

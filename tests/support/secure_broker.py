@@ -1,4 +1,4 @@
-"""A broker as a company would run it: TLS from a private CA, SCRAM, and nothing allowed without an ACL."""
+"""A broker as a company would run it: TLS from a private CA, SCRAM or OAuth, and ACLs for everything."""
 
 import datetime
 import ipaddress
@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.broker import Broker
+from tests.support.java import CHECKOUT, classpath, run_to_end
 from tests.support.waiting import free_port, wait_for
 
 USER = "occfm"
@@ -71,13 +72,18 @@ class SecureBroker(Broker):
             "ssl.truststore.location": self.authority.path,
             "ssl.client.auth": "required",
             "ssl.principal.mapping.rules": "RULE:^CN=(.*)$/$1/",
-            "sasl.enabled.mechanisms": "SCRAM-SHA-512",
+            "sasl.enabled.mechanisms": "SCRAM-SHA-512,OAUTHBEARER",
+            "listener.name.sasl_ssl.oauthbearer.sasl.server.callback.handler.class": "TokenValidator",
+            "listener.name.sasl_ssl.oauthbearer.sasl.jaas.config": (
+                "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required;"
+            ),
             "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": (
                 "org.apache.kafka.common.security.scram.ScramLoginModule required;"
             ),
         }
         user = ["--add-scram", f"SCRAM-SHA-512=[name={USER},password={PASSWORD}]"]
-        super().__init__(folder, listeners=ports, properties=properties, format_flags=user)
+        run_to_end(["javac", "-cp", classpath(), "-d", folder, CHECKOUT / "tests/kafka/TokenValidator.java"])
+        super().__init__(folder, listeners=ports, properties=properties, format_flags=user, classes=[folder])
 
     def scram_settings(self, **changes):
         """Settings for `USER`. `changes` are client properties, with underscores for dots."""

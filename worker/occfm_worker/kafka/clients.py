@@ -2,11 +2,13 @@
 
 import functools
 import logging
+import re
 from typing import Any
 
-from confluent_kafka import KafkaException, Producer
+from confluent_kafka import Consumer, KafkaException, Producer
 
 from occfm_worker.errors import UsageError
+from occfm_worker.kafka.msk import sign_in_by_iam
 from occfm_worker.settings.kafka import KafkaSettings
 
 Config = dict[str, Any]
@@ -38,9 +40,34 @@ _PRODUCER_ONLY = (
     "sticky.",
     "transaction.",
 )
+# librdkafka refuses these above the transaction's timeout. Left out, they are set to it.
+_WITHIN_A_TRANSACTION = ("delivery.timeout.ms", "message.timeout.ms", "socket.timeout.ms")
+_TRANSACTION_TIMEOUT_MS = 60_000
+_LINGER = ("linger.ms", "queue.buffering.max.ms")
+
+# A phrase in librdkafka's error, and what to do about it.
+_ADVICE = {
+    "AWS_MSK_IAM": "for Amazon MSK, set kafka.msk_iam_region instead",
+    "GSSAPI": (
+        "set sasl.mechanism, whose default is Kerberos. For Kerberos itself, build confluent-kafka against "
+        "a librdkafka that has it"
+    ),
+}
 
 
 def consumer_config(kafka: KafkaSettings, group_id: str) -> Config:
+    return _consumer(_chosen(kafka), group_id) | _connection(kafka)
+
+
+def producer_config(kafka: KafkaSettings, transactional_id: str | None = None) -> Config:
+    return _producer(_chosen(kafka), transactional_id) | _connection(kafka)
+
+
+def admin_config(kafka: KafkaSettings) -> Config:
+    return _shared(_chosen(kafka), without=_CONSUMER_ONLY + _PRODUCER_ONLY) | _connection(kafka)
+
+
+def _consumer(chosen: dict[str, str], group_id: str) -> Config:
     defaults = {
         "session.timeout.ms": 6000,
         "heartbeat.interval.ms": 1000,
@@ -59,10 +86,10 @@ def consumer_config(kafka: KafkaSettings, group_id: str) -> Config:
         "isolation.level": "read_committed",
         "enable.partition.eof": True,
     }
-    return defaults | _shared(kafka, without=_PRODUCER_ONLY) | required
+    return defaults | _shared(chosen, without=_PRODUCER_ONLY) | required
 
 
-def producer_config(kafka: KafkaSettings, transactional_id: str | None = None) -> Config:
+def _producer(chosen: dict[str, str], transactional_id: str | None) -> Config:
     # murmur2 puts a key on the partition that Java's producer would choose.
     defaults: Config = {"partitioner": "murmur2_random"}
     required: Config = {"enable.idempotence": True}
@@ -72,36 +99,56 @@ def producer_config(kafka: KafkaSettings, transactional_id: str | None = None) -
         # A step that follows another closely is told to try again, and by default would wait 100 ms.
         defaults["retry.backoff.ms"] = 10
         required["transactional.id"] = transactional_id
-    return defaults | _shared(kafka, without=_CONSUMER_ONLY) | required
+        longest_ms = int(chosen.get("transaction.timeout.ms", _TRANSACTION_TIMEOUT_MS))
+        too_long = [name for name in _WITHIN_A_TRANSACTION if int(chosen.get(name, 0)) > longest_ms]
+        chosen = {name: value for name, value in chosen.items() if name not in too_long}
+    return defaults | _shared(chosen, without=_CONSUMER_ONLY) | required
 
 
-def admin_config(kafka: KafkaSettings) -> Config:
-    return _shared(kafka, without=_CONSUMER_ONLY + _PRODUCER_ONLY)
-
-
-def _shared(kafka: KafkaSettings, without: tuple[str, ...]) -> Config:
-    chosen = {name: value.reveal(f"kafka.client.{name}") for name, value in kafka.client.items()}
-    if chosen:
-        _validate(tuple(chosen.items()))
+def _shared(chosen: dict[str, str], without: tuple[str, ...]) -> Config:
     return {
         "client.id": "occfm",
-        "reconnect.backoff.max.ms": 2000,
+        "reconnect.backoff.max.ms": max(2000, int(chosen.get("reconnect.backoff.ms", 0))),
         "socket.keepalive.enable": True,
         **{name: value for name, value in chosen.items() if not name.startswith(without)},
-        "bootstrap.servers": kafka.bootstrap_servers,
         "allow.auto.create.topics": False,
         "logger": logging.getLogger("librdkafka"),
     }
 
 
+def _connection(kafka: KafkaSettings) -> Config:
+    sign_in = sign_in_by_iam(kafka.msk_iam_region) if kafka.msk_iam_region else {}
+    return {"bootstrap.servers": kafka.bootstrap_servers} | sign_in
+
+
+def _chosen(kafka: KafkaSettings) -> dict[str, str]:
+    chosen = {name: value.reveal(f"kafka.client.{name}") for name, value in kafka.client.items()}
+    if chosen:
+        _validate(tuple(chosen.items()))
+    return chosen
+
+
 @functools.cache
 def _validate(properties: tuple[tuple[str, str], ...]) -> None:
-    """Only librdkafka knows its properties, so ask a client that has no broker to connect to."""
-    # Nobody polls this client, so its log stays in the queue.
-    quiet: Config = {"logger": logging.getLogger("librdkafka"), "log_level": 0}
+    """Only librdkafka knows its properties, and which of them clash with ours or with each other.
+
+    So this makes one client of each kind, with no broker to connect to.
+    """
+    chosen = dict(properties)
+    for name, value in properties:
+        # librdkafka would read "30s" as 30 ms.
+        if name.endswith(".ms") and not re.fullmatch(
+            r"-?\d+(\.\d+)?" if name in _LINGER else r"-?\d+", value
+        ):
+            raise UsageError(f"kafka.client.{name} must be a whole number of milliseconds, with no unit")
+    quiet = {"log_level": 0}  # Nobody polls these clients, so their logs stay in the queue.
     try:
-        Producer({**dict(properties), "enable.idempotence": True, **quiet})
+        Producer(chosen | {"enable.idempotence": True, "logger": logging.getLogger("librdkafka")} | quiet)
+        Producer(_producer(chosen, "trial") | quiet)
+        Consumer(_consumer(chosen, "trial") | quiet).close()
     except KafkaException as error:
-        raise UsageError(f"kafka.client: {error.args[0].str()}") from None
-    except (TypeError, ValueError) as error:
+        cause = error.args[0].str()
+        advice = next((f"; {text}" for phrase, text in _ADVICE.items() if phrase in cause), "")
+        raise UsageError(f"kafka.client: {cause}{advice}") from None
+    except (ImportError, TypeError, ValueError) as error:
         raise UsageError(f"kafka.client: {error}") from None

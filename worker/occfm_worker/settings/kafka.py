@@ -33,6 +33,7 @@ _REFUSED = {
     "enable.partition.eof": "the merge needs to know when a partition is caught up",
     "allow.auto.create.topics": "such topics would have the wrong retention; use kafka.create_topics",
     "test.mock.num.brokers": "the mock cluster has no transactions",
+    "delivery.report.only.error": "a step needs the offset of its journal entry",
     "logger": "use the `log` settings",
 }
 
@@ -43,6 +44,8 @@ class KafkaSettings(Section):
     client: dict[str, Secret] = Field(default_factory=dict)
     """librdkafka properties for every client, such as `security.protocol`. Underscores may stand for dots.
     A value may be `{ env = "NAME" }` or `{ file = "PATH" }`. Those that break the guarantee are refused."""
+    msk_iam_region: str | None = Field(None, pattern=r"^[a-z0-9-]+$")
+    """The AWS region of an Amazon MSK cluster, to sign in to it by IAM. It needs the `msk` extra."""
     create_topics: bool = False
     """Create the worker's own topics if they are missing. Input topics that you name are never created."""
     replication_factor: int | None = Field(None, ge=1)
@@ -58,10 +61,13 @@ class KafkaSettings(Section):
     def _read_properties(cls, table: object) -> object:
         if not isinstance(table, dict):
             return table
-        properties = _flatten(table)
+        # librdkafka also accepts topic-level properties with the prefix "topic.".
+        properties = {
+            re.sub(r"^topic\.(?!metadata\.|blacklist)", "", name): value
+            for name, value in _flatten(table).items()
+        }
         for name in properties:
-            # librdkafka also accepts topic-level properties with this prefix.
-            if reason := _REFUSED.get(name.removeprefix("topic.")):
+            if reason := _REFUSED.get(name):
                 raise ValueError(f"{name} cannot be set: {reason}")
         return properties
 
@@ -76,7 +82,7 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         elif isinstance(value, bool):
             properties[name] = str(value).lower()
         else:
-            properties[name] = str(value) if isinstance(value, float) else value
+            properties[name] = str(value).removesuffix(".0") if isinstance(value, float) else value
     return properties
 
 
