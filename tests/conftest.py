@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.apicurio import any_registry
 from tests.support.broker import any_broker
 from tests.support.deployment import Deployment
 from tests.support.java import CHECKOUT, why_no_java
@@ -15,7 +16,7 @@ _LONGEST_FIRST = ("chaos/", "scale_out/", "test_end_to_end", "kafka/test_securit
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config):
-    """Before pytest's workers start: one broker for them all, and the kernels that each would compile."""
+    """Before pytest's workers start: one broker and registry for all, and the kernels that each needs."""
     if not config.getoption("share"):
         return
     shared = ExitStack()
@@ -23,6 +24,7 @@ def pytest_xdist_setupnodes(config):
     with compiling_kernels():
         if not why_no_java():
             os.environ["OCCFM_TEST_BOOTSTRAP"] = shared.enter_context(any_broker())
+            os.environ["OCCFM_TEST_REGISTRY"] = shared.enter_context(any_registry()).url
 
 
 def pytest_addoption(parser):
@@ -47,6 +49,13 @@ def bootstrap(request):
         request.getfixturevalue("java")
     with any_broker() as address:
         yield address
+
+
+@pytest.fixture(scope="session")
+def apicurio(java):
+    """A real Schema Registry that all tests share."""
+    with any_registry() as registry:
+        yield registry
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
 import java.io.ByteArrayOutputStream;
 import java.io.File;
+import java.math.BigDecimal;
 import java.util.HexFormat;
+import java.util.UUID;
+import org.apache.avro.Conversions;
 import org.apache.avro.Schema;
 import org.apache.avro.generic.GenericData;
 import org.apache.avro.generic.GenericDatumReader;
@@ -24,8 +27,23 @@ public class JavaPeer {
         return new BinaryMessageDecoder<Object>(GenericData.get(), schema).decode(HexFormat.of().parseHex(hex));
     }
 
+    /** A record of a UUID and big decimals, from their texts, by Avro's own conversions. */
+    static Object logical(Schema schema, String[] texts) {
+        GenericData.Record record = new GenericData.Record(schema);
+        for (Schema.Field field : schema.getFields()) {
+            Schema type = field.schema();
+            String text = texts[field.pos()];
+            record.put(field.pos(), type.getType() == Schema.Type.FIXED
+                    ? new Conversions.UUIDConversion().toFixed(UUID.fromString(text), type, type.getLogicalType())
+                    : new Conversions.BigDecimalConversion().toBytes(new BigDecimal(text), type, type.getLogicalType()));
+        }
+        return record;
+    }
+
     static String write(String mode, Schema schema, String json) throws Exception {
-        Object datum = new GenericDatumReader<Object>(schema).read(null, DecoderFactory.get().jsonDecoder(schema, json));
+        Object datum = mode.equals("logical")
+                ? logical(schema, json.split(" "))
+                : new GenericDatumReader<Object>(schema).read(null, DecoderFactory.get().jsonDecoder(schema, json));
         ByteArrayOutputStream out = new ByteArrayOutputStream();
         if (mode.equals("single-object")) {
             new BinaryMessageEncoder<Object>(GenericData.get(), schema).encode(datum, out);

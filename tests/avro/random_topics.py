@@ -107,7 +107,8 @@ class RandomTopic:
         return self._name({"type": "enum", "symbols": ["view", "click", "buy"]})
 
     def _fixed(self):
-        return self._name({"type": "fixed", "size": self.rng.choice([1, 3, 16])})
+        uuid = {"size": 16, "logicalType": "uuid"}
+        return self._name({"type": "fixed"} | self.rng.choice([{"size": 1}, {"size": 3}, {"size": 16}, uuid]))
 
     def _parallel(self, items):
         return {"type": "array", "items": items, "parallel": True}
@@ -119,7 +120,8 @@ class RandomTopic:
             "precision": self.rng.choice([4, 20]),
             "scale": 2,
         }
-        return self.rng.choice([*SCALARS, "double", "string", decimal, self._enum(), self._fixed()])
+        big = {"type": "bytes", "logicalType": "big-decimal"}
+        return self.rng.choice([*SCALARS, "double", "string", decimal, big, self._enum(), self._fixed()])
 
     def _type(self, depth):
         rng = self.rng
@@ -207,6 +209,9 @@ class RandomTopic:
                 return long(rng.randrange(3))
             case "fixed":
                 return rng.randbytes(node["size"])
+            case "bytes" if node.get("logicalType") == "big-decimal":
+                scale = rng.randint(-30, 30) if wild else rng.randint(-3, 6)
+                return text(text(rng.randbytes(rng.choice([1, 2, 4, 6, 9]))) + long(scale))
             case "string" if "iso" in node:
                 day = rng.choice([1, 15, 28, 28, 29, 31])
                 date = f"{rng.randint(1996, 2004)}-{rng.randint(1, 12):02}-{day:02}"

@@ -49,6 +49,29 @@ FEATURES = {"home.city=Zürich": 1, "work.city=東京": 1, "price": 12.34}
 FEATURES |= {f"scores.model_{n}": n / 4 for n in range(30)} | {f"clicks={n}": 1 for n in range(1000, 1100)}
 MAPPING = {"id": "id", "time": "at", "fields": ["home", "work", "scores", "price"], "categorical": ["clicks"]}
 
+SPELLINGS = record(
+    "shop.View",
+    home=PLACE,
+    work={"type": "shop.Place"},
+    first={**record("Bare", n="int"), "namespace": ""},
+    second="Bare",
+    third={"type": "array", "items": {"type": "Bare"}},
+)
+SPELT = {
+    "home": {"city": "a"},
+    "work": {"city": "b"},
+    "first": {"n": 1},
+    "second": {"n": 2},
+    "third": [{"n": 3}],
+}
+BIG_DECIMAL = {"type": "bytes", "logicalType": "big-decimal"}
+LOGICAL = record(
+    "shop.Order",
+    id={"type": "fixed", "name": "Id", "size": 16, "logicalType": "uuid"},
+    a=BIG_DECIMAL,
+    b=BIG_DECIMAL,
+)
+
 
 @pytest.fixture(scope="module")
 def peer(java, tmp_path_factory):
@@ -56,6 +79,7 @@ def peer(java, tmp_path_factory):
     folder, settings = tmp_path_factory.mktemp("java"), Settings(output={"framing": "single-object"})
     old = saved(folder, record("shop.View", **OLD_FIELDS), "old.avsc")
     new = saved(folder, record("shop.View", device=DEVICE, **OLD_FIELDS), "new.avsc")
+    spellings = saved(folder, SPELLINGS, "spellings.avsc")
     one = Predictions(blobs_of([b"a"]), np.array([NOW_MS]), np.zeros(1), np.ones(1, bool))
     encoders = Encoders(settings.output, settings.registry, settings.limits, settings.topic_names)
     jobs = {
@@ -63,6 +87,8 @@ def peer(java, tmp_path_factory):
         "blocks": ("blocks", old, json.dumps(DATUM)),
         "old": ("single-object", old, json.dumps(DATUM)),
         "new": ("single-object", new, json.dumps(DATUM | {"device": "TV"})),
+        "spellings": ("single-object", spellings, json.dumps(SPELT)),
+        "logical": ("logical", saved(folder, LOGICAL, "logical.avsc"), f"{DATUM['id']} -12.34 1E+3"),
         "prediction": (
             "read",
             schema_path("prediction"),
@@ -100,6 +126,19 @@ def test_single_objects_of_two_versions(peer):
         refused(events(framing="single-object", schema_file=old, **MAPPING), second).reason
         == "unknown_schema"
     )
+
+
+def test_names_are_resolved_and_fingerprinted_as_in_java(peer, tmp_path):
+    decoder = events(framing="single-object", schema_file=saved(tmp_path, SPELLINGS), fields=list(SPELT))
+    expected = {"home.city=a": 1, "work.city=b": 1, "first.n": 1, "second.n": 2, "third.n": 3}
+    assert_features(decoder, message(bytes.fromhex(peer[2]["spellings"])), expected)
+
+
+def test_a_big_decimal_is_a_number_and_a_fixed_uuid_reads_as_its_string(peer, tmp_path):
+    decoder = events(schema_file=saved(tmp_path, LOGICAL), id="id", fields=["a", "b"])
+    sent = message(bytes.fromhex(peer[2]["logical"]))
+    assert_features(decoder, sent, {"a": -12.34, "b": 1000})
+    assert accepted(decoder, sent).ids.tolist()[0].decode() == decoder.describe(sent).id == DATUM["id"]
 
 
 def test_java_reads_our_predictions(peer):

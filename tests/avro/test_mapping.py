@@ -7,6 +7,7 @@ import pytest
 
 from occfm_worker.avro.features import named_features
 from occfm_worker.avro.mapping import mapping_digest
+from occfm_worker.avro.writer_schema import single_object_frame
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.avro import EventInput, InputSettings
 from tests.avro.topics import (
@@ -263,3 +264,32 @@ def test_the_digest_follows_names_and_kinds_alone():
     moved = digest(fields=["b", {"path": "new.a", "name": "a"}], framing="confluent", id="x")
     assert digest(fields=["a", "b"]) == moved
     assert len({digest(), digest(fields=["a"]), digest(categorical=["a"]), moved}) == 4
+
+
+def renamed_view():
+    item = {
+        "type": "record",
+        "name": "Item",
+        "fields": [{"name": "cost", "type": "float", "aliases": ["price"]}],
+    }
+    return {
+        "type": "record",
+        "name": "View",
+        "fields": [{"name": "basket", "type": array(item), "aliases": ["items"]}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        (["items.price"], "items.price"),
+        (["basket.cost"], "basket.cost"),
+        (["items.price", {"path": "basket.cost", "name": "items.price"}], "items.price"),
+    ],
+)
+def test_aliases_join_the_versions_of_a_field_and_it_counts_once(tmp_path, fields, name):
+    old, new = record("View", items=array(record("Item", price="float"))), renamed_view()
+    files = [saved(tmp_path, old, "old.avsc"), saved(tmp_path, new, "new.avsc")]
+    decoder = events(framing="single-object", schema_file=files, fields=fields)
+    for schema, datum in (old, {"items": [{"price": 2}]}), (new, {"basket": [{"cost": 2}]}):
+        assert_features(decoder, message(single_object_frame(schema) + written(schema, datum)), {name: 2})

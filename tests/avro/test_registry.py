@@ -1,10 +1,11 @@
-"""The real registry client, and confluent-kafka's own serializer, against a stand-in for the server."""
+"""The real registry client, and confluent-kafka's own serializer, against Apicurio and a stand-in."""
 
 import base64
 import ctypes
 import json
 import ssl
 import traceback
+import uuid
 
 import confluent_kafka
 import pytest
@@ -25,9 +26,11 @@ from tests.avro.topics import (
     refused,
     written,
 )
+from tests.support.apicurio import RegistryApi
+from tests.support.oauth import CLIENT_ID, CLIENT_SECRET, TokenEndpoint
 from tests.support.registry import StandInRegistry
 from tests.support.secure_broker import Authority
-from tests.support.topics import new_topic, produce, read_topic
+from tests.support.topics import new_topic, produce, read_topic, unique_name
 
 FIRST = record("shop.View", id="string", price="float")
 SECOND = record("shop.View", device=["null", "string"], price="double", id="string")
@@ -40,28 +43,66 @@ def registry():
         yield running
 
 
+@pytest.fixture(params=["apicurio", "registry"], ids=["apicurio", "stand-in"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
 def decoder_for(registry, settings=None, **mapping):
     mapping = {"framing": "confluent", "id": "id", "fields": ["price"]} | mapping
     return events(registry={"url": registry.url, **(settings or {})}, **mapping)
 
 
-def serialized(registry, schema, datum, part=MessageField.VALUE, headers=None):
+def serialized(registry, schema, datum, part=MessageField.VALUE, headers=None, topic="topic"):
     config = {"subject.name.strategy.type": "TOPIC"}
     if headers is not None:
         config["schema.id.serializer"] = header_schema_id_serializer
     serializer = AvroSerializer(SchemaRegistryClient({"url": registry.url}), json.dumps(schema), conf=config)
-    return serializer(datum, SerializationContext("topic", part, headers))
+    return serializer(datum, SerializationContext(topic, part, headers))
 
 
 def framed(version, body=None):
     return message(b"\0" + version["id"].to_bytes(4) + (body or written(FIRST, {"id": "a", "price": 1})))
 
 
-def test_a_schema_evolves_mid_batch(registry, caplog):
-    old = message(serialized(registry, FIRST, {"id": "a", "price": 1}))
-    new = message(serialized(registry, SECOND, {"id": "b", "price": 2, "device": "tv"}))
-    registry.requests.clear()
-    decoder = decoder_for(registry, fields=["price", "device"])
+def uses(subject, name, version=1):
+    return {"name": name, "subject": subject, "version": version}
+
+
+def test_the_stand_in_answers_as_apicurio_does(apicurio):
+    def conversation(url):
+        api, place, view = RegistryApi(url), unique_name(), unique_name()
+        first, second = (record("shop.Place", **{place.replace("-", "_"): kind}) for kind in ("int", "long"))
+        answers = [api.call("POST", f"/subjects/{place}", {"schema": json.dumps(first)})]
+        ids = [api.register(place, schema)["id"] for schema in (first, first, second)]
+        ids.append(
+            api.register(view, record("shop.View", at="shop.Place"), [uses(place, "shop.Place")])["id"]
+        )
+        answers.append(api.call("POST", f"/subjects/{place}", {"schema": json.dumps(second)}))
+        about_ids = (f"{ids[3]}", f"{ids[3]}?subject=other-value", f"{ids[3]}/versions", "99999", "-5")
+        paths = [f"/schemas/ids/{each}" for each in about_ids] + [f"/schemas/guids/{uuid.UUID(int=1)}"]
+        paths += [
+            f"/subjects/{name}/versions{number}" for name in (place, "none") for number in ("", "/2", "/3")
+        ]
+        answers += [api.call("GET", path) for path in paths]
+        text = json.dumps([(status, what_we_read(body)) for status, body in answers])
+        text = text.replace(place, "place").replace(place.replace("-", "_"), "field").replace(view, "view")
+        return [ids.index(each) for each in ids], json.loads(text)
+
+    def what_we_read(body):
+        if isinstance(body, list):
+            return body
+        code = body.get("error_code", 0)
+        return [code if code > 40_000 else None, body.get("schema"), body.get("references")]
+
+    with StandInRegistry(has_guids=False) as stand_in:
+        assert conversation(stand_in.url) == conversation(apicurio.url)
+
+
+def test_a_schema_evolves_mid_batch(either, caplog):
+    old = message(serialized(either, FIRST, {"id": "a", "price": 1}))
+    new = message(serialized(either, SECOND, {"id": "b", "price": 2, "device": "tv"}))
+    decoder = decoder_for(either, fields=["price", "device"])
 
     assert_features(decoder, old, {"price": 1})
     assert "no field device; shop.View has the fields id, price" in decoder.misfits()[0]
@@ -71,7 +112,73 @@ def test_a_schema_evolves_mid_batch(registry, caplog):
     assert found.features.bounds.tolist() == [0, 1, 3, 4, 6]
     assert_features(decoder, new, {"price": 2, "device=tv": 1})
     assert decoder.misfits() == []
-    assert registry.requests == ["GET /schemas/ids/1", "GET /schemas/ids/2"]
+
+
+def test_a_schema_is_asked_for_once(registry):
+    sent, decoder = framed(registry.register("v", FIRST)), decoder_for(registry)
+    for _ in range(2):
+        accepted(decoder, sent, sent)
+    assert registry.requests == ["GET /schemas/ids/1"]
+
+
+@pytest.mark.parametrize(("id_path", "price"), [("id", "price"), ("request", "cost")])
+def test_a_renamed_field_is_found_under_its_old_name_or_its_new_one(either, id_path, price):
+    topic, renamed = unique_name(), record("shop.View", request="string", cost="float")
+    for field, alias in zip(renamed["fields"], ("id", "price"), strict=True):
+        field["aliases"] = [alias]
+    old = message(serialized(either, FIRST, {"id": "a", "price": 1}, topic=topic))
+    new = message(serialized(either, renamed, {"request": "b", "cost": 2}, topic=topic))
+    decoder = decoder_for(either, topic=topic, id=id_path, fields=[price])
+    assert accepted(decoder, old, new).ids.tolist() == [b"a", b"b"]
+    assert_features(decoder, old, {price: 1})
+    assert_features(decoder, new, {price: 2})
+
+
+@pytest.mark.parametrize("key", [b"\x01\xfe", bytes(range(200))], ids=["short", "long"])
+def test_a_key_of_plain_bytes_has_no_length(either, key):
+    framed_key = serialized(either, "bytes", key, MessageField.KEY)
+    assert framed_key[5:] == key
+    sent = message(serialized(either, FIRST, {"id": "a", "price": 1}), framed_key)
+    assert accepted(decoder_for(either, id="@key", key_format="avro"), sent).ids.tolist() == [
+        key.hex().encode()
+    ]
+
+
+def test_a_stray_record_that_starts_like_a_guid_is_a_reject(apicurio, registry):
+    stray = message(b"\1" + b"seventeen bytes or more")
+    with StandInRegistry(has_guids=False) as older:
+        for server, reason in (apicurio, "framing"), (older, "framing"), (registry, "unknown_schema"):
+            sound = message(serialized(server, FIRST, {"id": "a", "price": 1}))
+            decoded = decoder_for(server).decode([stray, sound], LATEST_MS)
+            assert ([reject.reason for reject in decoded.rejects], decoded.accepted.tolist()) == (
+                [reason],
+                [1],
+            )
+    with pytest.raises(RegistryUnavailable, match="whole address"):
+        decoder_for(RegistryApi(f"{apicurio.url}/wrong")).decode([stray], LATEST_MS)
+
+
+def test_of_two_references_with_one_name_the_first_wins(either):
+    place, user = unique_name(), unique_name()
+    either.register(place, record("shop.Place", city="string"))
+    either.register(place, record("shop.Place", city="string", zip="int"))
+    either.register(user, record("shop.User", home="shop.Place"), [uses(place, "shop.Place", 2)])
+    view = record("shop.View", id="string", at="shop.Place", user="shop.User")
+    version = either.register(unique_name(), view, [uses(place, "shop.Place"), uses(user, "shop.User")])
+    body = b"".join(written("string", part) for part in ("a", "Oslo", "Rome"))
+    decoder = decoder_for(either, fields=["at", "user"])
+    assert_features(decoder, framed(version, body), {"at.city=Oslo": 1, "user.home.city=Rome": 1})
+
+
+def test_an_id_and_its_references_are_looked_up_in_the_topics_context(registry):
+    registry.register("place", record("shop.Place", zip="int"))
+    other = registry.register("other-value", record("shop.Refund", order="string"))
+    registry.register(":.staging:place", record("shop.Place", city="string"))
+    view = record("shop.View", id="string", at="Place")
+    version = registry.register(":.staging:topic-value", view, [uses("place", "shop.Place")])
+    assert version["id"] == other["id"]
+    body = written("string", "a") + written("string", "Oslo")
+    assert_features(decoder_for(registry, fields=["at"]), framed(version, body), {"at.city=Oslo": 1})
 
 
 def test_ids_in_headers_and_avro_keys_through_a_real_broker(registry, bootstrap):
@@ -120,42 +227,46 @@ def test_a_header_name_that_is_not_utf8_does_not_crash_the_client(registry, boot
 
 
 def test_references_that_nest_repeat_and_were_deleted(registry):
-    def uses(*names):
-        return [{"name": f"shop.{name}", "subject": name, "version": 1} for name in names]
+    def using(*names):
+        return [uses(name, f"shop.{name}") for name in names]
 
     registry.deleted.add(registry.register("Place", record("shop.Place", city="string"))["id"])
-    registry.register("User", record("shop.User", home="Place"), uses("Place"))
+    registry.register("User", record("shop.User", home="Place"), using("Place"))
     view = registry.register(
-        "v", record("shop.View", id="string", user="User", at="Place"), uses("User", "Place")
+        "v", record("shop.View", id="string", user="User", at="Place"), using("User", "Place")
     )
     body = b"".join(written("string", part) for part in ("a", "Oslo", "Rome"))
     decoder = decoder_for(registry, fields=["user", "at.city"])
     assert_features(decoder, framed(view, body), {"user.home.city=Oslo": 1, "at.city=Rome": 1})
 
-    orphan = registry.register("v", record("shop.View", id="string", user="Gone"), uses("Gone"))
+    orphan = registry.register("v", record("shop.View", id="string", user="Gone"), using("Gone"))
     assert "version 1 of Gone" in refused(decoder, framed(orphan)).detail
-    registry.register("Loop", record("shop.Loop", x="int"), uses("Loop"))
-    assert "itself" in refused(decoder, framed(registry.versions[-1])).detail
+    loop = registry.register("Loop", record("shop.Loop", x="int"), using("Loop"))
+    assert refused(decoder, framed(loop)).reason == "mapping"
 
 
-def test_schemas_that_cannot_be_used_are_rejects(registry):
-    good = framed(registry.register("v", FIRST))
+def test_schemas_that_cannot_be_used_are_rejects(either):
+    good = framed(either.register(unique_name(), FIRST))
     bad = [
-        framed({"id": 99}),
-        framed({"id": 99}),
-        framed(registry.register("p", 'syntax = "proto3";', kind="PROTOBUF")),
-        framed(registry.register("v", record("shop.Refund", order="string"))),
+        framed({"id": 99_999}),
+        framed({"id": 99_999}),
+        framed(either.register(unique_name(), 'syntax = "proto3"; message A {}', kind="PROTOBUF")),
+        framed(either.register(unique_name(), record("shop.Refund", order="string"))),
         message(written(FIRST, {"id": "raw", "price": 1})),
         message(b"\0\0"),
     ]
-    decoded = decoder_for(registry).decode([*bad, good], LATEST_MS)
+    decoded = decoder_for(either).decode([*bad, good], LATEST_MS)
     assert decoded.accepted.tolist() == [6]
     assert [reject.reason for reject in decoded.rejects] == ["unknown_schema"] * 3 + ["mapping"] + [
         "framing"
     ] * 2
     assert "PROTOBUF" in decoded.rejects[2].detail
     assert "no field id; shop.Refund has the fields order" in decoded.rejects[3].detail
-    assert registry.requests.count("GET /schemas/ids/99") == 1
+
+
+def test_an_unknown_id_is_asked_for_once_a_batch(registry):
+    decoder_for(registry).decode([framed({"id": 99})] * 5, LATEST_MS)
+    assert registry.requests == ["GET /schemas/ids/99"] * 2  # With the subject, and without.
 
 
 @pytest.mark.parametrize(
@@ -172,8 +283,12 @@ def test_schemas_that_cannot_be_used_are_rejects(registry):
         (200, {"status": "ok"}),
     ],
 )
-def test_an_outage_is_never_a_reject_and_passes(registry, outage):
-    sent, decoder = framed(registry.register("v", FIRST)), decoder_for(registry)
+@pytest.mark.parametrize("by_guid", [False, True])
+def test_an_outage_is_never_a_reject_and_passes(registry, outage, by_guid):
+    version, decoder = registry.register("v", FIRST), decoder_for(registry)
+    sent = framed(version)
+    if by_guid:
+        sent = message(b"\1" + uuid.UUID(version["guid"]).bytes + sent.value()[5:])
     registry.outage = outage
     with pytest.raises(RegistryUnavailable, match=registry.url):
         decoder.decode([sent], LATEST_MS)
@@ -207,6 +322,46 @@ def test_credentials_come_from_variables_or_files_and_are_never_shown(tmp_path, 
                 decoder_for(registry, wrong).decode([sent], LATEST_MS)
         shown = "".join(traceback.format_exception(raised.value)) + caplog.text
         assert not any(secret in shown for secret in (PASSWORD, encoded, "t0ken"))
+
+
+def test_a_refused_token_is_read_again(tmp_path):
+    (token := tmp_path / "token").write_text("first")
+    with StandInRegistry("Bearer first") as registry:
+        versions = [registry.register("v", FIRST) for _ in range(3)]
+        decoder = decoder_for(registry, {"token": {"file": token}})
+        accepted(decoder, framed(versions[0]))
+        registry.authorization = "Bearer second"
+        token.write_text("second")
+        accepted(decoder, framed(versions[1]))
+
+        registry.authorization = "Bearer third"
+        token.unlink()
+        with pytest.raises(RegistryUnavailable, match=r"registry\.token: cannot read"):
+            decoder.decode([framed(versions[2])], LATEST_MS)
+        token.write_text("third")
+        accepted(decoder, framed(versions[2]))
+
+
+def test_oauth_gets_a_new_token_when_the_last_is_refused():
+    class Guarded(StandInRegistry):
+        def answer(self, *request):
+            good = [token for token in endpoint.issued if token not in revoked]
+            self.authorization = f"Bearer {good[-1] if good else 'none'}"
+            return super().answer(*request)
+
+    revoked = []
+    with TokenEndpoint() as endpoint, Guarded() as registry:
+        first, second, third = (framed(registry.register("v", FIRST)) for _ in range(3))
+        oauth = {"oauth_url": endpoint.url, "oauth_client_id": CLIENT_ID, "oauth_scope": "schemas"}
+        decoder = decoder_for(registry, oauth | {"oauth_client_secret": CLIENT_SECRET})
+        accepted(decoder, first, second)
+        revoked += endpoint.issued
+        accepted(decoder, third)
+        assert endpoint.scopes == ["schemas", "schemas"]
+
+        with pytest.raises(RegistryUnavailable, match="gave no token") as raised:
+            decoder_for(registry, oauth | {"oauth_client_secret": "mistyped"}).decode([first], LATEST_MS)
+    assert "Basic" not in "".join(traceback.format_exception(raised.value))
 
 
 def test_mutual_tls_with_a_private_authority(tmp_path):

@@ -47,9 +47,9 @@ def message(value, key=b"k", timestamp=NOW_MS, headers=None):
     return Message("topic", 3, 41, key, value, headers, timestamp=(1, timestamp))
 
 
-def events(task="classification", mode="explicit", registry=None, limits=None, **mapping):
+def events(task="classification", mode="explicit", registry=None, limits=None, topic="topic", **mapping):
     others = RegistrySettings(**registry or {}), LimitSettings(**limits or {}), task, mode
-    return event_decoder("topic", InputSettings(features=mapping), *others)
+    return event_decoder(topic, InputSettings(features=mapping), *others)
 
 
 def labels(task="classification", mode="explicit", **mapping):

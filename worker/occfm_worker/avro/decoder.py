@@ -1,12 +1,12 @@
 """Batches of messages from the features topic or the labels topic, as columns."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Generic
 
 from confluent_kafka import Message
 
 from occfm.solvers.learner import Task
+from occfm_worker.avro.aliases import respelt
 from occfm_worker.avro.framing import Catalog
 from occfm_worker.avro.key_ids import AvroKeys, IntegerKeys, TextKeys
 from occfm_worker.avro.mapping import LabelMode, event_mapping, key_mapping, label_mapping, sources_of
@@ -64,11 +64,11 @@ def event_decoder(
     own, section = settings.features, "input.features"
 
     def fitted(schema: WriterSchema) -> Fit:
-        mapping = event_mapping(own, task, mode, schema.name)
+        mapping = respelt(event_mapping(own, task, mode, schema.name), schema, catalog.versions)
         return fit(schema, mapping, needs_features=True, needs_label=mode == "inline")
 
     catalog = Catalog(
-        own.framing, own.schema_file or [schema_path("event")], registry, f"{section}.schema_file"
+        topic, own.framing, own.schema_file or [schema_path("event")], registry, f"{section}.schema_file"
     )
     parallel_arrays = sum(source.keyed_by is not None for source in sources_of(own))
     reader = Reader(catalog, fitted, limits, _key_ids(topic, section, own, registry, limits), parallel_arrays)
@@ -86,10 +86,11 @@ def label_decoder(
     own, section = settings.labels, "input.labels"
 
     def fitted(schema: WriterSchema) -> Fit:
-        return fit(schema, label_mapping(own, task, mode, schema.name), needs_label=mode == "explicit")
+        mapping = respelt(label_mapping(own, task, mode, schema.name), schema, catalog.versions)
+        return fit(schema, mapping, needs_label=mode == "explicit")
 
     catalog = Catalog(
-        own.framing, own.schema_file or [schema_path("label")], registry, f"{section}.schema_file"
+        topic, own.framing, own.schema_file or [schema_path("label")], registry, f"{section}.schema_file"
     )
     reader = Reader(catalog, fitted, limits, _key_ids(topic, section, own, registry, limits))
     return Decoder(_with_files_planned(reader, catalog, topic), _as_labels)
@@ -104,8 +105,14 @@ def _key_ids(
 ) -> KeyIds:
     if own.key_format != "avro":
         return TextKeys() if own.key_format == "text" else IntegerKeys()
-    catalog = Catalog(own.framing, own.key_schema_file, registry, f"{section}.key_schema_file", of_keys=True)
-    reader = Reader(catalog, functools.partial(fit, mapping=key_mapping(section, own)), limits, TextKeys())
+    catalog = Catalog(
+        topic, own.framing, own.key_schema_file, registry, f"{section}.key_schema_file", of_keys=True
+    )
+
+    def fitted(schema: WriterSchema) -> Fit:
+        return fit(schema, respelt(key_mapping(section, own), schema, catalog.versions))
+
+    reader = Reader(catalog, fitted, limits, TextKeys())
     return AvroKeys(_with_files_planned(reader, catalog, topic))
 
 

@@ -25,6 +25,7 @@ class Catalog:
 
     def __init__(
         self,
+        topic: str,
         framing: Framing,
         files: Sequence[Path],
         registry: RegistrySettings,
@@ -32,6 +33,7 @@ class Catalog:
         of_keys: bool = False,
     ) -> None:
         self._of_keys = of_keys
+        self._subject = f"{topic}-{'key' if of_keys else 'value'}"
         self.framing = framing
         self.local: dict[bytes, WriterSchema] = {}
         self._setting = setting
@@ -56,12 +58,16 @@ class Catalog:
 
     def schema(self, frame: bytes) -> WriterSchema:
         if self._registry:
-            return self._registry.writer_schema(frame)
+            return self._registry.writer_schema(frame, self._subject)
         if frame not in self.local:
             raise BadRecord(
                 Reason.UNKNOWN_SCHEMA, f"no {self._setting} has the fingerprint {frame[2:].hex()}"
             )
         return self.local[frame]
+
+    def versions(self) -> list[WriterSchema]:
+        """The topic's schemas, whether or not a message has used them."""
+        return self._registry.versions(self._subject) if self._registry else list(self.local.values())
 
 
 def frame_of(payload: bytes, framing: Framing) -> bytes:

@@ -183,7 +183,7 @@ def _run(
             start, stop = wire.read_span(data, position)
             position = stop
         elif operation == op.FIXED:
-            start, stop = position, position + a
+            start, stop = position, position + a if a >= 0 else len(data)
             position = stop if a <= len(data) - start else wire.TRUNCATED
         elif operation == op.MESSAGE_KEY:
             start, stop = key_start, key_stop
@@ -240,11 +240,14 @@ def _run(
             start, stop = wire.write_digits(data, integer), wire.TEXT_ROOM
         elif operation == op.HEX:
             if 2 * (stop - start) <= wire.TEXT_ROOM:
-                start, stop = 0, wire.write_hex(data, start, stop)
+                start, stop = 0, wire.write_hex(data, start, stop, a != 0)
             else:
                 sound = False
         elif operation == op.DECIMAL:
-            number = wire.read_decimal(data, start, stop, a, _real(code[at, 2]))
+            if code[at, 3]:
+                number = wire.read_big_decimal(data[:stop], start, a)
+            else:
+                number = wire.read_decimal(data, start, stop, a, _real(code[at, 2]))
             sound &= number == number
         elif operation == op.CONSTANT:
             number = float(a)

@@ -1,13 +1,16 @@
 """Compiles a writer's schema and a mapping into instructions that do what `record_of` does."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from occfm_worker.avro import program as op
 from occfm_worker.avro.features import child_name, pair_key
+from occfm_worker.avro.mapping import MappedField
 from occfm_worker.avro.program import Program, real
-from occfm_worker.avro.scalar_ops import PAIR, FieldRole, Scalars, Use, seed_of, uses_of
+from occfm_worker.avro.scalar_ops import Scalars, seed_of
 from occfm_worker.avro.schema_check import Fit
+from occfm_worker.avro.uses import FeatureUse, InRegister, KeysUse, KeyUse, Use, ValuesUse, uses_of
 from occfm_worker.avro.writer_schema import Node, kind_of
 
 # Named types can repeat within each other, so a plan that spelt them all out could grow exponentially.
@@ -45,7 +48,7 @@ class _Planner:
         self._program = program
         self._schema = fit.schema
         self._mapping = fit.mapping
-        self._scalars = Scalars(program, fit.mapping)
+        self._scalars = Scalars(program, fit.mapping, fit.schema.lacks_length)
         self._max_depth = max_depth
         self._last_row = program.here + _MOST_ROWS
         self._calls: list[tuple[list[int], Node]] = []
@@ -55,7 +58,7 @@ class _Planner:
 
     def message(self, keys_first: bool) -> None:
         add, mapping, uses = self._program.add, self._mapping, uses_of(self._mapping)
-        queues = [use.queue for use in uses if use.role is FieldRole.KEYS]
+        queues = [use.queue for use in uses if isinstance(use, KeysUse)]
         if mapping.id is None:
             add(op.MESSAGE_KEY)
             add(op.ID)
@@ -68,9 +71,9 @@ class _Planner:
             add(op.CLEAR, queue)
         if keys_first:
             add(op.MARK)
-            self._value(self._schema.root, [use for use in uses if use.role is FieldRole.KEYS], _Place())
+            self._value(self._schema.root, [use for use in uses if isinstance(use, KeysUse)], _Place())
             add(op.REWIND)
-            uses = [use for use in uses if use.role is not FieldRole.KEYS]
+            uses = [use for use in uses if not isinstance(use, KeysUse)]
         self._value(self._schema.root, uses, _Place())
         for queue in queues:
             add(op.NEED_BALANCE, queue)
@@ -127,16 +130,17 @@ class _Planner:
             self._calls.append((self._program.add(op.CALL, 0, place.step), record))
             return
         fields = {field["name"]: field["type"] for field in record["fields"]}
-        if uses[0].is_item and (key := pair_key(fields, uses[0].source)):
-            self._pair(fields, key, uses[0], place.in_record(record))
+        first = uses[0]
+        if isinstance(first, FeatureUse) and first.is_item and (key := pair_key(fields, first.source)):
+            self._pair(fields, key, first, place.in_record(record))
             return
         for name, node in fields.items():
             self._value(node, _into_child(uses, name), place.in_record(record))
 
-    def _pair(self, fields: dict[str, Node], key: str, use: Use, place: _Place) -> None:
+    def _pair(self, fields: dict[str, Node], key: str, use: FeatureUse, place: _Place) -> None:
         names, value = list(fields), use.source.pair_value
-        naming = [Use(FieldRole.KEY, (), use.source, use.name)]
-        self._scalars.indexed.pop(PAIR, None)
+        naming: list[Use] = [KeyUse((), _known_name(use))]
+        self._scalars.names.pop(None, None)
         if names.index(value) <= names.index(key):
             self._program.add(op.MARK)
             for name in names[: names.index(key) + 1]:
@@ -144,32 +148,38 @@ class _Planner:
             self._program.add(op.REWIND)
             naming = []
         for name, node in fields.items():
-            self._value(node, [self._paired(use)] if name == value else naming if name == key else [], place)
+            uses = [self._paired(use.source, None)] if name == value else naming if name == key else []
+            self._value(node, uses, place)
 
-    def _paired(self, use: Use) -> Use:
-        return Use(FieldRole.FEATURE, (), use.source, indexed=self._scalars.indexed.get(use.queue, False))
+    def _paired(self, source: MappedField, queue: int | None) -> Use:
+        """The use of a value whose key has just been put in the register."""
+        return FeatureUse((), source, self._scalars.names.get(queue, InRegister.NAME))
 
     def _array(self, array: Node, uses: list[Use], place: _Place) -> None:
         # Only the path of a feature leads into an array.
-        uses = self._only([use for use in uses if not use.path or use.role is FieldRole.FEATURE], _has_items)
+        uses = self._only([use for use in uses if not use.path or isinstance(use, FeatureUse)], _has_items)
         opening = self._program.add(op.OPEN, 0, place.step)
         body = self._program.here
         self._value(array["items"], [self._into_item(use) for use in uses], place.in_loop())
         self._close(opening, body)
 
     def _into_item(self, use: Use) -> Use:
-        if use.role is FieldRole.KEYS:
-            self.has_late_keys |= use.queue in self._popped
-            return use._replace(role=FieldRole.KEY)
-        if use.role is FieldRole.VALUES:
-            self._popped.add(use.queue)
-            self._program.add(op.POP, use.queue)
-            return self._paired(use)
-        return use._replace(is_item=not use.path)
+        match use:
+            case KeysUse():
+                self.has_late_keys |= use.queue in self._popped
+                return KeyUse((), use.prefix, use.queue)
+            case ValuesUse():
+                self._popped.add(use.queue)
+                self._program.add(op.POP, use.queue)
+                return self._paired(use.source, use.queue)
+        assert isinstance(use, FeatureUse)
+        return replace(use, is_item=not use.path)
 
     def _map(self, node: Node, uses: list[Use], place: _Place) -> None:
         # A map in an array may or may not turn out to be a pair.
-        uses = self._only(uses, lambda use: _has_children(use) and not use.is_item)
+        uses = self._only(
+            uses, lambda use: _has_children(use) and not (isinstance(use, FeatureUse) and use.is_item)
+        )
         program, exits = self._program, []
         opening = program.add(op.OPEN, 0, place.step)
         body = program.here
@@ -182,10 +192,10 @@ class _Planner:
                 self._value(node["values"], _into_child(uses, key), place.in_loop())
                 exits.append(program.add(op.JUMP))
             select[2] = program.here
-        whole = [use for use in uses if not use.path]
+        whole = [use for use in uses if isinstance(use, FeatureUse) and not use.path]
         for use in whole:
-            program.add(op.NAME, seed_of(use.name or ""), not chosen)
-        self._value(node["values"], [use._replace(name=None) for use in whole], place.in_loop())
+            program.add(op.NAME, seed_of(_known_name(use)), not chosen)
+        self._value(node["values"], [replace(use, name=InRegister.NAME) for use in whole], place.in_loop())
         program.converge(exits)
         self._close(opening, body)
 
@@ -203,20 +213,27 @@ class _Planner:
 
 def _has_children(use: Use) -> bool:
     """The machine holds one name, so at most one part of a feature's name can come from the data."""
-    return bool(use.path) or (use.role is FieldRole.FEATURE and use.name is not None)
+    return bool(use.path) or (isinstance(use, FeatureUse) and isinstance(use.name, str))
+
+
+def _known_name(use: FeatureUse) -> str:
+    """For a use that has passed `_has_children`."""
+    assert isinstance(use.name, str)
+    return use.name
 
 
 def _has_items(use: Use) -> bool:
-    if use.role is FieldRole.FEATURE:
-        return not use.indexed and (use.source.categorical or not use.is_item)
-    return use.role in (FieldRole.KEYS, FieldRole.VALUES)
+    if isinstance(use, FeatureUse):
+        return use.name is not InRegister.INDEX and (use.source.categorical or not use.is_item)
+    return isinstance(use, KeysUse | ValuesUse)
 
 
 def _into_child(uses: list[Use], child: str) -> list[Use]:
-    return [
-        use._replace(path=use.path[1:])
-        if use.path
-        else use._replace(name=child_name(use.name or "", child), is_item=False)
-        for use in uses
-        if not use.path or use.path[0] == child
-    ]
+    """The uses whose paths lead to this field or key, and those that make features of every one."""
+    inside: list[Use] = []
+    for use in uses:
+        if use.path[:1] == (child,):
+            inside.append(replace(use, path=use.path[1:]))
+        elif isinstance(use, FeatureUse) and not use.path:
+            inside.append(replace(use, name=child_name(_known_name(use), child), is_item=False))
+    return inside

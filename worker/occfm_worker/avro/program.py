@@ -23,7 +23,7 @@ BOOLEAN = 3  # Into number and text. Rows a and a + 1 have the spans of "false" 
 ENUM = 4  # Rows from a have the spans of its b symbols.
 STRING = 5
 BYTES = 6
-FIXED = 7  # Of a bytes.
+FIXED = 7  # Of a bytes, or if a is negative, of all that are left.
 MESSAGE_KEY = 8
 # Going on elsewhere.
 UNION = 9  # The next a rows have each branch's address.
@@ -38,8 +38,8 @@ REWIND = 17  # To the mark, to read bytes again once what follows them is known.
 END = 18
 # Converting.
 DIGITS = 19  # integer to text.
-HEX = 20  # text to its hexadecimal.
-DECIMAL = 21  # text to number: under a in size, and divided by the real b.
+HEX = 20  # text to its hexadecimal. If a, it is a UUID and gets its hyphens.
+DECIMAL = 21  # text to number: under a in size, and divided by the real b. If c, text has the scale.
 CONSTANT = 22  # number = a.
 POSITION = 23  # integer = the item's place in its array.
 # Naming a feature.

@@ -1,6 +1,6 @@
 """What the worker asks of Schema Registry."""
 
-import functools
+import contextlib
 import json
 import uuid
 from collections.abc import Callable
@@ -13,54 +13,65 @@ from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.settings.avro import RegistrySettings
 
 if TYPE_CHECKING:
-    from confluent_kafka.schema_registry import Schema
+    from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
 T = TypeVar("T")
-_Version = tuple[str, int]
 
 # No such subject, version or schema. A 404 without one of these comes from a proxy or a wrong URL.
 _NOT_FOUND = (40401, 40402, 40403)
 _REFUSED_SCHEMA = (409, 422)
+_REFUSED_CREDENTIALS = (401, 403)
+_NO_SUCH_ID = 2**31 - 1
 
 
 class RegistryUnavailable(WorkerError):
     """The registry gave no answer about the schema. That is no fault of the record, so try it again."""
 
 
+class _NoSuchRoute(RegistryUnavailable):
+    """A 404 that is not about a schema."""
+
+
+class _Refused(RegistryUnavailable):
+    """The credentials are wrong, or have lapsed."""
+
+
 class Registry:
     def __init__(self, settings: RegistrySettings) -> None:
-        # Importing the client takes a third of a second, which raw topics need not pay.
-        from confluent_kafka.schema_registry import SchemaRegistryClient
-
         if settings.url is None:
             raise UsageError('framing = "confluent" needs registry.url')
         self._settings = settings
-        try:
-            self._client = SchemaRegistryClient(_client_config(settings))
-        except OSError as error:
-            raise UsageError(f"registry: the TLS files or the key's password are wrong: {error}") from None
+        self._client: SchemaRegistryClient | None = _new_client(settings)
 
-    def writer_schema(self, frame: bytes) -> WriterSchema:
+    def writer_schema(self, frame: bytes, subject: str) -> WriterSchema:
+        """`subject` is the topic's own. Each context counts its own ids, and the subject tells them apart."""
         wanted = schema_id(frame)
-        name, found = f"schema {wanted}", self._ask(functools.partial(self._fetch, wanted))
+        found = self._by_id(wanted, subject) if isinstance(wanted, int) else self._by_guid(wanted)
         if found is None:
-            raise BadRecord(Reason.UNKNOWN_SCHEMA, f"the registry has no {name}")
+            raise BadRecord(Reason.UNKNOWN_SCHEMA, f"the registry has no schema {wanted}")
+        context = self._context(wanted, subject) if found.references and isinstance(wanted, int) else ""
         try:
-            references: dict[_Version, Any] = {}
-            self._gather_references(found, references)
-            return WriterSchema(_definition(found), references.values())
+            return self._resolved(found, context)
         except BadSchema as error:
-            raise BadRecord(Reason.UNKNOWN_SCHEMA, f"{name} cannot be used: {error}") from None
+            raise BadRecord(Reason.UNKNOWN_SCHEMA, f"schema {wanted} cannot be used: {error}") from None
+
+    def versions(self, subject: str) -> list[WriterSchema]:
+        """Those of the subject that can be used."""
+        schemas = []
+        for number in self._ask(lambda client: client.get_versions(subject)) or []:
+            with contextlib.suppress(BadSchema):
+                schemas.append(self._resolved(self._version(subject, number), ""))
+        return schemas
 
     def own_frame(self, name: SchemaName, topic: str) -> bytes:
         """The prefix for one of our schemas in a topic."""
         from confluent_kafka.schema_registry import Schema
 
         subject, schema = f"{topic}-value", Schema(schema_text(name), "AVRO")
-        found = self._ask(lambda: self._client.lookup_schema(subject, schema))
+        found = self._ask(lambda client: client.lookup_schema(subject, schema))
         number = None if found is None else found.schema_id
         if number is None and self._settings.auto_register:
-            number = self._ask(lambda: self._client.register_schema(subject, schema), registering=True)
+            number = self._ask(lambda client: client.register_schema(subject, schema), registering=True)
         if number is None:
             raise UsageError(
                 f"the registry's subject {subject} lacks our schema: "
@@ -70,58 +81,120 @@ class Registry:
 
     def subjects(self) -> list[str]:
         """Shows that the address and the credentials work."""
-        return self._ask(self._client.get_subjects) or []
+        return self._ask(lambda client: client.get_subjects()) or []
 
-    def _fetch(self, wanted: int | str) -> "Schema":
-        client = self._client
-        schema = client.get_schema(wanted) if isinstance(wanted, int) else client.get_schema_by_guid(wanted)
-        if schema.schema_str is None:
-            # The client takes any JSON object for an answer, and would keep it.
-            client.clear_caches()  # type: ignore[no-untyped-call]
-            raise KeyError("schema")
-        return schema
+    def _by_id(self, number: int, subject: str) -> "Schema | None":
+        found = self._ask(lambda client: _whole(client.get_schema(number, subject)))
+        # Some registries look only within the subject, and producers may name subjects after their records.
+        return found or self._ask(lambda client: _whole(client.get_schema(number)))
 
-    def _gather_references(
-        self, schema: "Schema", gathered: dict[_Version, Any], within: tuple[_Version, ...] = ()
-    ) -> None:
-        """Each after those that it uses, and once."""
-        for reference in schema.references or []:
-            subject, version = place = (reference.subject or "", reference.version or 0)
-            if place in within:
-                raise BadSchema(f"version {version} of {subject} refers to itself")
-            if place in gathered:
-                continue
-            # Old records may use a version that has since been soft-deleted.
-            found = self._ask(functools.partial(self._client.get_version, subject, version, deleted=True))
-            if found is None:
-                raise BadSchema(f"it refers to version {version} of {subject}, which the registry lacks")
-            self._gather_references(found.schema, gathered, (*within, place))
-            gathered[place] = _definition(found.schema)
+    def _by_guid(self, guid: str) -> "Schema | None":
+        """Only Confluent's registry has GUIDs, from version 8. Elsewhere, these are just stray bytes."""
 
-    def _ask(self, request: Callable[[], T], registering: bool = False) -> T | None:
+        def request(client: "SchemaRegistryClient") -> "Schema":
+            return _whole(client.get_schema_by_guid(guid))
+
+        with contextlib.suppress(_NoSuchRoute):
+            return self._ask(request)
+        # A proxy or a wrong URL gives the same 404, but then a question about an id fails too.
+        self._ask(lambda client: _whole(client.get_schema(_NO_SUCH_ID)))
+        with contextlib.suppress(_NoSuchRoute):
+            return self._ask(request)
+        raise BadRecord(
+            Reason.FRAMING,
+            "the message starts with byte 1, as a schema's GUID does, but the registry has no GUIDs",
+        )
+
+    def _context(self, number: int, subject: str) -> str:
+        """A schema's references lie in its own context."""
+        with contextlib.suppress(_NoSuchRoute):
+            for place in self._ask(lambda client: client.get_schema_versions(number, subject, True)) or []:
+                return _context_of(place.subject or "")
+        return ""
+
+    def _version(self, subject: str, number: int) -> "Schema":
+        # Old records may use a version that has since been soft-deleted.
+        found = self._ask(lambda client: _whole(client.get_version(subject, number, deleted=True).schema))
+        if found is None:
+            raise BadSchema(f"it refers to version {number} of {subject}, which the registry lacks")
+        return found
+
+    def _resolved(self, schema: "Schema", context: str) -> WriterSchema:
+        """As Confluent's own client does it: references go by name, and the first of each name wins."""
+        seen: set[str | None] = set()
+        definitions = []
+
+        def gather(parent: "Schema", context: str) -> None:
+            for reference in parent.references or []:
+                if reference.name in seen:
+                    continue
+                seen.add(reference.name)
+                subject = reference.subject or ""
+                subject = subject if subject.startswith(":.") else context + subject
+                found = self._version(subject, reference.version or 0)
+                gather(found, _context_of(subject))
+                definitions.append(_definition(found))
+
+        gather(schema, context)
+        return WriterSchema(_definition(schema), definitions, from_registry=True)
+
+    def _ask(self, request: "Callable[[SchemaRegistryClient], T]", registering: bool = False) -> T | None:
         """None only if the registry itself says that there is no such thing."""
-        from confluent_kafka.schema_registry.error import SchemaRegistryError
+        with contextlib.suppress(_Refused):
+            return self._ask_once(request, registering)
+        return self._ask_once(request, registering)
+
+    def _ask_once(self, request: "Callable[[SchemaRegistryClient], T]", registering: bool) -> T | None:
+        """After a failure there is a new client, which reads the secrets again and gets a new token."""
+        from confluent_kafka.schema_registry.error import OAuthTokenError, SchemaRegistryError
 
         where = f"Schema Registry at {self._settings.url}"
+        failure: WorkerError
+        # No body is quoted, since a proxy may echo the credentials in it.
         try:
-            return request()
+            self._client = self._client or _new_client(self._settings)
+            return request(self._client)
         except SchemaRegistryError as error:
             status = error.http_status_code
             if status == 404 and error.error_code in _NOT_FOUND:
                 return None
+            if status == 404:
+                raise _NoSuchRoute(f"{where} failed (HTTP 404): is that its whole address?") from None
             if registering and status in _REFUSED_SCHEMA and error.error_code != -1:
                 raise UsageError(f"{where} refused our schema: {error.error_message}") from None
-            # The body stays out of the message, since a proxy may echo the credentials in it.
-            outcome = "refused the credentials" if status in (401, 403) else "failed"
-            raise RegistryUnavailable(f"{where} {outcome} (HTTP {status})") from None
+            failure = RegistryUnavailable(f"{where} failed (HTTP {status})")
+            if status in _REFUSED_CREDENTIALS:
+                failure = _Refused(f"{where} refused the credentials (HTTP {status})")
+        except OAuthTokenError:
+            failure = RegistryUnavailable(
+                f"{self._settings.oauth_url} gave no token for {where}: check the registry.oauth_* settings"
+            )
+        except UsageError as error:  # A secret's file may be missing for a moment while it is replaced.
+            failure = RegistryUnavailable(str(error))
         except Exception as error:  # The client passes on whatever its HTTP library or JSON parser raises.
             cause = str(error) if type(error).__name__ == "ConnectError" else type(error).__name__
-            raise RegistryUnavailable(f"{where} gave no usable answer ({cause})") from None
+            failure = RegistryUnavailable(f"{where} gave no usable answer ({cause})")
+        if self._client:
+            self._client.close()
+        self._client = None
+        raise failure
 
 
 def schema_id(frame: bytes) -> int | str:
     """A frame is byte 0 and a 4-byte id, or byte 1 and a GUID."""
     return int.from_bytes(frame[1:], signed=True) if frame[0] == 0 else str(uuid.UUID(bytes=frame[1:]))
+
+
+def _context_of(subject: str) -> str:
+    """The subject's prefix, as in `:.staging:`. The default context has none."""
+    return subject[: subject.find(":", 1) + 1] if subject.startswith(":.") else ""
+
+
+def _whole(schema: "Schema") -> "Schema":
+    """The client takes any JSON object for an answer."""
+    if schema.schema_str is None:
+        raise KeyError("schema")
+    return schema
 
 
 def _definition(schema: "Schema") -> Any:
@@ -131,6 +204,16 @@ def _definition(schema: "Schema") -> Any:
         return json.loads(schema.schema_str or "")
     except (ValueError, RecursionError):
         raise BadSchema("it is not JSON") from None
+
+
+def _new_client(settings: RegistrySettings) -> "SchemaRegistryClient":
+    # Importing the client takes a third of a second, which raw topics need not pay.
+    from confluent_kafka.schema_registry import SchemaRegistryClient
+
+    try:
+        return SchemaRegistryClient(_client_config(settings))
+    except OSError as error:
+        raise UsageError(f"registry: the TLS files or the key's password are wrong: {error}") from None
 
 
 def _client_config(settings: RegistrySettings) -> dict[str, Any]:
@@ -147,7 +230,17 @@ def _client_config(settings: RegistrySettings) -> dict[str, Any]:
     if settings.token:
         config["bearer.auth.credentials.source"] = "STATIC_TOKEN"
         config["bearer.auth.token"] = settings.token.reveal("registry.token")
-        config["bearer.auth.logical.cluster"] = ""
+    if settings.oauth_client_secret:
+        config["bearer.auth.credentials.source"] = "OAUTHBEARER"
+        config["bearer.auth.issuer.endpoint.url"] = settings.oauth_url
+        config["bearer.auth.client.id"] = settings.oauth_client_id
+        config["bearer.auth.client.secret"] = settings.oauth_client_secret.reveal(
+            "registry.oauth_client_secret"
+        )
+        config["bearer.auth.scope"] = settings.oauth_scope or ""
+    if settings.token or settings.oauth_client_secret:
+        config["bearer.auth.logical.cluster"] = settings.logical_cluster or ""
+        config["bearer.auth.identity.pool.id"] = settings.identity_pool
     for option, name in (("ca", "ca_file"), ("certificate", "certificate_file"), ("key", "key_file")):
         if (path := getattr(settings, name)) is not None:
             if not path.exists():

@@ -1,21 +1,21 @@
-"""What a mapping wants of a value, and the instructions that take a single value to that use."""
+"""The instructions that take a single value to its uses: read it, convert it, and keep it."""
 
-from enum import Enum, auto
-from typing import NamedTuple
+from dataclasses import replace
 
 from occfm.features import keys
 from occfm_worker.avro import program as op
 from occfm_worker.avro.features import child_name
-from occfm_worker.avro.mapping import FieldNames, MappedField, Mapping
+from occfm_worker.avro.mapping import Mapping
 from occfm_worker.avro.program import Program, real, signed
 from occfm_worker.avro.record import LARGEST_WEIGHT, NANOSECONDS, outcome_range
+from occfm_worker.avro.uses import Column, ColumnUse, FeatureUse, InRegister, KeyUse, Use
+from occfm_worker.avro.wire import EXACT_POWERS_OF_TEN
 from occfm_worker.avro.writer_schema import Node, kind_of, logical_type
 
-PAIR = -1
-"""The queue of a pair's key, whose name is used at once and so is never queued."""
-
 _INTEGERS = ("int", "long")
-_REALS = ("float", "double", "decimal")
+_DECIMALS = ("decimal", "big-decimal")
+_REALS = ("float", "double", *_DECIMALS)
+_NUMBERS = _INTEGERS + _REALS
 _READS = {
     "int": op.LONG,
     "long": op.LONG,
@@ -24,53 +24,7 @@ _READS = {
     "string": op.STRING,
     "bytes": op.BYTES,
 }
-_EXACT_INTEGERS, _EXACT_POWERS_OF_TEN = 2**53, 22
-
-
-class FieldRole(Enum):
-    ID = auto()
-    TIME = auto()
-    WEIGHT = auto()
-    INCUMBENT = auto()
-    FEATURE = auto()
-    KEYS = auto()
-    """The array that names the items of a parallel one."""
-    VALUES = auto()
-    """That parallel array."""
-    KEY = auto()
-    """An item of KEYS, or the key of a pair."""
-    LABEL = auto()
-
-
-class Use(NamedTuple):
-    role: FieldRole
-    path: FieldNames
-    """From the node at hand to the value."""
-    source: MappedField = MappedField((), "", False, (), "", None)
-    name: str | None = None
-    """A feature's name so far. None once it depends on the data, and so is in the `name` register."""
-    queue: int = PAIR
-    indexed: bool = False
-    """Whether that register holds an index."""
-    is_item: bool = False
-    """Whether the node is an item of a feature's array."""
-
-
-def uses_of(mapping: Mapping) -> list[Use]:
-    parallel = [source for source in mapping.sources if source.keyed_by]
-    uses = [
-        Use(FieldRole.FEATURE, source.path, source, source.name)
-        for source in mapping.sources
-        if not source.keyed_by
-    ]
-    for queue, source in enumerate(parallel):
-        uses.append(Use(FieldRole.KEYS, source.keyed_by or (), source, source.name, queue))
-        uses.append(Use(FieldRole.VALUES, source.path, source, None, queue))
-    # The label is last, since matching it against `positive` overwrites the registers.
-    for role in (FieldRole.ID, FieldRole.TIME, FieldRole.WEIGHT, FieldRole.INCUMBENT, FieldRole.LABEL):
-        if (path := getattr(mapping, role.name.lower())) is not None:
-            uses.append(Use(role, path))
-    return uses
+_EXACT_INTEGERS = 2**53
 
 
 def seed_of(parent: str) -> int:
@@ -79,24 +33,28 @@ def seed_of(parent: str) -> int:
 
 
 class Scalars:
-    """Writes the instructions for values that hold no others."""
+    """Writes the instructions for values that hold no others.
 
-    def __init__(self, program: Program, mapping: Mapping) -> None:
+    `kind` is always Avro's name for the type, or the logical type where that changes how the bytes are read.
+    """
+
+    def __init__(self, program: Program, mapping: Mapping, lacks_length: bool) -> None:
         self._program = program
         self._mapping = mapping
-        self.indexed: dict[int, bool] = {}
-        """By queue, whether its keys are indices or names."""
+        self._lacks_length = lacks_length
+        self.names: dict[int | None, InRegister] = {}
+        """By `KeyUse.queue`, what the keys met so far are. One plan cannot follow both names and indices."""
 
     def emit(self, node: Node, uses: list[Use]) -> None:
-        kind = "decimal" if logical_type(node) == "decimal" else kind_of(node)
+        kind = logical_type(node) if logical_type(node) in (*_DECIMALS, "uuid") else kind_of(node)
         uses = [self._positioned(use, kind) for use in uses if not use.path]
         if kind == "null":
-            if any(use.role is FieldRole.KEY for use in uses):
+            if any(isinstance(use, KeyUse) for use in uses):
                 self._program.add(op.DEFER)
             return
         self._read(node)
-        if uses and kind == "decimal":
-            self._decimal(node)
+        if uses and kind in _DECIMALS:
+            self._to_number(node)
         if any(self._wants_text(use, kind) for use in uses):
             self._to_text(kind)
         for use in uses:
@@ -105,20 +63,20 @@ class Scalars:
 
     def _positioned(self, use: Use, kind: str) -> Use:
         """A number in an array is named by its place."""
-        if not use.is_item or kind not in _INTEGERS + _REALS or use.source.categorical:
+        if not (isinstance(use, FeatureUse) and use.is_item and kind in _NUMBERS) or use.source.categorical:
             return use
-        if use.name is None:
+        if isinstance(use.name, InRegister):
             self._program.add(op.DEFER)
             return use
         self._program.add(op.POSITION)
         self._program.add(op.DIGITS)
         self._program.add(op.NAME, seed_of(use.name))
-        return use._replace(name=None)
+        return replace(use, name=InRegister.NAME)
 
     def _read(self, node: Node) -> None:
         program, kind = self._program, kind_of(node)
-        if kind == "fixed":
-            program.add(op.FIXED, node["size"])
+        if kind == "fixed" or self._lacks_length:
+            program.add(op.FIXED, node["size"] if kind == "fixed" else -1)
         elif kind == "boolean":
             program.add(op.BOOLEAN, program.symbols(("false", "true")))
         elif kind == "enum":
@@ -126,67 +84,83 @@ class Scalars:
         else:
             program.add(_READS[kind])
 
-    def _decimal(self, node: Node) -> None:
-        if node.get("scale", 0) > _EXACT_POWERS_OF_TEN:
+    def _to_number(self, decimal: Node) -> None:
+        if logical_type(decimal) == "big-decimal":
+            self._program.add(op.DECIMAL, _EXACT_INTEGERS, 0, True)
+        elif decimal["scale"] > EXACT_POWERS_OF_TEN:
             self._program.add(op.DEFER)
         else:
-            bound = min(10 ** min(node["precision"], 16), _EXACT_INTEGERS)
-            self._program.add(op.DECIMAL, bound, real(10.0 ** node.get("scale", 0)))
+            bound = min(10 ** min(decimal["precision"], 16), _EXACT_INTEGERS)
+            self._program.add(op.DECIMAL, bound, real(10.0 ** decimal["scale"]))
 
     def _wants_text(self, use: Use, kind: str) -> bool:
-        if use.role is FieldRole.FEATURE:
-            return not use.indexed and (use.source.categorical or kind not in _INTEGERS + _REALS)
-        return use.role is FieldRole.ID or (use.role is FieldRole.LABEL and bool(self._mapping.positive))
+        match use:
+            case FeatureUse():
+                return use.name is not InRegister.INDEX and (use.source.categorical or kind not in _NUMBERS)
+            case ColumnUse():
+                return use.column == "id" or (use.column == "label" and bool(self._mapping.positive))
+        return False
 
     def _to_text(self, kind: str) -> None:
         if kind in _INTEGERS:
             self._program.add(op.DIGITS)
-        elif kind in ("bytes", "fixed"):
-            self._program.add(op.HEX)
+        elif kind in ("bytes", "fixed", "uuid"):
+            self._program.add(op.HEX, kind == "uuid")
         elif kind in _REALS:
             self._program.add(op.DEFER)
 
     def _keep(self, use: Use, kind: str) -> bool:
-        """False if there is no instruction for this use of this type."""
+        """False if there is no instruction for this use of this kind. So too for the three below."""
+        match use:
+            case FeatureUse():
+                return self._keep_feature(use, kind)
+            case ColumnUse():
+                return self._keep_column(use.column, kind)
+            case KeyUse():
+                return self._keep_key(use, kind)
+        return False
+
+    def _keep_feature(self, use: FeatureUse, kind: str) -> bool:
+        name = 0 if isinstance(use.name, InRegister) else signed(keys.hash_text(use.name))
+        if self._wants_text(use, kind):
+            self._program.add(op.CATEGORY, name, keys.CATEGORY)
+        elif kind in _NUMBERS:
+            self._program.add(
+                op.NUMERIC, name, keys.INDEXED if use.name is InRegister.INDEX else keys.NUMERIC
+            )
+        else:
+            return False
+        return True
+
+    def _keep_column(self, column: Column, kind: str) -> bool:
         add, mapping = self._program.add, self._mapping
-        is_number, as_text = kind in _INTEGERS + _REALS, self._wants_text(use, kind)
-        match use.role:
-            case FieldRole.FEATURE if as_text or is_number:
-                name = 0 if use.name is None else signed(keys.hash_text(use.name))
-                if as_text:
-                    add(op.CATEGORY, name, keys.CATEGORY)
-                else:
-                    add(op.NUMERIC, name, keys.INDEXED if use.indexed else keys.NUMERIC)
-            case FieldRole.KEY if kind in (*_INTEGERS, "string", "enum"):
-                return self._key(use, kind in _INTEGERS)
-            case FieldRole.ID:
+        match column:
+            case "id":
                 add(op.ID)
-            case FieldRole.TIME if is_number:
+            case "time" if kind in _NUMBERS:
                 add(op.TIME if kind in _INTEGERS else op.REAL_TIME, NANOSECONDS[mapping.time_unit])
-            case FieldRole.TIME if kind == "string":
+            case "time" if kind == "string":
                 add(op.TEXT_TIME)
-            case FieldRole.LABEL if as_text:
+            case "label" if mapping.positive:
                 self._match_positive()
-            case FieldRole.LABEL | FieldRole.INCUMBENT if is_number or kind == "boolean":
-                add(
-                    op.STORE,
-                    op.LABEL if use.role is FieldRole.LABEL else op.INCUMBENT,
-                    *map(real, outcome_range(mapping)),
-                )
-            case FieldRole.WEIGHT if is_number or kind == "boolean":
+            case "label" | "incumbent" if kind in (*_NUMBERS, "boolean"):
+                place = op.LABEL if column == "label" else op.INCUMBENT
+                add(op.STORE, place, *map(real, outcome_range(mapping)))
+            case "weight" if kind in (*_NUMBERS, "boolean"):
                 add(op.STORE, op.WEIGHT, real(0), real(LARGEST_WEIGHT))
             case _:
                 return False
         return True
 
-    def _key(self, use: Use, indexed: bool) -> bool:
-        if self.indexed.setdefault(use.queue, indexed) != indexed:
+    def _keep_key(self, use: KeyUse, kind: str) -> bool:
+        held = InRegister.INDEX if kind in _INTEGERS else InRegister.NAME
+        if kind not in (*_INTEGERS, "string", "enum") or self.names.setdefault(use.queue, held) is not held:
             return False
-        if indexed:
+        if held is InRegister.INDEX:
             self._program.add(op.INDEX)
         else:
-            self._program.add(op.NAME, seed_of(use.name or ""))
-        if use.queue != PAIR:
+            self._program.add(op.NAME, seed_of(use.prefix))
+        if use.queue is not None:
             self._program.add(op.PUSH, use.queue)
         return True
 

@@ -115,7 +115,7 @@ def _fields(nodes: list[Node]) -> list[Node]:
 
 
 def _type_name(node: Node) -> str:
-    meaning = logical_type(node)
+    meaning = logical_type(node).removeprefix("big-")
     return meaning if meaning in ("decimal", "date", "time-millis", "time-micros") else kind_of(node)
 
 

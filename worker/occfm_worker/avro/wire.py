@@ -17,6 +17,8 @@ TRUNCATED, BAD_NUMBER, BAD_LENGTH, BAD_TEXT = -1, -2, -3, -4
 TEXT_ROOM = 256
 """A batch's buffer starts with this much room for numbers and bytes that are turned into text."""
 LONGEST_LONG = 10
+EXACT_POWERS_OF_TEN = 22
+"""A float64 holds those up to this one exactly."""
 _HIGH_BITS = np.uint64(0x8080808080808080)
 _ZERO, _MINUS, _LETTER_A = ord("0"), ord("-"), ord("a")
 
@@ -110,6 +112,21 @@ def read_decimal(data: Bytes, start: int, stop: int, bound: int, divisor: float)
     return unscaled / divisor
 
 
+@kernel(internal=True)
+def read_big_decimal(data: Bytes, position: int, bound: int) -> float:
+    """As `read_decimal`, where `data` ends with the unscaled integer as Avro bytes, and then the scale."""
+    start, stop = read_span(data, position)
+    if stop < 0:
+        return np.nan
+    scale, end = read_long(data, stop)
+    if end != len(data) or not -EXACT_POWERS_OF_TEN <= scale <= EXACT_POWERS_OF_TEN:
+        return np.nan
+    power = 1.0
+    for _ in range(abs(scale)):
+        power *= 10.0
+    return read_decimal(data, start, stop, bound, power if scale > 0 else 1.0) * (power if scale < 0 else 1.0)
+
+
 @kernel(inline=True)
 def is_utf8(data: Bytes, start: int, stop: int) -> bool:
     """Passes over ASCII eight bytes at a time, where the message has that many left."""
@@ -158,12 +175,17 @@ def write_digits(data: Bytes, integer: int) -> int:
 
 
 @kernel(internal=True)
-def write_hex(data: Bytes, start: int, stop: int) -> int:
+def write_hex(data: Bytes, start: int, stop: int, is_uuid: bool) -> int:
     """Write a span in hexadecimal at the start of the buffer, and return where that stops."""
+    written = 0
     for digit in range(2 * (stop - start)):
+        if is_uuid and 8 <= digit <= 20 and digit % 4 == 0:
+            data[written] = _MINUS
+            written += 1
         nibble = int(data[start + digit // 2]) >> (4 - 4 * (digit & 1)) & 15
-        data[digit] = _ZERO + nibble if nibble < 10 else _LETTER_A + nibble - 10
-    return 2 * (stop - start)
+        data[written] = _ZERO + nibble if nibble < 10 else _LETTER_A + nibble - 10
+        written += 1
+    return written
 
 
 @kernel(inline=True)

@@ -7,35 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import fastavro
-from fastavro.repository.base import AbstractSchemaRepository, SchemaRepositoryError
-from fastavro.schema import (
-    SchemaParseException,
-    UnknownType,
-    fingerprint,
-    load_schema,
-    to_parsing_canonical_form,
-)
+from fastavro.schema import SchemaParseException, fingerprint, to_parsing_canonical_form
 
 from occfm_worker.avro.rejects import BadRecord, Reason
+from occfm_worker.logical_types import add_logical_types
 
 Node = Any
 """A part of a parsed schema: a type's name, a union's list, or a dict."""
 
 SINGLE_OBJECT_MARKER = b"\xc3\x01"
 
-_STRUCTURAL = {
-    "type",
-    "name",
-    "namespace",
-    "fields",
-    "items",
-    "values",
-    "symbols",
-    "size",
-    "precision",
-    "scale",
-}
+_PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
+_NAMED = ("record", "error", "enum", "fixed")
 _NOT_A_SCHEMA = (SchemaParseException, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+
+add_logical_types()
 
 
 class BadSchema(ValueError):
@@ -43,40 +29,46 @@ class BadSchema(ValueError):
 
 
 class WriterSchema:
-    def __init__(self, definition: Any, references: Iterable[Any] = ()) -> None:
-        """From parsed JSON. Each of `references` may use the types of those before it."""
+    """A checked schema, reduced as `_Reducer` describes. `root` is its type, and `resolve` follows a name."""
+
+    def __init__(
+        self,
+        definition: Any,
+        references: Iterable[Any] = (),
+        *,
+        folder: Path | None = None,
+        from_registry: bool = False,
+    ) -> None:
+        """From parsed JSON. Each of `references` may use the types of those before it.
+
+        A type that none of them defines is looked for in `folder`, in `<full name>.avsc`.
+        """
         self._named: dict[str, Node] = {}
+        reducer = _Reducer(folder)
         try:
             for reference in references:
-                fastavro.parse_schema(_bare(reference), self._named)
+                fastavro.parse_schema(reducer.reduce(reference), self._named)
             # fastavro remembers named types only for a record, and a record of one field adds no bytes.
-            envelope = {
-                "type": "record",
-                "name": "OccfmEnvelope",
-                "fields": [{"name": "it", "type": definition}],
-            }
-            parsed: Node = fastavro.parse_schema(_bare(envelope), self._named)
-        except UnknownType as error:
-            raise BadSchema(f"it uses the undefined type {error.name}") from None
+            fields = [{"name": "it", "type": reducer.reduce(definition)}]
+            envelope = {"type": "record", "name": "OccfmEnvelope", "fields": fields}
+            parsed: Node = fastavro.parse_schema(envelope, self._named)
+        except BadSchema:
+            raise
         except _NOT_A_SCHEMA as error:
             raise BadSchema(f"it is not a valid Avro schema ({type(error).__name__}: {error})") from None
         for named in self._named.values():
             _check_definition(named)
-        self._envelope: Node = parsed
-        self.root: Node = self.resolve(self._envelope["fields"][0]["type"])
-        self.name: str = self.root["name"] if kind_of(self.root) == "record" else kind_of(self.root)
+        self._envelope = parsed
+        self.root: Node = self.resolve(parsed["fields"][0]["type"])
+        self.name: str = (
+            self.root["name"].lstrip(".") if kind_of(self.root) == "record" else kind_of(self.root)
+        )
+        self.lacks_length = from_registry and kind_of(self.root) == "bytes"
+        """Confluent's serializers write a message of plain bytes as it is, with no length before it."""
 
     @classmethod
     def from_file(cls, path: Path) -> "WriterSchema":
-        """A type that the file does not define is looked for beside it, in `<full name>.avsc`."""
-        try:
-            return cls(load_schema(path.name, repo=_Folder(path)))
-        except UnknownType as error:
-            raise BadSchema(f"it uses the type {error.name}, and no {error.name}.avsc is beside it") from None
-        except (BadSchema, SchemaRepositoryError) as error:
-            raise BadSchema(str(error)) from None
-        except _NOT_A_SCHEMA as error:
-            raise BadSchema(f"it is not a valid Avro schema ({type(error).__name__}: {error})") from None
+        return cls(_read_json(path), folder=path.parent)
 
     def resolve(self, node: Node) -> Node:
         return self._named.get(node, node) if isinstance(node, str) else node
@@ -87,8 +79,12 @@ class WriterSchema:
 
     def read(self, body: bytes) -> Any:
         """fastavro believes any length or depth, so `body` must have passed the kernel's checks first."""
+        source = io.BytesIO(body)
+        if self.lacks_length:
+            fastavro.schemaless_writer(source, "bytes", body)
+            source.seek(0)
         try:
-            envelope: Any = fastavro.schemaless_reader(io.BytesIO(body), self._envelope, None)
+            envelope: Any = fastavro.schemaless_reader(source, self._envelope, None)
         except (ArithmeticError, ValueError, EOFError, IndexError) as error:
             raise BadRecord(Reason.MALFORMED, f"a value cannot be read ({type(error).__name__})") from None
         return envelope["it"]
@@ -106,56 +102,99 @@ def logical_type(node: Node) -> str:
 
 
 def single_object_frame(definition: Node) -> bytes:
-    return SINGLE_OBJECT_MARKER + bytes.fromhex(
-        fingerprint(to_parsing_canonical_form(definition), "CRC-64-AVRO")
-    )
+    canonical = to_parsing_canonical_form(definition).replace('".', '"')  # The dots that `_Reducer` adds.
+    return SINGLE_OBJECT_MARKER + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
 
 
-def _bare(node: Any) -> Any:
-    """Only what decides the bytes.
+class _Reducer:
+    """Keeps only what decides the bytes and their meaning, in the one spelling that fastavro gets right.
 
-    Writers' defaults are often invalid and never needed. Logical types, decimals apart, are hidden from
-    fastavro under another attribute, since it would raise on a time that Python cannot represent.
+    Every name is written in full, and one without a namespace starts with a dot: fastavro would put it in the
+    enclosing namespace. Defaults go, since writers' are often invalid and never needed.
     """
-    if isinstance(node, list):
-        return [_bare(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    bare = {name: _bare(part) for name, part in node.items() if name in _STRUCTURAL}
-    meaning = node.get("logicalType", node.get("meaning"))
-    if meaning == "decimal" and _is_valid_decimal(node):
-        bare["logicalType"] = bare["meaning"] = meaning
-    elif meaning and meaning != "decimal":
-        bare["meaning"] = str(meaning)
-    return bare
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._defined: set[str] = set()
+
+    def reduce(self, node: Any, namespace: str = "") -> Node:
+        if isinstance(node, list):
+            return [self.reduce(branch, namespace) for branch in node]
+        if isinstance(node, str):
+            return node if node in _PRIMITIVES else self._reference(node, namespace)
+        kind = node["type"]
+        if kind not in (*_PRIMITIVES, *_NAMED, "array", "map"):
+            return self.reduce(kind, namespace)
+        reduced = {key: node[key] for key in ("type", "symbols", "size") if key in node} | _meaning(node)
+        if kind in _NAMED:
+            own = node.get("namespace")
+            reduced["name"] = _full_name(node["name"], namespace if own is None else own)
+            namespace = reduced["name"].rpartition(".")[0]
+            self._defined.add(reduced["name"])
+        if kind in ("record", "error"):
+            reduced["fields"] = [self._field(field, namespace) for field in node.get("fields", [])]
+        elif inner := {"array": "items", "map": "values"}.get(kind):
+            reduced[inner] = self.reduce(node[inner], namespace)
+        return reduced
+
+    def _field(self, field: Any, namespace: str) -> Node:
+        aliases = field.get("aliases")
+        return {
+            "name": field["name"],
+            "type": self.reduce(field["type"], namespace),
+            "aliases": list(map(str, aliases)) if isinstance(aliases, list) else [],
+        }
+
+    def _reference(self, name: str, namespace: str) -> Node:
+        """As in Java, a short name that its namespace lacks may be that of a type with no namespace."""
+        candidates = [_full_name(name, namespace), _full_name(name, "")]
+        if known := next((each for each in candidates if each in self._defined), None):
+            return known
+        wanted = candidates[0].lstrip(".")
+        if self._folder is None:
+            raise BadSchema(f"it uses the undefined type {wanted}")
+        for candidate in candidates:
+            if (file := self._folder / f"{candidate.lstrip('.')}.avsc").is_file():
+                return self.reduce(_read_json(file))
+        raise BadSchema(f"it uses the type {wanted}, and no {wanted}.avsc is beside it")
+
+
+def _full_name(name: str, namespace: str) -> str:
+    return name if "." in name else f"{namespace}.{name}"
+
+
+def _meaning(node: dict[str, Any]) -> dict[str, Any]:
+    """The logical type, as `meaning`. The specification has an invalid one ignored.
+
+    fastavro is shown only those that it must convert: it would raise on a time that Python cannot represent.
+    """
+    meaning, kind = node.get("logicalType"), node["type"]
+    if meaning == "decimal":
+        precision, scale = node.get("precision"), node.get("scale", 0)
+        valid = type(precision) is type(scale) is int and precision > 0 and 0 <= scale <= precision
+        if not valid or kind not in ("bytes", "fixed"):
+            return {}
+        return {"meaning": meaning, "logicalType": meaning, "precision": precision, "scale": scale}
+    if meaning in ("big-decimal", "uuid"):
+        valid = (kind, node.get("size")) == ("fixed", 16) if meaning == "uuid" else kind == "bytes"
+        return {"meaning": meaning, "logicalType": meaning} if valid else {}
+    return {"meaning": str(meaning)} if meaning else {}
 
 
 def _check_definition(named: Node) -> None:
     """What fastavro lets through, but a plan relies on."""
+    name = named["name"].lstrip(".")
     if kind_of(named) == "fixed" and not (type(named.get("size")) is int and 0 <= named["size"] < 2**31):
-        raise BadSchema(f"the size of {named['name']} is not a number of bytes")
+        raise BadSchema(f"the size of {name} is not a number of bytes")
     names = [field["name"] for field in named["fields"]] if kind_of(named) == "record" else []
     if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        raise BadSchema(f"the fields of {named['name']} do not all have names of their own")
+        raise BadSchema(f"the fields of {name} do not all have names of their own")
 
 
-def _is_valid_decimal(node: dict[str, Any]) -> bool:
-    """The specification has an invalid one read as plain bytes."""
-    precision, scale = node.get("precision"), node.get("scale", 0)
-    if node.get("type") not in ("bytes", "fixed") or type(precision) is not int or type(scale) is not int:
-        return False
-    return precision > 0 and 0 <= scale <= precision
-
-
-class _Folder(AbstractSchemaRepository):
-    def __init__(self, first: Path) -> None:
-        self._first = first
-
-    def load(self, name: str) -> Any:
-        path = self._first if name == self._first.name else self._first.parent / f"{name}.avsc"
-        try:
-            return _bare(json.loads(path.read_text("utf-8-sig")))
-        except OSError as error:
-            raise SchemaRepositoryError(f"it cannot be read: {error.strerror}") from None
-        except ValueError as error:
-            raise BadSchema(f"{path.name} is not JSON: {error}") from None
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise BadSchema(f"it cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadSchema(f"{path.name} is not JSON: {error}") from None

@@ -143,7 +143,19 @@ class RegistrySettings(Section):
     password: Secret | None = None
     """The password or API secret."""
     token: Secret | None = None
-    """A bearer token, in place of a user name and password."""
+    """A bearer token, in place of a user name and password. Its file is read again when it is refused."""
+    oauth_url: str | None = None
+    """The token endpoint, to sign in by OAuth's client credentials grant."""
+    oauth_client_id: str | None = None
+    """The client's id at that endpoint."""
+    oauth_client_secret: Secret | None = None
+    """The client's secret."""
+    oauth_scope: str | None = None
+    """The scope to ask for."""
+    logical_cluster: str | None = None
+    """With a token or OAuth on Confluent Cloud: the registry's id, as in `lsrc-123`."""
+    identity_pool: str | None = None
+    """Likewise: the identity pool's id."""
     ca_file: Path | None = None
     """The certificates (PEM) to trust, for a private CA."""
     certificate_file: Path | None = None
@@ -157,12 +169,14 @@ class RegistrySettings(Section):
     auto_register: bool = False
     """Whether the worker may register the schemas of its outputs. Otherwise it only looks them up."""
 
-    @field_validator("url")
+    @field_validator("url", "oauth_url")
     @classmethod
     def _is_http(cls, url: str | None) -> str | None:
         for address in [] if url is None else url.split(","):
             if "@" in address:
-                raise ValueError("put credentials in username and password, where they stay out of logs")
+                raise ValueError(
+                    "an address is logged, so give the username and password in their own settings"
+                )
             parts = urlsplit(address.strip())
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise ValueError("an address starts with http:// or https:// and names a host")
@@ -172,8 +186,11 @@ class RegistrySettings(Section):
     def _has_whole_credentials(self) -> Self:
         if (self.username is None) != (self.password is None):
             raise ValueError("username and password go together")
-        if self.token and self.password:
-            raise ValueError("give either a token or a password")
+        oauth = [self.oauth_url, self.oauth_client_id, self.oauth_client_secret]
+        if any([*oauth, self.oauth_scope]) and not all(oauth):
+            raise ValueError("oauth_url, oauth_client_id and oauth_client_secret go together")
+        if sum(map(bool, (self.token, self.password, self.oauth_url))) > 1:
+            raise ValueError("give either a token or a password or the oauth settings")
         if (self.key_file or self.key_password) and not self.certificate_file:
             raise ValueError("a key needs its certificate_file")
         return self

@@ -1,0 +1,32 @@
+"""The logical types that Avro 1.12 added and fastavro lacks, for topics and data files alike."""
+
+import io
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import fastavro
+from fastavro.read import LOGICAL_READERS
+
+
+def add_logical_types() -> None:
+    LOGICAL_READERS["bytes-big-decimal"] = _big_decimal
+    LOGICAL_READERS["fixed-uuid"] = _uuid
+
+
+def _big_decimal(data: bytes, *_: Any) -> Decimal:
+    """The bytes hold the unscaled integer as Avro bytes, then the scale as an int. NaN if they do not."""
+    source = io.BytesIO(data)
+    try:
+        length: Any = fastavro.schemaless_reader(source, "long", None)
+        if not 0 <= length < len(data):
+            return Decimal("NaN")
+        unscaled = int.from_bytes(source.read(length), signed=True)
+        scale: Any = fastavro.schemaless_reader(source, "int", None)
+        return Decimal("NaN" if source.read() else f"{unscaled}e{-scale}")
+    except (ArithmeticError, ValueError, EOFError, IndexError):
+        return Decimal("NaN")
+
+
+def _uuid(data: bytes, *_: Any) -> UUID | bytes:
+    return UUID(bytes=data) if len(data) == 16 else data
