@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from sklearn.utils import check_array
 
 from occfm.features.keys import category_key, index_key, numeric_key
-from occfm.features.named import category_text, named_rows
+from occfm.features.named import as_text, named_rows
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Keys
 
@@ -54,6 +54,6 @@ def _mixed_frame_rows(frame: Any) -> Rows:
         else:
             # An empty cell has the code -1, which picks the spare key and, with the value zero, is ignored.
             codes, categories = column.factorize()
-            known = [category_key(name, category_text(category)) for category in categories]
+            known = [category_key(name, as_text(category) or str(category)) for category in categories]
             keys[:, place], values[:, place] = np.array([*known, 0], np.uint64)[codes], codes >= 0
     return Rows(np.arange(len(frame) + 1) * frame.shape[1], keys.reshape(-1), values.reshape(-1))

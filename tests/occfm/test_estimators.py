@@ -178,10 +178,10 @@ def test_predicting_one_needs_no_fit_and_makes_no_state():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model: model.learn_one({"price": np.nan}, 1), "'price' is NaN"),
+        (lambda model: model.learn_one({"price": np.nan}, 1), "price is NaN"),
         (lambda model: model.learn_one({"price": 10**400}, 1), "beyond"),
-        (lambda model: model.learn_one({"when": object()}, 1), "'when' is a object"),
-        (lambda model: model.learn_one({-1: 1.0}, 1), "index must be between"),
+        (lambda model: model.learn_one({"when": object()}, 1), "when is a object"),
+        (lambda model: model.learn_one({-1: 1.0}, 1), "is outside 0 to"),
         (lambda model: model.learn_one({"a": 1}, 2), "label 2 is not one of the classes"),
         (lambda model: model.learn_one({"a": 1}, 1, w=-1), "weight"),
         (lambda model: model.partial_fit(np.full((1, 4), 1e300), [1]), "too large"),

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.features.keys import MAX_INDEX, hash_bytes, tagged
+from occfm.features.rows import LARGEST
 from occfm.kernels.arrays import Bytes, Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm_worker.avro import program as op
 from occfm_worker.avro import wire
-from occfm_worker.avro.features import LARGEST_VALUE
 from occfm_worker.avro.iso_time import read_iso_time
 from occfm_worker.avro.names import Names, hash_name, is_new_key, new_names
 from occfm_worker.avro.program import Tables
@@ -287,7 +287,7 @@ def _run(
             out.keys[np.uint64(filled)] = tagged(code[at, 2], np.uint64(a) if a else name)
             out.values[np.uint64(filled)] = number
             filled += 1
-            sound &= abs(number) <= LARGEST_VALUE
+            sound &= abs(number) <= LARGEST
         elif operation == op.CATEGORY:
             if filled == full:
                 return TOO_MANY

@@ -3,43 +3,22 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from occfm.features.mapping import FieldNames, MappedField, mapped_fields
 from occfm.solvers.learner import Task
 from occfm_worker.settings.avro import (
     KEY,
     TIMESTAMP,
     EventInput,
-    FeatureField,
     InputSettings,
     TimeUnit,
     TopicInput,
 )
 
 LabelMode = Literal["explicit", "implicit", "inline"]
-FieldNames = tuple[str, ...]
 
 OWN_EVENT, OWN_LABEL = "occfm.Event", "occfm.Label"
-
-_PAIR_KEYS = ("name", "index", "key")
-_OWN_FIELDS = (
-    FeatureField(path="values", name="", keyed_by="indices"),
-    FeatureField(path="numeric", name=""),
-    FeatureField(path="categorical", name=""),
-    FeatureField(path="tags", name=""),
-)
-
-
-class MappedField(NamedTuple):
-    """A field that features are made of."""
-
-    path: FieldNames
-    name: str
-    categorical: bool
-    pair_keys: tuple[str, ...]
-    """A record in an array is a pair if it has one of these fields, and `pair_value`."""
-    pair_value: str
-    keyed_by: FieldNames | None
 
 
 @dataclass(frozen=True)
@@ -102,18 +81,7 @@ def key_mapping(section: str, settings: TopicInput) -> Mapping:
 
 def sources_of(settings: EventInput) -> tuple[MappedField, ...]:
     """With no field listed, those of our own schema."""
-    listed = [(field, False) for field in settings.fields] + [(field, True) for field in settings.categorical]
-    return tuple(
-        MappedField(
-            path=_split(field.path),
-            name=field.path if field.name is None else field.name,
-            categorical=categorical,
-            pair_keys=_PAIR_KEYS if field.key is None else (field.key,),
-            pair_value=field.value,
-            keyed_by=_split(field.keyed_by) if field.keyed_by else None,
-        )
-        for field, categorical in listed or [(field, False) for field in _OWN_FIELDS]
-    )
+    return mapped_fields(map(dict, settings.fields), map(dict, settings.categorical))
 
 
 def mapping_digest(settings: InputSettings) -> str:

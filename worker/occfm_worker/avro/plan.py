@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from occfm.features.mapping import MappedField
+from occfm.features.named import child_name, pair_key
 from occfm_worker.avro import program as op
-from occfm_worker.avro.features import child_name, pair_key
-from occfm_worker.avro.mapping import MappedField
 from occfm_worker.avro.program import Program, real
 from occfm_worker.avro.scalar_ops import Scalars, seed_of
 from occfm_worker.avro.schema_check import Fit

@@ -8,16 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from occfm.features.rows import rows_of
-from occfm_worker.avro.features import (
-    LARGEST_VALUE,
-    Feature,
-    as_float,
-    as_text,
-    features_of,
-    is_number,
-    value_at,
-)
+from occfm.features.named import Feature, as_float, as_text, is_number, value_at
+from occfm.features.rows import LARGEST, rows_of
+from occfm_worker.avro.features import features_of
 from occfm_worker.avro.mapping import Mapping
 from occfm_worker.avro.rejects import BadRecord, Reason
 from occfm_worker.engine.records import Events, blobs_of
@@ -80,7 +73,7 @@ def too_many_features(limits: LimitSettings) -> BadRecord:
 
 
 def outcome_range(mapping: Mapping) -> tuple[float, float]:
-    return (0.0, 1.0) if mapping.task == "classification" else (-LARGEST_VALUE, LARGEST_VALUE)
+    return (0.0, 1.0) if mapping.task == "classification" else (-LARGEST, LARGEST)
 
 
 def _id(value: Any, mapping: Mapping, limits: LimitSettings) -> str:
@@ -121,7 +114,7 @@ def _milliseconds(value: Any, mapping: Mapping) -> int:
         return (value.replace(tzinfo=value.tzinfo or UTC) - _EPOCH) // timedelta(milliseconds=1)
     if type(value) is int:
         return value * NANOSECONDS[mapping.time_unit] // NANOSECONDS["ms"]
-    if not is_number(value) or not abs(as_float(value)) <= LARGEST_VALUE:
+    if not is_number(value) or not abs(as_float(value)) <= LARGEST:
         raise BadRecord(Reason.BAD_TIME, "the time is not a finite number")
     return math.floor(float(value) * (NANOSECONDS[mapping.time_unit] / NANOSECONDS["ms"]))
 

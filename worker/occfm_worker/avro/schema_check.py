@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from occfm_worker.avro.mapping import FieldNames, Mapping
+from occfm.features.mapping import FieldNames
+from occfm_worker.avro.mapping import Mapping
 from occfm_worker.avro.rejects import BadRecord, Reason
 from occfm_worker.avro.writer_schema import Node, WriterSchema, kind_of, logical_type
 from occfm_worker.settings.avro import TimeUnit

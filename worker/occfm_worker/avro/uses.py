@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, get_args
 
-from occfm_worker.avro.mapping import FieldNames, MappedField, Mapping
+from occfm.features.mapping import FieldNames, MappedField
+from occfm_worker.avro.mapping import Mapping
 
 # The label is last, since matching it against `positive` overwrites the registers.
 Column = Literal["id", "time", "weight", "incumbent", "label"]

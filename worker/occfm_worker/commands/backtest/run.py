@@ -9,6 +9,7 @@ from numba.core.event import install_timer
 
 from occfm.analysis.regret import RegretReport
 from occfm.features.rows import concat_rows
+from occfm.solvers.convex.pairs import TooManyPairs
 from occfm.solvers.learner import Learner, Options
 from occfm.solvers.registry import new_learner
 from occfm_worker.commands.backtest.measures.evaluation import Evaluation
@@ -54,13 +55,10 @@ class Backtest:
         self.names = [MODEL, LINEAR, *candidates]
         self._source = source
         self._kept: list[Examples] = []
-        try:
-            others = [new_learner(options) for options in candidates.values()]
-            self.engine = Engine(settings, candidates=others, capture=optimal)
-            if learner:
-                self.engine.adopt(learner)
-        except ValueError as error:
-            raise UsageError(str(error)) from None
+        others = [new_learner(options) for options in candidates.values()]
+        self.engine = Engine(settings, candidates=others, capture=optimal)
+        if learner:
+            self.engine.adopt(learner)
 
     def outputs(self, sample: Sample | None) -> Iterator[StepOutput]:
         for step in self._source.steps():
@@ -68,7 +66,7 @@ class Backtest:
                 sample.add(step)
             try:
                 output = self.engine.step(step.given)
-            except ValueError as error:  # A solver at one of its limits, such as `max_pairs`.
+            except TooManyPairs as error:
                 raise UsageError(str(error)) from None
             if output.examples.captured is not None:
                 self._kept.append(output.examples)

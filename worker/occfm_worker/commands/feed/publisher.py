@@ -66,7 +66,9 @@ class Publisher:
         partitions = self._producer.list_topics(topic, _PATIENCE_S).topics[topic].partitions
         for number in partitions:
             label = Labels(blobs_of([b"end-%d" % number]), np.array([end_ms]), np.ones(1), np.ones(1))
-            self._producer.produce(topic, *encode_labels(label, self._label_frame).tolist(), partition=number)
+            self._producer.produce(
+                topic, encode_labels(label, self._label_frame).tolist()[0], partition=number
+            )
         self.labels += len(partitions)
         return len(partitions)
 
