@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, get_args
 
-from occfm_worker.avro.mapping import FieldNames, Mapping
+from occfm.features.mapping import FieldNames
+from occfm_worker.avro.mapping import Mapping
 from occfm_worker.avro.uses import Column
 from occfm_worker.avro.writer_schema import Node, WriterSchema, kind_of
 
