@@ -33,7 +33,7 @@ def in_merge_order(events, labels):
         for kind, (topic, build) in enumerate([(events, events_of), (labels, labels_of)])
         for number, partition in enumerate(topic)
         for offset, (time, record) in enumerate(
-            zip(merge_times(build(*partition), 0), partition, strict=True)
+            zip(merge_times(build(*partition).time_ms, 0), partition, strict=True)
         )
     ]
     return [(kind, number, record) for _, kind, number, _, record in sorted(keyed)]

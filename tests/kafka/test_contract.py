@@ -148,8 +148,8 @@ def test_pausing_and_resuming_neither_skips_nor_repeats(bench):
 
     def fetch_from_the_one_behind():
         behind = min(len(offsets) for offsets in seen.values())
-        reader.throttle({number: len(offsets) - behind for number, offsets in seen.items()}, 500)
-        _, partitions, offsets = reader.fetch(200)
+        reader.throttle({number: (len(offsets) - behind) / 500 for number, offsets in seen.items()})
+        _, partitions, offsets, _ = reader.fetch(200)
         for number, offset in zip(partitions.tolist(), offsets.tolist(), strict=True):
             seen[number].append(offset)
         assert abs(len(seen[0]) - len(seen[1])) <= 700

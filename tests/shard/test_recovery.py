@@ -76,8 +76,8 @@ def test_another_digest_is_counted_on_another_build_and_followed_by_a_checkpoint
 
 def test_a_journal_from_a_later_release_is_refused(simulate):
     simulation, _ = after_a_crash(simulate)
-    rewrite_journal(simulation, format=2)
-    with pytest.raises(UsageError, match="format version 2"):
+    rewrite_journal(simulation, format=99)
+    with pytest.raises(UsageError, match="format version 99"):
         simulation.start()
 
 
@@ -119,14 +119,6 @@ def test_unread_records_lost_to_retention_are_a_gap(simulate):
         simulation.start()
     simulation.run(simulation.start(accept_gap=True))
     assert simulation.predicted_ids() == [n for n in range(250) if n not in range(200, 220, 2)]
-
-
-def test_a_checkpoint_from_another_cluster_is_a_gap(simulate):
-    simulation, shard = after_a_crash(simulate)
-    shard.finish()
-    simulation.cluster = type(simulation.cluster)()
-    with pytest.raises(Gap, match="no longer has the steps"):
-        simulation.start()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ tests/kafka/test_contract.py holds it to the real broker's behaviour.
 """
 
 import random
+import uuid
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from confluent_kafka import (
     Message,
     TopicPartition,
 )
+
+from occfm_worker.kafka.admin import Described
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Log:
     def __init__(self):
         self.slots = []
         self.start = 0
+        self.epoch = 0
 
     def end(self, stable):
         still_open = (at for at, slot in enumerate(self.slots) if stable and slot.transaction.state == "open")
@@ -54,6 +58,36 @@ class FakeCluster:
         self.owners = {}
         self.random = random.Random(seed)
         self.at = lambda point: None
+        self.name = uuid.uuid4().hex
+        self.topic_ids = defaultdict(lambda: uuid.uuid4().hex)
+        self.deleted = set()
+
+    def admin(self):
+        return self
+
+    def cluster_id(self, topic):
+        return self.name
+
+    def describe(self, topics):
+        return {
+            topic: Described(
+                self.topic_ids[topic], max((n + 1 for name, n in self.logs if name == topic), default=1)
+            )
+            for topic in topics
+            if topic not in self.deleted
+        }
+
+    def recreate(self, topic):
+        self.topic_ids.pop(topic, None)
+        for table in (self.logs, self.offsets):
+            for place in [place for place in table if place[0] == topic]:
+                del table[place]
+
+    def truncate(self, topic, partition, offset):
+        """As an unclean election does."""
+        log = self.logs[topic, partition]
+        del log.slots[offset:]
+        log.epoch += 1
 
     def reader(self, *, busy=True):
         return FakeConsumer(self, stable=True)
@@ -71,6 +105,7 @@ class FakeCluster:
                 "key": record.get("key"),
                 "value": record["value"],
                 "timestamp": (1, record.get("timestamp", 0)),
+                "leader_epoch": log.epoch,
             }
             log.slots.append(Slot(fields, transaction or Transaction("committed")))
 

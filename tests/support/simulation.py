@@ -53,7 +53,7 @@ class Simulation:
         self.cluster, self.clock, self.partitions = FakeCluster(seed), FakeClock(), partitions
         self.tree = {
             "checkpoint": {"store": str(folder), "interval": "300ms", "keep": 1000},
-            "step": {"max_records": 60},
+            "step": {"max_records": 60, "max_bytes": 10_000},
             "merge": {"max_wait": "1h"},
         }
         self.change(**settings)

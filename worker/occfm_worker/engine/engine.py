@@ -127,6 +127,8 @@ class Engine:
             pending=len(self._join.pending),
             open_events=int(self._join.progress["open_events"][0]),
             labels_silent=self._join.labels_silent(self.settings.labels),
+            silence_limit_s=self._join.silence_limit_ms(self.settings.labels) / 1000,
+            pending_features=self._join.pending.held_features,
             frozen=self.frozen,
             weight=self._regret.weight,
             loss=dict(self._regret.loss),

@@ -129,13 +129,18 @@ class LabelJoin:
         join_rules.run_join(
             join,
             JoinRules(
-                _MODES[settings.mode], millis(settings.window), millis(settings.idle), settings.max_pending
+                _MODES[settings.mode],
+                millis(settings.window),
+                millis(settings.idle),
+                min(settings.max_pending, marks.max_pending),
+                marks.fixed_idle,
             ),
             self.progress,
             cursor,
             Arrivals(_id_hashes(events), events.time_ms, merged.event_merge_ms, events.label, events.weight),
             Arrivals(_id_hashes(labels), labels.time_ms, merged.label_merge_ms, labels.value, labels.weight),
-            *marks,
+            marks.labels_until_ms,
+            marks.quiet_until_ms,
         )
         head, tail, _, turns, examples = cursor[0].tolist()
         return _Run(
@@ -148,10 +153,15 @@ class LabelJoin:
         return int(entries[0]["time_ms"]) + millis(settings.window) + 1 if len(entries) else None
 
     def labels_silent(self, settings: LabelSettings) -> bool:
-        """Whether events have flowed with no label for longer than `labels.idle`, and not by mere lag."""
+        """Whether events have flowed with no label for longer than the limit, and not by mere lag."""
         now = self.progress[0]
         gap_ms, flow_ms = now["closed_ms"] - now["last_label_ms"], now["unlabelled_flow_ms"]
-        return settings.mode != "inline" and join_rules.is_outage(gap_ms, flow_ms, millis(settings.idle))
+        return settings.mode != "inline" and join_rules.is_outage(
+            gap_ms, flow_ms, self.silence_limit_ms(settings)
+        )
+
+    def silence_limit_ms(self, settings: LabelSettings) -> int:
+        return join_rules.silence_limit_ms(self.progress[0], millis(settings.idle))
 
     def state(self) -> State:
         totals = {

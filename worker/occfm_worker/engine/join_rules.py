@@ -30,14 +30,18 @@ PROGRESS = np.dtype(
         ("last_label_ms", np.int64),
         ("unlabelled_flow_ms", np.int64),
         ("offered", np.float64),
+        ("gap_sum_ms", np.float64),
+        ("gap_square_sum", np.float64),
     ]
 )
 """`unlabelled_flow_ms` is how long events have flowed since the last label. `offered` counts what asked
-for a place in about the last window."""
+for a place in about the last window. The sums are over recent gaps between labels."""
 
 CURSOR = np.dtype([(name, np.int64) for name in ("head", "tail", "first_serial", "turns", "examples")])
 
 NEAR_THE_CAP = 0.8
+_GAP_MEMORY = 0.99
+_USUAL_GAPS_IN_A_SILENCE = 15
 
 
 class JoinRules(NamedTuple):
@@ -45,6 +49,7 @@ class JoinRules(NamedTuple):
     window_ms: int
     idle_ms: int
     max_pending: int
+    fixed_idle: bool
 
 
 class Arrivals(NamedTuple):
@@ -107,6 +112,22 @@ def run_join(
 
 
 @kernel
+def silence_limit_ms(now: Record, idle_ms: int) -> int:
+    """The longest gap between labels that may be chance: `idle_ms`, or more where labels are rare.
+
+    Σg² / Σg is the length of the gap in which a random moment lies. Unlike the mean gap, it does not shrink
+    when labels come in bursts.
+    """
+    usual_ms = now.gap_square_sum / max(now.gap_sum_ms, 1.0)
+    return max(idle_ms, int(_USUAL_GAPS_IN_A_SILENCE * usual_ms))
+
+
+@kernel
+def _limit_ms(now: Record, rules: JoinRules) -> int:
+    return rules.idle_ms if rules.fixed_idle else silence_limit_ms(now, rules.idle_ms)
+
+
+@kernel
 def is_outage(gap_ms: int, flow_ms: int, idle_ms: int) -> bool:
     """Whether a gap between labels is too long, and events flowed for enough of it that labels were due."""
     return gap_ms > idle_ms and 2 * flow_ms > idle_ms
@@ -131,9 +152,10 @@ def _close_windows(join: JoinState, rules: JoinRules, now: Record, at: Record, u
             return
         if rules.mode == IMPLICIT and entry.kind <= CLICKED and deadline_ms > now.last_label_ms:
             # The window ends inside a gap between labels. Wait until the gap shows whether it is an outage.
-            if until_ms - now.last_label_ms <= rules.idle_ms:
+            limit_ms = _limit_ms(now, rules)
+            if until_ms - now.last_label_ms <= limit_ms:
                 return
-            if is_outage(until_ms - now.last_label_ms, now.unlabelled_flow_ms, rules.idle_ms):
+            if is_outage(until_ms - now.last_label_ms, now.unlabelled_flow_ms, limit_ms):
                 entry.kind = BLIND
         if entry.kind == EARLY:
             join.counts[Join.UNMATCHED_LABEL.value] += 1
@@ -217,12 +239,17 @@ def _on_label(
 @kernel
 def _end_gap(join: JoinState, rules: JoinRules, now: Record, at: Record, merge_ms: int) -> None:
     """A label ends the gap since the last one. If that was an outage, distrust the windows over it."""
-    gap_ms = merge_ms - now.last_label_ms
-    if rules.mode == IMPLICIT and is_outage(gap_ms, now.unlabelled_flow_ms, rules.idle_ms):
+    gap_ms, limit_ms = merge_ms - now.last_label_ms, _limit_ms(now, rules)
+    if rules.mode == IMPLICIT and is_outage(gap_ms, now.unlabelled_flow_ms, limit_ms):
         for place in range(at.head, at.tail):
             entry = join.entries[place]
             if entry.kind <= CLICKED and now.last_label_ms - rules.window_ms < entry.time_ms < merge_ms:
                 entry.kind = BLIND
+    # An outage counts only in part: the next one must show too, and a lasting fall in the rate must not.
+    flow_ms = float(min(gap_ms, now.unlabelled_flow_ms, limit_ms))
+    if flow_ms > 0:
+        now.gap_sum_ms = _GAP_MEMORY * now.gap_sum_ms + flow_ms
+        now.gap_square_sum = _GAP_MEMORY * now.gap_square_sum + flow_ms**2
     now.last_label_ms = max(now.last_label_ms, merge_ms)
     now.unlabelled_flow_ms = min(now.unlabelled_flow_ms, max(0, now.last_event_ms - now.last_label_ms))
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from occfm.kernels.arrays import Ints
-from occfm_worker.engine.records import Events, Labels, Records, StepInput
+from occfm_worker.engine.records import Events, Labels, StepInput
 
 R = TypeVar("R", Events, Labels)
 
@@ -24,8 +24,8 @@ class Merged(NamedTuple):
     label_merge_ms: Ints
 
 
-def merge_times(records: Records, reached_ms: int) -> Ints:
-    return np.maximum(np.maximum.accumulate(records.time_ms), reached_ms)
+def merge_times(times_ms: Ints, reached_ms: int) -> Ints:
+    return np.maximum(np.maximum.accumulate(times_ms), reached_ms)
 
 
 class Merger:
@@ -45,7 +45,7 @@ def _merge_partitions(kind: type[R], parts: Mapping[int, R], reached_ms: dict[in
     for partition, records in sorted(parts.items()):
         if len(records):
             chunks.append(records)
-            times.append(merge_times(records, reached_ms.get(partition, 0)))
+            times.append(merge_times(records.time_ms, reached_ms.get(partition, 0)))
             reached_ms[partition] = int(times[-1][-1])
     if not chunks:
         return kind.empty(), np.empty(0, np.int64)

@@ -104,6 +104,10 @@ class Pending:
     def __len__(self) -> int:
         return len(self.entries.items)
 
+    @property
+    def held_features(self) -> int:
+        return len(self._keys.items)
+
     def with_room(self, extra: int) -> Entries:
         if not id_index.has_room(self.index, len(self) + extra):
             self.index = id_index.new_index(len(self) + extra)

@@ -107,9 +107,13 @@ class Marks(NamedTuple):
     """What the reader knows of the records that it has not handed over yet."""
 
     labels_until_ms: int = FOREVER
-    """No label from before this time is still to come, so windows may close up to here."""
+    """No label from before this time is still to come, nor its event, so windows may close up to here."""
     quiet_until_ms: int = 0
     """Nothing at all from before this time is still to come, so the clock moves on without records."""
+    max_pending: int = FOREVER
+    """Lowers `labels.max_pending` while the waiting events are too wide for that many to fit in memory."""
+    fixed_idle: bool = False
+    """The step was first computed when a silence was judged by `labels.idle` alone (journal format 1)."""
 
 
 class StepInput(NamedTuple):

@@ -49,6 +49,10 @@ class Statistics:
     open_events: int
     """Events whose outcome is not known yet."""
     labels_silent: bool
+    silence_limit_s: float
+    """The gap between labels past which they count as silent."""
+    pending_features: int
+    """The feature values that the join holds in memory."""
     frozen: bool
     weight: float
     """The examples' total weight: the divisor of the weighted sums below."""

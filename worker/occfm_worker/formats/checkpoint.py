@@ -9,7 +9,8 @@ from occfm.solvers.learner import Task
 from occfm.storage.state import State
 from occfm_worker.formats.errors import CorruptCheckpoint, RefusedCheckpoint, UnsoundState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The two formats differ only within `values`, which `progress.py` reads, and within the parts."""
 MANIFEST_FILE = "manifest.json"
 
 

@@ -7,6 +7,14 @@ class StoreUnavailable(WorkerError):
     """The store cannot be reached, read or written now: try again."""
 
 
+class NoSuchPlace(StoreUnavailable):
+    """The store is a file, or its bucket does not exist. At the start, that is a wrong setting."""
+
+
+class NotRemoved(StoreUnavailable):
+    """Files that are no longer needed stay in the store. Nothing is lost, but it fills up."""
+
+
 class CorruptCheckpoint(WorkerError):
     """A file is damaged or missing: use another."""
 

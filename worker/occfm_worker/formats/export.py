@@ -5,12 +5,14 @@ Records are saved as the engine got them, so a replay needs no broker, registry 
     features.avro, labels.avro   the records, each with its partition and the step that took it
     names.avro                   the name of each feature key
     export.json                  the format's version, the settings and the counts; written last
+
+Format 2 added `closes_until_ms` to the last: how far the range let windows close.
 """
 
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "export.json"
 
 _RECORD = {

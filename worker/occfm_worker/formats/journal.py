@@ -1,14 +1,45 @@
-"""The journal: one JSON record for each step, with all that it takes to repeat the step."""
+"""The journal: one JSON record for each step, with all that it takes to repeat the step.
+
+Format 2 added the ids of the logs, each span's last record and corrected times, and the later marks.
+"""
 
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from occfm_worker.engine.records import Marks
 from occfm_worker.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+InputRole = Literal["features", "labels"]
+
+
+class RecordId(NamedTuple):
+    """Tells a record from another that has taken its offset since."""
+
+    offset: int
+    epoch: int
+    """Of the leader that wrote it, or -1 if the broker does not say."""
+    checksum: int
+
+
+class LogIds(NamedTuple):
+    """Offsets mean something only in these logs. An id that the broker does not give is empty."""
+
+    cluster: str
+    topics: dict[str, str]
+    """By role."""
+
+    def replaced(self, now: "LogIds", role: str) -> bool:
+        """Whether the role's topic is known to be another one now."""
+        ids = self.topics.get(role), now.topics.get(role)
+        return all(ids) and ids[0] != ids[1]
+
+
+UNKNOWN_LOGS = LogIds("", {})
 
 
 class Span(NamedTuple):
@@ -19,9 +50,11 @@ class Span(NamedTuple):
     accepted: int
     dead: list[int]
     """The offsets that became dead letters."""
+    last: RecordId | None = None
+    retimed: Sequence[tuple[int, int]] = ()
+    """For records stamped ahead of their partition: the place among the accepted, and the time to use."""
 
 
-InputRole = Literal["features", "labels"]
 Spans = dict[InputRole, dict[int, Span]]
 
 
@@ -47,18 +80,20 @@ class Entry:
     commands_offset: int
     """The first command that neither this step nor an earlier one has applied."""
     settings: dict[str, Any] | None = None
-    """Present when they change."""
+    logs: LogIds | None = None
+    """Like `settings`, present when either changes."""
     actions: list[Action] = field(default_factory=list)
     digest: int = 0
     """Of the step's scores."""
 
+    @property
+    def accepts_gap(self) -> bool:
+        return Action("accept_gap") in self.actions
+
     def encode(self) -> bytes:
         spans = {
-            role: {
-                number: [*span[:3], _differences([span.start, *span.dead])]
-                for number, span in buffers.items()
-            }
-            for role, buffers in self.spans.items()
+            role: {number: _packed(span) for number, span in partitions.items()}
+            for role, partitions in self.spans.items()
         }
         actions = [action._asdict() for action in self.actions]
         body = {"format": FORMAT_VERSION} | vars(self) | {"spans": spans, "actions": actions}
@@ -74,20 +109,41 @@ class Entry:
                     f"the journal has format version {written_as}, and this release reads up to "
                     f"{FORMAT_VERSION}: upgrade occfm"
                 )
-            spans = {
-                role: {int(n): _span(*span) for n, span in buffers.items()}
-                for role, buffers in body["spans"].items()
+            body["spans"] = {
+                role: {int(number): _unpacked(*span) for number, span in partitions.items()}
+                for role, partitions in body["spans"].items()
             }
-            actions = [Action(**action) for action in body["actions"]]
-            return cls(**body | {"spans": spans, "actions": actions, "marks": Marks(*body["marks"])})
+            body["actions"] = [Action(**action) for action in body["actions"]]
+            body["logs"] = body.get("logs") and LogIds(*body["logs"])
+            body["marks"] = Marks(*body["marks"])._replace(fixed_idle=written_as == 1)
+            return cls(**body)
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(repr(error)) from error
 
 
-def _differences(offsets: list[int]) -> list[int]:
+def _packed(span: Span) -> list[Any]:
+    places, times_ms = ([pair[side] for pair in span.retimed] for side in (0, 1))
+    packed = [*span[:3], _differences(span.dead, span.start)]
+    return [*packed, span.last, _differences(places), _differences(times_ms)] if span.last else packed
+
+
+def _unpacked(
+    start: int,
+    end: int,
+    accepted: int,
+    dead: list[int],
+    last: Sequence[int] = (),
+    places: Sequence[int] = (),
+    times_ms: Sequence[int] = (),
+) -> Span:
+    retimed = tuple(zip(_sums(places), _sums(times_ms), strict=True))
+    return Span(start, end, accepted, _sums(dead, start), RecordId(*last) if last else None, retimed)
+
+
+def _differences(numbers: list[int], origin: int = 0) -> list[int]:
     """Small numbers keep an entry with a whole step of dead letters far below the size of a message."""
-    return [later - earlier for earlier, later in itertools.pairwise(offsets)]
+    return [later - earlier for earlier, later in itertools.pairwise([origin, *numbers])]
 
 
-def _span(start: int, end: int, accepted: int, differences: list[int]) -> Span:
-    return Span(start, end, accepted, [*itertools.accumulate(differences, initial=start)][1:])
+def _sums(differences: Sequence[int], origin: int = 0) -> list[int]:
+    return [*itertools.accumulate(differences, initial=origin)][1:]

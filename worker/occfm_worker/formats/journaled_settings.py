@@ -1,19 +1,28 @@
 """The settings under which a step is computed, as the journal and the checkpoints keep them."""
 
+import base64
+import contextlib
+import json
 import operator
-from collections.abc import Sequence
-from typing import Self
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
 
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.journal import InputRole
-from occfm_worker.settings.avro import InputSettings, LimitSettings
+from occfm_worker.settings.avro import InputSettings, LimitSettings, TopicInput
 from occfm_worker.settings.engine import EngineSettings
 from occfm_worker.settings.root import Settings
 
 MODEL_SHAPE = ("task", "solver", "rank", "block")
 """The options that a model keeps for life."""
 
-_NEW_APPLICATION = "start a new `application` from an exported model (`model.warm_start`)"
+_FILES = ("schema_file", "key_schema_file")
+NEW_APPLICATION = "start a new `application` from an exported model (`model.warm_start`)"
 
 
 class JournaledSettings(EngineSettings):
@@ -21,6 +30,8 @@ class JournaledSettings(EngineSettings):
     topics: dict[InputRole, str]
     input: InputSettings
     limits: LimitSettings
+    schemas: str = ""
+    """The text of each schema file by its path, compressed. Format 1 has only the paths."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -37,7 +48,41 @@ class JournaledSettings(EngineSettings):
             topics=topics,
             input=settings.input,
             limits=settings.limits,
+            schemas=_packed_schemas(settings.input),
         )
+
+    @classmethod
+    def stored(cls, values: dict[str, Any], place: str) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            name = ".".join(map(str, fault["loc"]))
+            why = "does not have" if fault["type"] == "extra_forbidden" else f"refuses ({fault['msg']})"
+            raise UsageError(
+                f"{place} was computed under the setting {name}, which this release {why}: "
+                "run the release that wrote it, or a later one"
+            ) from None
+
+    @contextlib.contextmanager
+    def with_schemas_on_disk(self, present: InputSettings) -> Iterator[Self]:
+        """These settings with schema files that last for the block, whatever became of the originals.
+
+        Where the text was not kept and a file is gone, the `present` settings say where it has moved.
+        """
+        texts = json.loads(zlib.decompress(base64.b64decode(self.schemas))) if self.schemas else {}
+        with tempfile.TemporaryDirectory(prefix="occfm-") if texts else contextlib.nullcontext("") as scratch:
+            copies = {path: Path(scratch, f"{number}.avsc") for number, path in enumerate(texts)}
+            for path, copy in copies.items():
+                copy.write_bytes(texts[path].encode("latin-1"))
+
+            def readable(then: TopicInput, now: TopicInput) -> TopicInput:
+                files = {key: [copies.get(str(path), path) for path in getattr(then, key)] for key in _FILES}
+                moved = {key: getattr(now, key) for key in _FILES if not all(map(Path.is_file, files[key]))}
+                return then.model_copy(update=files | moved)
+
+            topics = {role: readable(then, getattr(present, role)) for role, then in self.input}
+            yield self.model_copy(update={"input": self.input.model_copy(update=topics)})
 
     def require_successor(self, later: "JournaledSettings") -> None:
         """Refuse a change that would give the saved state another meaning."""
@@ -45,15 +90,23 @@ class JournaledSettings(EngineSettings):
         fixed = ("task", "model.solver", "model.rank", "model.block", "labels.mode", "topics")
         if change := first_change(self, later, fixed):
             raise UsageError(
-                f"{change[0]} was {change[1]} and is now {change[2]}: set it back, or {_NEW_APPLICATION}"
+                f"{change[0]} was {change[1]} and is now {change[2]}: set it back, or {NEW_APPLICATION}"
             )
+
+
+def _packed_schemas(settings: InputSettings) -> str:
+    texts = {}
+    for path in (path for _, topic in settings for key in _FILES for path in getattr(topic, key)):
+        with contextlib.suppress(OSError):  # The decoder reports it, with the setting's name.
+            texts[str(path)] = path.read_bytes().decode("latin-1")
+    return base64.b64encode(zlib.compress(json.dumps(texts).encode())).decode() if texts else ""
 
 
 def require_same_shards(before: int, now: int) -> None:
     if before != now:
         raise UsageError(
             f"this application has run with shards = {before}, and the setting is now {now}. Pending "
-            f"events and journals belong to their shard, so set it back, or {_NEW_APPLICATION}"
+            f"events and journals belong to their shard, so set it back, or {NEW_APPLICATION}"
         )
 
 

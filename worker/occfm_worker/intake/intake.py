@@ -3,14 +3,16 @@
 A step never runs past a partition that still has unread records, and never waits for one that is caught up.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from confluent_kafka import Message
 
+from occfm.kernels.arrays import Floats
 from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
 from occfm_worker.formats.journal import InputRole, Span, Spans
-from occfm_worker.intake.input_topic import InputTopic
+from occfm_worker.intake.input_topic import InputTopic, Now
 from occfm_worker.intake.partition_buffer import PartitionBuffer, Rejected
 
 _Key = tuple[int, InputRole, int]
@@ -20,8 +22,13 @@ _UNBOUNDED: _Key = (FOREVER, "labels", 0)
 
 class Cut(NamedTuple):
     given: StepInput
+    """The records have the times that they came with, and `spans` has any corrections."""
     spans: Spans
     rejected: list[Rejected]
+    messages: dict[int, list[Message]]
+    """Those of the features topic, the rejected too, by partition."""
+    fullness: float
+    """The fraction of a step that it fills."""
 
     @property
     def size(self) -> int:
@@ -31,7 +38,10 @@ class Cut(NamedTuple):
 
 
 class Intake:
-    """With no `max_wait_s` it is strict, as a backtest needs: the order of records is then fixed."""
+    """With no `max_wait_s` it is strict, as a backtest needs: the order of records is then fixed.
+
+    Its cuts have no marks: whoever drives it knows how far windows may close.
+    """
 
     def __init__(
         self,
@@ -47,26 +57,31 @@ class Intake:
         self._max_wait_s = max_wait_s
         self._blocked_since_s: float | None = None
 
-    def cut(self, now_s: float = 0.0) -> Cut:
+    def cut(self, now: Now | None = None) -> Cut:
         """Fetch what has arrived and take what may go. It does not wait, so the cut may be empty."""
-        for topic in self.topics.values():
-            topic.fill(self._max_records, now_s)
+        for role, topic in self.topics.items():
+            # Times that outrun the clock are no fault while the other topic agrees with them.
+            others_ms = [buffer.reached_ms for other, _, buffer in self.buffers() if other != role]
+            topic.fill(now and now._replace(clock_ms=max([now.clock_ms, *others_ms])))
         buffers = list(self.buffers())
         # An open buffer's next record comes no earlier than its last.
         limits = [(buffer.reached_ms, role, n) for role, n, buffer in buffers if self.topics[role].is_open(n)]
         counts = self._counts(min(limits, default=_UNBOUNDED), self._max_records)
-        if self._max_wait_s is not None:
-            counts |= self._overdue_events(counts, limits, now_s, self._max_wait_s)
+        if now and self._max_wait_s is not None:
+            counts |= self._overdue_events(counts, limits, now.monotonic_s, self._max_wait_s)
 
         records: dict[InputRole, dict[int, Any]] = {"features": {}, "labels": {}}
         spans: Spans = {role: {} for role in self.topics}
-        rejected = []
+        rejected, messages, load = [], {}, 0.0
         for role, number, buffer in buffers:
-            position = self.topics[role].reader.positions[number]
-            records[role][number], spans[role][number], bad = buffer.take(counts[role, number], position)
+            count, position = counts[role, number], self.topics[role].reader.positions[number]
+            load += self._loads(buffer, count).sum()
+            records[role][number], spans[role][number], bad, taken = buffer.take(count, position)
             rejected += bad
-        marks = Marks() if self._max_wait_s is None else Marks(self._labels_until_ms())
-        return Cut(StepInput(records["features"], records["labels"], marks), spans, rejected)
+            if role == "features":
+                messages[number] = taken
+        given = StepInput(records["features"], records["labels"])
+        return Cut(given, spans, rejected, messages, (load + len(rejected)) / self._max_records)
 
     def nothing(self) -> Cut:
         """A cut that takes no record and closes no window."""
@@ -76,7 +91,7 @@ class Intake:
             }
             for role, topic in self.topics.items()
         }
-        return Cut(StepInput({}, {}, Marks(0, 0)), spans, [])
+        return Cut(StepInput({}, {}, Marks(0, 0)), spans, [], {}, 0.0)
 
     def buffers(self) -> Iterator[tuple[InputRole, int, PartitionBuffer[Any]]]:
         for role, topic in self.topics.items():
@@ -95,28 +110,24 @@ class Intake:
             (buffer.tripped for _, _, buffer in self.buffers() if buffer.tripped and not len(buffer)), None
         )
 
-    def excuse_idle_labels(self, ends: Mapping[int, int], now_s: float, idle_s: float) -> None:
-        """`ends` are fresh high watermarks: an EOF alone also shows behind an open upstream transaction."""
-        for role, number, buffer in self.buffers():
-            if role == "labels":
-                if buffer.heard_s is None:
-                    buffer.heard_s = now_s
-                buffer.excused = now_s - buffer.heard_s >= idle_s and buffer.start >= ends.get(
-                    number, FOREVER
-                )
+    def _loads(self, buffer: PartitionBuffer[Any], count: int) -> Floats:
+        """How many of a step's `max_records` each of the first records counts for."""
+        return np.maximum(buffer.bulk[:count] * self._max_records, 1.0)
 
     def _counts(
         self, limit: _Key, most: int, only: InputRole | None = None
     ) -> dict[tuple[InputRole, int], int]:
-        """How many of each buffer's records are among the first `most` that come no later than `limit`."""
-        ready = {}
+        """How many of each buffer's records are among the first that fit in `most`, up to `limit`."""
+        ready, loads = {}, []
         for role, number, buffer in self.buffers():
             if only in (None, role):
                 side: Literal["left", "right"] = "right" if (role, number) <= limit[1:] else "left"
                 ready[role, number] = buffer.merge_ms[: np.searchsorted(buffer.merge_ms, limit[0], side)]
-        counts = [len(times) for times in ready.values()]
-        if sum(counts) > most:
-            first = np.argsort(np.concatenate(list(ready.values())), kind="stable")[:most]
+                loads.append(self._loads(buffer, len(ready[role, number])))
+        counts, load = [len(times) for times in ready.values()], np.concatenate(loads)
+        if load.sum() > most:
+            order = np.argsort(np.concatenate(list(ready.values())), kind="stable")
+            first = order[: max(1, int(np.searchsorted(np.cumsum(load[order]), most, "right")))]
             counts = np.bincount(
                 np.repeat(np.arange(len(ready)), counts)[first], minlength=len(ready)
             ).tolist()
@@ -139,14 +150,3 @@ class Intake:
         if self._blocked_since_s is None:
             self._blocked_since_s = now_s
         return overdue if now_s - self._blocked_since_s >= max_wait_s else {}
-
-    def _labels_until_ms(self) -> int:
-        """How far the slowest label partition has got."""
-        return min(
-            (
-                int(buffer.merge_ms[0]) if len(buffer.merge_ms) else buffer.reached_ms
-                for role, _, buffer in self.buffers()
-                if role == "labels" and not buffer.excused
-            ),
-            default=FOREVER,
-        )

@@ -1,18 +1,20 @@
 """One partition's decoded records, between the fetch and the step that takes them."""
 
 import bisect
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 from confluent_kafka import Message
 
-from occfm.kernels.arrays import Ints
+from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.avro.rejects import Reject
 from occfm_worker.engine.merge import merge_times
-from occfm_worker.engine.records import Events, Labels
 from occfm_worker.formats.journal import Span
+from occfm_worker.intake.wrong_clocks import R, TimeLimits, confirmed_ms, judge
+from occfm_worker.kafka.reader import record_id
 
-R = TypeVar("R", Events, Labels)
+_JOURNALED_BULK = 1 / 5000
+"""The least bulk of a record that the journal lists by itself, which keeps an entry small."""
 
 
 class Rejected(NamedTuple):
@@ -41,13 +43,34 @@ class Breaker:
         return max(0, int(crowded[0]) - earlier) if len(crowded) else None
 
 
+class Batch(NamedTuple, Generic[R]):
+    """What one fetch brought from one partition."""
+
+    messages: list[Message]
+    offsets: Ints
+    """Of each message, the rejected too."""
+    bulk: Floats
+    """Of each message: the fraction of a step's bytes or features that it takes, whichever is more."""
+    records: R
+    rejected: list[Rejected]
+
+
 class PartitionBuffer(Generic[R]):
+    """A record is *ready* once its time has been judged. Only the first records can be, and then in order."""
+
     def __init__(self, kind: type[R], start: int, reached_ms: int, breaker: Breaker | None) -> None:
         self.start = start
         """The first offset that no step has taken."""
         self.reached_ms = reached_ms
-        """The merge time of the last record fetched. No later one will have less."""
+        """The merge time of the last record that became ready. No later one will have less."""
+        self.confirmed_ms = reached_ms
+        """The same, less a jump that was accepted for want of records after it."""
+        self.reached_s: float | None = None
+        """When that was."""
         self.merge_ms: Ints = np.empty(0, np.int64)
+        """Of the ready records."""
+        self.bulk: Floats = np.empty(0)
+        """Of the accepted records."""
         self.tripped: Rejected | None = None
         """The record at which the breaker stopped this buffer."""
         self.heard_s: float | None = None
@@ -55,37 +78,84 @@ class PartitionBuffer(Generic[R]):
         self._kind: type[R] = kind
         self._chunks: list[R] = []
         self._offsets: Ints = np.empty(0, np.int64)
+        self._times_ms: Ints = np.empty(0, np.int64)
+        self._messages: list[Message] = []
         self._rejected: list[Rejected] = []
+        self._rejected_bulk: Floats = np.empty(0)
         self._breaker = breaker
 
     def __len__(self) -> int:
         return len(self._offsets) + len(self._rejected)
 
-    def add(self, records: R, offsets: Ints, rejected: list[Rejected]) -> None:
+    @property
+    def unjudged(self) -> int:
+        return len(self._offsets) - len(self.merge_ms)
+
+    @property
+    def held_bulk(self) -> float:
+        return float(self.bulk.sum() + self._rejected_bulk.sum())
+
+    @property
+    def front_ms(self) -> int:
+        """No record that a step has yet to take is merged before this."""
+        return int(self.merge_ms[0]) if len(self.merge_ms) else self.reached_ms
+
+    def add(self, batch: Batch[R]) -> None:
         if self.tripped:
             return
+        messages, offsets, bulk, records, rejected = batch
         bad_offsets = np.array([each.offset for each in rejected], np.int64)
-        if self._breaker and (first := self._breaker.first_to_hold(offsets, bad_offsets)) is not None:
+        good = np.ones(len(offsets), bool)
+        good[np.searchsorted(offsets, bad_offsets)] = False
+        if self._breaker and (first := self._breaker.first_to_hold(offsets[good], bad_offsets)) is not None:
             self.tripped, rejected = rejected[first], rejected[:first]
-            offsets = offsets[offsets < self.tripped.offset]
-            records = records.slice(0, len(offsets))
+            stop = np.searchsorted(offsets, self.tripped.offset)
+            messages, offsets, bulk, good = messages[:stop], offsets[:stop], bulk[:stop], good[:stop]
+            records = records.slice(0, int(good.sum()))
+        self._messages += messages
         self._rejected += rejected
+        self._rejected_bulk = np.concatenate([self._rejected_bulk, np.maximum(bulk[~good], _JOURNALED_BULK)])
         if len(records):
             self._chunks.append(records)
-            self._offsets = np.concatenate([self._offsets, offsets])
-            self.merge_ms = np.concatenate([self.merge_ms, merge_times(records, self.reached_ms)])
-            self.reached_ms = int(self.merge_ms[-1])
+            self._offsets = np.concatenate([self._offsets, offsets[good]])
+            self._times_ms = np.concatenate([self._times_ms, records.time_ms])
+            self.bulk = np.concatenate([self.bulk, bulk[good]])
 
-    def take(self, count: int, position: int) -> tuple[R, Span, list[Rejected]]:
-        """The next `count` records, and the bad ones around them. `position` is the reader's."""
+    def judge_times(self, limits: TimeLimits, now_s: float) -> None:
+        """Make ready as many records as can be."""
+        times_ms, bulk = self._times_ms[len(self.merge_ms) :], self.bulk[len(self.merge_ms) :]
+        stamps_ms = times_ms.copy()
+        if count := judge(times_ms, bulk, self.reached_ms, limits):
+            np.maximum(bulk, _JOURNALED_BULK, out=bulk, where=times_ms != stamps_ms)
+            merge_ms = merge_times(times_ms[:count], self.reached_ms)
+            self.confirmed_ms = confirmed_ms(merge_ms, self.reached_ms, limits)
+            self.merge_ms = np.concatenate([self.merge_ms, merge_ms])
+            self.reached_ms, self.reached_s = int(self.merge_ms[-1]), now_s
+
+    def take(self, count: int, position: int) -> tuple[R, Span, list[Rejected], list[Message]]:
+        """The next `count` records, the bad ones around them, and the messages of both.
+
+        `position` is the reader's. The records have the times that they came with.
+        """
         end = self.tripped.offset if self.tripped else position
         if count < len(self._offsets):
             end = int(self._offsets[count])
-        cut = bisect.bisect_left(self._rejected, end, key=lambda each: each.offset)
-        rejected, self._rejected = self._rejected[:cut], self._rejected[cut:]
-        span = Span(self.start, end, count, [each.offset for each in rejected])
+        bad = bisect.bisect_left(self._rejected, end, key=lambda each: each.offset)
+        records, rejected, messages = self._pop(count), self._rejected[:bad], self._messages[: count + bad]
+        places = np.flatnonzero(records.time_ms != self._times_ms[:count])
+        span = Span(
+            self.start,
+            end,
+            count,
+            [each.offset for each in rejected],
+            record_id(messages[-1]) if messages else None,
+            tuple(zip(places.tolist(), self._times_ms[places].tolist(), strict=True)),
+        )
+        del self._rejected[:bad], self._messages[: count + bad]
         self.start, self._offsets, self.merge_ms = end, self._offsets[count:], self.merge_ms[count:]
-        return self._pop(count), span, rejected
+        self._times_ms, self.bulk = self._times_ms[count:], self.bulk[count:]
+        self._rejected_bulk = self._rejected_bulk[bad:]
+        return records, span, rejected, messages
 
     def _pop(self, count: int) -> R:
         parts = []

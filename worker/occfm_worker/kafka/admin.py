@@ -2,11 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AdminClient, ClusterMetadata, ConfigResource  # type: ignore[attr-defined]
 
 from occfm_worker.errors import WorkerError
@@ -21,7 +21,19 @@ NOT_ALLOWED = (
     KafkaError.CLUSTER_AUTHORIZATION_FAILED,
     KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
 )
-_OUTAGES = (KafkaError._TRANSPORT, KafkaError._TIMED_OUT, KafkaError._TIMED_OUT_QUEUE)
+_OUTAGES = (
+    KafkaError._TRANSPORT,
+    KafkaError._TIMED_OUT,
+    KafkaError._TIMED_OUT_QUEUE,
+    KafkaError._ALL_BROKERS_DOWN,
+    KafkaError._DESTROY_BROKER,
+    KafkaError.BROKER_NOT_AVAILABLE,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.REQUEST_TIMED_OUT,
+)
 
 
 class BrokerUnavailable(WorkerError):
@@ -36,9 +48,16 @@ class NotAllowed(WorkerError):
     """An ACL is missing."""
 
 
+class Described(NamedTuple):
+    topic_id: str
+    """It changes when the topic is deleted and created again. Empty if the broker has no ids."""
+    partitions: int
+
+
 class Admin:
     def __init__(self, kafka: KafkaSettings, timeout_s: float = 15.0) -> None:
         self.timeout_s = timeout_s
+        self._has_controller = False
         self._servers = kafka.bootstrap_servers
         self._errors: deque[KafkaError] = deque(maxlen=100)
         # The errors are raised from here, so the client's own log would only repeat them.
@@ -71,10 +90,41 @@ class Admin:
             )
         return len(found.partitions)
 
+    def cluster_id(self, topic: str) -> str:
+        """`topic` may be any name. Asking about one spares a large cluster from listing them all."""
+        return self.metadata(topic).cluster_id or ""
+
+    def describe(self, topics: Collection[str]) -> dict[str, Described]:
+        """Fresh from a broker, for those of the topics that exist."""
+        if not self._has_controller:
+            cluster = self.metadata(next(iter(topics)))
+            self._has_controller = cluster.controller_id in cluster.brokers
+        if not self._has_controller:  # The demo's cluster, for one. Only a controller is asked for ids.
+            return {topic: Described("", count) for topic in topics if (count := self.partitions(topic))}
+        self.client.poll(0)
+        found = {}
+        answers = self.client.describe_topics(TopicCollection(list(topics)), request_timeout=self.timeout_s)
+        for topic, answer in answers.items():
+            try:
+                described = self.ask(f"describe topic {topic}", lambda: answer)  # noqa: B023
+            except WorkerError as error:
+                if code_of(error) != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    raise
+            else:
+                topic_id = described.topic_id
+                has_id = topic_id.get_most_significant_bits() or topic_id.get_least_significant_bits()
+                found[topic] = Described(str(topic_id) if has_id else "", len(described.partitions))
+        return found
+
     def topic_config(self, topic: str) -> dict[str, str]:
-        resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
+        return self._config(ConfigResource(ConfigResource.Type.TOPIC, topic), f"topic {topic}")
+
+    def broker_config(self, broker: int) -> dict[str, str]:
+        return self._config(ConfigResource(ConfigResource.Type.BROKER, str(broker)), f"broker {broker}")
+
+    def _config(self, resource: ConfigResource, name: str) -> dict[str, str]:
         entries = self.ask(
-            f"describe the configuration of topic {topic}",
+            f"describe the configuration of {name}",
             lambda: self.client.describe_configs([resource], request_timeout=self.timeout_s)[resource],
         )
         return {name: entry.value for name, entry in entries.items()}
@@ -93,3 +143,8 @@ class Admin:
         self.client.poll(0)
         causes = [error for error in self._errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
         return causes[-1] if causes else None
+
+
+def code_of(error: WorkerError) -> int | None:
+    """Kafka's code for an error of `Admin.ask`."""
+    return error.__cause__.args[0].code() if isinstance(error.__cause__, KafkaException) else None

@@ -38,7 +38,7 @@ def send_command(
         deadline = time.monotonic() + wait_s
         while len(applied) < shards and time.monotonic() < deadline:
             time.sleep(0.05)
-            messages, partitions, _ = reader.fetch()
+            messages, partitions, *_ = reader.fetch()
             for shard, message in zip(partitions.tolist(), messages, strict=True):
                 if (entry := Entry.decode(message.value())).commands_offset > offset:
                     applied.setdefault(shard, entry)

@@ -3,11 +3,19 @@
 import logging
 from collections.abc import Callable
 
-from confluent_kafka import OFFSET_END, Consumer, TopicPartition
+from confluent_kafka import OFFSET_END, Consumer, KafkaError, TopicPartition
 
+from occfm_worker.errors import WorkerError
 from occfm_worker.kafka.cluster import raise_if_forbidden
 
 log = logging.getLogger(__name__)
+
+
+_ROUTINE = (KafkaError._PARTITION_EOF, KafkaError._AUTO_OFFSET_RESET, KafkaError.UNKNOWN_TOPIC_OR_PART)
+
+
+class SessionRefused(Exception):
+    """The session timeout lies outside the broker's limits."""
 
 
 class GroupMembership:
@@ -19,6 +27,7 @@ class GroupMembership:
         self.joined = False
         self._consumer = consumer
         self._shards = shards
+        self._last_error: int | None = None
         self._on_release = on_release
         consumer.subscribe(
             [journal],
@@ -31,7 +40,13 @@ class GroupMembership:
         message = self._consumer.poll(timeout_s)
         if message is not None and (error := message.error()):
             raise_if_forbidden(error, "join the workers' group")
-            log.debug("the workers' group: %s", error.str())
+            if error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
+                raise SessionRefused
+            if error.fatal():
+                raise WorkerError(f"cannot stay in the workers' group: {error.str()}")
+            if error.code() not in _ROUTINE and error.code() != self._last_error:
+                log.warning("trouble in the workers' group: %s", error.str())
+            self._last_error = error.code()
 
     def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         # The partitions are only tokens: nothing is read through this client.

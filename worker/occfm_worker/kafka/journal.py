@@ -16,13 +16,14 @@ def read_journal(
     reader = TopicReader(consumer, topic, {shard: start}, {shard: end})
     while not reader.caught_up(shard):
         retrier.pulse()
-        messages, _, offsets = reader.fetch(1000)
+        messages, _, offsets, _ = reader.fetch(1000)
         if not messages:
             retrier.sleep(0.005)
         for offset, message in zip(offsets.tolist(), messages, strict=True):
             try:
-                yield offset, Entry.decode(message.value())
+                entry = Entry.decode(message.value())
             except ValueError:
                 raise Gap(
                     f"topic {topic}, partition {shard}, offset {offset} is not a journal entry"
                 ) from None
+            yield offset, entry

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,11 +11,13 @@ from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from occfm.kernels.arrays import Ints
 from occfm_worker.errors import WorkerError
+from occfm_worker.formats.journal import RecordId
 from occfm_worker.kafka.cluster import raise_if_forbidden
 
 log = logging.getLogger(__name__)
 
 FETCH_RECORDS = 10_000
+FETCH_BYTES = 4_000_000
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError.OFFSET_OUT_OF_RANGE)
 
 
@@ -32,6 +35,14 @@ class Fetched(NamedTuple):
     messages: list[Message]
     partitions: Ints
     offsets: Ints
+    sizes: Ints
+    """The bytes of each value."""
+
+
+def record_id(message: Message) -> RecordId:
+    epoch = message.leader_epoch()
+    checksum = zlib.crc32(message.value() or b"", zlib.crc32(message.key() or b"", message.timestamp()[1]))
+    return RecordId(message.offset() or 0, -1 if epoch is None else epoch, checksum)
 
 
 class TopicReader:
@@ -45,15 +56,23 @@ class TopicReader:
         """The next offset of each partition. It also moves past transaction markers and aborted records."""
         self.drained = False
         """Whether the last fetch emptied the client's queue."""
+        self.new_leaders: dict[int, Message] = {}
+        """Partitions whose records have begun to come from another leader, whose log may differ. Each has the
+        last message from before. The caller checks that, and removes the item."""
         self._consumer = consumer
+        self._last: dict[int, Message] = {}
+        self._affordable = 16
         self._ends = ends
         self._at_eof: set[int] = set()
         self._paused: set[int] = set()
         self._assigned = {number for number in starts if ends is None or starts[number] < ends[number]}
-        consumer.assign([TopicPartition(topic, number, starts[number]) for number in self._assigned])
+        assignment = [TopicPartition(topic, number, starts[number]) for number in self._assigned]
+        consumer.assign(assignment)
+        consumer.resume(assignment)  # An earlier reader's pause outlives its assignment.
 
     def fetch(self, most: int = FETCH_RECORDS) -> Fetched:
         """What has arrived. It never waits, since `consume` would wait its whole timeout on a short batch."""
+        most = min(most, self._affordable)
         messages = self._consumer.consume(most, 0)
         self.drained = len(messages) < most
         errors = list(map(Message.error, messages))
@@ -62,6 +81,8 @@ class TopicReader:
             notices = [messages[at] for at, error in enumerate(errors) if error is not None]
             messages = [messages[at] for at, error in enumerate(errors) if error is None]
         fetched = self._locate(messages)
+        if messages:  # The next are likely to be of the same size.
+            self._affordable = max(1, FETCH_BYTES * len(messages) // max(int(fetched.sizes.sum()), 1))
         for notice in notices:
             self._on_notice(notice)
         return fetched if self._ends is None else self._within(fetched, self._ends)
@@ -77,12 +98,19 @@ class TopicReader:
         _, end = self._consumer.get_watermark_offsets(TopicPartition(self.topic, partition), cached=True)
         return 0 <= end <= position
 
-    def throttle(self, held: Mapping[int, int], limit: int) -> None:
-        """Pause partitions of which the caller holds too much, so that waiting on another is bounded."""
+    def is_held_back(self, partition: int) -> bool:
+        """Whether the partition has more records, behind a transaction that is still open."""
+        if partition not in self._at_eof:
+            return False
+        _, end = self._consumer.get_watermark_offsets(TopicPartition(self.topic, partition), cached=True)
+        return end > self.positions[partition]
+
+    def throttle(self, fullness: Mapping[int, float]) -> None:
+        """Pause partitions whose buffers are fuller than 1, so that waiting on another is bounded."""
         wanted = {
             number
             for number in self._assigned
-            if held[number] > (limit // 2 if number in self._paused else limit)
+            if fullness[number] > (0.5 if number in self._paused else 1)
             or (self._ends is not None and self.caught_up(number))
         }
         if fresh := wanted - self._paused:
@@ -98,11 +126,24 @@ class TopicReader:
             partitions = np.full(len(messages), next(iter(self.positions)))
         else:
             partitions = np.fromiter(map(Message.partition, messages), np.int64, len(messages))
+        first = 0
         for last in np.flatnonzero(np.diff(partitions, append=-1)).tolist():
             number = int(partitions[last])
             self.positions[number] = int(offsets[last]) + 1
             self._at_eof.discard(number)
-        return Fetched(messages, partitions, offsets)
+            self._note_leader(number, messages, range(first, last + 1))
+            first = last + 1
+        return Fetched(
+            messages, partitions, offsets, np.fromiter(map(len, messages), np.int64, len(messages))
+        )
+
+    def _note_leader(self, partition: int, messages: list[Message], run: range) -> None:
+        before, self._last[partition] = self._last.get(partition), messages[run[-1]]
+        before = messages[run[0]] if before is None else before
+        epoch = before.leader_epoch()
+        if messages[run[-1]].leader_epoch() != epoch:
+            alike = [messages[at] for at in run if messages[at].leader_epoch() == epoch]
+            self.new_leaders.setdefault(partition, alike[-1] if alike else before)
 
     def _on_notice(self, notice: Message) -> None:
         error, number, offset = notice.error(), notice.partition(), notice.offset()
@@ -113,7 +154,8 @@ class TopicReader:
                 self._at_eof.add(number)
         elif error.code() in _OUT_OF_RANGE and number is not None:
             raise Gap(
-                f"topic {self.topic}, partition {number}, no longer has offset {self.positions[number]}"
+                f"topic {self.topic}, partition {number}, no longer has offset {self.positions[number]}: "
+                "retention has removed it, or the log was truncated"
             )
         elif error.fatal():
             raise WorkerError(f"cannot read topic {self.topic}: {error.str()}")
@@ -130,4 +172,4 @@ class TopicReader:
         if keep.all():
             return fetched
         messages = [fetched.messages[at] for at in np.flatnonzero(keep).tolist()]
-        return Fetched(messages, fetched.partitions[keep], fetched.offsets[keep])
+        return Fetched(messages, fetched.partitions[keep], fetched.offsets[keep], fetched.sizes[keep])

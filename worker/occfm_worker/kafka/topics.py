@@ -2,15 +2,15 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaError
 from confluent_kafka.admin import NewTopic  # type: ignore[attr-defined]
 
 from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.kafka.admin import Admin, BrokerUnavailable
+from occfm_worker.kafka.admin import Admin, BrokerUnavailable, Described, code_of
 from occfm_worker.settings.kafka import KafkaSettings, TopicNames
 from occfm_worker.settings.section import millis
 
@@ -18,6 +18,11 @@ log = logging.getLogger(__name__)
 
 INPUTS = ("features", "labels")
 _UNLIMITED = "-1"
+_LOOKS_FOR_A_TOPIC = 12
+
+
+class TopicDeleted(WorkerError):
+    """A topic that the worker was using no longer exists."""
 
 
 class Needed(NamedTuple):
@@ -93,6 +98,21 @@ def partition_problem(names: TopicNames, counts: dict[str, int], shards: int) ->
     return None
 
 
+def describe_existing(
+    admin: Admin, topics: Collection[str], sleep: Callable[[float], None]
+) -> dict[str, Described]:
+    """For topics that are in use. One is given up only if it stays away, since a broker's view can lag."""
+    for _ in range(_LOOKS_FOR_A_TOPIC):
+        found = admin.describe(topics)
+        if not (missing := [topic for topic in topics if topic not in found]):
+            return found
+        sleep(0.25)
+    raise TopicDeleted(
+        f"topic {missing[0]} has been deleted. Create it again, and restart; `occfm check` then says whether "
+        "records that the worker needs are gone"
+    )
+
+
 def missing_advice(topic: Needed, foreign: frozenset[str]) -> str:
     if topic.name in foreign:
         return f"mend topics.{topic.role}, or create it"
@@ -123,11 +143,8 @@ def _create(admin: Admin, topic: Needed, replication_factor: int | None) -> None
             lambda: admin.client.create_topics([new], request_timeout=admin.timeout_s)[topic.name],
         )
     except WorkerError as error:
-        cause = error.__cause__
         # Workers that start together race to create the same topics.
-        if not (
-            isinstance(cause, KafkaException) and cause.args[0].code() == KafkaError.TOPIC_ALREADY_EXISTS
-        ):
+        if code_of(error) != KafkaError.TOPIC_ALREADY_EXISTS:
             raise
     else:
         log.info("created topic %s with %d partition(s)", topic.name, topic.partitions)

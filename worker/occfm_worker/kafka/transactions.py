@@ -153,7 +153,9 @@ class Transactions:
 def _meaning(error: KafkaError) -> Exception:
     raise_if_forbidden(error, "commit a step")
     if error.code() in _NEVER_ACCEPTED:
-        return WorkerError(f"the broker cannot accept a step: {error.str()}")
+        return WorkerError(
+            f"the broker cannot accept a step: {error.str()}. `occfm check` names the setting to mend"
+        )
     # Once a transaction has failed, `produce` reports only that the state is wrong.
     if error.txn_requires_abort() or error.code() == KafkaError._STATE:
         return _MustAbort(error.str())

@@ -1,58 +1,56 @@
-"""Notices partitions that are added to the input topics, and a cluster that has stopped answering."""
+"""Notices topics that are deleted, partitions that are added, and a cluster that has stopped answering."""
 
 import logging
 import time
 
-from confluent_kafka import Consumer, KafkaException
-
-from occfm_worker.kafka.topics import INPUTS, partition_problem
+from occfm_worker.kafka.admin import Admin, BrokerUnavailable
+from occfm_worker.kafka.topics import INPUTS, describe_existing, partition_problem
 from occfm_worker.settings.kafka import TopicNames
 
 log = logging.getLogger(__name__)
 
-_PAUSE_S = 5.0
+_PAUSE_S = 2.0
 
 
 class TopicWatch:
-    def __init__(self, consumer: Consumer, names: TopicNames, shards: int, counts: dict[str, int]) -> None:
+    def __init__(self, admin: Admin, names: TopicNames, shards: int, counts: dict[str, int]) -> None:
+        """`counts` has the partitions of each role's topic."""
         self.counts = counts
-        self._consumer = consumer
+        self.reachable = True
+        """Whether the cluster answered when it was last asked."""
+        self.misaligned = False
+        """Whether the inputs have grown apart, so that an event and its label can reach different shards."""
+        self._admin = admin
         self._names = names
         self._shards = shards
         self._asked_s = time.monotonic()
-        self._reachable = True
-        self._problem: str | None = None
 
-    def poll(self) -> bool:
-        """Whether the cluster answered when it was last asked."""
-        if time.monotonic() >= self._asked_s + _PAUSE_S:
-            try:
-                self._update(
-                    {
-                        role: max(count, self._count(role))
-                        for role, count in self.counts.items()
-                        if role in INPUTS
-                    }
-                )
-                self._reachable = True
-            except KafkaException:
-                self._reachable = False
-            self._asked_s = time.monotonic()
-        return self._reachable
-
-    def _count(self, role: str) -> int:
-        topic = getattr(self._names, role)
-        return len(self._consumer.list_topics(topic, timeout=3.0).topics[topic].partitions)
+    def poll(self) -> None:
+        """Raises `TopicDeleted`."""
+        if time.monotonic() < self._asked_s + _PAUSE_S:
+            return
+        topics = {role: getattr(self._names, role) for role in self.counts}
+        try:
+            found = describe_existing(self._admin, topics.values(), time.sleep)
+            self._update({role: found[topics[role]].partitions for role in INPUTS if role in topics})
+            self.reachable = True
+        except BrokerUnavailable:
+            self.reachable = False
+        self._asked_s = time.monotonic()
 
     def _update(self, inputs: dict[str, int]) -> None:
-        counts = self.counts | inputs
-        if counts == self.counts:
+        grown = {role: count for role, count in inputs.items() if count > self.counts[role]}
+        if not grown:
             return
-        # Two topics cannot grow at the same instant, so wait for the second.
-        if problem := partition_problem(self._names, counts, self._shards):
-            if problem != self._problem:
-                log.error("not reading the new partitions yet: %s", problem)
-            self._problem = problem
-        else:
-            log.info("the input topics have new partitions")
-            self.counts = counts
+        self.counts = self.counts | grown
+        for role, count in grown.items():
+            log.info("topic %s now has %d partitions", getattr(self._names, role), count)
+        # New partitions are read all the same: their events must be scored, and many still meet their labels.
+        problem = partition_problem(self._names, self.counts, self._shards)
+        self.misaligned = problem is not None
+        if problem:
+            log.error("the inputs are not partitioned alike: %s", problem)
+        elif self._shards > 1 and "labels" in inputs:
+            log.warning(
+                "keys have moved to new partitions, so labels of earlier events may reach another shard"
+            )

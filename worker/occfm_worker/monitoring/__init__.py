@@ -1,1 +1,4 @@
-"""Metrics, health endpoints and logs."""
+"""The metrics, the health endpoints and the log.
+
+Shards write `status.py`, and nothing else runs on their threads. Start at `catalogue.py`, the metrics.
+"""

@@ -10,8 +10,9 @@ from typing import get_args
 from occfm_worker.avro.rejects import Reason
 from occfm_worker.engine.statistics import Join
 from occfm_worker.monitoring.metric import Buckets, Label, Metric, Reading
-from occfm_worker.monitoring.status import LATENCY_BOUNDS_S, Phase, System
+from occfm_worker.monitoring.status import LATENCY_BOUNDS_S, Cause, Phase
 from occfm_worker.monitoring.views import ModelView, ShardView, WorkerView
+from occfm_worker.retrier import System
 
 STATE = Label("state", ("starting", "standby", *get_args(Phase)))
 PHASE = Label("phase", get_args(Phase))
@@ -19,6 +20,7 @@ SYSTEM = Label("system", get_args(System))
 INPUT = Label("input", ("features", "labels"))
 OUTCOME = Label("outcome", tuple(outcome.name.lower() for outcome in Join))
 REASON = Label("reason", tuple(reason.value for reason in Reason))
+CAUSE = Label("cause", get_args(Cause))
 PREDICTOR = Label("predictor", ("model", "linear"))
 COMPARATOR = Label("comparator", ("constant", "linear", "hindsight"))
 BIN = Label("bin", tuple(f"{tenth / 10:.1f}-{(tenth + 1) / 10:.1f}" for tenth in range(10)))
@@ -52,6 +54,9 @@ WORKER_METRICS: tuple[Metric[WorkerView], ...] = (
     Metric("occfm_outage", "gauge",
            "1 while the worker cannot reach the system and is retrying.",
            lambda worker: dict.fromkeys(worker.outages, 1), SYSTEM),
+    Metric("occfm_inputs_misaligned", "gauge",
+           "1 while there are several shards, and the input topics have unequal partition counts.",
+           lambda worker: worker.status.inputs_misaligned),
     Metric("occfm_recoveries_total", "counter",
            "Times that the worker began to recover a shard, a first start included.",
            lambda worker: worker.status.recoveries),
@@ -59,8 +64,8 @@ WORKER_METRICS: tuple[Metric[WorkerView], ...] = (
 
 SHARD_METRICS: tuple[Metric[ShardView], ...] = (
     Metric("occfm_shard_phase", "gauge",
-           "1 for the shard's phase. `paused` means that the dead-letter breaker has tripped.",
-           lambda shard: {shard.status.phase: 1}, PHASE),
+           "1 for the shard's phase. `paused`: the breaker has tripped. `stalled`: no progress for 15 s.",
+           lambda shard: {shard.status.phase_now: 1}, PHASE),
     Metric("occfm_shard_start_timestamp_seconds", "gauge",
            "When this worker last began to recover the shard. The shard's counters start then.",
            lambda shard: shard.status.started_s),
@@ -94,6 +99,12 @@ SHARD_METRICS: tuple[Metric[ShardView], ...] = (
     Metric("occfm_dead_letters_total", "counter",
            "Records sent to the dead-letter topic.",
            lambda shard: shard.status.dead_letters, REASON),
+    Metric("occfm_retimed_records_total", "counter",
+           "Records that were stamped ahead of their partition, and were joined at their neighbours' time.",
+           lambda shard: shard.status.retimed, INPUT),
+    Metric("occfm_unlearned_timestamp_seconds", "gauge",
+           "When this worker last saw records go unlearned in bulk, or 0.",
+           lambda shard: shard.status.unlearned_s, CAUSE),
     Metric("occfm_model_evictions_total", "counter",
            "Features dropped at `model.max_features`.",
            lambda shard: shard.growth(lambda counts: counts.model.evictions)),
@@ -106,6 +117,9 @@ SHARD_METRICS: tuple[Metric[ShardView], ...] = (
     Metric("occfm_checkpoint_failures_total", "counter",
            "Attempts to write a checkpoint that failed.",
            lambda shard: shard.status.checkpoint_failures),
+    Metric("occfm_prune_failures_total", "counter",
+           "Attempts to delete old checkpoints or shares that failed.",
+           lambda shard: shard.status.prune_failures),
     Metric("occfm_corrupt_checkpoints_total", "counter",
            "Checkpoints that recovery passed over as corrupt.",
            lambda shard: shard.status.corrupt_checkpoints),
@@ -140,8 +154,11 @@ MODEL_METRICS: tuple[Metric[ModelView], ...] = (
            "The setting `labels.max_pending`.",
            lambda shard: shard.fixed.max_pending),
     Metric("occfm_labels_silent", "gauge",
-           "1 while events flow and no label has come for `labels.idle`, in implicit mode.",
+           "1 while events flow and no label has come for longer than the next metric says.",
            lambda shard: shard.statistics.labels_silent),
+    Metric("occfm_label_silence_limit_seconds", "gauge",
+           "The setting `labels.idle`, or more where labels are rare.",
+           lambda shard: shard.statistics.silence_limit_s),
     Metric("occfm_regret", "gauge",
            "The model's lifetime loss minus the comparator's. It can fall and can be negative.",
            lambda shard: shard.status.regret or None, COMPARATOR),

@@ -82,7 +82,7 @@ class _Server(ThreadingTCPServer):
             return _verdict(
                 worker.state in ("running", "standby"),
                 state=worker.state,
-                shards={number: shard.phase for number, shard in worker.shards.items()},
+                shards={number: shard.phase_now for number, shard in worker.shards.items()},
                 outages=sorted(worker.outages),
             )
         return Reply(HTTPStatus.NOT_FOUND, "text/plain", b"Try /metrics, /healthz or /readyz.\n")

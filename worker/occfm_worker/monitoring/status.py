@@ -10,11 +10,27 @@ import numpy as np
 from occfm.kernels.arrays import Ints
 from occfm.solvers.learner import Task
 from occfm_worker.engine.statistics import Statistics
+from occfm_worker.retrier import System
 
 LATENCY_BOUNDS_S = (0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0)
 
-Phase = Literal["recovering", "running", "paused"]
-System = Literal["broker", "registry", "store"]
+Phase = Literal["recovering", "running", "paused", "stalled"]
+Cause = Literal[
+    "expired",
+    "unmatched_label",
+    "late_label",
+    "late_event",
+    "silenced",
+    "duplicate_event",
+    "duplicate_label",
+    "shed_event",
+    "shed_label",
+    "dead_letter",
+    "gap",
+]
+"""Why records went unlearned."""
+
+STALLED_AFTER_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +53,7 @@ class ShardStatus:
     """
 
     phase: Phase = "recovering"
-    """`paused` means that the breaker has tripped."""
+    """`paused` means that the breaker has tripped. No shard sets `stalled`: see `phase_now`."""
     version: int = 0
     statistics: Statistics | None = None
     """None until the shard has recovered. Replaced whole, so a reader sees the figures of one step."""
@@ -49,6 +65,10 @@ class ShardStatus:
     predictions: int = 0
     dead_letters: Counter[str] = field(default_factory=Counter)
     """By reason."""
+    retimed: Counter[str] = field(default_factory=Counter)
+    """For `features` and `labels`: records that were stamped ahead of the rest."""
+    unlearned_s: dict[Cause, float] = field(default_factory=dict)
+    """When records last went unlearned in bulk."""
     lag_records: dict[str, int] = field(default_factory=dict)
     """For `features` and `labels`: offsets on the broker that no committed step has taken."""
     lag_s: dict[str, float] = field(default_factory=dict)
@@ -61,6 +81,7 @@ class ShardStatus:
     checkpoint_path: str | None = None
     checkpoints: int = 0
     checkpoint_failures: int = 0
+    prune_failures: int = 0
     corrupt_checkpoints: int = 0
     replayed_steps: int = 0
     digest_mismatches: int = 0
@@ -70,6 +91,13 @@ class ShardStatus:
     retries: Counter[System] = field(default_factory=Counter)
     beat_s: float = field(default_factory=time.monotonic)
     """When the shard's loop last turned. It keeps turning while it waits out an outage."""
+    progress_s: float = field(default_factory=time.monotonic)
+    """When the shard last committed records, or found that there were none to take."""
+
+    @property
+    def phase_now(self) -> Phase:
+        is_stalled = self.phase == "running" and time.monotonic() - self.progress_s > STALLED_AFTER_S
+        return "stalled" if is_stalled else self.phase
 
     def recovered(self, statistics: Statistics) -> None:
         """Call after the replay and before the first new step."""
@@ -85,6 +113,7 @@ class WorkerStatus:
     joined: bool = False
     """Whether the consumer group has answered, even if with no shard."""
     broker_down: bool = False
+    inputs_misaligned: bool = False
     recoveries: int = 0
     beat_s: float = field(default_factory=time.monotonic)
 

@@ -10,9 +10,12 @@ import numpy as np
 
 from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Statistics
 from occfm_worker.monitoring.metric import Buckets
-from occfm_worker.monitoring.status import FixedSettings, Phase, ShardStatus, System, WorkerStatus
+from occfm_worker.monitoring.status import FixedSettings, Phase, ShardStatus, WorkerStatus
+from occfm_worker.retrier import System
 
 State = Literal["starting", "standby"] | Phase
+
+_WORST_FIRST: tuple[Phase, ...] = ("paused", "stalled", "recovering")
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,8 @@ class WorkerView:
         """The shards' worst phase."""
         if not self.shards:
             return "standby" if self.status.joined and not self.status.broker_down else "starting"
-        phases = {shard.phase for shard in self.shards.values()}
-        return "paused" if "paused" in phases else "recovering" if "recovering" in phases else "running"
+        phases = {shard.phase_now for shard in self.shards.values()}
+        return next((phase for phase in _WORST_FIRST if phase in phases), "running")
 
     @property
     def outages(self) -> set[System]:

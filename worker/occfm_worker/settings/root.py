@@ -20,7 +20,10 @@ class MergeSettings(Section):
     max_wait: Duration = timedelta(seconds=1)
     """How long events wait for older labels that are still on the broker, before they are scored anyway."""
     max_future: Duration = timedelta(minutes=5)
-    """A record stamped further ahead of the worker's clock than this is a dead letter."""
+    """A record stamped further ahead of the worker's clock than this is a dead letter. A day or more says
+    that times may outrun the clock, as in a fast replay, so the clock is not used to correct them either."""
+    max_open_transaction: Duration = timedelta(minutes=15)
+    """How long windows stay open for events that a producer's open transaction holds back."""
 
 
 class StepSettings(Section):
@@ -28,6 +31,10 @@ class StepSettings(Section):
     """The least time between two transactions while the shard is keeping up."""
     max_records: int = Field(50_000, ge=1, le=200_000)
     """The most events and labels in one step."""
+    max_bytes: int = Field(32_000_000, ge=1)
+    """The most bytes of messages in one step, once decompressed. A step always has room for one record."""
+    max_features: int = Field(1_000_000, ge=1)
+    """The most features in one step, over all its events."""
 
 
 class BreakerSettings(Section):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from occfm_worker.formats.checkpoint import Manifest
-from occfm_worker.formats.errors import UnsoundState
+from occfm_worker.formats.errors import NotRemoved, UnsoundState
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import ShardState
 from occfm_worker.store.writer import BackgroundWriter
@@ -17,6 +17,8 @@ class Checkpointing:
     def __init__(self, context: ShardContext, state: ShardState) -> None:
         self.unannounced: Manifest | None = None
         self.urgent = False
+        self.failure: str | None = None
+        """Why a write last failed."""
         self._context = context
         self._state = state
         self._settings = context.settings.checkpoint
@@ -56,7 +58,7 @@ class Checkpointing:
     def poll(self, *, wait: bool = False) -> None:
         context, status = self._context, self._context.status
         result = self._writer.poll()
-        while wait and self._writer.busy:
+        while wait and result is None and self._writer.busy:
             context.retrier.on_beat()
             result = self._writer.poll(1.0)
         if isinstance(result, Manifest):
@@ -66,7 +68,12 @@ class Checkpointing:
             status.checkpoint_path = result.url
             context.retrier.succeeded("store")
             context.log.info("wrote checkpoint %s (%d bytes)", result.url, result.bytes)
+        elif isinstance(result, NotRemoved):
+            report_leftovers(context, result)
+            if self._writer.busy:
+                self.poll(wait=wait)
         elif result is not None:
+            self.failure = str(result)
             status.checkpoint_failures += 1
             if isinstance(result, UnsoundState):
                 context.log.error("no checkpoint was written: %s", result)
@@ -98,3 +105,10 @@ class Checkpointing:
 
     def close(self, *, wait: bool) -> None:
         self._writer.close(wait=wait)
+        if wait:
+            self.poll()
+
+
+def report_leftovers(context: ShardContext, error: NotRemoved) -> None:
+    context.status.prune_failures += 1
+    context.warn("leftovers", f"old files stay in the store, which will fill up: {error}")

@@ -1,7 +1,8 @@
 """The outside systems of one shard, each behind the retries that it needs."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Self, TypeVar
 
@@ -10,18 +11,23 @@ from confluent_kafka import Consumer, Message
 from occfm_worker.avro.decoder import Decoded, event_decoder, label_decoder
 from occfm_worker.avro.registry import RegistryUnavailable
 from occfm_worker.formats.errors import StoreUnavailable
-from occfm_worker.formats.journal import InputRole
+from occfm_worker.formats.journal import InputRole, LogIds
 from occfm_worker.formats.journaled_settings import JournaledSettings
+from occfm_worker.formats.progress import Position
 from occfm_worker.intake.input_topic import Decode
-from occfm_worker.kafka.admin import BrokerUnavailable
+from occfm_worker.kafka.admin import BrokerUnavailable, Described
 from occfm_worker.kafka.cluster import Cluster
+from occfm_worker.kafka.continuity import truncations
 from occfm_worker.kafka.offsets import Offsets
+from occfm_worker.kafka.topics import describe_existing
 from occfm_worker.monitoring.status import ShardStatus
 from occfm_worker.retrier import Retrier
 from occfm_worker.settings.root import Settings
 from occfm_worker.store.store import CheckpointStore
 
 T = TypeVar("T")
+
+_WARNING_PAUSE_S = 60.0
 
 
 class ShardContext:
@@ -45,8 +51,10 @@ class ShardContext:
         self.status = status or ShardStatus()
         self.store = CheckpointStore(settings.checkpoint, settings.application, number)
         self.log = logging.LoggerAdapter(logging.getLogger("occfm_worker.shard"), {"shard": number})
+        self._warned_s: dict[str, float] = {}
         self._clients = ExitStack()
         self.surveyor = self._clients.enter_context(closing(self.cluster.surveyor()))
+        self._admin = self.cluster.admin()
         self.offsets = Offsets(self.surveyor)
         self.retrier.outages, self.retrier.retries = self.status.outages, self.status.retries
         self.retrier.log, self.retrier.on_beat = self.log, self._beat
@@ -56,6 +64,13 @@ class ShardContext:
 
     def __exit__(self, *_: object) -> None:
         self._clients.close()
+
+    def warn(self, subject: str, message: str) -> None:
+        """About one subject, at most once a minute."""
+        now_s = self.clock.monotonic_s()
+        if now_s >= self._warned_s.get(subject, -math.inf) + _WARNING_PAUSE_S:
+            self._warned_s[subject] = now_s
+            self.log.warning(message)
 
     def reader(self, *, busy: bool = True) -> Consumer:
         return self._clients.enter_context(closing(self.cluster.reader(busy=busy)))
@@ -74,6 +89,25 @@ class ShardContext:
 
     def ends(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
         return self.from_broker(lambda: self.offsets.ends(topic, partitions))
+
+    def describe(self, roles: Iterable[str]) -> dict[str, Described]:
+        """The topics of these roles. Raises `BrokerUnavailable` and `TopicDeleted`."""
+        topics = {role: getattr(self.names, role) for role in roles}
+        found = describe_existing(self._admin, topics.values(), self.retrier.sleep)
+        return {role: found[topic] for role, topic in topics.items()}
+
+    def logs(self) -> LogIds:
+        """Those that the shard keeps offsets in, as they are now."""
+        roles = ["features", *["labels"] * (self.settings.labels.mode != "inline"), "journal", "commands"]
+        found = self.from_broker(lambda: self.describe(roles))
+        cluster = self.from_broker(lambda: self._admin.cluster_id(self.names.journal))
+        return LogIds(cluster, {role: topic.topic_id for role, topic in found.items()})
+
+    def truncations(self, topic: str, positions: Mapping[int, Position]) -> dict[int, int]:
+        """For each partition that has lost records that were read: the first offset known to be unread."""
+        kept, ends = self.starts(topic, positions), self.ends(topic, positions)
+        with closing(self.cluster.reader()) as consumer:
+            return truncations(consumer, topic, positions, kept, ends, self.retrier)
 
     def decoder(self, journaled: JournaledSettings, role: InputRole, latest_ms: Callable[[], int]) -> Decode:
         make = event_decoder if role == "features" else label_decoder

@@ -1,51 +1,78 @@
 """A live shard's view of its input topics."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from occfm_worker.engine.records import Events, Labels
-from occfm_worker.formats.journal import InputRole
+from occfm_worker.engine.records import FOREVER, Events, Labels, Marks
+from occfm_worker.engine.statistics import Statistics
+from occfm_worker.errors import WorkerError
+from occfm_worker.formats.journal import InputRole, LogIds
 from occfm_worker.formats.journaled_settings import JournaledSettings
-from occfm_worker.intake.input_topic import InputTopic
+from occfm_worker.formats.progress import Position
+from occfm_worker.intake.input_topic import InputTopic, Now
 from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.intake.partition_buffer import Breaker
+from occfm_worker.intake.watermarks import LiveWatermark
 from occfm_worker.kafka.admin import BrokerUnavailable
-from occfm_worker.kafka.reader import TopicReader
-from occfm_worker.settings.section import millis
+from occfm_worker.kafka.reader import Gap, TopicReader, record_id
+from occfm_worker.settings.section import format_duration, millis
 from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.history import replaced, truncated
 from occfm_worker.shard.state import ShardState
 
 _SURVEY_S = 1.0
+_IDS_HOLD_S = 0.25
+"""Too short for a topic to be deleted, created, filled and found again by the client."""
+_FEATURES_FOR_EACH_PENDING, _FEWEST_PENDING_FEATURES = 32, 64_000_000
 
 
 class LiveInputs:
-    def __init__(self, context: ShardContext, state: ShardState, journaled: JournaledSettings) -> None:
+    def __init__(
+        self,
+        context: ShardContext,
+        state: ShardState,
+        settings: JournaledSettings,
+        logs: LogIds,
+        partition_counts: Mapping[str, int],
+    ) -> None:
         self._context = context
         self._state = state
-        self._journaled = journaled
-        settings, merger = context.settings, state.engine.merger
+        self._settings = settings
+        self._logs = logs
+        self._partition_counts = partition_counts
+        merger, now_s = state.engine.merger, context.clock.monotonic_s()
         self.intake = Intake(
             self._input_topic("features", Events, merger.event_reached_ms),
             self._input_topic("labels", Labels, merger.label_reached_ms)
-            if "labels" in journaled.topics
+            if "labels" in settings.topics
             else None,
-            settings.step.max_records,
-            settings.merge.max_wait.total_seconds(),
+            context.settings.step.max_records,
+            context.settings.merge.max_wait.total_seconds(),
         )
+        self._watermark = LiveWatermark(self.intake, context.settings, now_s)
         self._survey_s = -_SURVEY_S
-        self._last_record_s = context.clock.monotonic_s()
+        self._ids_s = now_s
+        self._has_grown = False
+        self._retries = context.retrier.retries["broker"]
 
     def cut(self) -> Cut:
-        clock = self._context.clock
-        cut = self.intake.cut(clock.monotonic_s())
+        """Raises `Gap` if a log is no longer the one that was read."""
+        context = self._context
+        now = Now(context.clock.monotonic_s(), context.clock.now_ms())
+        try:
+            cut = self.intake.cut(now)
+        except Gap:
+            context.from_broker(self._require_same_topics)  # That would be the better explanation.
+            raise
         if cut.size:
-            self._last_record_s = clock.monotonic_s()
-        elif self.intake.is_drained() and "broker" not in self._context.retrier.outages:
-            # Event time may lie far behind the wall clock, so it moves on only by the time that has passed.
-            reached_ms = max(buffer.reached_ms for _, _, buffer in self.intake.buffers())
-            quiet_ms = int(1000 * (clock.monotonic_s() - self._last_record_s))
-            marks = cut.given.marks._replace(quiet_until_ms=min(clock.now_ms(), reached_ms + quiet_ms))
-            cut = cut._replace(given=cut.given._replace(marks=marks))
-        return cut
+            if context.clock.monotonic_s() >= self._ids_s + _IDS_HOLD_S:
+                context.from_broker(self._require_same_topics)
+            self._require_same_records()
+        marks = self._watermark.marks(cut, now, connected="broker" not in context.retrier.outages)
+        if self._has_grown:  # The worker is about to start the shard again, with the new partitions.
+            marks = Marks(0, 0)
+        marks = marks._replace(max_pending=self._room(context.status.statistics))
+        return cut._replace(given=cut.given._replace(marks=marks))
 
     def survey(self) -> dict[InputRole, dict[int, int]] | None:
         """About once a second, ask for the partitions' ends, which also shows an idle shard an outage."""
@@ -53,6 +80,7 @@ class LiveInputs:
         if now_s < self._survey_s + _SURVEY_S:
             return None
         try:
+            self._require_same_topics()
             ends = {
                 role: context.offsets.ends(topic.reader.topic, topic.buffers)
                 for role, topic in self.intake.topics.items()
@@ -62,18 +90,63 @@ class LiveInputs:
             context.retrier.failed("broker", error)
             ends = {}
         self._survey_s = context.clock.monotonic_s()
-        self.intake.excuse_idle_labels(
-            ends.get("labels", {}), now_s, self._journaled.labels.idle.total_seconds()
-        )
+        self._watermark.excuse_idle_labels(ends.get("labels", {}), now_s)
+        if abandoned := self._watermark.abandoned:
+            limit = format_duration(context.settings.merge.max_open_transaction)
+            context.warn(
+                "transaction",
+                f"a transaction on topic {context.names.features}, partition {min(abandoned)}, has been "
+                f"open for over {limit}. Windows close without its events, and those behind it: end the "
+                "transaction, or raise merge.max_open_transaction",
+            )
         return ends or None
+
+    def _require_same_topics(self) -> None:
+        context, asked_s = self._context, self._context.clock.monotonic_s()
+        found = context.describe(self._logs.topics)
+        now = self._logs._replace(topics={role: topic.topic_id for role, topic in found.items()})
+        for role in found:
+            if self._logs.replaced(now, role):
+                what = replaced(getattr(context.names, role))
+                raise WorkerError(f"{what}: restart the worker") if role == "commands" else Gap(what)
+        self._has_grown = any(
+            found[role].partitions > self._partition_counts[role] for role in self.intake.topics
+        )
+        self._ids_s = asked_s
+
+    def _require_same_records(self) -> None:
+        """After an outage or a change of leader, the last record read must still be there."""
+        context = self._context
+        was_away, self._retries = (
+            self._retries < context.retrier.retries["broker"],
+            context.retrier.retries["broker"],
+        )
+        for role, topic in self.intake.topics.items():
+            doubted = dict(self._state.positions[role]) if was_away else {}
+            for number, message in topic.reader.new_leaders.items():
+                last = record_id(message)
+                doubted[number] = Position(last.offset + 1, last)
+            topic.reader.new_leaders.clear()
+            for number in context.truncations(topic.reader.topic, doubted) if doubted else ():
+                raise Gap(truncated(topic.reader.topic, number, doubted[number].offset))
+
+    def _room(self, statistics: Statistics | None) -> int:
+        """How many records the join has memory for, if they are as wide as those that it holds."""
+        most = max(_FEWEST_PENDING_FEATURES, _FEATURES_FOR_EACH_PENDING * self._settings.labels.max_pending)
+        if statistics is None or statistics.pending_features < most // 4:
+            return FOREVER
+        return max(10, most * statistics.pending // statistics.pending_features)
 
     def _input_topic(self, role: InputRole, kind: type[Any], reached_ms: dict[int, int]) -> InputTopic[Any]:
         context, breaker = self._context, self._context.settings.breaker
         max_future_ms = millis(context.settings.merge.max_future)
+        positions = self._state.positions[role]
+        starts = {number: position.offset for number, position in positions.items()}
         return InputTopic(
             kind,
-            TopicReader(context.reader(), self._journaled.topics[role], self._state.positions[role]),
-            context.decoder(self._journaled, role, lambda: context.clock.now_ms() + max_future_ms),
+            TopicReader(context.reader(), self._settings.topics[role], starts),
+            context.decoder(self._settings, role, lambda: context.clock.now_ms() + max_future_ms),
+            context.settings,
             reached_ms,
             lambda: Breaker(breaker.window, breaker.max_share) if breaker.enabled else None,
         )

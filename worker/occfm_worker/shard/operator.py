@@ -1,6 +1,8 @@
 """Turns what operators ask for, a warm start or a command, into journaled actions."""
 
+from occfm.solvers.learner import Learner
 from occfm.solvers.saving import learner_of
+from occfm.storage.model_file import ModelFileError
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.command import Command
@@ -8,6 +10,7 @@ from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable
 from occfm_worker.formats.journal import Action
 from occfm_worker.formats.journaled_settings import MODEL_SHAPE, first_change
 from occfm_worker.kafka.reader import TopicReader
+from occfm_worker.settings.root import Settings
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import ShardState
 from occfm_worker.store.store import CheckpointStore, read_model
@@ -29,31 +32,22 @@ class Operator:
         self._not_before_s = 0.0
 
     def warm_start(self) -> list[Action]:
-        context, source = self._context, self._context.settings.model.warm_start
-        if source is None or self._state.version > 0:
+        context = self._context
+        if context.settings.model.warm_start is None or self._state.version > 0:
             return []
-        model = context.from_store(lambda: read_model(source, context.settings.checkpoint))
-        options = self._state.engine.learner.options
-        if change := first_change(learner_of(model.copy()).options, options, MODEL_SHAPE):
-            raise UsageError(
-                f"model.warm_start has {change[0]} = {change[1]}, but the settings say {change[2]}"
-            )
+        model = context.from_store(lambda: warm_start_state(context.settings))
         return [Action("adopt", context.from_store(lambda: self._take_in(model)))]
 
     def actions(self) -> list[Action]:
         """For the commands that have arrived. A rollback waits for the store, but scoring does not."""
         context = self._context
-        messages, _, offsets = self._reader.fetch(100)
+        messages, _, offsets, _ = self._reader.fetch(100)
         self._waiting += zip(offsets.tolist(), (message.value() for message in messages), strict=True)
         actions = []
         while self._waiting and context.clock.monotonic_s() >= self._not_before_s:
             offset, data = self._waiting[0]
             try:
-                command = Command.decode(data)
-                actions.append(self._action(command, offset))
-                context.log.info("step %d applies the command %s", self._state.version + 1, command.action)
-            except ValueError as error:
-                context.log.error("ignoring offset %d of topic %s: %s", offset, self._reader.topic, error)
+                actions += self._follow(data, offset)
             except StoreUnavailable as error:
                 context.retrier.failed("store", error)
                 self._not_before_s = context.clock.monotonic_s() + _RETRY_S
@@ -62,22 +56,47 @@ class Operator:
             self.offset = offset + 1
         return actions
 
-    def _action(self, command: Command, offset: int) -> Action:
-        if command.action != "rollback":
-            return Action(command.action)
-        settings, name = self._context.settings, ""
+    def _follow(self, data: bytes | None, offset: int) -> list[Action]:
+        context, settings = self._context, self._context.settings
         try:
-            _, model = CheckpointStore(settings.checkpoint, settings.application, command.shard).model_at(
-                command.version
-            )
-            name = self._take_in(model)
-        except (CorruptCheckpoint, UsageError) as error:
-            self._context.log.error("keeping the present model, since the rollback cannot be done: %s", error)
-        self._context.retrier.succeeded("store")
-        # Every shard reads the same offset, so all agree on the generation without asking each other.
-        return Action("adopt", name, generation=offset + 1)
+            command = Command.decode(data)
+        except ValueError as error:
+            context.log.error("ignoring offset %d of topic %s: %s", offset, self._reader.topic, error)
+            return []
+        action = Action("adopt" if command.action == "rollback" else command.action)
+        if command.version is not None:
+            store = CheckpointStore(settings.checkpoint, settings.application, command.shard)
+            try:
+                model = store.rollback_model(
+                    command.version, f"{offset:012d}-{command.shard}-{command.version}"
+                )
+            except (CorruptCheckpoint, UsageError) as error:
+                context.log.error("keeping the present model, since the rollback cannot be done: %s", error)
+                return []
+            # Every shard reads the same offset, so all agree on the generation without asking each other.
+            action = Action("adopt", self._take_in(model), generation=offset + 1)
+            context.retrier.succeeded("store")
+        context.log.info("step %d applies the command %s", self._state.version + 1, command.action)
+        return [action]
 
     def _take_in(self, model: State) -> str:
         name = self._context.store.take_in(self._state.version + 1, model)
         self._models[name] = model
         return name
+
+
+def warm_start_state(settings: Settings) -> State:
+    model = read_model(settings.model.warm_start or "", settings.checkpoint)
+    fitting_learner(model.copy(), settings, "model.warm_start")
+    return model
+
+
+def fitting_learner(state: State, settings: Settings, name: str) -> Learner:
+    """The model in a state, if it has the shape that the settings ask for."""
+    try:
+        learner = learner_of(state)
+    except ModelFileError as error:
+        raise UsageError(f"cannot use {name}: {error}") from None
+    if change := first_change(learner.options, settings.model.options(settings.task), MODEL_SHAPE):
+        raise UsageError(f"{name} has {change[0]} = {change[1]}, but the settings say {change[2]}")
+    return learner

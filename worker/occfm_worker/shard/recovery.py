@@ -1,26 +1,28 @@
 """Brings a shard back to its last committed step. The predecessor must be fenced first."""
 
-import re
 from collections.abc import Mapping
-from datetime import datetime
 from typing import NamedTuple
 
 from occfm_worker.avro.mapping import mapping_digest
-from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.formats.errors import CorruptCheckpoint
-from occfm_worker.formats.journal import InputRole
-from occfm_worker.formats.journaled_settings import JournaledSettings, require_same_shards
-from occfm_worker.kafka.offsets import Committed
+from occfm_worker.errors import UsageError
+from occfm_worker.formats.checkpoint import Checkpoint, Manifest
+from occfm_worker.formats.errors import CorruptCheckpoint, NoSuchPlace, StoreUnavailable
+from occfm_worker.formats.journal import LogIds
+from occfm_worker.formats.journaled_settings import JournaledSettings
+from occfm_worker.formats.progress import Progress, logs_of
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.history import History, replaced
 from occfm_worker.shard.replay import Replay
+from occfm_worker.shard.resumption import Resumption
 from occfm_worker.shard.state import ShardState
-
-_NOTE = re.compile(r"step=(\d+) shards=(\d+)")
+from occfm_worker.store.claim import OWN_STORE
 
 
 class Recovered(NamedTuple):
     state: ShardState
+    logs: LogIds
+    """As they are now. The next step records them, if the state has others."""
     replayed_steps: int
     replay_s: float
     exact: bool
@@ -28,65 +30,111 @@ class Recovered(NamedTuple):
     gap_accepted: bool
 
 
-def offset_note(step: int, shards: int) -> str:
-    """Goes with each committed offset, where it outlives a lost journal."""
-    return f"step={step} shards={shards}"
-
-
 def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accept_gap: bool) -> Recovered:
-    journaled = JournaledSettings.of(context.settings)
-    partitions = {
-        role: range(context.number, partition_counts[role], journaled.shards) for role in journaled.topics
-    }
-    committed = {
-        role: _committed(context, journaled.topics[role], partitions[role]) for role in journaled.topics
-    }
-    notes = [
-        match for found in committed.values() for _, note in found.values() if (match := _NOTE.match(note))
-    ]
-    for note in notes:
-        require_same_shards(int(note[2]), journaled.shards)
+    settings, history = JournaledSettings.of(context.settings), History(context, accept_gap=accept_gap)
+    resumption = Resumption(context, history, partition_counts)
+    context.from_store(lambda: _require_own_store(context, history.logs))
+    checkpoint = _newest_checkpoint(context)
+    resumed = ShardState.restore(context.number, checkpoint) if checkpoint else None
+    if checkpoint and resumed:
+        _require_own_checkpoint(context, checkpoint, resumption, history.logs)
+        _require_fit(resumed.settings, settings)
+    del checkpoint
 
-    replay = Replay(context, _load_checkpoint(context, journaled), accept_gap=accept_gap)
-    began_s = context.clock.monotonic_s()
-    steps, same_build = _run(context, replay)
+    replay, began_s = Replay(context, resumed, history), context.clock.monotonic_s()
+    steps, same_build = _run(context, replay, history)
     replay_s = context.clock.monotonic_s() - began_s
-    state = replay.state or ShardState(context.number, journaled)
-    _require_fit(state.settings, journaled)
-
-    last_step = max((int(note[1]) for note in notes), default=0)
-    if last_step > state.version:
-        replay.gap(
-            f"step {last_step} was committed, but the journal and checkpoints end at step {state.version}"
-        )
-        state.version = last_step
-        state.positions = {role: {} for role in journaled.topics}
-    for role in journaled.topics:
-        _place(context, replay, state, role, partitions[role], committed[role])
-    if replay.gaps:
-        context.log.warning("accepted %d gap(s); the first: %s", len(replay.gaps), replay.gaps[0])
-    return Recovered(state, steps, replay_s, same_build and not replay.gaps, bool(replay.gaps))
+    state = replay.state or ShardState(context.number, settings)
+    _require_fit(state.settings, settings)
+    resumption.place(state)
+    _claim_store(context)
+    if gaps := history.gaps:
+        context.log.warning("accepted %d gap(s); the first: %s", len(gaps), gaps[0])
+    return Recovered(state, history.logs, steps, replay_s, same_build and not gaps, bool(gaps))
 
 
-def _committed(context: ShardContext, topic: str, partitions: range) -> dict[int, Committed]:
-    return context.from_broker(lambda: context.offsets.committed(topic, partitions))
+def rehearse_recovery(context: ShardContext, partition_counts: Mapping[str, int]) -> Progress:
+    """Raises what `recover` would, as far as that shows without repeating a step. It changes nothing."""
+    settings, history = JournaledSettings.of(context.settings), History(context)
+    resumption = Resumption(context, history, partition_counts)
+    _require_own_store(context, history.logs)
+    progress = None
+    for manifest in context.store.manifests()[:1]:
+        _require_own_checkpoint(context, manifest, resumption, history.logs)
+        progress = Progress.of(manifest)
+        _require_fit(progress.settings, settings)
+    kept = {
+        role: context.starts(topic, range(partition_counts[role])) for role, topic in settings.topics.items()
+    }
+    for _, entry in history.after(progress):
+        progress = progress or Progress(settings)
+        if entry.settings:
+            _require_fit(
+                JournaledSettings.stored(entry.settings, f"step {entry.step} of the journal"), settings
+            )
+        progress.advance(entry)
+        for role, spans in entry.spans.items():
+            topic = settings.topics[role]
+            for number, span in spans.items():
+                if span.accepted and progress.logs.replaced(history.logs, role):
+                    history.gap(replaced(topic))
+                if span.accepted and span.start < kept[role].get(number, 0):
+                    history.gap(
+                        f"topic {topic}, partition {number}, no longer has the records of step {entry.step}"
+                    )
+    progress = progress or Progress(settings)
+    resumption.place(progress)
+    return progress
 
 
-def _load_checkpoint(context: ShardContext, journaled: JournaledSettings) -> ShardState | None:
+def _require_own_store(context: ShardContext, logs: LogIds) -> None:
+    try:
+        context.store.claim.require(logs.cluster)
+    except NoSuchPlace as error:
+        raise _misplaced(error) from None
+
+
+def _claim_store(context: ShardContext) -> None:
+    """A full or read-only store need not keep a shard from scoring: the first checkpoint claims it then."""
+    try:
+        context.store.claim.make()
+    except NoSuchPlace as error:
+        raise _misplaced(error) from None
+    except StoreUnavailable as error:
+        context.retrier.failed("store", error)
+
+
+def _misplaced(error: NoSuchPlace) -> UsageError:
+    return UsageError(f"{error}. Set checkpoint.store to a folder, or to a bucket that exists")
+
+
+def _newest_checkpoint(context: ShardContext) -> Checkpoint | None:
     def pass_over(error: CorruptCheckpoint) -> None:
         context.status.corrupt_checkpoints += 1
         context.log.error("passing over a corrupt checkpoint: %s", error)
 
-    digest = mapping_digest(journaled.input)
-    checkpoint = context.from_store(lambda: context.store.newest_sound(journaled.task, digest, pass_over))
-    if checkpoint is None or checkpoint.manifest is None:
-        return None
-    context.status.checkpoint_time_s = checkpoint.manifest.time_ms / 1000
-    context.status.checkpoint_bytes = checkpoint.manifest.bytes
-    context.status.checkpoint_path = checkpoint.manifest.url
-    state = ShardState.restore(context.number, checkpoint)
-    _require_fit(state.settings, journaled)
-    return state
+    task, digest = context.settings.task, mapping_digest(context.settings.input)
+    checkpoint = context.from_store(lambda: context.store.newest_sound(task, digest, pass_over))
+    if checkpoint and checkpoint.manifest:
+        context.status.checkpoint_time_s = checkpoint.manifest.time_ms / 1000
+        context.status.checkpoint_bytes = checkpoint.manifest.bytes
+        context.status.checkpoint_path = checkpoint.manifest.url
+    return checkpoint
+
+
+def _require_own_checkpoint(
+    context: ShardContext, checkpoint: Checkpoint | Manifest, resumption: Resumption, logs: LogIds
+) -> None:
+    """Format 1 names no cluster, and two clusters can have one id. So this one must know the shard too."""
+    then, shard, journal = logs_of(checkpoint), context.number, context.names.journal
+    if logs.cluster:
+        context.store.claim.refuse_others({then.cluster}, logs.cluster)
+    is_new = then.replaced(logs, "journal") or context.ends(journal, [shard])[shard] == 0
+    if is_new and not resumption.notes:
+        raise UsageError(
+            f"the checkpoints in {context.store.url} seem to be another Kafka cluster's: this one has "
+            f"neither the journal nor the offsets that go with them. {OWN_STORE}"
+        )
 
 
 def _require_fit(before: JournaledSettings, now: JournaledSettings) -> None:
@@ -98,53 +146,20 @@ def _require_fit(before: JournaledSettings, now: JournaledSettings) -> None:
         )
 
 
-def _run(context: ShardContext, replay: Replay) -> tuple[int, bool]:
+def _run(context: ShardContext, replay: Replay, history: History) -> tuple[int, bool]:
     steps, same_build = 0, True
     for repeated in replay:
         entry = repeated.entry
         steps += 1
         context.status.replayed_steps += 1
         same_build = same_build and entry.build == build_name()
-        if repeated.matches or replay.gaps:
+        if repeated.matches or history.gaps:
             continue
         if same_build:
-            replay.gap(
+            history.gap(
                 f"step {entry.step} gave other scores than it did live, with the same build on the same CPU"
             )
         elif not context.status.digest_mismatches:
             context.log.warning("from step %d, scores differ from those of build %s", entry.step, entry.build)
         context.status.digest_mismatches += 1
     return steps, same_build
-
-
-def _place(
-    context: ShardContext,
-    replay: Replay,
-    state: ShardState,
-    role: InputRole,
-    partitions: range,
-    committed: dict[int, Committed],
-) -> None:
-    """Give every partition a position that the broker still has."""
-    topic, positions, start = state.settings.topics[role], state.positions[role], context.settings.start
-    kept, ends = context.starts(topic, partitions), context.ends(topic, partitions)
-    first = kept
-    if state.version == 0 and isinstance(start, datetime):
-        first = context.from_broker(
-            lambda: context.offsets.at_time(topic, partitions, int(start.timestamp() * 1000))
-        )
-    elif state.version == 0 and start == "latest":
-        first = ends
-    for number in partitions:
-        position = positions.get(number, committed[number].offset if number in committed else first[number])
-        if not kept[number] <= position <= ends[number]:
-            replay.gap(
-                f"topic {topic}, partition {number}, now runs from offset {kept[number]} to {ends[number]}, "
-                f"and the next record to read was at {position}"
-            )
-            position = kept[number]
-        positions[number] = position
-    if lost := set(positions) - set(partitions):
-        raise WorkerError(
-            f"topic {topic} no longer has partition {min(lost)}: was it deleted and created again?"
-        )

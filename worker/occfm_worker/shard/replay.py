@@ -5,16 +5,19 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from confluent_kafka import Message
+
 from occfm.storage.state import State
 from occfm_worker.engine.records import FOREVER, StepInput, StepOutput
+from occfm_worker.errors import UsageError
 from occfm_worker.formats.errors import CorruptCheckpoint
-from occfm_worker.formats.journal import Action, Entry, InputRole, Span
+from occfm_worker.formats.journal import Entry, InputRole, LogIds, Span
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.input_topic import Decode
-from occfm_worker.kafka.journal import read_journal
 from occfm_worker.kafka.ranges import RangeReader
-from occfm_worker.kafka.reader import Gap, TopicReader
+from occfm_worker.kafka.reader import TopicReader, record_id
 from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.history import History, replaced
 from occfm_worker.shard.state import ShardState, digest_of
 
 
@@ -28,74 +31,35 @@ class Repeated(NamedTuple):
 
 
 class Replay:
-    """Iterate to move `state` to the journal's end. With no state it starts from step 1, and makes one.
-
-    What cannot be repeated raises `Gap`, or with `accept_gap` is listed in `gaps` and done without.
-    """
+    """Iterate to move `state` to the journal's end. With no state it starts from step 1, and makes one."""
 
     def __init__(
-        self, context: ShardContext, state: ShardState | None = None, *, accept_gap: bool = False
+        self, context: ShardContext, state: ShardState | None = None, history: History | None = None
     ) -> None:
         self.state = state
-        self.gaps: list[str] = []
         self._context = context
-        self._accept_gap = accept_gap
+        self._history = history or History(context)
         self._clients = ExitStack()
         self._readers: dict[InputRole, tuple[set[int], RangeReader]] = {}
         self._decoders: dict[InputRole, Decode] = {}
 
     def __iter__(self) -> Iterator[Repeated]:
         with self._clients:
-            for offset, entry in self._entries():
-                self._context.retrier.pulse()
-                state = self._state_before(entry)
-                output = state.apply(self._repeatable(entry), self._input(state, entry), self._taken_in)
+            for offset, entry in self._history.after(self.state):
+                settings = self._settings_of(entry)
+                state = self.state = self.state or ShardState(self._context.number, settings)
+                given = self._input(entry, settings, entry.logs or state.logs)
+                output = state.apply(self._repeatable(entry), given, self._taken_in)
                 state.journal_offset = offset
                 yield Repeated(entry, output)
 
-    def gap(self, what: str) -> None:
-        if not self._accept_gap:
-            raise Gap(what)
-        self.gaps.append(what)
-
-    def _entries(self) -> Iterator[tuple[int, Entry]]:
-        context, shard, topic, resumed = (
-            self._context,
-            self._context.number,
-            self._context.names.journal,
-            self.state,
-        )
-        first, end = context.starts(topic, [shard])[shard], context.ends(topic, [shard])[shard]
-        start = max(first, resumed.journal_offset if resumed else 0)
-        consumer = self._clients.enter_context(closing(context.cluster.reader()))
-        anchored = False
-        for offset, entry in read_journal(consumer, topic, shard, start, end, context.retrier):
-            version = self.state.version if self.state else 0
-            is_anchor = resumed and (entry.step, entry.clock_ms) == (resumed.version, resumed.clock_ms)
-            follows = entry.step == version + 1 or Action("accept_gap") in entry.actions
-            if not is_anchor and not follows:
-                self.gap(
-                    f"in topic {topic}, partition {shard}, step {version} is followed by step {entry.step}"
-                )
-            anchored = True
-            if entry.step > version:
-                yield offset, entry
-        if not anchored and (resumed or first > 0):
-            version = resumed.version if resumed else 1
-            self.gap(f"topic {topic}, partition {shard}, no longer has the steps from {version} on")
-
-    def _state_before(self, entry: Entry) -> ShardState:
-        if entry.settings is not None:
-            self._decoders.clear()
-        if self.state is None:
-            self.state = ShardState(
-                self._context.number, self._journaled_in(entry, JournaledSettings.of(self._context.settings))
-            )
-        return self.state
-
-    @staticmethod
-    def _journaled_in(entry: Entry, otherwise: JournaledSettings) -> JournaledSettings:
-        return otherwise if entry.settings is None else JournaledSettings.model_validate(entry.settings)
+    def _settings_of(self, entry: Entry) -> JournaledSettings:
+        if entry.settings is None:
+            return self.state.settings if self.state else JournaledSettings.of(self._context.settings)
+        self._decoders.clear()
+        if entry.accepts_gap:  # Offsets may go back.
+            self._readers.clear()
+        return JournaledSettings.stored(entry.settings, f"step {entry.step} of the journal")
 
     def _repeatable(self, entry: Entry) -> Entry:
         """The entry, less any model that it took in and that the store has lost."""
@@ -107,31 +71,46 @@ class Replay:
                     self._models[name] = self._context.from_store(lambda: self._context.store.taken_in(name))
                 actions.append(action)
             except CorruptCheckpoint as error:
-                self.gap(f"step {entry.step}: {error}")
+                self._history.gap(f"step {entry.step}: {error}")
                 actions.append(action._replace(name=""))
         return replace(entry, actions=actions)
 
     def _taken_in(self, name: str) -> State:
         return self._models.pop(name)
 
-    def _input(self, state: ShardState, entry: Entry) -> StepInput:
-        journaled = self._journaled_in(entry, state.settings)
+    def _input(self, entry: Entry, settings: JournaledSettings, logs: LogIds) -> StepInput:
         records: dict[InputRole, dict[int, Any]] = {"features": {}, "labels": {}}
         for role, spans in entry.spans.items():
-            topic = journaled.topics[role]
-            for number, span in spans.items():
-                if span.accepted:
-                    dead = set(span.dead)
-                    messages = self._reader(role, topic, spans).read(number, span.start, span.end)
-                    if dead:
-                        messages = [message for message in messages if message.offset() not in dead]
-                    records[role][number] = found = self._decoder(journaled, role)(messages).records
-                    if len(found) != span.accepted:
-                        self.gap(
-                            f"step {entry.step} took {span.accepted} records from topic {topic}, partition "
-                            f"{number}, offsets {span.start} to {span.end - 1}, and {len(found)} are left"
-                        )
+            topic, taken = settings.topics[role], {n: span for n, span in spans.items() if span.accepted}
+            if taken and logs.replaced(self._history.logs, role):
+                self._history.gap(replaced(topic))
+                continue
+            for number, span in taken.items():
+                place = f"topic {topic}, partition {number}, offsets {span.start} to {span.end - 1}"
+                messages = self._as_taken(
+                    self._reader(role, topic, spans).read(number, span.start, span.end), span, place
+                )
+                try:
+                    records[role][number] = found = self._decoder(settings, role)(messages).records
+                except UsageError as error:
+                    self._history.gap(f"the records of step {entry.step} can no longer be decoded: {error}")
+                    continue
+                if len(found) != span.accepted:
+                    self._history.gap(
+                        f"step {entry.step} took {span.accepted} records from {place}, and {len(found)} are "
+                        "left"
+                    )
         return StepInput(records["features"], records["labels"], entry.marks)
+
+    def _as_taken(self, messages: list[Message], span: Span, place: str) -> list[Message]:
+        """Without the dead letters, and without records that have taken the place of truncated ones."""
+        if span.last and messages:
+            last = record_id(messages[-1])
+            if last != span.last and (last.offset >= span.last.offset or last.epoch > span.last.epoch):
+                self._history.gap(f"{place}: the log was truncated, and other records have taken their place")
+                messages = [message for message in messages if record_id(message).epoch < last.epoch]
+        dead = set(span.dead)
+        return [message for message in messages if message.offset() not in dead] if dead else messages
 
     def _reader(self, role: InputRole, topic: str, spans: dict[int, Span]) -> RangeReader:
         """An entry lists all of its shard's partitions, so only added ones call for a new reader."""
@@ -146,8 +125,9 @@ class Replay:
             )
         return self._readers[role][1]
 
-    def _decoder(self, journaled: JournaledSettings, role: InputRole) -> Decode:
+    def _decoder(self, settings: JournaledSettings, role: InputRole) -> Decode:
         if role not in self._decoders:
-            # The journal says which records were too far in the future at the time.
-            self._decoders[role] = self._context.decoder(journaled, role, lambda: FOREVER)
+            with settings.with_schemas_on_disk(self._context.settings.input) as readable:
+                # The journal says which records were too far in the future at the time.
+                self._decoders[role] = self._context.decoder(readable, role, lambda: FOREVER)
         return self._decoders[role]

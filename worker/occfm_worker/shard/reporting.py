@@ -11,9 +11,7 @@ from occfm_worker.intake.intake import Cut, Intake
 from occfm_worker.monitoring.status import LATENCY_BOUNDS_S
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import ShardState
-
-_WARNING_PAUSE_S = 60.0
-_LABELS_TO_JUDGE = 1000
+from occfm_worker.shard.unlearned import UnlearnedWatch
 
 
 class Reporting:
@@ -23,14 +21,16 @@ class Reporting:
         self._status = context.status
         self._regret_after_s = 0.0
         self._regret_stale = True
-        self._warned_s: dict[str, float] = {}
         self._waiting_since_ms: dict[tuple[InputRole, int, int], int] = {}
-        self._judged = state.engine.statistics()
+        self._unlearned = UnlearnedWatch(context, state.engine.statistics())
 
-    def recovered(self) -> None:
+    def recovered(self, *, gap_accepted: bool) -> None:
         self._status.version = self._state.version
         self.refresh_regret(now=True)
-        self._status.recovered(self._judged)
+        if gap_accepted:
+            self._status.unlearned_s["gap"] = self._context.clock.now_ms() / 1000
+        self._status.recovered(self._state.engine.statistics())
+        self._status.progress_s = self._context.clock.monotonic_s()
 
     def committed(self, entry: Entry, cut: Cut, predictions: Predictions) -> None:
         status, statistics = self._status, self._state.engine.statistics()
@@ -45,20 +45,31 @@ class Reporting:
         status.predictions += len(predictions)
         status.version, status.statistics = entry.step, statistics
         self._regret_stale = True
+        self._warn_of_records(cut, statistics)
+        self._unlearned.judge(statistics)
+
+    def _warn_of_records(self, cut: Cut, statistics: Statistics) -> None:
+        context = self._context
         if cut.rejected:
-            first = cut.rejected[0]
-            where = (
-                f"topic {first.message.topic()}, partition {first.message.partition()}, offset {first.offset}"
-            )
-            self._warn(
+            offset, message, reject = cut.rejected[0]
+            context.warn(
                 "dead",
-                f"{len(cut.rejected)} dead letter(s); the first is {first.reject.reason.value}, at {where}",
+                f"{len(cut.rejected)} dead letter(s); the first is {reject.reason.value}, at topic "
+                f"{message.topic()}, partition {message.partition()}, offset {offset}",
             )
+        for role, spans in cut.spans.items():
+            for number, span in spans.items():
+                if span.retimed:
+                    self._status.retimed[role] += len(span.retimed)
+                    context.warn(
+                        f"clock of {role}",
+                        f"{len(span.retimed)} record(s) of topic {getattr(context.names, role)}, partition "
+                        f"{number}, between offsets {span.start} and {span.end - 1}, were stamped ahead of "
+                        "the rest, and are joined at their neighbours' time. Check the clocks of the "
+                        "producers and of this worker",
+                    )
         if statistics.labels_silent:
-            self._warn(
-                "silent", f"events are flowing, but topic {self._context.names.labels} has no new labels"
-            )
-        self._judge_keys(statistics)
+            context.warn("silent", f"events are flowing, but topic {context.names.labels} has no new labels")
 
     def refresh_regret(self, *, now: bool = False) -> None:
         """The estimate scores the whole reservoir, so it gets about 1% of the time."""
@@ -87,24 +98,3 @@ class Reporting:
             records[role] += behind
             ages_s[role] = max(ages_s[role], (now_ms - oldest_ms) / 1000)
         self._status.lag_records, self._status.lag_s = records, ages_s
-
-    def _judge_keys(self, statistics: Statistics) -> None:
-        """With n shards and unrelated keys, only one label in n reaches the shard that saw its event."""
-        labels = statistics.labels - self._judged.labels
-        if self._state.settings.shards == 1 or labels < _LABELS_TO_JUDGE:
-            return
-        strays = (statistics.join["early_label"] - self._judged.join["early_label"]) / labels
-        self._judged, names = statistics, self._context.names
-        if strays > 0.8 * (1 - 1 / self._state.settings.shards):
-            self._warn(
-                "keys",
-                f"{strays:.0%} of recent labels found no event in this shard. Topics {names.features} and "
-                f"{names.labels} are probably keyed differently: produce both with the event's id as "
-                "the key and the same partitioner, or set shards = 1",
-            )
-
-    def _warn(self, subject: str, message: str) -> None:
-        now_s = self._context.clock.monotonic_s()
-        if now_s >= self._warned_s.get(subject, -np.inf) + _WARNING_PAUSE_S:
-            self._warned_s[subject] = now_s
-            self._context.log.warning(message)

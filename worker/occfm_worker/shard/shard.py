@@ -10,14 +10,17 @@ from occfm_worker.avro.encoders import Encoders
 from occfm_worker.engine.records import Predictions
 from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
+from occfm_worker.formats.progress import OffsetNote
 from occfm_worker.intake.intake import Cut
+from occfm_worker.kafka.reader import Gap
+from occfm_worker.kafka.topics import TopicDeleted
 from occfm_worker.kafka.transactions import Outgoing, Transactions
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.checkpointing import Checkpointing
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.inputs import LiveInputs
 from occfm_worker.shard.operator import Operator
-from occfm_worker.shard.recovery import offset_note, recover
+from occfm_worker.shard.recovery import recover
 from occfm_worker.shard.reporting import Reporting
 from occfm_worker.shard.sharing import Sharing
 from occfm_worker.shard.state import digest_of
@@ -47,9 +50,10 @@ class Shard:
         self._transactions.fence_predecessor()
         recovered = recover(context, partition_counts, accept_gap=accept_gap)
         self.state = state = recovered.state
+        self._logs = recovered.logs
 
         self._models: dict[str, State] = {}
-        self._inputs = LiveInputs(context, state, self._journaled)
+        self._inputs = LiveInputs(context, state, self._journaled, recovered.logs, partition_counts)
         self._operator = Operator(context, state, self._models)
         self._first_actions = self._operator.warm_start() + [Action("accept_gap")] * recovered.gap_accepted
         self._sharing = Sharing(context, state, self._models)
@@ -59,7 +63,7 @@ class Shard:
         self._checkpointing.urgent = not recovered.exact
         self._reporting = Reporting(context, state)
         self._step_s = -_IDLE_COMMIT_S
-        self._reporting.recovered()
+        self._reporting.recovered(gap_accepted=recovered.gap_accepted)
         context.log.info(
             "running from version %d, after repeating %d steps", state.version, recovered.replayed_steps
         )
@@ -69,7 +73,13 @@ class Shard:
         retrier, interval_s = self._context.retrier, self._context.settings.step.interval.total_seconds()
         while not retrier.stop.is_set():
             began_s = retrier.clock.monotonic_s()
-            if not self.poll():
+            try:
+                more_waiting = self.poll()
+            except (Gap, TopicDeleted):
+                # The steps since the last checkpoint may be beyond repeating now, so save the state.
+                self._write_last_checkpoint()
+                raise
+            if not more_waiting:
                 retrier.sleep(max(interval_s, 0.001) - (retrier.clock.monotonic_s() - began_s))
 
     def poll(self) -> bool:
@@ -86,19 +96,31 @@ class Shard:
         if cut.size or actions or self._is_step_due(cut):
             self._step(cut, actions, began_s)
         self._chores()
-        return cut.size >= context.settings.step.max_records // 4 + 1
+        if cut.size or (self._inputs.intake.is_drained() and "broker" not in context.retrier.outages):
+            context.status.progress_s = context.clock.monotonic_s()
+        return cut.fullness > 0.25
 
-    def finish(self) -> None:
-        """Write and announce a last checkpoint, so that a successor has nothing to repeat."""
+    def finish(self) -> str | None:
+        """Write and announce a last checkpoint, so that a successor has nothing to repeat.
+
+        Returns why that could not be done, if so.
+        """
+        self._write_last_checkpoint()
+        failure = None
+        if self._checkpointing.has_unsaved_work:
+            failure = self._checkpointing.failure if self._sharing.settled else self._sharing.failure
+        self._reporting.refresh_regret(now=True)
+        if self._checkpointing.unannounced:
+            self._step(self._inputs.intake.nothing(), [], self._context.clock.monotonic_s())
+        self._checkpointing.close(wait=True)
+        return failure
+
+    def _write_last_checkpoint(self) -> None:
         self._sharing.flush()
         self._checkpointing.poll(wait=True)
         if self._checkpointing.has_unsaved_work and self._sharing.settled:
             self._checkpointing.begin()
             self._checkpointing.poll(wait=True)
-        self._reporting.refresh_regret(now=True)
-        if self._checkpointing.unannounced:
-            self._step(self._inputs.intake.nothing(), [], self._context.clock.monotonic_s())
-        self._checkpointing.close(wait=True)
 
     def close(self) -> None:
         self._sharing.close()
@@ -128,13 +150,15 @@ class Shard:
             idle_s >= _IDLE_COMMIT_S
             or self._checkpointing.unannounced is not None
             or self._operator.offset != self.state.commands_offset
-            or (idle_s >= _CLOSING_STEP_S and close_ms is not None and close_ms <= min(cut.given.marks))
+            or (idle_s >= _CLOSING_STEP_S and close_ms is not None and close_ms <= min(cut.given.marks[:2]))
         )
 
     def _step(self, cut: Cut, actions: list[Action], began_s: float) -> None:
         context, state = self._context, self.state
         # 1. Whatever the step takes in is already in the store. Describe the step.
-        is_new = state.version == 0 or state.settings != self._journaled or Action("accept_gap") in actions
+        is_new = (state.settings, state.logs) != (self._journaled, self._logs) or Action(
+            "accept_gap"
+        ) in actions
         entry = Entry(
             step=state.version + 1,
             build=build_name(),
@@ -143,6 +167,7 @@ class Shard:
             marks=cut.given.marks,
             commands_offset=self._operator.offset,
             settings=self._journaled.model_dump(mode="json") if is_new else None,
+            logs=self._logs if is_new else None,
             actions=actions,
         )
         # 2. Compute it. From here until the commit, the state in memory is ahead of Kafka.
@@ -150,21 +175,29 @@ class Shard:
         entry = replace(entry, digest=digest_of(output))
         work_s = context.clock.monotonic_s() - began_s
         # 3. Commit its outputs, its input offsets and its entry in one transaction.
-        note = offset_note(entry.step, self._journaled.shards)
-        offsets = [
-            TopicPartition(self._journaled.topics[role], number, span.end, note)
-            for role, spans in cut.spans.items()
-            for number, span in spans.items()
-        ]
         outgoing = self._outgoing(entry.step, cut, output.predictions)
-        state.journal_offset = self._transactions.commit(outgoing, offsets, entry.encode())
+        offset_before = state.journal_offset
+        state.journal_offset = self._transactions.commit(outgoing, self._offsets(), entry.encode())
         # 4. Only now may anything else depend on it: pruning, metrics, shares and the next checkpoint.
         self._checkpointing.announced()
+        if state.journal_offset <= offset_before and not entry.accepts_gap:
+            context.log.warning(
+                "topic %s has been truncated, so a checkpoint follows at once", context.names.journal
+            )
+            self._checkpointing.urgent = is_new = True
         if cut.size or actions or is_new or len(output.examples.label):
             self._checkpointing.note_work(work_s)
         self._step_s = context.clock.monotonic_s()
         context.status.aborted_transactions = self._transactions.aborted
         self._reporting.committed(entry, cut, output.predictions)
+
+    def _offsets(self) -> list[TopicPartition]:
+        state, offsets = self.state, []
+        for role, positions in state.positions.items():
+            for number, (offset, last) in positions.items():
+                note = OffsetNote(state.version, state.settings.shards, state.logs.topics[role], last)
+                offsets.append(TopicPartition(state.settings.topics[role], number, offset, note.encode()))
+        return offsets
 
     def _outgoing(self, version: int, cut: Cut, predictions: Predictions) -> list[Outgoing]:
         encoders, names = self._encoders, self._context.names

@@ -4,8 +4,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from occfm.storage.state import State
-from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable
+from occfm_worker.formats.errors import CorruptCheckpoint, NotRemoved, RefusedCheckpoint, StoreUnavailable
 from occfm_worker.formats.journal import Action
+from occfm_worker.shard.checkpointing import report_leftovers
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import Exchange, ShardState, Sharer
 
@@ -20,6 +21,8 @@ class Sharing:
     """A round sends our shares and fetches the peers'. The next step absorbs them, and may make a new one."""
 
     def __init__(self, context: ShardContext, state: ShardState, models: dict[str, State]) -> None:
+        self.failure: str | None = None
+        """Why a round last failed."""
         self._context = context
         self._state = state
         self._models = models
@@ -31,6 +34,7 @@ class Sharing:
         self._round_s = self._share_s = context.clock.monotonic_s()
         self._learned_at_share = state.engine.learned
         self._share_bytes = 0
+        self._later_releases: set[int] = set()
 
     @property
     def settled(self) -> bool:
@@ -96,6 +100,7 @@ class Sharing:
         try:
             arrived = future.result()
         except StoreUnavailable as error:
+            self.failure = str(error)
             self._context.retrier.failed("store", error)
             return []
         self._context.retrier.succeeded("store")
@@ -109,7 +114,7 @@ class Sharing:
         taken = {peer: exchange.absorbed.get(peer, 0) for peer in self._peers}
         arrived: _Arrived = []
         for peer, count in taken.items():
-            for sequence in range(count, count + _MOST_FROM_A_PEER):
+            for sequence in range(count, count + _MOST_FROM_A_PEER * (peer not in self._later_releases)):
                 try:
                     if (found := store.take_in_share(step, peer, exchange.generation, sequence)) is None:
                         break
@@ -118,6 +123,13 @@ class Sharing:
                 except CorruptCheckpoint as error:
                     self._context.log.error("doing without a share of shard %d: %s", peer, error)
                     arrived.append((Action("absorb", peer=peer), None))
-        if arrived or exchange.unsent:
-            store.shares.release(exchange.generation, {peer: count - 1 for peer, count in taken.items()})
+                except RefusedCheckpoint as error:
+                    self._context.log.warning("the shares of shard %d will have to wait: %s", peer, error)
+                    self._later_releases.add(peer)
+                    break
+        try:
+            if arrived or exchange.unsent:
+                store.shares.release(exchange.generation, {peer: count - 1 for peer, count in taken.items()})
+        except NotRemoved as error:
+            report_leftovers(self._context, error)
         return arrived

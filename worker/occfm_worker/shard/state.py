@@ -13,10 +13,10 @@ from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.checkpoint import Checkpoint
-from occfm_worker.formats.journal import Action, Entry, InputRole
+from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
-
-Positions = dict[InputRole, dict[int, int]]
+from occfm_worker.formats.progress import Progress
+from occfm_worker.intake.wrong_clocks import as_stamped, retimed
 
 
 @runtime_checkable
@@ -42,35 +42,26 @@ class Exchange:
     """Shares that the store lacks, with their sequence numbers. No checkpoint is made while there are any."""
 
 
-class ShardState:
+class ShardState(Progress):
     def __init__(self, number: int, settings: JournaledSettings, engine: Engine | None = None) -> None:
+        super().__init__(settings)
         self.number = number
-        self.settings = settings
         self.engine = engine or Engine(settings)
-        self.version = 0
-        self.journal_offset = -1
-        """Of the entry of step `version`."""
-        self.clock_ms = 0
-        self.commands_offset = 0
-        self.positions: Positions = {role: {} for role in settings.topics}
         self.exchange = Exchange()
         if engine is None:
             self._join_shards()
 
     def apply(self, entry: Entry, given: StepInput, taken_in: Callable[[str], State]) -> StepOutput:
+        self.advance(entry)
         if entry.settings is not None:
-            self.settings = JournaledSettings.model_validate(entry.settings)
             self.engine.reconfigure(self.settings)
         for action in entry.actions:
             self._act(action, taken_in)
         try:
-            output = self.engine.step(given)
+            output = self.engine.step(retimed(given, entry.spans))
         except TooManyPairs as error:
             raise WorkerError(str(error)) from None
-        self.version, self.clock_ms, self.commands_offset = entry.step, entry.clock_ms, entry.commands_offset
-        for role, spans in entry.spans.items():
-            self.positions[role] |= {number: span.end for number, span in spans.items()}
-        return output
+        return output._replace(predictions=as_stamped(output.predictions, given.events, entry.spans))
 
     def _act(self, action: Action, taken_in: Callable[[str], State]) -> None:
         learner, exchange = self.engine.learner, self.exchange
@@ -95,13 +86,7 @@ class ShardState:
 
     def checkpoint(self) -> Checkpoint:
         """It holds views of live memory."""
-        values = {
-            "settings": self.settings.model_dump(mode="json"),
-            "clock_ms": self.clock_ms,
-            "commands_offset": self.commands_offset,
-            "positions": {
-                role: sorted(map(list, offsets.items())) for role, offsets in self.positions.items()
-            },
+        values = self.values() | {
             "generation": self.exchange.generation,
             "shared": self.exchange.shared,
             "absorbed": sorted(map(list, self.exchange.absorbed.items())),
@@ -120,12 +105,9 @@ class ShardState:
 
     @classmethod
     def restore(cls, number: int, checkpoint: Checkpoint) -> Self:
-        values = checkpoint.values
-        settings = JournaledSettings.model_validate(values["settings"])
-        state = cls(number, settings, Engine.restore(settings, checkpoint.parts))
-        state.version, state.journal_offset = checkpoint.version, checkpoint.journal_offset
-        state.clock_ms, state.commands_offset = values["clock_ms"], values["commands_offset"]
-        state.positions = {role: dict(offsets) for role, offsets in values["positions"].items()}
+        progress, values = Progress.of(checkpoint), checkpoint.values
+        state = cls(number, progress.settings, Engine.restore(progress.settings, checkpoint.parts))
+        vars(state).update(vars(progress))
         state.exchange = Exchange(values["generation"], values["shared"], dict(values["absorbed"]))
         return state
 

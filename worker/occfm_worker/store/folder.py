@@ -15,7 +15,14 @@ from occfm.storage.durable import replacing, sync_folder
 from occfm.storage.model_file import CorruptFile, ModelFileError, NewerFormat, read_state, write_state
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.formats.errors import CorruptCheckpoint, RefusedCheckpoint, StoreUnavailable, UnsoundState
+from occfm_worker.formats.errors import (
+    CorruptCheckpoint,
+    NoSuchPlace,
+    NotRemoved,
+    RefusedCheckpoint,
+    StoreUnavailable,
+    UnsoundState,
+)
 
 _URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
 # The shard retries for as long as an outage lasts, and must show meanwhile that it is alive.
@@ -109,6 +116,9 @@ class Folder:
         """A file, or a subfolder with all that it holds. Someone else may have been quicker."""
         with self._reaching("remove", name), contextlib.suppress(FileNotFoundError):
             self._files.rm(self._path(name), recursive=True)
+            # S3 answers a batch of deletions with success, and lists the refusals where fsspec does not look.
+            if self._files.async_impl and (self._files.isfile(self._path(name)) or self.names(name)):
+                raise PermissionError("the store refused, so check the right to delete")
 
     def subfolders(self, under: str) -> set[str]:
         """Empty ones too, where the file system has such things."""
@@ -165,7 +175,12 @@ class Folder:
                 raise FileNotFoundError(f"{self.url(name)} does not exist") from None
             cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
             # No chained cause: a traceback would show it unmasked.
-            raise StoreUnavailable(f"cannot {verb} {self.url(name)}: {self._masked(cause)}") from None
+            kind = NotRemoved if verb == "remove" else StoreUnavailable
+            if isinstance(error, NotADirectoryError) or (
+                isinstance(error, FileNotFoundError) and not self._on_disk
+            ):
+                kind = NoSuchPlace
+            raise kind(f"cannot {verb} {self.url(name)}: {self._masked(cause)}") from None
 
     def _masked(self, text: str) -> str:
         for secret in self._secrets:

@@ -1,6 +1,6 @@
 """What shards hand each other for merging, under each shard's own `shares/<generation>/`:
 
-    <sequence>.safetensors   what this shard learned since its previous share
+    <sequence>...            what this shard learned since its previous share; see `formats/share.py`
     taken.json               the last share of each peer that this shard no longer needs
 
 A share is a function of committed steps, so whoever writes it again writes the same.
@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterable, Mapping
 
 from occfm.storage.state import State
-from occfm_worker.formats.checkpoint import file_of
+from occfm_worker.formats.share import READABLE_VERSIONS, sequence_of, share_file
 from occfm_worker.store.folder import Folder
 
 
@@ -22,15 +22,17 @@ class Shares:
         self._shard = shard
 
     def put(self, generation: int, sequence: int, share: State) -> None:
-        self._folder.write_state(self._file(self._shard, generation, sequence), share, hashed=False)
+        self._folder.write_state(
+            self._file(self._shard, generation, sequence, share.version), share, hashed=False
+        )
 
     def take(self, peer: int, generation: int, sequence: int, copy: str) -> State | None:
         """Read a peer's share through a copy, which outlives it. None if the peer has not written it yet."""
-        try:
-            self._folder.copy(self._file(peer, generation, sequence), copy)
-            return self._folder.read_state(copy)
-        except FileNotFoundError:
-            return None
+        for version in READABLE_VERSIONS:
+            with contextlib.suppress(FileNotFoundError):
+                self._folder.copy(self._file(peer, generation, sequence, version), copy)
+                return self._folder.read_state(copy)
+        return None
 
     def release(self, generation: int, taken: Mapping[int, int]) -> None:
         """Tell each peer the last of its shares that we have taken, and remove ours that all have taken.
@@ -41,8 +43,7 @@ class Shares:
         self._folder.write(f"{home}/{generation}/taken.json", json.dumps(dict(taken)).encode())
         done = min(self._taken_by(taken, generation), default=-1)
         for name in self._folder.names(f"{home}/{generation}"):
-            sequence = name.partition(".")[0]
-            if sequence.isdigit() and int(sequence) <= done:
+            if (sequence := sequence_of(name)) is not None and sequence <= done:
                 self._folder.remove(f"{home}/{generation}/{name}")
         for older in self._folder.subfolders(home):
             if older.isdigit() and int(older) < generation:
@@ -59,5 +60,5 @@ class Shares:
     def _home(self, shard: int) -> str:
         return f"{self._application}/shard-{shard}/shares"
 
-    def _file(self, shard: int, generation: int, sequence: int) -> str:
-        return f"{self._home(shard)}/{generation}/{file_of(f'{sequence:012d}')}"
+    def _file(self, shard: int, generation: int, sequence: int, version: int) -> str:
+        return f"{self._home(shard)}/{generation}/{share_file(sequence, version)}"

@@ -4,6 +4,8 @@
     taken-in/<step>-<random>          models that a step took in, for its replay
     shares/                           see `shares.py`
 
+Beside the shards are `clusters/` (see `claim.py`) and `rollback/`, the model of the latest rollback.
+
 Names have a random part, because a fenced worker may still be writing beside its successor.
 """
 
@@ -25,8 +27,9 @@ from occfm_worker.formats.checkpoint import (
     encode_manifest,
     file_of,
 )
-from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable, UnsoundState
+from occfm_worker.formats.errors import CorruptCheckpoint, NotRemoved, StoreUnavailable, UnsoundState
 from occfm_worker.settings.store import CheckpointSettings
+from occfm_worker.store.claim import Claim
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.shares import Shares
 
@@ -41,12 +44,15 @@ class CheckpointStore:
     def __init__(self, settings: CheckpointSettings, application: str, shard: int) -> None:
         self._settings = settings
         self._folder = Folder(settings.store, settings.revealed_options())
+        self._application = application
         self._home = f"{application}/shard-{shard}"
         self._corrupt: set[str] = set()
         self.url = self._folder.url(self._home)
         self.shares = Shares(self._folder, application, shard)
+        self.claim = Claim(self._folder, application)
 
     def write(self, checkpoint: Checkpoint) -> Manifest:
+        self.claim.make()
         name = _unique_name(checkpoint.version)
         place = self._place(name)
         try:
@@ -130,6 +136,32 @@ class CheckpointStore:
             raise UsageError(f"there is no checkpoint in {self.url}")
         kept = ", ".join(map(str, sorted({manifest.version for manifest in manifests})))
         raise UsageError(f"version {version} is not in {self.url}, which has {kept}")
+
+    def rollback_model(self, version: int, command: str) -> State:
+        """The model of a version, which stays for the other shards even if the version is pruned meanwhile.
+
+        So either all shards can follow the command, or none. `command` names it among all commands.
+        """
+        place = f"{self._application}/rollback"
+        with contextlib.suppress(FileNotFoundError):
+            return self._folder.read_state(f"{place}/{command}/{file_of('model')}")
+        _, model = self.model_at(version)
+        self._folder.write_state(f"{place}/{command}/{file_of('model')}", model, hashed=False)
+        with contextlib.suppress(NotRemoved):
+            for earlier in self._folder.subfolders(place):
+                if earlier < command:
+                    self._folder.remove(f"{place}/{earlier}")
+        return model
+
+    def rehearse(self) -> None:
+        """Write, copy, read and delete a small file, as a worker will."""
+        place = f"{self._application}/check-{uuid.uuid4().hex[:12]}"
+        self._folder.write(f"{place}/written", b"occfm check")
+        try:
+            self._folder.copy(f"{place}/written", f"{place}/copied")
+            self._folder.read(f"{place}/copied")
+        finally:
+            self._folder.remove(place)
 
     def prune(self, announced: Manifest) -> None:
         """Keep `keep` versions up to the announced one. Anything newer may be a successor's, and stays."""

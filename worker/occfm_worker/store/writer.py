@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from occfm.storage.state import State
 from occfm_worker.formats.checkpoint import Checkpoint, Manifest
-from occfm_worker.formats.errors import StoreUnavailable, UnsoundState
+from occfm_worker.formats.errors import NotRemoved, StoreUnavailable, UnsoundState
 from occfm_worker.store.store import CheckpointStore
 
 Failure = StoreUnavailable | UnsoundState
@@ -67,10 +67,12 @@ class BackgroundWriter:
         self._pruning = self._thread.submit(self._store.prune, announced)
 
     def poll(self, timeout_s: float | None = 0) -> Manifest | Failure | None:
-        """Each write's manifest or failure, once, and any failure to prune. None if there is no news."""
+        """Each write's manifest or failure, once, or `NotRemoved` from pruning. None if there is no news."""
         try:
             if self._pruning and self._pruning.done():
                 pruning, self._pruning = self._pruning, None
+                if isinstance(failure := pruning.exception(), StoreUnavailable):
+                    raise NotRemoved(str(failure))
                 pruning.result()
             if self._writing is None:
                 return None

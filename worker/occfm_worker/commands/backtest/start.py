@@ -3,14 +3,11 @@
 from collections.abc import Mapping
 
 from occfm.solvers.learner import Learner
-from occfm.solvers.saving import learner_of
-from occfm.storage.model_file import ModelFileError
-from occfm.storage.state import State
 from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
-from occfm_worker.formats.journaled_settings import MODEL_SHAPE, first_change
 from occfm_worker.settings.root import Settings
+from occfm_worker.shard.operator import fitting_learner
 from occfm_worker.store.store import CheckpointStore, read_model
 
 
@@ -32,11 +29,11 @@ def checkpoint_model(
     store = CheckpointStore(settings.checkpoint, settings.application, shard)
     manifest = find_checkpoint(store, wanted)
     manifest.require(settings.task, mapping_digest(settings.input) if same_input else manifest.mapping_digest)
-    return manifest, _fitting(store.load_part(manifest, "model"), settings, "the checkpoint")
+    return manifest, fitting_learner(store.load_part(manifest, "model"), settings, "the checkpoint")
 
 
 def warm_start_model(settings: Settings, source: str) -> Learner:
-    return _fitting(read_model(source, settings.checkpoint), settings, "model.warm_start")
+    return fitting_learner(read_model(source, settings.checkpoint), settings, "model.warm_start")
 
 
 def has_seen(manifest: Manifest, topic: str, starts: Mapping[int, int], ends: Mapping[int, int]) -> bool:
@@ -45,15 +42,5 @@ def has_seen(manifest: Manifest, topic: str, starts: Mapping[int, int], ends: Ma
         return False
     positions = manifest.values["positions"]["features"]
     return any(
-        number in starts and starts[number] < min(offset, ends[number]) for number, offset in positions
+        number in starts and starts[number] < min(offset, ends[number]) for number, offset, *_ in positions
     )
-
-
-def _fitting(state: State, settings: Settings, name: str) -> Learner:
-    try:
-        learner = learner_of(state)
-    except ModelFileError as error:
-        raise UsageError(f"cannot use {name}: {error}") from None
-    if change := first_change(learner.options, settings.model.options(settings.task), MODEL_SHAPE):
-        raise UsageError(f"{name} has {change[0]} = {change[1]}, but the settings say {change[2]}")
-    return learner

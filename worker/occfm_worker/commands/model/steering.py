@@ -3,7 +3,6 @@
 from occfm_worker.commands.model.stored import store_of
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.command import Command
-from occfm_worker.formats.journal import Action
 from occfm_worker.kafka.command_sender import send_command
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import parse_duration
@@ -23,8 +22,12 @@ def steer(settings: Settings, command: Command, wait: str) -> None:
         command, settings.kafka, settings.application, names, settings.shards, wait_s
     )
     print(f"Sent {command.action} to {names.commands}, at offset {offset}.")
-    # A shard that finds the version gone or damaged journals a rollback with no model.
-    failed = [n for n, entry in applied.items() if Action("adopt", generation=offset + 1) in entry.actions]
+    adopted = {
+        shard
+        for shard, entry in applied.items()
+        if any(action.name and action.generation == offset + 1 for action in entry.actions)
+    }
+    failed = sorted(applied.keys() - adopted) if command.action == "rollback" else []
     for shard in sorted(applied.keys() - failed):
         print(f"Shard {shard}: {_DONE[command.action]} from version {applied[shard].step}.")
     if failed:

@@ -6,24 +6,27 @@ import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
 
-from occfm_worker.errors import WorkerError
+from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.clients import consumer_config
 from occfm_worker.kafka.cluster import Cluster
-from occfm_worker.kafka.group import GroupMembership
+from occfm_worker.kafka.group import GroupMembership, SessionRefused
 from occfm_worker.kafka.reader import Gap, calm_collector
 from occfm_worker.kafka.topics import ensure_topics
 from occfm_worker.kafka.transactions import Fenced
 from occfm_worker.kafka.watch import TopicWatch
 from occfm_worker.monitoring.server import serve
-from occfm_worker.monitoring.status import FixedSettings, ShardStatus, WorkerStatus
+from occfm_worker.monitoring.status import STALLED_AFTER_S, FixedSettings, ShardStatus, WorkerStatus
 from occfm_worker.retrier import Interrupted, Retrier
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.history import GAP_CURE
 from occfm_worker.shard.shard import Shard
 from occfm_worker.shard.warm_up import warm_up
 
 log = logging.getLogger(__name__)
+
+_SESSIONS_MS = (10_000, 15_000, 30_000, 45_000, 60_000, 120_000)
 
 
 class ShardThread(threading.Thread):
@@ -39,6 +42,8 @@ class ShardThread(threading.Thread):
     ) -> None:
         super().__init__(name=f"shard-{number}", daemon=True)
         self.failure: BaseException | None = None
+        self.unsaved: str | None = None
+        """Why the last checkpoint could not be written."""
         self.partition_counts = partition_counts
         self._settings, self._number, self._status, self._accept_gap = settings, number, status, accept_gap
         self._retrier = Retrier()
@@ -51,7 +56,6 @@ class ShardThread(threading.Thread):
     def run(self) -> None:
         try:
             with (
-                suppress(Interrupted),
                 ShardContext(
                     self._settings, self._number, retrier=self._retrier, status=self._status
                 ) as context,
@@ -59,7 +63,13 @@ class ShardThread(threading.Thread):
             ):
                 shard.run()
                 if not self._lost:
-                    shard.finish()
+                    self.unsaved = shard.finish()
+        except Interrupted:
+            if self._status.phase != "recovering" and not self._lost:
+                log.warning(
+                    "stopped while waiting, so the next start repeats the steps since the last checkpoint",
+                    extra={"shard": self._number},
+                )
         except BaseException as failure:
             self.failure = failure
 
@@ -74,6 +84,8 @@ class Worker:
         self._threads: dict[int, ShardThread] = {}
         self._not_before_s: dict[int, float] = {}
         self._failure: BaseException | None = None
+        self._stalled: set[int] = set()
+        self._session_ms = int(consumer_config(settings.kafka, "")["session.timeout.ms"])
 
     def run(self, stop: threading.Event) -> None:
         """Until `stop` is set, and then each shard writes a last checkpoint. Raises a shard's failure."""
@@ -90,27 +102,55 @@ class Worker:
             log.info("loading kernels; the first start on a machine compiles them, in about half a minute")
             warm_up(settings)
             calm_collector()
-            with closing(Cluster(settings.kafka, settings.application).member()) as consumer:
-                group = GroupMembership(
-                    consumer, settings.topic_names.journal, settings.shards, self._release
-                )
-                watch = TopicWatch(consumer, settings.topic_names, settings.shards, counts)
+            cluster = Cluster(settings.kafka, settings.application)
+            watch = TopicWatch(cluster.admin(), settings.topic_names, settings.shards, counts)
+            while True:
                 try:
-                    while not stop.is_set() and self._failure is None:
-                        group.poll(0.1)
-                        self._beat(not watch.poll())
-                        self._supervise(group.assigned, watch.counts)
-                        self.status.joined = group.joined
-                finally:
-                    log.info("stopping")
-                    self._release(set(self._threads), False)
+                    self._be_a_member(cluster, watch, stop)
+                    break
+                except SessionRefused:
+                    self._lengthen_session()
         if isinstance(self._failure, Gap):
-            raise WorkerError(
-                f"cannot recover exactly: {self._failure}. To go on from the last committed offsets "
-                "without what is missing, run once with --accept-gap"
-            )
+            raise WorkerError(f"cannot recover exactly: {self._failure}. {GAP_CURE}")
         if self._failure:
             raise self._failure
+
+    def _be_a_member(self, cluster: Cluster, watch: TopicWatch, stop: threading.Event) -> None:
+        settings = self._settings
+        with closing(cluster.member(self._session_ms)) as consumer:
+            group = GroupMembership(consumer, settings.topic_names.journal, settings.shards, self._release)
+            try:
+                while not stop.is_set() and self._failure is None:
+                    group.poll(0.1)
+                    watch.poll()
+                    self._beat(not watch.reachable)
+                    self._supervise(group.assigned, watch.counts)
+                    self.status.joined, self.status.inputs_misaligned = group.joined, watch.misaligned
+                log.info("stopping")
+            finally:
+                threads = dict(self._threads)
+                self._release(set(threads), False)
+        for number, thread in threads.items():
+            if thread.unsaved and self._failure is None:
+                self._failure = WorkerError(
+                    f"the last checkpoint of shard {number} was not written: {thread.unsaved}. Nothing is "
+                    "lost: the next start repeats the steps since the one before, while Kafka keeps their "
+                    "records"
+                )
+
+    def _lengthen_session(self) -> None:
+        """A broker does not say what its least session timeout is."""
+        refusal = f"the broker refuses a session timeout of {self._session_ms} ms"
+        longer_ms = [each for each in _SESSIONS_MS if each > self._session_ms]
+        if "session.timeout.ms" in self._settings.kafka.client or not longer_ms:
+            raise UsageError(
+                f"{refusal}: set kafka.client.session.timeout.ms between its group.min.session.timeout.ms "
+                "and group.max.session.timeout.ms"
+            )
+        self._session_ms = longer_ms[0]
+        log.warning(
+            "%s, so trying %d ms. A takeover after a crash takes that long", refusal, self._session_ms
+        )
 
     def _ensure_topics(self) -> dict[str, int]:
         settings = self._settings
@@ -132,6 +172,18 @@ class Worker:
             if not thread.is_alive() or thread.partition_counts != counts
         }
         self._release(ended, False)
+        stalled = {number for number, status in self.status.shards.items() if status.phase_now == "stalled"}
+        for number in stalled - self._stalled:
+            waiting_for = (
+                " and ".join(sorted(self.status.shards[number].outages - {"store"})) or "broker's records"
+            )
+            log.warning(
+                "no progress for %.0f s, so not ready: waiting for the %s",
+                STALLED_AFTER_S,
+                waiting_for,
+                extra={"shard": number},
+            )
+        self._stalled = stalled
         for number in sorted(assigned - set(self._threads)):
             if self._failure is None and time.monotonic() >= self._not_before_s.get(number, 0.0):
                 status = self.status.begin_recovery(number)
@@ -151,10 +203,15 @@ class Worker:
                 log.warning("dropped the shard: %s", thread.failure, extra={"shard": number})
                 # Recovering fences in turn, and always wins. So first poll for a whole session, which is long
                 # enough to learn whether the group has given the shard to another worker.
-                session_ms = int(consumer_config(self._settings.kafka, "")["session.timeout.ms"])
-                self._not_before_s[number] = time.monotonic() + session_ms / 1000 + 1
+                self._not_before_s[number] = time.monotonic() + self._session_ms / 1000 + 1
             elif thread.failure:
                 self._failure = self._failure or thread.failure
+            elif thread.unsaved:
+                log.error(
+                    "released the shard without a last checkpoint: %s",
+                    thread.unsaved,
+                    extra={"shard": number},
+                )
             else:
                 log.info("%s the shard", "lost" if lost else "released", extra={"shard": number})
 

@@ -16,7 +16,7 @@ import numpy as np
 from occfm.features.rows import Rows, bounds_of
 from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.commands.backtest.source import Origin, Step
-from occfm_worker.engine.records import Blobs, Events, Labels, StepInput, blobs_of
+from occfm_worker.engine.records import FOREVER, Blobs, Events, Labels, Marks, StepInput, blobs_of
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.export import FORMAT_VERSION, MANIFEST, Record
 
@@ -31,6 +31,7 @@ class ExportSource:
             self.settings: dict[str, str] = dict(manifest["settings"])
             self.origin = Origin(**manifest["origin"] | {"title": str(folder), "progress": 0.0})
             self._counts: dict[str, int] = manifest["counts"]
+            self._marks = Marks(int(manifest.get("closes_until_ms", FOREVER)))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(f"cannot read {folder / MANIFEST}: {' '.join(str(error).split())}") from None
 
@@ -42,7 +43,7 @@ class ExportSource:
         done = 0
         merged = heapq.merge(self._read("features"), self._read("labels"), key=operator.itemgetter("step"))
         for _, records in itertools.groupby(merged, operator.itemgetter("step")):
-            given = StepInput({}, {})
+            given = StepInput({}, {}, self._marks)
             for (is_event, partition), group in itertools.groupby(
                 records, lambda r: ("keys" in r, r["partition"])
             ):

@@ -16,7 +16,7 @@ from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats
 from occfm_worker.commands.backtest.sample import keys_of, rows_at
 from occfm_worker.commands.backtest.source import Source, Step, flat_settings
-from occfm_worker.engine.records import Records
+from occfm_worker.engine.records import FOREVER, Records
 from occfm_worker.formats.export import FIELDS, FORMAT_VERSION, MANIFEST, Record
 from occfm_worker.settings.engine import EngineSettings
 
@@ -32,18 +32,21 @@ class Exporting:
     def steps(self) -> Iterator[Step]:
         self._folder.mkdir(exist_ok=True)
         counts = dict.fromkeys(FIELDS, 0)
+        closes_until_ms = FOREVER
         with ExitStack() as files:
             writers = {part: self._writer(part, files) for part in FIELDS}
             for number, step in enumerate(self._source.steps()):
                 for part, record in self._records(number, step):
                     writers[part].write(record)
                     counts[part] += 1
+                closes_until_ms = step.given.marks.labels_until_ms
                 yield step
         manifest = {
             "format": FORMAT_VERSION,
             "settings": flat_settings(self._settings),
             "origin": asdict(self.origin),
             "counts": counts,
+            "closes_until_ms": closes_until_ms,
         }
         (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 

@@ -75,8 +75,8 @@ class Published:
             watch.rest_or_require(sum(self._reader.positions.values()), self._reader.topic)
 
     def _fetch(self) -> None:
-        self._reader.throttle({number: len(held) for number, held in self._held.items()}, FETCH_RECORDS)
-        messages, partitions, offsets = self._reader.fetch()
+        self._reader.throttle({number: len(held) / FETCH_RECORDS for number, held in self._held.items()})
+        messages, partitions, offsets, _ = self._reader.fetch()
         for message, number, offset in zip(messages, partitions.tolist(), offsets.tolist(), strict=True):
             try:
                 record = self._framing.decode(message.value() or b"")

@@ -9,8 +9,9 @@ from occfm_worker.errors import UsageError
 from occfm_worker.formats.journal import InputRole
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
+from occfm_worker.kafka.continuity import first_messages
 from occfm_worker.kafka.offsets import Offsets
-from occfm_worker.kafka.reader import TopicReader
+from occfm_worker.retrier import Retrier
 
 
 class Range(NamedTuple):
@@ -96,17 +97,11 @@ class Survey:
 
     def _first_times(self, span: Range) -> list[int]:
         """The timestamp of each partition's first record in the range, if it has one."""
-        times: dict[int, int] = {}
+        retrier, watch = Retrier(), StallWatch()
+        retrier.on_beat = lambda: watch.require(0, span.topic)
         with closing(self._cluster.reader()) as consumer:
-            reader = TopicReader(consumer, span.topic, span.starts, span.ends)
-            watch = StallWatch()
-            while not all(number in times or reader.caught_up(number) for number in span.starts):
-                reader.throttle({number: 2 * (number in times) for number in span.starts}, 1)
-                messages, partitions, _ = reader.fetch(1000)
-                for number, message in zip(partitions.tolist(), messages, strict=True):
-                    times.setdefault(number, max(0, message.timestamp()[1]))
-                watch.rest_or_require(sum(reader.positions.values()), span.topic)
-        return list(times.values())
+            found = first_messages(consumer, *span, retrier)
+        return [max(0, message.timestamp()[1]) for message in found.values()]
 
 
 def _within(whole: Range, offsets: dict[int, int]) -> dict[int, int]:

@@ -2,22 +2,24 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
 from confluent_kafka import Message
 
-from occfm_worker.avro.decoder import Decoded, event_decoder, label_decoder
+from occfm_worker.avro.decoder import Decoder, event_decoder, label_decoder
 from occfm_worker.commands.backtest.source import Origin, Step
 from occfm_worker.commands.backtest.sources.bounds import parse_bound
 from occfm_worker.commands.backtest.sources.ranges import Range, Survey, partitions_of
 from occfm_worker.commands.backtest.sources.stall import StallWatch
-from occfm_worker.engine.records import Events, Labels
+from occfm_worker.engine.records import Events, Labels, Marks
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.journal import InputRole
-from occfm_worker.intake.input_topic import Decode, InputTopic
+from occfm_worker.intake.input_topic import InputTopic
 from occfm_worker.intake.intake import Cut, Intake
+from occfm_worker.intake.watermarks import range_marks
+from occfm_worker.intake.wrong_clocks import retimed
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.offsets import Offsets
@@ -40,7 +42,7 @@ class TopicSource:
         reading = (settings.input, settings.registry, settings.limits, settings.task, settings.labels.mode)
         self._events = event_decoder(topics.features, *reading)
         self._labels = label_decoder(topics.labels, *reading)
-        self._waiting: dict[int | None, list[Message]] = {}
+        self._retimed, self._has_events = 0, False
         self._reasons: Counter[str] = Counter()
         self._first_reject: tuple[str, int, int, str] | None = None
 
@@ -60,23 +62,28 @@ class TopicSource:
     def steps(self) -> Iterator[Step]:
         with ExitStack() as consumers:
 
-            def source(role: InputRole, kind: Any, decode: Decode) -> InputTopic[Any]:
+            def source(role: InputRole, kind: Any, decoder: Decoder[Any]) -> InputTopic[Any]:
                 consumer = consumers.enter_context(closing(self._cluster.reader()))
-                return InputTopic(kind, TopicReader(consumer, *self.ranges[role]), decode)
+                decode = functools.partial(decoder.decode, latest_ms=self._latest_ms)
+                return InputTopic(kind, TopicReader(consumer, *self.ranges[role]), decode, self._settings)
 
-            decode_labels = functools.partial(self._labels.decode, latest_ms=self._latest_ms)
             intake = Intake(
-                source("features", Events, self._decode_events),
-                source("labels", Labels, decode_labels) if "labels" in self.ranges else None,
+                source("features", Events, self._events),
+                source("labels", Labels, self._labels) if "labels" in self.ranges else None,
                 self._settings.step.max_records,
             )
             yield from self._drain(intake)
         self.origin.warnings += [*self._events.misfits(), *self._labels.misfits()]
+        if self._retimed:
+            self.origin.warnings.append(
+                f"{self._retimed:,} records were stamped ahead of their partition, and were given their "
+                "neighbours' time. Check the producers' clocks."
+            )
         if self._first_reject:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(self._reasons.items()))
             where = "in topic {}, partition {}, offset {}: {}".format(*self._first_reject)
             self.origin.warnings.append(f"Dead letters: {reasons}. The first is {where}.")
-            if not self._waiting:
+            if not self._has_events:
                 self.origin.failures.append(
                     "No event could be decoded; `occfm check` helps to mend the settings."
                 )
@@ -90,30 +97,25 @@ class TopicSource:
             taken = sum(buffer.start for _, _, buffer in intake.buffers())
             self.origin.progress = (taken - first) / (last - first)
             if cut.size:
-                yield self._step_of(cut)
+                yield self._step_of(cut, range_marks(intake))
             fetched = sum(sum(source.reader.positions.values()) for source in intake.topics.values())
             watch.rest_or_require(taken + fetched, self.origin.title)
 
-    def _decode_events(self, messages: Sequence[Message]) -> Decoded[Events]:
-        """Keeps each message until its step is cut, since only it has the features' names."""
-        decoded = self._events.decode(messages, self._latest_ms)
-        for place in decoded.accepted.tolist():
-            self._waiting.setdefault(messages[place].partition(), []).append(messages[place])
-        return decoded
-
-    def _step_of(self, cut: Cut) -> Step:
+    def _step_of(self, cut: Cut, marks: Marks) -> Step:
         self.origin.dead_letters += len(cut.rejected)
         for offset, message, reject in cut.rejected:
             self._reasons[reject.reason.value] += 1
             place = (message.topic() or "", message.partition() or 0, offset, reject.detail)
             self._first_reject = min(self._first_reject or place, place)
-        messages = {}
-        for partition, events in cut.given.events.items():
-            waiting = self._waiting.get(partition, [])
-            messages[partition] = waiting[: len(events)]
-            del waiting[: len(events)]
+        self._retimed += sum(len(span.retimed) for spans in cut.spans.values() for span in spans.values())
+        self._has_events |= any(map(len, cut.given.events.values()))
+
+        @functools.cache
+        def accepted(partition: int) -> list[Message]:
+            dead = set(cut.spans["features"][partition].dead)
+            return [message for message in cut.messages[partition] if message.offset() not in dead]
 
         def names(partition: int, row: int) -> dict[int, str]:
-            return {each.key: each.name for each in self._events.describe(messages[partition][row]).features}
+            return {each.key: each.name for each in self._events.describe(accepted(partition)[row]).features}
 
-        return Step(cut.given, names)
+        return Step(retimed(cut.given, cut.spans)._replace(marks=marks), names)

@@ -1,0 +1,94 @@
+"""How far a shard has got in its topics: what a checkpoint holds beside the engine and the merging."""
+
+import re
+from typing import Any, NamedTuple, Self
+
+from occfm_worker.formats.checkpoint import Checkpoint, Manifest
+from occfm_worker.formats.journal import UNKNOWN_LOGS, Entry, InputRole, LogIds, RecordId
+from occfm_worker.formats.journaled_settings import JournaledSettings
+
+_NOTE = re.compile(r"step=(\d+) shards=(\d+)(?: topic=(\S*))?(?: last=(\d+),(-?\d+),(\d+))?")
+
+
+class Position(NamedTuple):
+    offset: int
+    """The next to read."""
+    last: RecordId | None = None
+    """The record before it, if a step has taken one."""
+
+
+class Progress:
+    def __init__(self, settings: JournaledSettings) -> None:
+        self.settings = settings
+        self.logs = UNKNOWN_LOGS
+        self.version = 0
+        self.journal_offset = -1
+        """Of the entry of step `version`."""
+        self.clock_ms = 0
+        self.commands_offset = 0
+        self.positions: dict[InputRole, dict[int, Position]] = {role: {} for role in settings.topics}
+
+    def advance(self, entry: Entry) -> None:
+        if entry.settings is not None:
+            self.settings = JournaledSettings.stored(entry.settings, f"step {entry.step} of the journal")
+        self.logs = entry.logs or self.logs
+        self.version, self.clock_ms, self.commands_offset = entry.step, entry.clock_ms, entry.commands_offset
+        for role, spans in entry.spans.items():
+            before = {} if entry.accepts_gap else self.positions[role]
+            self.positions[role] = {
+                number: Position(span.end, span.last or before.get(number, Position(0)).last)
+                for number, span in spans.items()
+            }
+
+    def values(self) -> dict[str, Any]:
+        return {
+            "settings": self.settings.model_dump(mode="json"),
+            "logs": list(self.logs),
+            "clock_ms": self.clock_ms,
+            "commands_offset": self.commands_offset,
+            "positions": {
+                role: [
+                    [number, offset, *(last or ())] for number, (offset, last) in sorted(positions.items())
+                ]
+                for role, positions in self.positions.items()
+            },
+        }
+
+    @staticmethod
+    def of(checkpoint: Checkpoint | Manifest) -> "Progress":
+        """Format 1 has neither the logs' ids nor the last records."""
+        values = checkpoint.values
+        progress = Progress(JournaledSettings.stored(values["settings"], f"checkpoint {checkpoint.version}"))
+        progress.logs = logs_of(checkpoint)
+        progress.version, progress.journal_offset = checkpoint.version, checkpoint.journal_offset
+        progress.clock_ms, progress.commands_offset = values["clock_ms"], values["commands_offset"]
+        progress.positions = {
+            role: {n: Position(offset, RecordId(*last) if last else None) for n, offset, *last in rows}
+            for role, rows in values["positions"].items()
+        }
+        return progress
+
+
+def logs_of(checkpoint: Checkpoint | Manifest) -> LogIds:
+    return LogIds(*checkpoint.values.get("logs", UNKNOWN_LOGS))
+
+
+class OffsetNote(NamedTuple):
+    """Goes with each committed offset, where it outlives a lost journal."""
+
+    step: int
+    shards: int
+    topic_id: str = ""
+    last: RecordId | None = None
+
+    def encode(self) -> str:
+        last = " last={},{},{}".format(*self.last) if self.last else ""
+        return f"step={self.step} shards={self.shards} topic={self.topic_id}{last}"
+
+    @classmethod
+    def decode(cls, text: str) -> Self | None:
+        """None for an offset that no worker committed."""
+        if not (match := _NOTE.match(text)):
+            return None
+        last = RecordId(*map(int, match.groups()[3:])) if match[4] else None
+        return cls(int(match[1]), int(match[2]), match[3] or "", last)

@@ -1,0 +1,69 @@
+"""A shard's committed steps, read from its journal, and whatever is missing among them."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from occfm_worker.formats.journal import Entry
+from occfm_worker.formats.progress import Progress
+from occfm_worker.kafka.journal import read_journal
+from occfm_worker.kafka.reader import Gap
+from occfm_worker.shard.context import ShardContext
+
+GAP_CURE = "To go on without what is missing, and without repeating a prediction, run once with --accept-gap"
+
+
+class History:
+    """What is missing raises `Gap`, or with `accept_gap` is listed in `gaps` and done without."""
+
+    def __init__(self, context: ShardContext, *, accept_gap: bool = False) -> None:
+        self.logs = context.logs()
+        """As they are now."""
+        self.gaps: list[str] = []
+        self.ends_unknown = False
+        """Whether the journal has lost its entries, and so cannot show which step was the last."""
+        self._context = context
+        self._accept_gap = accept_gap
+
+    def gap(self, what: str) -> None:
+        if not self._accept_gap:
+            raise Gap(what)
+        self.gaps.append(what)
+
+    def after(self, resumed: Progress | None) -> Iterator[tuple[int, Entry]]:
+        """The entries that follow a checkpoint, or all of them, each with its offset."""
+        context, shard, topic = self._context, self._context.number, self._context.names.journal
+        first, end = context.starts(topic, [shard])[shard], context.ends(topic, [shard])[shard]
+        # Truncated offsets are given out again, so the checkpoint's own entry is known by its content.
+        version, anchor = (resumed.version, (resumed.version, resumed.clock_ms)) if resumed else (0, None)
+        start = max(first, resumed.journal_offset if resumed else 0)
+        if resumed and resumed.logs.replaced(self.logs, "journal"):
+            self.gap(replaced(topic))
+            start = first
+        self.ends_unknown = resumed is not None or first > 0
+        with closing(context.cluster.reader()) as consumer:
+            for offset, entry in read_journal(consumer, topic, shard, start, end, context.retrier):
+                context.retrier.pulse()
+                if not (
+                    (entry.step, entry.clock_ms) == anchor or entry.step == version + 1 or entry.accepts_gap
+                ):
+                    self.gap(
+                        f"in topic {topic}, partition {shard}, step {version} is followed by step "
+                        f"{entry.step}"
+                    )
+                self.ends_unknown = False
+                if entry.step > version:
+                    version = entry.step
+                    yield offset, entry
+        if self.ends_unknown:
+            self.gap(f"topic {topic}, partition {shard}, no longer has the steps from {version or 1} on")
+
+
+def replaced(topic: str) -> str:
+    return f"topic {topic} was deleted and created again, so the offsets that were read mean nothing in it"
+
+
+def truncated(topic: str, partition: int, position: int) -> str:
+    return (
+        f"topic {topic}, partition {partition}, was read up to offset {position}, but has been truncated "
+        "since, as an unclean leader election does"
+    )
