@@ -1,11 +1,13 @@
 """The real registry client, and confluent-kafka's own serializer, against Apicurio and a stand-in."""
 
 import base64
+import contextlib
 import ctypes
 import json
 import ssl
 import traceback
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import confluent_kafka
 import pytest
@@ -13,9 +15,10 @@ from confluent_kafka.schema_registry import SchemaRegistryClient, header_schema_
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
-from occfm_worker.avro.registry import RegistryUnavailable
+from occfm_worker.avro.registry import Registry, RegistryUnavailable
 from occfm_worker.engine.records import FOREVER
 from occfm_worker.errors import UsageError
+from occfm_worker.settings.avro import RegistrySettings
 from tests.avro.topics import (
     LATEST_MS,
     accepted,
@@ -142,6 +145,19 @@ def test_a_key_of_plain_bytes_has_no_length(either, key):
     assert accepted(decoder_for(either, id="@key", key_format="avro"), sent).ids.tolist() == [
         key.hex().encode()
     ]
+
+
+def test_shards_that_register_a_schema_at_once_all_get_its_id(apicurio):
+    shards = [Registry(RegistrySettings(url=apicurio.url, auto_register=True)) for _ in range(4)]
+
+    def frame(registry, topic):
+        with contextlib.suppress(RegistryUnavailable):  # A shard would ask again.
+            return registry.own_frame("prediction", topic)
+        return registry.own_frame("prediction", topic)
+
+    with ThreadPoolExecutor(len(shards)) as pool:
+        for topic in (unique_name() for _ in range(5)):
+            assert len(set(pool.map(frame, shards, [topic] * len(shards)))) == 1
 
 
 def test_a_stray_record_that_starts_like_a_guid_is_a_reject(apicurio, registry):

@@ -68,10 +68,18 @@ class Registry:
         from confluent_kafka.schema_registry import Schema
 
         subject, schema = f"{topic}-value", Schema(schema_text(name), "AVRO")
-        found = self._ask(lambda client: client.lookup_schema(subject, schema))
-        number = None if found is None else found.schema_id
-        if number is None and self._settings.auto_register:
-            number = self._ask(lambda client: client.register_schema(subject, schema), registering=True)
+
+        def known_or_registered() -> int | None:
+            if found := self._ask(lambda client: client.lookup_schema(subject, schema)):
+                return found.schema_id
+            if not self._settings.auto_register:
+                return None
+            return self._ask(lambda client: client.register_schema(subject, schema), registering=True)
+
+        try:
+            number = known_or_registered()
+        except UsageError:  # Of two shards that create a subject at once, Apicurio refuses one.
+            number = known_or_registered()
         if number is None:
             raise UsageError(
                 f"the registry's subject {subject} lacks our schema: "
