@@ -72,6 +72,11 @@ def uses(subject, name, version=1):
     return {"name": name, "subject": subject, "version": version}
 
 
+def unique(schema, mark):
+    """Apicurio takes two schemas with one text for the same, whatever their references."""
+    return schema | {"doc": mark}
+
+
 def test_the_stand_in_answers_as_apicurio_does(apicurio):
     def conversation(url):
         api, place, view = RegistryApi(url), unique_name(), unique_name()
@@ -79,7 +84,9 @@ def test_the_stand_in_answers_as_apicurio_does(apicurio):
         answers = [api.call("POST", f"/subjects/{place}", {"schema": json.dumps(first)})]
         ids = [api.register(place, schema)["id"] for schema in (first, first, second)]
         ids.append(
-            api.register(view, record("shop.View", at="shop.Place"), [uses(place, "shop.Place")])["id"]
+            api.register(
+                view, unique(record("shop.View", at="shop.Place"), view), [uses(place, "shop.Place")]
+            )["id"]
         )
         answers.append(api.call("POST", f"/subjects/{place}", {"schema": json.dumps(second)}))
         about_ids = (f"{ids[3]}", f"{ids[3]}?subject=other-value", f"{ids[3]}/versions", "99999", "-5")
@@ -178,8 +185,10 @@ def test_of_two_references_with_one_name_the_first_wins(either):
     place, user = unique_name(), unique_name()
     either.register(place, record("shop.Place", city="string"))
     either.register(place, record("shop.Place", city="string", zip="int"))
-    either.register(user, record("shop.User", home="shop.Place"), [uses(place, "shop.Place", 2)])
-    view = record("shop.View", id="string", at="shop.Place", user="shop.User")
+    either.register(
+        user, unique(record("shop.User", home="shop.Place"), user), [uses(place, "shop.Place", 2)]
+    )
+    view = unique(record("shop.View", id="string", at="shop.Place", user="shop.User"), user)
     version = either.register(unique_name(), view, [uses(place, "shop.Place"), uses(user, "shop.User")])
     body = b"".join(written("string", part) for part in ("a", "Oslo", "Rome"))
     decoder = decoder_for(either, fields=["at", "user"])

@@ -1,6 +1,7 @@
 """What the worker asks of Schema Registry."""
 
 import contextlib
+import functools
 import json
 import uuid
 from collections.abc import Callable
@@ -41,7 +42,7 @@ class Registry:
         if settings.url is None:
             raise UsageError('framing = "confluent" needs registry.url')
         self._settings = settings
-        self._client: SchemaRegistryClient | None = _new_client(settings)
+        _client(settings)  # Wrong settings are an error now, and later only an outage.
 
     def writer_schema(self, frame: bytes, subject: str) -> WriterSchema:
         """`subject` is the topic's own. Each context counts its own ids, and the subject tells them apart."""
@@ -160,8 +161,7 @@ class Registry:
         failure: WorkerError
         # No body is quoted, since a proxy may echo the credentials in it.
         try:
-            self._client = self._client or _new_client(self._settings)
-            return request(self._client)
+            return request(_client(self._settings))
         except SchemaRegistryError as error:
             status = error.http_status_code
             if status == 404 and error.error_code in _NOT_FOUND:
@@ -182,9 +182,7 @@ class Registry:
         except Exception as error:  # The client passes on whatever its HTTP library or JSON parser raises.
             cause = str(error) if type(error).__name__ == "ConnectError" else type(error).__name__
             failure = RegistryUnavailable(f"{where} gave no usable answer ({cause})")
-        if self._client:
-            self._client.close()
-        self._client = None
+        _client.cache_clear()
         raise failure
 
 
@@ -214,7 +212,9 @@ def _definition(schema: "Schema") -> Any:
         raise BadSchema("it is not JSON") from None
 
 
-def _new_client(settings: RegistrySettings) -> "SchemaRegistryClient":
+@functools.lru_cache(maxsize=1)
+def _client(settings: RegistrySettings) -> "SchemaRegistryClient":
+    """One for all threads. A new one can take half a second to load the trusted certificates."""
     # Importing the client takes a third of a second, which raw topics need not pay.
     from confluent_kafka.schema_registry import SchemaRegistryClient
 
@@ -231,6 +231,8 @@ def _client_config(settings: RegistrySettings) -> dict[str, Any]:
         "timeout": settings.timeout.total_seconds(),
         "max.retries": 0,
     }
+    if "https:" not in (settings.url or "").lower():
+        config["ssl.ca.location"] = False  # Nothing to verify, so nothing to load.
     if settings.password:
         config["basic.auth.user.info"] = (
             f"{settings.username}:{settings.password.reveal('registry.password')}"
