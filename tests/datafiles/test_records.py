@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import re
 from datetime import UTC, datetime
 
@@ -13,17 +12,19 @@ import pytest
 
 from occfm_worker.avro.features import named_features
 from occfm_worker.avro.schemas import parsed_schema
-from occfm_worker.datafiles.jsonl import JsonLines
 from occfm_worker.settings.avro import EventInput
-from tests.support.data_files import Row, read, rows_of_sales, sales
+from tests.support.data_files import (
+    SALES_SCHEMA,
+    Row,
+    as_avro,
+    as_jsonl,
+    as_parquet,
+    read,
+    rows_of_sales,
+    sales,
+)
 
 SALES = sales(200)
-AVRO_TYPES = {int: "long", float: "double", str: "string"}
-SALES_SCHEMA = {
-    "type": "record",
-    "name": "Sale",
-    "fields": [{"name": name, "type": AVRO_TYPES[type(value)]} for name, value in SALES[0].items()],
-}
 NESTED = [
     {
         "user": {"country": "NZ", "new": True, "age": 31.5, "born": "1990-05-01"},
@@ -36,30 +37,6 @@ NESTED = [
     {"user": {"country": None, "new": False, "age": 20.5}, "genres": [], "vector": [2.5], "label": 0},
     {"user": None, "genres": None, "label": 1},
 ]
-
-
-def as_jsonl(records):
-    return "".join(json.dumps(record) + "\n" for record in records)
-
-
-def as_parquet(table, **options):
-    written = io.BytesIO()
-    pyarrow.parquet.write_table(
-        pa.Table.from_pylist(table) if isinstance(table, list) else table, written, **options
-    )
-    return written.getvalue()
-
-
-def as_avro(records, schema=SALES_SCHEMA, codec="null"):
-    written = io.BytesIO()
-    fastavro.writer(written, schema, records, codec, sync_interval=500)
-    return written.getvalue()
-
-
-@pytest.fixture(params=["by arrow", "by python"])
-def either_parser(request, monkeypatch):
-    if request.param == "by python":
-        monkeypatch.setattr(JsonLines, "_by_arrow", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +53,7 @@ def test_binary_formats_give_the_rows_of_the_table(saved, content):
     assert read(saved(content)) == rows_of_sales(SALES)
 
 
-def test_json_lines_give_the_rows_of_the_table(saved, small_blocks, either_parser):
+def test_json_lines_give_the_rows_of_the_table(saved, small_blocks):
     mixed = [
         record | {"user_id": str(record["user_id"])} if n % 50 == 49 else record
         for n, record in enumerate(SALES)
@@ -86,7 +63,7 @@ def test_json_lines_give_the_rows_of_the_table(saved, small_blocks, either_parse
 
 
 @pytest.mark.parametrize("form", [as_jsonl, as_parquet])
-def test_nested_fields_become_the_features_that_a_topic_would_give(saved, either_parser, form):
+def test_nested_fields_become_the_features_that_a_topic_would_give(saved, form):
     mapping = EventInput(fields=("user", "genres", "vector", "pairs", "sparse"))
     expected = [{found.name: found.value for found in named_features(record, mapping)} for record in NESTED]
     assert [row.features for row in read(saved(form(NESTED)), categorical=("user.born",))] == expected
@@ -101,6 +78,59 @@ def test_json_keeps_every_digit_of_a_long_id_and_every_letter_of_a_date(saved):
     records = [{"user_id": 2**64 - 1 - n, "day": "2024-01-31T00:00:00", "label": n} for n in range(2)]
     features = read(saved(as_jsonl(records)), categorical=("day",))[1].features
     assert features == {f"user_id={2**64 - 2}": 1, "day=2024-01-31T00:00:00": 1}
+
+
+def test_avros_json_gives_the_values_within_its_unions(saved):
+    user = {"type": "record", "name": "shop.User", "fields": [{"name": "id", "type": ["null", "long"]}]}
+    kinds = {
+        "ad_id": "int",
+        "price": "double",
+        "city": "string",
+        "user": user,
+        "tags": {"type": "array", "items": "string"},
+        "label": "boolean",
+    }
+    schema = {
+        "type": "record",
+        "name": "View",
+        "fields": [{"name": n, "type": ["null", k]} for n, k in kinds.items()],
+    }
+    records = [
+        {"ad_id": n, "price": 0.5, "city": None, "user": {"id": 3}, "tags": ["a"], "label": n > 7}
+        for n in (7, 8)
+    ]
+    fastavro.json_writer(written := io.StringIO(), schema, records)
+    assert '{"int": 7}' in written.getvalue()
+    assert read(saved(written.getvalue()))[0] == Row(
+        0, {"ad_id=7": 1, "price": 0.5, "user.id=3": 1, "tags=a": 1}
+    )
+
+
+@pytest.mark.parametrize("form", [as_jsonl, as_parquet])
+def test_digits_that_the_file_declares_as_text_are_categories(saved, form):
+    assert read(saved(form([{"c1": str(n), "label": n % 2} for n in range(9)])))[3].features == {"c1=3": 1}
+
+
+def test_far_off_times_do_not_stop_a_read(saved):
+    noon, never = datetime(2024, 1, 31, 12, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
+    records = [{"time": time, "until": never, "a": "x", "label": 1} for time in (noon, never)]
+    expected = [Row(1, {"a=x": 1}, 1_706_702_400_000)] * 2
+    assert read(saved(as_parquet(records, use_deprecated_int96_timestamps=True))) == expected
+    micros = {"type": "long", "logicalType": "timestamp-micros"}
+    kinds = {"time": micros, "until": micros, "a": "string", "label": "int"}
+    schema = SALES_SCHEMA | {"fields": [{"name": name, "type": kind} for name, kind in kinds.items()]}
+    records = [record | {"until": 2**63 - 1} for record in (records[0], records[1] | {"time": 2**63 - 1})]
+    assert read(saved(as_avro(records, schema))) == expected
+
+
+def test_a_parquet_footer_that_counts_no_rows(saved, refusal):
+    # In Thrift's compact form, the footer's count is the first 64-bit field: 200 as a zigzag varint.
+    whole = as_parquet(SALES)
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    changed = whole[:footer] + whole[footer:].replace(b"\x16\x90\x03", b"\x16\x80\x00", 1)
+    assert pyarrow.parquet.read_metadata(io.BytesIO(changed)).num_rows == 0
+    assert read(saved(changed)) == rows_of_sales(SALES)
+    assert "no rows" in refusal(as_parquet(pa.Table.from_pylist(SALES).slice(0, 0)))
 
 
 def test_json_whose_keys_are_words(saved, small_blocks):

@@ -64,21 +64,109 @@ def test_what_cannot_be_decided_names_the_flag(refusal, content, options, expect
     assert re.search(expected, refusal(content, **options))
 
 
-def test_whole_numbers_are_told_apart_by_their_distribution(saved):
+def test_whole_numbers_are_both_numbers_and_categories_unless_something_shows_which(saved):
     random = np.random.default_rng(0)
     columns = {
         "a": random.integers(1, 900, 3000),
-        "b": random.choice(random.integers(10**9, 10**12, 300), 3000),
+        "b": random.choice(random.integers(2 * 10**7, 10**8, 300), 3000),
         "c": [f"{code:05}" for code in random.integers(0, 15, 3000)],
         "d": random.lognormal(2, 1.5, 3000).astype(int),
         "e": random.normal(45, 8, 3000).astype(int),
         "f": random.integers(-50, 50, 3000),
+        "wait_time": random.integers(0, 300, 3000),
+        "vendorId": random.geometric(0.1, 3000),
         "id": random.permutation(3000),
         "label": random.integers(2, size=3000),
     }
     records = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     found = roles(saved(table_of(records)))
-    assert (found["categorical"], found["numeric"], found["ignored"]) == ("a, b, c", "d, e, f", "id")
+    assert (found["categorical"], found["numeric"]) == ("b, c, vendorId", "f, wait_time")
+    assert (found["numeric and categorical"], found["ignored"]) == ("a, d, e", "id")
+    features = read(saved(table_of(records)))[0].features
+    assert (features["a"], features[f"a={columns['a'][0]}"]) == (columns["a"][0], 1)
+
+
+def generated(names, header=True):
+    """A table in which `price` explains the outcome, whether that is `amount` or has two classes."""
+    random = np.random.default_rng(0)
+    price = random.normal(size=400).round(2)
+    kinds = {
+        "price": price,
+        "amount": (2 * price + random.normal(size=400)).round(2),
+        "outcome": (2 * price + random.normal(size=400) > 0).astype(int),
+        "real": random.normal(size=400).round(2),
+        "other": random.normal(size=400).round(2),
+        "flag": random.integers(2, size=400),
+        "stars": random.integers(1, 6, 400),
+        "text": random.choice(list("pqr"), 400),
+    }
+    named = [name.partition("=") for name in names.split()]
+    lines = [[name for name, _, _ in named]] * header + [
+        *zip(*(kinds[k or n] for n, _, k in named), strict=True)
+    ]
+    return "".join(",".join(map(str, line)) + "\n" for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("columns", "header", "label"),
+    [
+        ("amount text price flag", False, None),
+        ("amount real price flag", False, None),
+        ("flag real price amount", False, None),
+        ("stars text text real flag", False, None),
+        ("real price other outcome", False, "column4"),
+        ("outcome price text text real", False, "column1"),
+        ("text real real flag", False, "column4"),
+        ("text won=outcome x=price y=real", True, None),
+        ("x=price y=real text amount", True, None),
+        ("y=amount text price bought=flag", True, None),
+        ("text rating=stars price won=outcome", True, None),
+        ("text class=stars survived=outcome price", True, None),
+        ("x=price y=amount", True, "y"),
+        ("flag text price y=amount", True, "y"),
+        ("flag x=price y=outcome", True, "y"),
+        ("text flag rating=stars price", True, "rating"),
+        ("bought=flag label=amount price", True, "label"),
+    ],
+)
+def test_a_label_is_guessed_only_where_no_other_column_is_as_plausible(
+    saved, refusal, columns, header, label
+):
+    if label:
+        assert roles(saved(generated(columns, header)))["label"].split()[0] == label
+    else:
+        assert "--label" in refusal(generated(columns, header))
+
+
+@pytest.mark.parametrize(
+    ("values", "role"),
+    [
+        (lambda random: random.exponential(10, 300).round(1), "numeric"),
+        (lambda random: random.integers(25_000, 70_000, 300), "numeric"),
+        (lambda random: np.sort(random.exponential(10, 300)), "time"),
+        (lambda random: random.integers(1.6e9, 1.7e9, 300), "time"),
+        (lambda random: random.integers(2014102100, 2014102124, 300), "time"),
+    ],
+)
+def test_a_column_called_time_is_the_clock_only_if_it_looks_like_one(saved, values, role):
+    records = [{"a": "x", "time": v, "label": n % 2} for n, v in enumerate(values(np.random.default_rng(0)))]
+    assert roles(saved(table_of(records)))[role].startswith("time")
+
+
+@pytest.mark.parametrize(
+    ("usual", "never"),
+    [
+        ("2024-01-31 12:00:00", "9999-12-31 23:59:59"),
+        ("2024-01-31 12:00:00", "0001-01-01 00:00:00"),
+        ("1706702400", "253402300799"),
+        ("1706702400000", str(2**63 - 1)),
+        ("2024013112", "9999123123"),
+    ],
+)
+def test_a_time_that_stands_for_never_is_none(saved, usual, never):
+    lines = [f"a,{usual},{usual},1", f"b,{never},{usual},0", f"c,{usual},{never},1"] * 2
+    rows = read(saved("\n".join(["x,time,known,label", *lines])), label_time="known")
+    assert [(row.time_ms, row.label) for row in rows] == [(NOON_MS, label) for label in (1, 0, None) * 2]
 
 
 @pytest.mark.parametrize("separator", ["\t", "::", ",", " "])
@@ -120,6 +208,7 @@ def test_a_column_that_starts_empty_gets_its_role_later(saved, small_blocks):
 def test_a_boolean_feature_is_one_category_in_any_case(saved):
     rows = read(saved("new,label\nTRUE,1\nTrue,0\nfalse,1\n"))
     assert [list(row.features) for row in rows] == [["new=true"], ["new=true"], ["new=false"]]
+    assert [list(row.features) for row in read(saved("new,label\nY,1\nN,0\n"))] == [["new=Y"], ["new=N"]]
 
 
 def test_a_column_named_weight_is_a_feature_unless_a_flag_says_otherwise(saved):
@@ -138,6 +227,9 @@ def test_a_column_named_weight_is_a_feature_unless_a_flag_says_otherwise(saved):
         ("1706702400000000000", None),
         ("45322.5", None),
         ("20240131120000", None),
+        ("202401311200", None),
+        ("2024013112", None),
+        ("24013112", None),
         ("2024-01-31 12:00:00", None),
         ("2024-01-31T13:00:00+01:00", None),
         ("2024-01-31 12:00:00 UTC", None),
@@ -169,4 +261,5 @@ def test_public_data_sets_need_no_flags(data_folder, name, rows, task, numeric, 
     labels = np.concatenate([batch.events.label for batch in data.batches()])
     assert (len(labels), data.task) == (rows, task)
     assert set(labels) == ({1, 2, 3, 4, 5} if task == "regression" else {0, 1})
-    assert [len(found.get(role, "").split()) for role in ("numeric", "categorical")] == [numeric, categorical]
+    numbers = f"{found.get('numeric', '')} {found.get('numeric and categorical', '')}"
+    assert [len(names.split()) for names in (numbers, found.get("categorical", ""))] == [numeric, categorical]

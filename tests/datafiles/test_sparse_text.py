@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from sklearn.datasets import dump_svmlight_file
 
+from occfm_worker.datafiles.reader import open_data
 from occfm_worker.errors import UsageError
-from tests.support.data_files import Row, read
+from tests.support.data_files import Row, read, rows_in
 
 
 def test_libsvm_as_scikit_learn_writes_it(saved, small_blocks):
@@ -63,16 +64,60 @@ def test_vowpal_wabbit_text(saved):
         Row(0, {"words^the": 3, "words^cat": 2}, weight=3),
         Row(0, {"12": 1, "13": 4, "colour": 1, "a^b": 1}),
         Row(None, {"user^u1": 1}),
-        Row(1, {"user^#1": 1}),
+        Row(None, {"user^#1": 1}),
     ]
+
+
+VW_FORMS = [
+    "1 | :0.5 :0 :1.25 a :3 |n :2 :4",
+    "-1 |f shop:s7 ad:a_1 |g shop:s7",
+    "1 2 0.5 'tag |a b",
+    "tag|a b",
+    "17|a b",
+    "-1 17|a " + ":1 " * 12,
+]
+
+
+def test_the_rarer_forms_of_vowpal_wabbit(saved):
+    assert read(saved("\n".join(VW_FORMS))) == [
+        Row(1, {"0": 0.5, "2": 1.25, "a": 1, "3": 3, "n^0": 2, "n^1": 4}),
+        Row(0, {"f^shop=s7": 1, "f^ad=a_1": 1, "g^shop=s7": 1}),
+        Row(1, {"a^b": 1, "base_score": 0.5}, weight=2),
+        Row(None, {"a^b": 1}),
+        Row(None, {"a^b": 1}),
+        Row(0, {f"a^{n}": 1 for n in range(12)}),
+    ]
+
+
+def test_a_number_that_touches_the_bar_is_the_label_where_there_is_no_other(saved):
+    assert [row.label for row in read(saved("1|a b c\n-1|a d e\n"))] == [1, 0]
+
+
+def test_libffm_gives_the_rows_of_libsvm(saved):
+    assert read(saved("1 0:14:1 1:37:1 2:40:-3.5\n0 0:15:1\n")) == read(
+        saved("1 14:1 37:1 40:-3.5\n0 15:1\n")
+    )
+
+
+@pytest.mark.parametrize("entry", ["3:1", "0:3:1:1", "a:3:1", "0:3:x", "0::1"])
+def test_a_libffm_fault_deep_in_the_file(refusal, small_blocks, entry):
+    assert re.search(f"line 601: .*'{entry}'", refusal("1 0:3:1\n0 0:4:1\n" * 300 + f"1 {entry}"))
+
+
+@pytest.mark.parametrize("row", ["1 3:1", "1 0:3:1", "1 |a b", '{"a": "x", "label": 1}'])
+def test_skipped_lines_are_counted(saved, small_blocks, row):
+    data = open_data(saved("# made today\n" + f"{row}\n" * 300 + f" \n\n{row.replace('1', '0', 1)}\n"))
+    assert (len(rows_in(data.batches())), data.skipped()) == (301, "3 lines (2 blank, 1 comment)")
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("1 a b c", "has no |"),
-        ("1 |a b:x", "the value in 'b:x'"),
-        ("1 2 0.5 |a b", "'0.5' follows the label and the weight"),
+        ("1 |a b:1,5", "the value in 'b:1,5'"),
+        ("1 |a b:NaN", "the value in 'b:NaN'"),
+        ("1 2 0.5 7 |a b", "'7' follows the label, the weight and the base"),
+        ("1 2 x |a b", "'x' in column 'base_score'"),
         ("1 -2 |a b", "is negative"),
         ("1:0.5 |a b", "is not a number"),
     ],
@@ -86,7 +131,8 @@ def test_a_vowpal_wabbit_fault_deep_in_the_file(refusal, small_blocks, line, cau
     ("form", "sound"),
     [
         ("libsvm", "1 3:1 qid:2 5:0.5 # c\n0 4:1e3\n"),
-        ("vw", "1 2 't|a:2 b c:3 | 4\n0 |a d\n"),
+        ("libffm", "1 0:3:1 1:5:0.5\n0 0:4:1e3\n"),
+        ("vw", "1 2 't|a:2 b c:3 :1 d:e | 4\n0 |a d\n"),
         (None, 'a,"b b",time,label\n"x""y",1.5,2024-01-31,1\n#c\nz,2,2024-02-01,0\n'),
         (None, "1::2::3::900000000\n4::5::1::900000001\n"),
         (None, '{"a":["x"],"b":{"c":1.5},"indices":[1],"values":[2],"label":1}\n{"a":[],"label":0}\n'),

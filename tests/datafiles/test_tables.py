@@ -13,7 +13,7 @@ import pytest
 from occfm_worker.datafiles.cells import cells_of
 from occfm_worker.datafiles.reader import open_data
 from occfm_worker.datafiles.splitting import split_records
-from tests.support.data_files import Row, read, rows_of_sales, sales, table_of
+from tests.support.data_files import Row, read, rows_in, rows_of_sales, sales, table_of
 
 SALES = sales(200)
 CLEAN = table_of(SALES)
@@ -69,6 +69,7 @@ SAVED_OTHERWISE = {
         SALES, "   ", lambda value: f'"{value}"' if " " in str(value) else str(value)
     ),
     "all quoted": table_of(SALES, ",", lambda value: f'"{value}"'),
+    "quoted and padded": table_of(SALES, " , ", lambda value: f'"{value}"'),
     "decimal commas": with_prices(";", lambda price: str(price).replace(".", ",")),
     "quoted decimal commas": with_prices(",", lambda price: f'"{price}"'.replace(".", ",")),
     "thousands commas": with_prices(",", lambda price: f'"{price:,.2f}"'),
@@ -85,7 +86,6 @@ SAVED_OTHERWISE = {
     "blank rows": with_line(150, "\n  \n,,,,,") + "\n\n",
     "comments": "# made by a script, today\n" + with_line(150, '# a "remark\n#7,Lyon,1,1,1,1\n#remark'),
     "code fence": f"```csv\n{CLEAN}```\n",
-    "capitals": f"{HEADER.upper()}\n{BODY}",
     "empty last column": CLEAN.replace("\n", ",\n"),
     "empty last column in the rows only": HEADER + "\n" + BODY.replace("\n", ",\n"),
     "pandas index": table_of([{"": number} | record for number, record in enumerate(SALES)]),
@@ -139,8 +139,7 @@ BROKEN = {
     "units in cells": (with_prices(",", lambda price: f"${price}"), "line 2: .* number with a unit"),
     "comma of two meanings": ("x;label\n7;1\n1,234;0\n", "line 3: '1,234' .* 1234 or 1.234; .* --decimal"),
     "point of two meanings": ("x;label\n7;1\n1.234;0\n", "line 3: '1.234' .* 1.234 or 1234; .* --decimal"),
-    "comment or row": ("tag,label\na,1\n#b,0\nc,0\n", "line 3: '#b' may begin a comment or a row"),
-    "repeated name": ("x,X,label\n1,2,1\n", "line 1: 2 columns are named 'x'"),
+    "repeated name": ("x,x,label\n1,2,1\n", "line 1: 2 columns are named 'x'"),
     "empty": ("", "the file is empty"),
     "header only": (HEADER, "no rows of data"),
     "cut gzip": (gzip.compress(CLEAN.encode())[:-200], "gzip data is cut short"),
@@ -178,19 +177,40 @@ def test_a_first_column_of_hashtags_is_data(saved):
     assert [list(row.features) for row in rows] == [["tag=#a"], ["tag=#b"], ["tag=#c"], ["tag=d"]]
 
 
+@pytest.mark.parametrize("header", ["shop,price,label\n", ""])
+@pytest.mark.parametrize("every", [1, 3, 150])
+def test_a_line_that_begins_like_a_comment_is_a_row_if_it_has_every_column(
+    saved, small_blocks, header, every
+):
+    shops = [f"{'# ' * (n % every == 0)}s{n % 7}" for n in range(200)]
+    lines = [f"{shop},{n}.5,{n % 2}\n" for n, shop in enumerate(shops)]
+    lines[100:100] = ["# shop, price, label\n", '# one,"two\n', "\n"]
+    if every == 1 and not header:
+        lines.insert(0, "s0,0.5,0\n")
+        shops.insert(0, "s0")
+    data = open_data(saved(header + "".join(lines)))
+    found = [name for row in rows_in(data.batches()) for name in row.features if "=" in name]
+    assert [name.partition("=")[2] for name in found] == shops
+    assert data.skipped() == "3 lines (1 blank, 2 comment)"
+
+
+def test_a_header_keeps_its_letters_case(saved):
+    assert read(saved("userId,Price,LABEL\n7,1.5,1\n8,2.5,0\n"))[0] == Row(1, {"userId=7": 1, "Price": 1.5})
+
+
 def test_a_quote_is_a_plain_character_in_tab_separated_text_that_does_not_pair_them(saved):
     rows = read(saved('title\tlabel\n"Up" again\t1\n12" record\t0\n'))
     assert [list(row.features) for row in rows] == [['title="Up" again'], ['title=12" record']]
 
 
 def test_a_file_can_be_read_twice_with_rising_progress_and_row_numbers(saved, small_blocks):
-    data = open_data(saved(CLEAN))
+    data = open_data(saved(CLEAN + BODY * 4))
     for _ in range(2):
         batches = list(data.batches())
         progress = [batch.progress for batch in batches]
         assert len(batches) > 3 and progress == sorted(progress) and progress[0] < 0.5 < progress[-1] == 1
         ids = [number for batch in batches for number in batch.events.ids.tolist()]
-        assert ids == [b"%d" % number for number in range(1, 201)]
+        assert ids == [b"%d" % number for number in range(1, 1001)]
 
 
 @pytest.mark.parametrize("separator", ",;\t")
@@ -205,7 +225,7 @@ def test_records_are_cut_as_the_csv_module_wrote_them(separator):
     ]
     written = io.StringIO()
     csv.writer(written, delimiter=separator, lineterminator="\n").writerows(records)
-    found = split_records(written.getvalue().encode(), 1, separator)
+    found = split_records(written.getvalue(), 1, separator)
     texts = found.cells.texts()
     assert [texts[start:stop] for start, stop in zip(found.bounds, found.bounds[1:], strict=False)] == records
 

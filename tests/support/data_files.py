@@ -1,9 +1,14 @@
 """Generated data files, and what a reader makes of them in plain Python values."""
 
+import io
+import json
 import math
 from typing import NamedTuple
 
+import fastavro
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.reader import open_data
@@ -71,3 +76,29 @@ def rows_of_sales(records):
 def table_of(records, separator=",", spell=str):
     lines = [list(records[0]), *([spell(value) for value in record.values()] for record in records)]
     return "".join(separator.join(line) + "\n" for line in lines)
+
+
+AVRO_TYPES = {int: "long", float: "double", str: "string"}
+SALES_SCHEMA = {
+    "type": "record",
+    "name": "Sale",
+    "fields": [{"name": name, "type": AVRO_TYPES[type(value)]} for name, value in sales(1)[0].items()],
+}
+
+
+def as_jsonl(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def as_parquet(table, **options):
+    written = io.BytesIO()
+    pyarrow.parquet.write_table(
+        pa.Table.from_pylist(table) if isinstance(table, list) else table, written, **options
+    )
+    return written.getvalue()
+
+
+def as_avro(records, schema=SALES_SCHEMA, codec="null"):
+    written = io.BytesIO()
+    fastavro.writer(written, schema, records, codec, sync_interval=500)
+    return written.getvalue()

@@ -37,7 +37,7 @@ def test_it_leads_with_the_verdict_and_draws_every_chart(open_report, clicks_fil
     assert page.locator("h1").bounding_box()["y"] < 100
     rows = [row.split() for row in page.locator("#candidates tr").all_inner_texts()[1:]]
     assert {row[0]: row[2] for row in rows} == {
-        name: f"{measures['log_loss']:.4f}" for name, measures in found["candidates"].items()
+        name: f"{measures['log_loss']:.4f}" for name, measures in found["judged"]["candidates"].items()
     }
     for chart, lines in {"loss": 5, "regret": 2, "calibration": 4}.items():
         boxes = [line.bounding_box() for line in page.locator(f"#{chart} polyline").all()]

@@ -11,6 +11,16 @@ import typer
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.errors import UsageError
 
+Data = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--data", metavar="PATH", help="A data file, a folder of them, a glob or a URL. Repeatable."
+    ),
+]
+MoreData = Annotated[
+    list[str] | None, typer.Argument(metavar="[PATH]...", help="More of the same as --data.")
+]
+"""A shell turns `--data part-*` into one value of the flag and many arguments."""
 LabelDelay = Annotated[
     int, typer.Option("--label-delay", metavar="N", min=0, help="Each label arrives this many events late.")
 ]

@@ -32,10 +32,11 @@ class Vocabulary(NamedTuple):
     def names(self, keys: Keys) -> dict[int, str]:
         """For those of the keys that are known here, or are indices: `field=value`, `field` or the index."""
         names = {key: str(key & MAX_INDEX) for key in keys.tolist() if key >> 62 == INDEXED}
-        known = self.only(keys)
-        for key, field, value in zip(
-            known.keys.tolist(), known.fields.tolist(), known.values.tolist(), strict=True
-        ):
+        places = np.searchsorted(self.keys, keys)
+        inside = places < len(self.keys)
+        places = places[inside][self.keys[places[inside]] == keys[inside]]
+        fields, values = self.fields.take(places).tolist(), self.values.take(places).tolist()
+        for key, field, value in zip(self.keys[places].tolist(), fields, values, strict=True):
             names[key] = (field + b"=" + value if key >> 62 == CATEGORY else field).decode(errors="replace")
         return names
 

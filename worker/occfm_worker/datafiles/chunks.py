@@ -1,10 +1,12 @@
 """What every format is read into, before its columns are given a meaning."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,9 +15,11 @@ from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.datafiles.batch import Vocabulary, no_names
 from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.faults import BadDataError, quoted
+from occfm_worker.datafiles.options import Format
 from occfm_worker.datafiles.source import FileBytes
 
-Stored = Literal["unknown", "text", "whole", "fractional", "time"]
+Stored = Literal["unknown", "quoted", "text", "whole", "fractional", "time"]
+"""`quoted` is JSON's text, which is often a number all the same."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class Column:
     """The type that the file declares. A `time` is spelt in milliseconds."""
     numbers: Floats | None = None
     """The values, with NaN for absent ones, if the file stores numbers and so nothing needs parsing."""
+    flat: bool = True
+    """False if it was gathered from nested records, which a mapping must then take apart itself."""
+    categories: Callable[[], tuple[Ints, Cells]] | None = None
+    """Of a flat, typed column: the rows that have a value, and its text as a topic's category, untrimmed."""
 
     @cached_property
     def cells(self) -> Cells:
@@ -64,27 +72,42 @@ class Chunk(NamedTuple):
     progress: float
     features: tuple[Features, ...] = ()
     """Those that the format itself defines, so that they need no role."""
+    records: Callable[[Collection[str]], list[dict[str, Any]]] | None = None
+    """In a format that nests: the rows, with at least these of their top-level fields."""
+    collections: Collection[str] = ()
+    """The names of Parquet's lists and maps, which may have no column in this chunk."""
 
 
 class Layout(ABC):
     """A format, with all that was detected about this file's use of it."""
 
+    format: Format
     description: str
     unit = "line"
     """What a position in the file is called."""
     named = True
     """Whether the columns have names of their own."""
+    tabular = True
+    """Whether features come from columns, so that a mapping can choose among them."""
     nested = False
     """Whether records may differ in their fields."""
     localised = False
     """Whether the file may come from a spreadsheet in a country that writes 1.234 for 1,234."""
 
     def __init__(self, source: FileBytes) -> None:
-        self._source = source
+        self._source, self.compression = source, source.compression
+        self.skipped: Counter[str] = Counter()
+        """Lines that were not rows, by reason."""
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
         """From the start of the file, each time. No chunk is empty."""
+
+    def _count_skipped(self, text: str, rows: int) -> None:
+        """For a format whose rows take one line each."""
+        if skipped := text.count("\n") - rows:
+            blank = len(re.findall(r"^[^\S\n]*\n", text, re.MULTILINE))
+            self.skipped.update(blank=blank, comment=skipped - blank)
 
 
 def text_column(name: str, cells: Cells, lines: Ints, rows: Ints | None = None) -> Column:

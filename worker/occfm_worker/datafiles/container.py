@@ -1,6 +1,9 @@
 """Avro container files, in our own event schema or in any other record schema."""
 
+import json
+import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import IO, Any
 
@@ -9,9 +12,28 @@ import numpy as np
 
 from occfm_worker.datafiles.chunks import Chunk, Layout
 from occfm_worker.datafiles.faults import BadDataError
-from occfm_worker.datafiles.nested import Flattener
+from occfm_worker.datafiles.nested import Moment, records_chunk
+from occfm_worker.logical_types import add_logical_types
 
 _ROWS_A_CHUNK = 8192
+_TIME_TYPE = re.compile(r'("logicalType"\s*:\s*")(?:(?:local-)?timestamp-(millis|micros|nanos)|(date))"')
+
+
+def _moment(nanoseconds: int, stored: int, *_: object) -> Moment:
+    moment = Moment(stored)
+    moment.ms = stored * nanoseconds // 10**6
+    return moment
+
+
+add_logical_types()
+# fastavro's own readers make a datetime, which cannot hold the far-off values that stand for "never".
+for _name, _unit in {
+    "long-@millis": 10**6,
+    "long-@micros": 10**3,
+    "long-@nanos": 1,
+    "int-@date": 86_400 * 10**9,
+}.items():
+    fastavro.read.LOGICAL_READERS[_name] = partial(_moment, _unit)
 
 
 class AvroContainer(Layout):
@@ -21,22 +43,27 @@ class AvroContainer(Layout):
 
     def chunks(self) -> Iterator[Chunk]:
         done = 0
-        with self._source.open() as stream:
-            records = _records(stream.data)
+        with self._source.open() as (data, progress):
+            records = _records(data)
             while batch := list(islice(records, _ROWS_A_CHUNK)):
-                rows = np.arange(done, done := done + len(batch)) + 1
-                flattener = Flattener(rows, typed=True).add_all("", batch)
-                yield Chunk(rows, flattener.columns(), stream.progress(), flattener.features())
+                yield records_chunk(
+                    batch, np.arange(done, done := done + len(batch)) + 1, progress(), typed=True
+                )
 
 
 def _records(data: IO[bytes]) -> Iterator[dict[str, Any]]:
     row = 1
     try:
-        for record in fastavro.reader(data):
-            if not isinstance(record, dict):
-                raise BadDataError("the container holds plain values, not records with fields", row)
-            yield record
-            row += 1
+        blocks: Any = fastavro.block_reader(data)
+        schema = fastavro.parse_schema(
+            json.loads(_TIME_TYPE.sub(r'\1@\2\3"', blocks.metadata["avro.schema"]))
+        )
+        for block in blocks:
+            for _ in range(block.num_records):
+                if not isinstance(record := fastavro.schemaless_reader(block.bytes_, schema, None), dict):
+                    raise BadDataError("the container holds plain values, not records with fields", row)
+                yield record
+                row += 1
     except BadDataError:
         raise
     except Exception as error:  # fastavro and each codec's library raise whatever the damage leads them to.

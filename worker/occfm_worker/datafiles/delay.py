@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from datetime import timedelta
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from occfm.kernels.arrays import Bools, Floats, Ints
 from occfm_worker.datafiles.batch import TimedEvents
 from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
-from occfm_worker.settings.engine import LabelSettings
-from occfm_worker.settings.section import format_duration
+
+if TYPE_CHECKING:
+    from occfm_worker.settings.engine import LabelSettings
 
 _NO_OUTAGE = "36500d"
 
@@ -27,7 +27,7 @@ class TimeSpan(NamedTuple):
     early_labels: int
     """How many are stamped before their own event. They are taken to come with it."""
 
-    def overrides(self, labels: LabelSettings) -> list[str]:
+    def overrides(self, labels: "LabelSettings") -> list[str]:
         """The settings under which every label is learned, but for those that the user has set."""
         return unset(labels, self.longest_delay_ms, 2 * self.events)
 
@@ -36,10 +36,10 @@ class TimeSpan(NamedTuple):
         return [early] if self.early_labels else []
 
 
-def unset(labels: LabelSettings, window_ms: int, pending: int) -> list[str]:
+def unset(labels: "LabelSettings", window_ms: int, pending: int) -> list[str]:
     """Overrides for this window and room, where `labels` has its defaults. A file has no outages."""
     wanted = {
-        "window": format_duration(timedelta(milliseconds=window_ms)),
+        "window": f"{window_ms}ms",
         "max_pending": max(labels.max_pending, pending),
     } | ({"idle": _NO_OUTAGE} if labels.mode == "implicit" else {})
     return [f"labels.{key}={value}" for key, value in wanted.items() if key not in labels.model_fields_set]

@@ -11,6 +11,10 @@ class BadDataError(Exception):
         self.line = None if line is None else int(line)
 
 
+class NoRowsError(BadDataError):
+    """No fault in one file of several, since a job writes a part even for a task that got no rows."""
+
+
 def quoted(text: str) -> str:
     """A user's text, made short and safe for a one-line message."""
     return repr(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")

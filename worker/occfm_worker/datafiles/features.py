@@ -2,22 +2,36 @@
 
 import decimal
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from occfm.features.keys import CATEGORY, MAX_INDEX, hash_text, numeric_key
+from occfm.features.named import as_text
 from occfm.features.rows import Rows, bounds_of
 from occfm.kernels.arrays import Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm_worker.datafiles.batch import Vocabulary, merged_vocabulary, vocabulary_of
 from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.chunks import Column, Features
-from occfm_worker.datafiles.numbers import is_missing, readings
+from occfm_worker.datafiles.numbers import Decimal, is_missing, read_numbers, readings
 from occfm_worker.engine.records import blobs_of
 
+_NOT_NUMERIC = "; mend it, or name the column in --categorical or --ignore"
+_BRANCHES = ("int", "long", "float", "double", "string", "boolean")
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d[.,]\d{3,5}E\+(1[1-9]|[2-9]\d)")
+
+
+class Reading(NamedTuple):
+    """How a column becomes features: as a number, as a category, or as both."""
+
+    field: str
+    number: bool
+    category: bool
+    guessed: bool
+    tidy: Literal["trimmed", "ids", "numbers", "lower case", "exact"] = "trimmed"
+    """What makes a cell the text of its category."""
 
 
 class ColumnFeatures(NamedTuple):
@@ -29,7 +43,35 @@ class ColumnFeatures(NamedTuple):
     spell: Callable[[], Vocabulary]
 
 
-def numeric_entries(column: Column, field: str, numbers: Floats) -> ColumnFeatures:
+def column_features(column: Column, reading: Reading, decimal: Decimal | None) -> Iterator[ColumnFeatures]:
+    if reading.number:
+        yield _numeric(column, reading.field, read_numbers(column, decimal, _NOT_NUMERIC))
+    if reading.category:
+        yield _categorical(reading.field, *_categories(column, reading))
+
+
+def known_reading(column: Column, reading: Reading, known: Keys) -> Reading:
+    """The reading under which a model knows this column, or else the given one. `known` is sorted.
+
+    Models of format 1 have a table's names and its yes and no in lower case, a union's branch in the
+    field's name, and whole numbers either as numbers or as categories.
+    """
+
+    def knows(keys: Keys) -> bool:
+        return bool((np.searchsorted(known, keys, "right") > np.searchsorted(known, keys)).any())
+
+    either = reading.guessed and reading.tidy == "ids"
+    tidyings = [reading, *([reading._replace(tidy="lower case")] if reading.tidy == "trimmed" else [])]
+    spelt = [(tidied, _categories(column, tidied)) for tidied in tidyings if reading.category or either]
+    for field in (reading.field, reading.field.lower(), *(f"{reading.field}.{kind}" for kind in _BRANCHES)):
+        number = (reading.number or either) and knows(np.array([numeric_key(field)], np.uint64))
+        learned = next((tidied for tidied, cells in spelt if knows(_categorical(field, *cells).keys)), None)
+        if number or learned:
+            return (learned or reading)._replace(field=field, number=number, category=learned is not None)
+    return reading
+
+
+def _numeric(column: Column, field: str, numbers: Floats) -> ColumnFeatures:
     present = np.flatnonzero(~np.isnan(numbers))
     key = numeric_key(field)
     return ColumnFeatures(
@@ -40,9 +82,23 @@ def numeric_entries(column: Column, field: str, numbers: Floats) -> ColumnFeatur
     )
 
 
-def category_entries(column: Column, field: str, cells: Cells) -> ColumnFeatures:
+def _categories(column: Column, reading: Reading) -> tuple[Ints, Cells]:
+    """The rows that have one, and its text."""
+    if reading.tidy == "exact" and column.categories:
+        return column.categories()
+    cells = column.cells
+    if reading.tidy == "ids":
+        cells = _plain_ids(column, reading.guessed and not reading.number)
+    elif reading.tidy == "numbers":
+        numbers = cells.numbers()
+        cells = cells.rewritten(np.arange(cells.size), lambda text, cell: as_text(numbers[cell]) or text)
+    elif reading.tidy == "lower case":
+        cells = cells.rewritten(np.arange(cells.size), lambda text, _: text.lower())
     present = np.flatnonzero(cells.filled())
-    cells = cells if len(present) == cells.size else cells.take(present)
+    return present if column.rows is None else column.rows[present], cells.take(present)
+
+
+def _categorical(field: str, rows: Ints, cells: Cells) -> ColumnFeatures:
     keys = cells.hashes(np.uint64(hash_text(field)))
     keys &= np.uint64(MAX_INDEX)
     keys |= np.uint64(CATEGORY << 62)
@@ -52,11 +108,10 @@ def category_entries(column: Column, field: str, cells: Cells) -> ColumnFeatures
         fields = blobs_of([field.encode(errors="replace")]).take(np.zeros(len(distinct), np.int64))
         return Vocabulary(distinct, fields, cells.take(firsts).packed())
 
-    rows = present if column.rows is None else column.rows[present]
     return ColumnFeatures(rows, keys, np.ones(len(keys), np.float32), spell)
 
 
-def plain_ids(column: Column, guessed: bool) -> Cells:
+def _plain_ids(column: Column, guessed: bool) -> Cells:
     """196.0 and 1.96e2 are the id 196: tools write whole numbers so once a column has a gap."""
 
     def rewrite(text: str, cell: int) -> str:

@@ -19,6 +19,8 @@ LABEL_WORDS = {
     **dict.fromkeys(("false", "no", "f", "n", "falsch", "faux"), "0"),
 }
 LABEL_PAIRS = ((0.0, 1.0), (-1.0, 1.0), (1.0, 2.0))
+ANY_OF = "\0"
+"""Joins the several positive classes that a mapping may name. No flag can hold it."""
 _ADVICE = "; for two classes of other names, give the positive one with --positive"
 
 
@@ -33,7 +35,7 @@ class LabelCoding:
 
     def describe(self) -> str:
         if self.positive is not None:
-            return f"{self.task}, {quoted(self.positive)} is positive"
+            return f"{self.task}, {' or '.join(map(quoted, self.positive.split(ANY_OF)))} is positive"
         if self.pair and self.pair != LABEL_PAIRS[0]:
             return f"{self.task}, {self.pair[0]:g} is negative and {self.pair[1]:g} positive"
         return self.task
@@ -63,7 +65,9 @@ def find_coding(columns: Iterable[Column], options: DataOptions, decimal: Decima
         if options.task == "regression":
             raise BadDataError("--positive names a class, so it does not go with --task regression")
         if not any((_matches(column, options.positive) == 1).any() for column in columns):
-            raise BadDataError(f"no label is {quoted(options.positive)}, which --positive names")
+            raise BadDataError(
+                f"no label is {quoted(options.positive.replace(ANY_OF, ' or '))}, which --positive names"
+            )
         return LabelCoding("classification", decimal, positive=options.positive)
     seen = np.empty(0)
     for column in columns:
@@ -130,7 +134,9 @@ def _matches(column: Column, positive: str) -> Floats:
         except ValueError:
             return text.strip().casefold()
 
+    wanted = set(map(plain, positive.split(ANY_OF)))
+
     def match(text: str, _: int) -> float:
-        return 1.0 if plain(text) == plain(positive) else math.nan if is_missing(text) else 0.0
+        return 1.0 if plain(text) in wanted else math.nan if is_missing(text) else 0.0
 
     return column.cells.converted(np.arange(column.cells.size), match)

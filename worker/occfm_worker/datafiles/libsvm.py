@@ -1,17 +1,16 @@
-"""LIBSVM and libFM text: `label index:value index:value ... # comment`."""
+"""LIBSVM and libFM text: `label index:value ... # comment`, and libffm's `label field:index:value ...`."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from occfm.features.keys import INDEXED
-from occfm.features.rows import Rows
+from occfm.features.rows import LARGEST, Rows
 from occfm.kernels.arrays import Bytes, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm_worker.datafiles.cells import POINT, Cells, parse_digits, parse_number
 from occfm_worker.datafiles.chunks import Chunk, Features, Layout, text_column
 from occfm_worker.datafiles.faults import BadDataError, quoted
-from occfm_worker.datafiles.numbers import LARGEST
 from occfm_worker.datafiles.text import Block, blocks, count_byte, writable
 
 _NEWLINE, _SPACE, _TAB, _COLON, _HASH, _Q, _I, _D = b"\n \t:#qid"
@@ -21,43 +20,65 @@ _INDEX_TAG = np.uint64(INDEXED << 62)
 
 class Libsvm(Layout):
     description = "LIBSVM text"
+    tabular = False
+    _entry = "index:value"
 
     def chunks(self) -> Iterator[Chunk]:
-        return (chunk for chunk in map(_read_block, blocks(self._source)) if len(chunk.lines))
+        for block in blocks(self._source):
+            chunk = self._read(block)
+            self._count_skipped(block.text, len(chunk.lines))
+            if len(chunk.lines):
+                yield chunk
+
+    def _read(self, block: Block) -> Chunk:
+        data = writable(text := block.text.replace("\xa0", " ").encode())
+        most_rows, most_pairs = count_byte(data, "\n"), count_byte(data, ":")
+        labels = Cells(data, np.empty(most_rows, np.int64), np.empty(most_rows, np.int64))
+        lines, bounds = np.empty(most_rows, np.int64), np.zeros(most_rows + 1, np.int64)
+        keys, values = np.empty(most_pairs, np.uint64), np.empty(most_pairs, np.float32)
+        count, fault = _parse(*labels, lines, bounds, keys, values, isinstance(self, Libffm))
+        if fault >= 0:
+            raise BadDataError(self._cause(text, fault), block.first_line + text.count(b"\n", 0, fault))
+        lines = lines[:count] + block.first_line
+        rows = Rows(bounds[: count + 1], keys[: bounds[count]], values[: bounds[count]])
+        label = text_column("label", labels.take(slice(count)), lines)
+        return Chunk(lines, {"label": label}, block.progress, (Features(rows),))
+
+    def _cause(self, text: bytes, position: int) -> str:
+        token = text[position : text.index(b"\n", position)].replace(b"\t", b" ").split(b" ")[0].decode()
+        *indices, _ = token.split(":")
+        if not text[text.rfind(b"\n", 0, position) + 1 : position].strip():
+            return f"the line begins with {quoted(token)}, so its label is missing"
+        if not indices:
+            return f"{quoted(token)} is not {self._entry}; a line of text needs a # before it"
+        if len(indices) != self._entry.count(":"):
+            return (
+                f"{quoted(token)} is not {self._entry}; LIBSVM's entries have two parts, and libffm's three"
+            )
+        if not all(index.isascii() and index.isdigit() and int(index[:20]) < 2**62 for index in indices):
+            return f"the index in {quoted(token)} is not a whole number from 0 to 2^62 - 1"
+        return (
+            f"the value in {quoted(token)} is not a finite number below {LARGEST:.1e}, with a decimal point"
+        )
 
 
-def _read_block(block: Block) -> Chunk:
-    text = block.text if block.text.isascii() else block.text.replace("\xa0".encode(), b" ")
-    most_rows, most_pairs = count_byte(text, "\n"), count_byte(text, ":")
-    labels = Cells(writable(text), np.empty(most_rows, np.int64), np.empty(most_rows, np.int64))
-    lines, bounds = np.empty(most_rows, np.int64), np.zeros(most_rows + 1, np.int64)
-    keys, values = np.empty(most_pairs, np.uint64), np.empty(most_pairs, np.float32)
-    count, fault = _parse(*labels, lines, bounds, keys, values)
-    if fault >= 0:
-        raise BadDataError(_cause(text, fault), block.first_line + text.count(b"\n", 0, fault))
-    lines = lines[:count] + block.first_line
-    rows = Rows(bounds[: count + 1], keys[: bounds[count]], values[: bounds[count]])
-    label = text_column("label", labels.take(slice(count)), lines)
-    return Chunk(lines, {"label": label}, block.progress, (Features(rows),))
+class Libffm(Libsvm):
+    """As in libffm, the index alone names a feature. The field has no use, since this model has none."""
 
-
-def _cause(text: bytes, position: int) -> str:
-    token = text[position : text.index(b"\n", position)].replace(b"\t", b" ").split(b" ")[0].decode()
-    index, colon, value = token.partition(":")
-    if not text[text.rfind(b"\n", 0, position) + 1 : position].strip():
-        return f"the line begins with {quoted(token)}, so its label is missing"
-    if not colon:
-        return f"{quoted(token)} is not index:value; a line of text needs a # before it"
-    if ":" in value:
-        return f"{quoted(token)} has three parts, as in libffm; LIBSVM has index:value"
-    if not (index.isascii() and index.isdigit() and int(index[:20]) < 2**62):
-        return f"the index in {quoted(token)} is not a whole number from 0 to 2^62 - 1"
-    return f"the value in {quoted(token)} is not a finite number below {LARGEST:.1e}, with a decimal point"
+    description = "libffm text"
+    _entry = "field:index:value"
 
 
 @kernel
 def _parse(
-    data: Bytes, starts: Ints, stops: Ints, lines: Ints, bounds: Ints, keys: Keys, values: Floats32
+    data: Bytes,
+    starts: Ints,
+    stops: Ints,
+    lines: Ints,
+    bounds: Ints,
+    keys: Keys,
+    values: Floats32,
+    fielded: bool,
 ) -> tuple[int, int]:
     """The count of rows, and the position of the first bad token or -1. Zeros are left out, being implied."""
     position = row = pair = line = 0
@@ -83,6 +104,11 @@ def _parse(
                 starts[row], stops[row], lines[row], labelled = start, position, line, True
             elif not (colon - start == 3 and _is_query_id(data, start)):
                 index = parse_digits(data, start, colon)
+                if fielded and index >= 0:
+                    after_field = colon = colon + 1
+                    while colon < position and data[colon] != _COLON:
+                        colon += 1
+                    index = parse_digits(data, after_field, colon)
                 value = parse_number(data, colon + 1, position, POINT)
                 if index < 0 or not abs(value) <= LARGEST:
                     return row, start

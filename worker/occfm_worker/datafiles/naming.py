@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 
 # Each group outranks those after it: `label` is the label even if there is also a `rating`.
 _LABELS = (
@@ -15,16 +16,23 @@ _TIMES = (
     "time ts datetime date_time created_at epoch",
     "date",
 )
+CERTAIN_LABEL = CERTAIN_TIME = 0
+"""The rank of the names that need no support from a column's values."""
+_OUTCOMES = (
+    """click clicked is_click is_clicked converted conversion outcome bought purchased purchase sold churn
+    churned fraud is_fraud survived cancelled canceled is_canceled defaulted subscribed installed""",
+)
+_LABEL_TIMES = ("label_time label_timestamp label_time_ms label_ts labeled_at labelled_at",)
 _WEIGHTS = ("sample_weight",)
 _ROW_IDS = ("id event_id row row_id index idx uuid request_id impression_id unnamed_0 index_level_0",)
 _ID_WORDS = frozenset(
     """id ids uid iid userid itemid movieid user item movie product customer ad campaign advertiser publisher
     site app device category cat type code zip zipcode postcode sku store shop country city region genre
-    segment group key session""".split()  # noqa: SIM905
+    segment group key session agent company vendor seller merchant brand account channel""".split()  # noqa: SIM905
 )
 _AMOUNT_WORDS = frozenset(
     """count counts cnt num n total sum amount price cost age quantity qty size length width height weight
-    duration seconds minutes hours days views visits score rate income salary distance""".split()  # noqa: SIM905
+    duration seconds minutes hours days views visits score rate income salary distance nights""".split()  # noqa: SIM905
 )
 
 
@@ -49,6 +57,20 @@ def time_rank(name: str) -> int | None:
     return _rank(name, _TIMES)
 
 
+def best_named(names: list[str], rank_of: Callable[[str], int | None]) -> list[str]:
+    """Those of the highest rank, among the least deeply nested that have any."""
+    ranks = {name: (name.count("."), rank) for name in names if (rank := rank_of(name)) is not None}
+    return [name for name, rank in ranks.items() if rank == min(ranks.values())]
+
+
+def names_outcome(name: str) -> bool:
+    return _rank(name, _OUTCOMES) is not None
+
+
+def names_label_time(name: str) -> bool:
+    return _rank(name, _LABEL_TIMES) is not None
+
+
 def names_weight(name: str) -> bool:
     return _rank(name, _WEIGHTS) is not None
 
@@ -65,4 +87,4 @@ def names_id(name: str) -> bool:
 
 
 def names_amount(name: str) -> bool:
-    return not _AMOUNT_WORDS.isdisjoint(words(name))
+    return not _AMOUNT_WORDS.isdisjoint(words(name)) or words(name)[-1:] == ("time",)

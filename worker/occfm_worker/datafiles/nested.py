@@ -1,147 +1,165 @@
-"""Nested Python records to columns, named as the Avro decoder names their features."""
+"""Nested Python records to columns, each under the name that its features have by the one definition."""
 
 import datetime
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from occfm.features.keys import INDEXED, MAX_INDEX
-from occfm.features.rows import Rows, bounds_of
-from occfm.kernels.arrays import Floats, Ints
+from occfm.features.keys import INDEXED
+from occfm.features.mapping import MappedField
+from occfm.features.named import FeatureError, as_float, as_text, child_name, leaves
+from occfm.features.rows import LARGEST, Rows, bounds_of
+from occfm.kernels.arrays import Ints
 from occfm_worker.datafiles.cells import cells_of
-from occfm_worker.datafiles.chunks import Column, Features, Stored
+from occfm_worker.datafiles.chunks import Chunk, Column, Features, Stored
 from occfm_worker.datafiles.faults import BadDataError
 from occfm_worker.datafiles.naming import names_id
-from occfm_worker.datafiles.numbers import LARGEST
 
-_PAIR_KEYS = ("name", "index", "key")
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
-_MOST_DEPTH = 64
+_AMOUNTS, _IDS = MappedField(), MappedField(categorical=True)
 _BAD_VECTOR = "a sparse vector needs an index from 0 to 2^62 - 1 and a finite value for each of its entries"
 
-
-def child_name(parent: str, child: object) -> str:
-    return f"{parent}.{child}" if parent else str(child)
-
-
-def sparse_features(lengths: Ints, indices: Ints, values: Floats, lines: Ints) -> Features:
-    bounds = bounds_of(lengths)
-    if (wrong := (indices < 0) | (indices > MAX_INDEX) | ~(np.abs(values) <= LARGEST)).any():
-        raise BadDataError(_BAD_VECTOR, lines[np.searchsorted(bounds, wrong.argmax(), "right") - 1])
-    keys = indices.view(np.uint64) | np.uint64(INDEXED << 62)
-    return Features(Rows(bounds, keys, values.astype(np.float32)))
+_Values = tuple[list[int], list[Any]]
+"""Rows, and a value from each. A row may repeat."""
 
 
-@dataclass
-class _Growing:
-    stored: Stored
-    rows: list[int] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
+class Moment(int):
+    """An Avro timestamp or date: as a feature the number that is stored, and as a time `ms`."""
+
+    ms: int
+
+
+_STORED: dict[type, Stored] = {int: "whole", float: "fractional", str: "text", bool: "text", bytes: "text"}
+_STORED |= dict.fromkeys((Moment, datetime.datetime, datetime.date), "time")
+
+
+def records_chunk(records: list[dict[str, Any]], lines: Ints, progress: float, *, typed: bool) -> Chunk:
+    flattener = Flattener(lines, typed=typed)
+    flattener.add("", records)
+    return Chunk(lines, flattener.columns(), progress, flattener.features(), lambda _: records)
 
 
 class Flattener:
-    """`typed` says that a schema chose the values' types, so that they tell what a column is for."""
+    """`typed` says that a schema chose the values' types, so that they tell what a column is for.
+
+    With no mapping to say so, two things are guessed: that `indices` beside `values` are a sparse vector,
+    and that whole numbers in a list are ids if its name says so.
+    """
 
     def __init__(self, lines: Ints, *, typed: bool) -> None:
         self._lines = lines
         self._typed = typed
-        self._columns: dict[str, _Growing] = {}
+        self.added: list[str] = []
+        self._columns: dict[str, _Values] = defaultdict(lambda: ([], []))
         self._indexed: list[tuple[int, int, float]] = []
 
-    def add_all(self, name: str, values: Sequence[Any]) -> "Flattener":
+    def add(self, name: str, values: Sequence[Any]) -> None:
         """One value for each row."""
-        for row, value in enumerate(values):
-            self._add(row, name, value, 0)
-        return self
+        self.added.append(name)
+        rows = [row for row, value in enumerate(values) if value is not None]
+        self._add(name, rows, [values[row] for row in rows])
 
     def columns(self) -> dict[str, Column]:
-        return {name: self._column(name, growing) for name, growing in self._columns.items()}
+        return {name: self._column(name, *found) for name, found in self._columns.items()}
 
     def features(self) -> tuple[Features, ...]:
         if not self._indexed:
             return ()
-        rows, indices, values = zip(*self._indexed, strict=True)
-        lengths = np.bincount(rows, minlength=len(self._lines))
-        return (sparse_features(lengths, np.array(indices, np.int64), np.array(values, float), self._lines),)
+        rows, indices, values = zip(*sorted(self._indexed, key=lambda entry: entry[0]), strict=True)
+        bounds = bounds_of(np.bincount(rows, minlength=len(self._lines)))
+        keys = np.array(indices, np.uint64) | np.uint64(INDEXED << 62)
+        return (Features(Rows(bounds, keys, np.array(values, np.float32))),)
 
-    def _column(self, name: str, growing: _Growing) -> Column:
-        rows, cells = np.array(growing.rows, np.int64), cells_of(growing.texts)
-        return Column(name, lambda: cells, self._lines[rows], rows, growing.stored)
+    def _add(self, name: str, rows: list[int], values: list[Any]) -> None:
+        """A field at a time, so that one of single values costs no step of Python for each."""
+        if values and {dict, list}.isdisjoint(map(type, values)):
+            self._columns[name][0].extend(rows)
+            self._columns[name][1].extend(values)
+            return
+        children: dict[str, _Values] = defaultdict(lambda: ([], []))
+        for row, value in zip(rows, values, strict=True):
+            if not isinstance(value, dict):
+                ids = (
+                    isinstance(value, list)
+                    and names_id(name)
+                    and {float, list, dict}.isdisjoint(map(type, value))
+                )
+                self._add_leaves(row, name, value, _IDS if ids else _AMOUNTS)
+                continue
+            if "indices" in value and isinstance(value.get("values"), list):
+                value = self._without_vector(row, name, value)
+            for key, item in value.items():
+                if item is not None:
+                    child = children[key]
+                    child[0].append(row)
+                    child[1].append(item)
+        for key, child in children.items():
+            try:
+                self._add(child_name(name, key), *child)
+            except RecursionError:
+                raise BadDataError("values are nested too deep", self._lines[child[0][0]]) from None
 
-    def _add(self, row: int, name: str, value: Any, depth: int) -> None:
-        if depth > _MOST_DEPTH:
-            raise BadDataError(f"values are nested more than {_MOST_DEPTH} deep", self._lines[row])
-        if isinstance(value, dict):
-            self._add_record(row, name, value, depth + 1)
-        elif isinstance(value, list):
-            self._add_list(row, name, value, depth + 1)
-        elif value is not None:
-            text, stored = _spelt(value)
-            if name not in self._columns:
-                self._columns[name] = _Growing(stored if self._typed else "unknown")
-            self._columns[name].rows.append(row)
-            self._columns[name].texts.append(text)
-
-    def _add_record(self, row: int, name: str, record: dict[str, Any], depth: int) -> None:
-        if isinstance(values := record.get("values"), list) and "indices" in record:
-            # Spark stores a dense vector with no indices, and its type and size beside it.
-            indices = range(len(values)) if record["indices"] is None else record["indices"]
-            if not isinstance(indices, list | range) or len(indices) != len(values):
-                raise BadDataError(_BAD_VECTOR, self._lines[row])
-            for index, value in zip(indices, values, strict=True):
-                self._add_indexed(row, index, value)
-            record = {key: value for key, value in record.items() if key not in vector_fields(name)}
-        for key, value in record.items():
-            self._add(row, child_name(name, key), value, depth)
-
-    def _add_list(self, row: int, name: str, items: list[Any], depth: int) -> None:
-        """Numbers are told apart by their position. Texts and ids are several values of one column."""
-        for position, item in enumerate(items):
-            if isinstance(item, tuple):  # An entry of an Arrow map.
-                self._add(row, child_name(name, item[0]), item[1], depth)
-            elif isinstance(item, dict) and "value" in item and (key := _pair_key(item)) is not None:
-                if isinstance(key, str):
-                    self._add(row, child_name(name, key), item["value"], depth)
+    def _add_leaves(self, row: int, name: str, value: Any, field: MappedField) -> None:
+        try:
+            for leaf, single in leaves(name, value, field):
+                if isinstance(leaf, str):
+                    self._columns[leaf][0].append(row)
+                    self._columns[leaf][1].append(single)
+                elif abs(number := as_float(single)) <= LARGEST:
+                    self._indexed.append((row, leaf, number))
                 else:
-                    self._add_indexed(row, key, item["value"])
-            elif isinstance(item, float | list) or (type(item) is int and not names_id(name)):
-                self._add(row, child_name(name, position), item, depth)
-            else:
-                self._add(row, name, item, depth)
+                    raise BadDataError(_BAD_VECTOR, self._lines[row])
+        except FeatureError as error:
+            raise BadDataError(
+                f"this is no list of pairs and no sparse vector: {error}", self._lines[row]
+            ) from None
 
-    def _add_indexed(self, row: int, index: Any, value: Any) -> None:
-        usable = type(value) in (int, float) and abs(value) <= LARGEST
-        if type(index) is not int or not 0 <= index <= MAX_INDEX or not usable:
+    def _without_vector(self, row: int, name: str, record: dict[str, Any]) -> dict[str, Any]:
+        """Spark stores a dense vector with no indices, and any vector with its type and size."""
+        values = record["values"]
+        indices = range(len(values)) if record["indices"] is None else record["indices"]
+        if not isinstance(indices, list | range) or len(indices) != len(values):
             raise BadDataError(_BAD_VECTOR, self._lines[row])
-        self._indexed.append((row, index, value))
+        self._add_leaves(
+            row, name, [{"index": i, "value": v} for i, v in zip(indices, values, strict=True)], _AMOUNTS
+        )
+        used = ("indices", "values", "type", "size") if name else ("indices", "values")
+        return {key: value for key, value in record.items() if key not in used}
+
+    def _column(self, name: str, rows: list[int], values: list[Any]) -> Column:
+        order, kinds = np.argsort(rows, kind="stable"), set(map(type, values))
+        stored = (
+            _STORED.get(type(values[0]), "unknown")
+            if self._typed
+            else "quoted"
+            if kinds == {str}
+            else "unknown"
+        )
+        numbers = np.array(values)[order] if kinds == {float} else None
+        spell = str if kinds == {int} else str.strip if kinds == {str} else _spelt
+        places = np.array(rows, np.int64)[order]
+        return Column(
+            name,
+            lambda: cells_of(map(spell, values)).take(order),
+            self._lines[places],
+            places,
+            stored,
+            numbers,
+            flat=False,
+        )
 
 
-def vector_fields(name: str) -> tuple[str, ...]:
-    """The fields that a sparse vector uses up, in the record of this name."""
-    return ("indices", "values", "type", "size") if name else ("indices", "values")
-
-
-def _pair_key(item: dict[str, Any]) -> Any:
-    return next((item[key] for key in _PAIR_KEYS if key in item), None)
-
-
-def _spelt(value: Any) -> tuple[str, Stored]:
+def _spelt(value: Any) -> str:
     match value:
-        case str():
-            return value.strip(), "text"
-        case bool():
-            return ("true" if value else "false"), "text"
-        case int():
-            return str(value), "whole"
-        case float():
-            return repr(value), "fractional"
-        case bytes():
-            return value.hex(), "text"
+        case Moment():
+            return str(value.ms)
         case datetime.datetime():
             moment = value.replace(tzinfo=value.tzinfo or datetime.UTC)
-            return str((moment - _EPOCH) // datetime.timedelta(milliseconds=1)), "time"
+            return str((moment - _EPOCH) // datetime.timedelta(milliseconds=1))
         case datetime.date():
             return _spelt(datetime.datetime.combine(value, datetime.time()))
-    return str(value), "unknown"
+        case bool() | bytes():
+            return as_text(value) or ""
+    return str(value).strip()

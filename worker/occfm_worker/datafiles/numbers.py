@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from occfm.features.rows import LARGEST
 from occfm.kernels.arrays import Floats
 from occfm_worker.datafiles.cells import COMMA, POINT
 from occfm_worker.datafiles.chunks import Column
@@ -15,7 +16,6 @@ from occfm_worker.datafiles.chunks import Column
 Decimal = Literal["point", "comma"]
 
 SPREADSHEET_ERRORS = frozenset({"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"})
-LARGEST = float(np.finfo(np.float32).max)
 
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n", "?", "-"})
 _NO_NUMBER_HAS = re.compile("[a-df-zA-DF-Z]")

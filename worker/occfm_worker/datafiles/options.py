@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Format = Literal["csv", "libsvm", "vw", "jsonl", "avro", "parquet"]
+Format = Literal["csv", "libsvm", "libffm", "vw", "jsonl", "avro", "parquet"]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ _SAMPLE_CELLS = 5000
 _PROBE_CELLS = 100
 _MOST_TEXTS_TRIED, _FEW_TEXTS_TRIED = 60, 12
 _FEW_VALUES = 20
-_QUARTILES = np.array([0.25, 0.5, 0.75])
 _WITH_UNIT = re.compile(
     r"-?[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*(?:\s?[%$€£¥°]\w?|\s[^\W\d]{1,4})|\d+[.,]\d+[a-z]+"
 )
@@ -31,6 +30,8 @@ class Kind(StrEnum):
     NUMBER = "number"
     ID = "id"
     """Whole numbers that name things, and do not measure them."""
+    WHOLE = "whole"
+    """Whole numbers that may do either."""
     TEXT = "text"
     DATE = "date"
     ROW_ID = "row id"
@@ -78,7 +79,7 @@ class ColumnProfile:
 
     @cached_property
     def decimal(self) -> Decimal | None:
-        if self.column.stored != "unknown" or self._word_share > 0.5:
+        if self.column.stored not in ("unknown", "quoted") or self._word_share > 0.5:
             return None
         digits = self._cells.all_digits()
         if digits.all():
@@ -97,6 +98,16 @@ class ColumnProfile:
         # A stray value among many must not hide the labels, or it could not be reported with its line.
         strays = len(self.values) // 50
         return any(np.count_nonzero(~np.isin(self.values, pair)) <= strays for pair in LABEL_PAIRS)
+
+    @property
+    def classes(self) -> set[float | str]:
+        """The first few different values."""
+        return set(np.unique(self.values)[:9].tolist() if self.numeric else map(str.lower, self._words))
+
+    @property
+    def like_outcomes(self) -> bool:
+        """Whether it may be what a regression predicts: fractions, or a few stars."""
+        return self.numeric and (not self.whole or (self.classes <= set(range(6)) and len(self.classes) > 3))
 
     @property
     def like_ratings(self) -> bool:
@@ -118,7 +129,6 @@ class ColumnProfile:
 
     @cached_property
     def kind(self) -> Kind:
-        name = self.column.name
         if not len(self.values) and not self._words:
             return Kind.EMPTY
         if self.column.stored == "time" or 2 * sum(map(is_date, self._words)) > len(self._words):
@@ -127,13 +137,7 @@ class ColumnProfile:
             return Kind.ROW_ID
         if not self.numeric:
             return Kind.TEXT
-        if not self.whole:
-            return Kind.NUMBER
-        if names_id(name):
-            return Kind.ID
-        if names_amount(name) or self.column.stored == "fractional":
-            return Kind.NUMBER
-        return Kind.ID if self.column.stored == "text" or self._padded() or self._like_ids() else Kind.NUMBER
+        return self._kind_of_whole() if self.whole else Kind.NUMBER
 
     def refuse_units(self) -> None:
         """Amounts such as `12.5 kg` would otherwise become one category each."""
@@ -167,27 +171,21 @@ class ColumnProfile:
         unnamed = self.column.name == "column1" and self.whole and len(self.values) == self._cells.size
         return unnamed and self.values[0] <= 1 and bool((np.diff(self.values) == 1).all())
 
-    def _padded(self) -> bool:
+    @cached_property
+    def padded(self) -> bool:
         """With leading zeros, as postal codes are."""
         data, starts, stops = self._cells
         return bool(((data[starts] == ord("0")) & (stops - starts > 1) & self._cells.all_digits()).any())
 
-    def _like_ids(self) -> bool:
-        """Counts crowd near zero, and measures vary smoothly about a middle. Ids do neither."""
-        distinct, counts = np.unique(self.values, return_counts=True)
-        if distinct[0] < -1:
-            return False
+    def _kind_of_whole(self) -> Kind:
+        name, stored, distinct = self.column.name, self.column.stored, np.unique(self.values)
+        if stored == "text" or names_id(name):
+            return Kind.ID
+        if names_amount(name) or stored == "fractional":
+            return Kind.WHOLE if stored == "quoted" else Kind.NUMBER
+        if stored == "quoted" or self.padded:
+            return Kind.ID
         if distinct[0] >= 2**24 and not self.like_unix_times:
-            return len(distinct) < 0.9 * len(self.values) or distinct[-1] > 2**53
-        if len(distinct) <= _FEW_VALUES:
-            return False
-        low, middle, high = distinct[np.searchsorted(counts.cumsum(), len(self.values) * _QUARTILES)]
-        long_tail = 10 * middle < distinct[-1]
-        leaning = 4 * middle < distinct[-1] and high - middle > 1.2 * (middle - low)
-        if distinct[0] <= 3 and (long_tail or (leaning and counts.argmax() < 5)):
-            return False
-        if len(distinct) > 0.9 * len(self.values):
-            return False
-        # Chance alone makes neighbouring values differ in frequency by about one, on this scale.
-        roughness = np.sum(np.diff(counts) ** 2) / np.sum(counts[1:] + counts[:-1])
-        return bool(20 * distinct[0] <= distinct[-1] or roughness > 4)
+            # No amount that large comes twice, and none has more digits than a float keeps.
+            return Kind.ID if len(distinct) < 0.9 * len(self.values) or distinct[-1] > 2**53 else Kind.NUMBER
+        return Kind.NUMBER if distinct[0] < -1 or self.like_unix_times or self.binary else Kind.WHOLE

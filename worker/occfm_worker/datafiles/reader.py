@@ -1,70 +1,64 @@
-"""A data file of any format, as a stream of labelled events."""
+"""Data files of any format, as a stream of labelled events."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from occfm.kernels.arrays import Floats, Ints
+from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.solvers.learner import Task
 from occfm_worker.datafiles.batch import FileBatch, TimedEvents, numbered_ids
 from occfm_worker.datafiles.chunks import Chunk, Column, Features
 from occfm_worker.datafiles.delay import TimeSpan, are_sent
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
-from occfm_worker.datafiles.features import category_entries, gathered, numeric_entries, plain_ids
-from occfm_worker.datafiles.formats import find_layout
+from occfm_worker.datafiles.features import column_features, gathered, known_reading
 from occfm_worker.datafiles.labels import find_coding
+from occfm_worker.datafiles.mapped import FileMapping, with_mapped_roles
 from occfm_worker.datafiles.numbers import read_numbers
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.ordering import in_time_order
+from occfm_worker.datafiles.parts import Parts
 from occfm_worker.datafiles.roles import ColumnRole, Roles
-from occfm_worker.datafiles.source import FileBytes
 from occfm_worker.datafiles.times import TimeCoding, find_label_time_coding, find_time_coding
 from occfm_worker.engine.records import FOREVER, Events
-from occfm_worker.errors import UsageError
 
-_NOT_NUMERIC = "; mend it, or name the column in --categorical or --ignore"
+if TYPE_CHECKING:
+    from occfm_worker.settings.avro import InputSettings
 
 _ONLY_POSITIVES = "; if only positives have one, use --set labels.mode=implicit"
 _CENTURY_MS = 36_500 * 86_400_000
 
 
-def open_data(path: Path | str, options: DataOptions | None = None) -> "DataFile":
-    """Detects all that `options` leaves open. A fault, here or in a later batch, raises `UsageError`."""
-    return DataFile(Path(path), options or DataOptions())
+def open_data(
+    sources: Path | str | Sequence[Path | str],
+    options: DataOptions | None = None,
+    mapping: "InputSettings | None" = None,
+) -> "DataFile":
+    """Detects all that `options` and `mapping` leave open. A fault, here or later, raises `UsageError`."""
+    named = [str(sources)] if isinstance(sources, Path | str) else list(map(str, sources))
+    return DataFile(named, options or DataOptions(), mapping)
 
 
 class DataFile:
-    def __init__(self, path: Path, options: DataOptions) -> None:
-        self.path = path
-        self._options = options
-        self._unit = "line"
+    def __init__(self, sources: list[str], options: DataOptions, mapping: "InputSettings | None") -> None:
+        self._parts = Parts(sources, options)
+        self.path, self.title = Path(sources[0]), self._parts.title
         self.in_time_order = options.order == "time" or options.label_time is not None
-        with self._faults_explained():
-            self._source = FileBytes(path)
-            self._layout = find_layout(self._source, options)
-            self._unit = self._layout.unit
-            chunks = self._layout.chunks()
-            if (first := next(chunks, None)) is None:
+        self._warnings: list[str] = []
+        self._mapping: FileMapping | None = None
+        with self._parts.faults_explained():
+            chunks = self._parts.chunks()
+            if (first := next(chunks, None)) is None or (layout := self._parts.first) is None:
                 raise BadDataError("there are no rows of data")
-            self._roles = roles = Roles(first, self._layout, options)
-            if not (
-                first.features or roles.fields(ColumnRole.NUMERIC) or roles.fields(ColumnRole.CATEGORICAL)
-            ):
+            self._layout = layout
+            if mapping:
+                options = self._follow_mapping(mapping, options, first)
+            self._roles = roles = Roles(first, layout, options, self._mapping)
+            if not (first.features or roles.readings or self._mapping):
                 raise BadDataError("no column is left to be a feature")
-            self._time_codings: dict[ColumnRole, TimeCoding] = {}
-            if (time := roles.column(ColumnRole.TIME)) is not None:
-                coding = find_time_coding(first.columns[time], options.time_format, roles.decimal(time))
-                self._time_codings[ColumnRole.TIME] = coding
-                if (label_time := roles.column(ColumnRole.LABEL_TIME)) is not None:
-                    self._time_codings[ColumnRole.LABEL_TIME] = find_label_time_coding(
-                        first.columns.get(label_time), coding, options.time_format
-                    )
-            elif self.in_time_order:
-                flag = "--order time" if options.label_time is None else "--label-time"
-                raise BadDataError(f"{flag} needs a column of the events' times; name it with --time")
+            self._time_codings = self._find_time_codings(first, options)
             label = roles.column(ColumnRole.LABEL) or ""
             read = [first]
             labels = (c.columns[label] for c in chain([first], _noted(chunks, read)) if label in c.columns)
@@ -72,19 +66,52 @@ class DataFile:
             # Unless finding the labels took it further, the first pass goes on from here.
             self._first_pass = chain(read, chunks) if len(read) == 1 else None
         self.task: Task = self._label_coding.task
-        self.has_times = bool(self._time_codings)
 
     def describe(self) -> list[str]:
         """The format, then a line for each role that some column has."""
-        packing = f", in {self._source.compression}" if self._source.compression else ""
+        packing = f", in {self._layout.compression}" if self._layout.compression else ""
         details = {role: f" ({coding.describe()})" for role, coding in self._time_codings.items()}
         details[ColumnRole.LABEL] = f" ({self._label_coding.describe()})"
-        return [f"{self.path.name}: {self._layout.description}{packing}"] + [
+        lines = [f"{self.title.rstrip('/').rpartition('/')[2]}: {self._layout.description}{packing}"]
+        if len(parts := self._parts.parts) > 1:
+            lines.append(f"  files: {len(parts):,}, from {parts[0].name} to {parts[-1].name}")
+        if self._mapping:
+            lines.append("  features: as input.features maps them")
+        return lines + [
             f"  {'ignored' if role == ColumnRole.IGNORED else role}: "
             f"{listed(fields, 30)}{details.get(role, '')}"
             for role in ColumnRole
             if (fields := self._roles.fields(role))
         ]
+
+    def skipped(self) -> str:
+        """How many lines the latest pass has left out, and why."""
+        counts = {reason: count for reason, count in self._parts.skipped.items() if count}
+        total, reasons = sum(counts.values()), ", ".join(f"{count:,} {why}" for why, count in counts.items())
+        return f"{total:,} line{'' if total == 1 else 's'}{f' ({reasons})' if total else ''}"
+
+    def warnings(self) -> list[str]:
+        """Complete once the file has been read."""
+        return self._warnings + (self._mapping.warnings() if self._mapping else [])
+
+    def follow_model(self, known: Keys) -> None:
+        """Reads each column as the model with these keys has learned it, if that was in another way."""
+        known, changed = np.sort(known), []
+        with self._parts.faults_explained():
+            first, self._first_pass = next(self._parts.chunks()), None
+            for name, column in () if self._mapping else first.columns.items():
+                if reading := self._roles.reading(column):
+                    learned = known_reading(column, reading, known)
+                    self._roles.readings[name] = learned
+                    changed += [name] * (learned.field != reading.field)
+            keys = self._features(first).rows.keys
+        if changed:
+            self._warnings.append(
+                f"The model knows {listed(changed)} by other names, which this run keeps. "
+                "A topic's fields must have those."
+            )
+        if len(known) and not np.isin(keys, known).any():
+            self._warnings.append("The model knows none of the features at the start of this file.")
 
     def batches(self) -> Iterator[FileBatch]:
         """All the rows, from the start, each time it is called. No batch is empty."""
@@ -93,79 +120,91 @@ class DataFile:
 
     def time_span(self, mode: str) -> TimeSpan:
         """Reads the whole file, and refuses it if a label that `mode` sends does not say when."""
-        events, first, last, longest, early = 0, FOREVER, 0, 0, 0
-        with self._faults_explained():
-            for chunk in self._layout.chunks():
-                times, label_times = self._times(chunk, 0), self._single(chunk, ColumnRole.LABEL_TIME)
-                sent = are_sent(self._single(chunk, ColumnRole.LABEL), mode)
-                if (wrong := sent & np.isnan(label_times)).any():
-                    advice = "" if mode == "implicit" else _ONLY_POSITIVES
-                    raise BadDataError(
-                        f"the row has a label, but no label time{advice}", chunk.lines[wrong.argmax()]
-                    )
-                if (wrong := times < 0).any():
-                    raise BadDataError("--label-time needs times from 1970 on", chunk.lines[wrong.argmax()])
-                delays = (label_times - times)[sent]
-                if (wrong := np.abs(delays) > _CENTURY_MS).any():
-                    raise BadDataError(
-                        "the label's time is over a century from the event's; are they in one unit?",
-                        chunk.lines[sent][wrong.argmax()],
-                    )
-                events, early = events + len(times), early + int(np.sum(delays < 0))
+        events, first, last, longest, early, last_time = 0, FOREVER, 0, 0, 0, 0
+        self._first_pass = None
+        with self._parts.faults_explained():
+            for chunk in self._parts.chunks():
+                times, (labels, label_times) = self._times(chunk, last_time), self._timed_labels(chunk)
+                sent = are_sent(labels, mode)
+                delays, advice = label_times - times, "" if mode == "implicit" else _ONLY_POSITIVES
+                for wrong, cause in (
+                    (sent & np.isnan(delays), f"the row has a label, but no label time{advice}"),
+                    (
+                        sent & (abs(delays) > _CENTURY_MS),
+                        "the label is a century from its event; are they in one unit?",
+                    ),
+                    (times < 0, "--label-time needs times from 1970 on"),
+                ):
+                    if wrong.any():
+                        raise BadDataError(cause, chunk.lines[wrong.argmax()])
+                events, early = events + len(times), early + int(np.sum(delays[sent] < 0))
                 first, last = min(first, times.min()), max(last, label_times[sent].max(initial=times.max()))
-                longest = delays.max(initial=longest)
+                longest, last_time = delays[sent].max(initial=longest), int(times[-1])
         return TimeSpan(*map(int, (events, first, last, longest, early)))
 
-    @contextmanager
-    def _faults_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except BadDataError as fault:
-            where = "" if fault.line is None else f", {self._unit} {fault.line}"
-            raise UsageError(f"{self.path}{where}: {fault}") from None
+    def _follow_mapping(self, mapping: "InputSettings", options: DataOptions, first: Chunk) -> DataOptions:
+        lists_features = mapping.features.fields or mapping.features.categorical
+        if not (self._layout.tabular and self._layout.named):
+            if lists_features:
+                self._warnings.append("The file has no named fields, so input.features does not apply to it.")
+            return options
+        options, self._warnings = with_mapped_roles(options, mapping, first.columns)
+        if lists_features:
+            self._mapping = FileMapping(mapping)
+            self._mapping.check(first)
+        return options
+
+    def _find_time_codings(self, first: Chunk, options: DataOptions) -> dict[ColumnRole, TimeCoding]:
+        time, label_time = self._roles.column(ColumnRole.TIME), self._roles.column(ColumnRole.LABEL_TIME)
+        if time is None:
+            if self.in_time_order:
+                flag = "--order time" if label_time is None else "--label-time"
+                raise BadDataError(f"{flag} needs a column of times for the events; name it with --time")
+            return {}
+        coding = find_time_coding(first.columns[time], options.time_format, self._roles.decimal(time))
+        if label_time is None:
+            return {ColumnRole.TIME: coding}
+        label_coding = find_label_time_coding(first.columns[label_time], coding, options.time_format)
+        return {ColumnRole.TIME: coding, ColumnRole.LABEL_TIME: label_coding}
 
     def _in_file_order(self) -> Iterator[FileBatch]:
-        chunks, self._first_pass = self._first_pass or self._layout.chunks(), None
+        chunks, self._first_pass = self._first_pass or self._parts.chunks(), None
         row, last_time = 1, 0
-        with self._faults_explained():
+        with self._parts.faults_explained():
             for chunk in chunks:
                 size = len(chunk.lines)
                 features = self._features(chunk)
                 times = self._times(chunk, last_time)
                 weights = np.nan_to_num(self._single(chunk, ColumnRole.WEIGHT), nan=1.0)
-                labels, incumbent = (
-                    self._single(chunk, ColumnRole.LABEL),
-                    self._single(chunk, ColumnRole.INCUMBENT),
-                )
+                labels, label_times = self._timed_labels(chunk)
+                incumbent = self._single(chunk, ColumnRole.INCUMBENT)
                 columns = (numbered_ids(row, size), times, features.rows, weights, labels, incumbent)
-                events = Events(*columns)
-                if ColumnRole.LABEL_TIME in self._time_codings:
-                    events = TimedEvents(*columns, self._single(chunk, ColumnRole.LABEL_TIME))
+                timed = ColumnRole.LABEL_TIME in self._time_codings
+                events = TimedEvents(*columns, label_times) if timed else Events(*columns)
                 yield FileBatch(events, chunk.progress, features.spell)
                 row, last_time = row + size, int(times[-1])
 
     def _features(self, chunk: Chunk) -> Features:
-        roles, entries = self._roles, []
-        for name, column in chunk.columns.items():
-            role = roles.role(column)
-            if role == ColumnRole.NUMERIC:
-                numbers = read_numbers(column, roles.decimal(name), _NOT_NUMERIC)
-                entries.append(numeric_entries(column, roles.field(name), numbers))
-            elif role == ColumnRole.CATEGORICAL:
-                cells = column.cells
-                if name in roles.whole_ids:
-                    cells = plain_ids(column, roles.whole_ids[name])
-                elif name in roles.booleans:
-                    cells = cells.rewritten(np.arange(cells.size), lambda text, _: text.lower())
-                entries.append(category_entries(column, roles.field(name), cells))
-        return gathered(len(chunk.lines), chunk.features, entries)
+        ready, columns = chunk.features, list(chunk.columns.values())
+        if self._mapping:
+            nested, columns = self._mapping.split(chunk)
+            ready = (nested,) if nested else ()
+        entries = [
+            found
+            for column in columns
+            if (reading := self._roles.reading(column))
+            for found in column_features(column, reading, self._roles.decimal(column.name))
+        ]
+        return gathered(len(chunk.lines), ready, entries)
 
     def _single(self, chunk: Chunk, role: ColumnRole) -> Floats:
         """Each row's value in the one column of this role, or NaN."""
-        column = chunk.columns.get(self._roles.column(role) or "")
-        if column is None:
-            return np.full(len(chunk.lines), np.nan)
-        return column.by_row(self._values(column, role), len(chunk.lines))
+        name = self._roles.column(role) or ""
+        if name in chunk.columns:
+            return chunk.columns[name].by_row(self._values(chunk.columns[name], role), len(chunk.lines))
+        if role == ColumnRole.LABEL and not self._layout.nested and "." not in name:
+            raise BadDataError(f"there is no column {quoted(name)}, which has the labels of the first file")
+        return np.full(len(chunk.lines), np.nan)
 
     def _values(self, column: Column, role: ColumnRole) -> Floats:
         if role == ColumnRole.LABEL:
@@ -183,17 +222,22 @@ class DataFile:
             raise column.fault(int(wrong.argmax()), "is not a probability, which --incumbent must be")
         return values
 
+    def _timed_labels(self, chunk: Chunk) -> tuple[Floats, Floats]:
+        """A label whose time is "never" is no label."""
+        times = self._single(chunk, ColumnRole.LABEL_TIME)
+        return np.where(np.isinf(times), np.nan, self._single(chunk, ColumnRole.LABEL)), times
+
     def _times(self, chunk: Chunk, last_time: int) -> Ints:
-        """In file order, a row with no time takes that of the row before it."""
-        if not self.has_times:
+        """A row with no time, or with one that stands for "never", takes that of the row before it."""
+        if not self._time_codings:
             return np.zeros(len(chunk.lines), np.int64)
         times = self._single(chunk, ColumnRole.TIME)
-        if (absent := np.isnan(times)).any():
-            if self.in_time_order:
-                name = quoted(self._roles.field(self._roles.column(ColumnRole.TIME) or ""))
-                raise BadDataError(f"column {name} has no time to sort by", chunk.lines[absent.argmax()])
+        if self.in_time_order and (empty := np.isnan(times)).any():
+            name = quoted(self._roles.column(ColumnRole.TIME) or "")
+            raise BadDataError(f"column {name} has no time to sort by", chunk.lines[empty.argmax()])
+        if (absent := ~np.isfinite(times)).any():
             latest = np.maximum.accumulate(np.where(absent, -1, np.arange(len(times))))
-            times = np.where(latest < 0, last_time, times[latest])
+            times = np.where(latest < 0, last_time or times[~absent][:1].sum(), times[latest])
         return times.astype(np.int64)
 
 

@@ -18,7 +18,18 @@ _DAY_MS = 86_400_000
 _SPREADSHEET_DAYS = (20_000, 80_000)
 _SPREADSHEET_EPOCH_MS = -25_569 * _DAY_MS
 _UNITS_MS = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6, "days": float(_DAY_MS)}
-_LATEST_MS = 253_402_300_800_000
+_YEAR_9999_MS = (253_370_764_800_000, 253_402_387_200_000)
+_FAR_OFF_MS = 9_223_286_400_000
+"""The last day that 64 bits of nanoseconds hold, in 2262. From then on, a date stands for "never"."""
+_COMPACT = {
+    6: ["%Y%m"],
+    8: ["%Y%m%d", "%y%m%d%H"],
+    10: ["%Y%m%d%H"],
+    12: ["%Y%m%d%H%M"],
+    14: ["%Y%m%d%H%M%S"],
+    17: ["%Y%m%d%H%M%S%f"],
+}
+"""Dates without marks, by their count of digits."""
 
 ISO = "ISO 8601"
 _DATE = re.compile(
@@ -51,15 +62,25 @@ class TimeCoding:
         return {"s": "seconds", "days": "spreadsheet days"}.get(self.form, self.form)
 
     def read(self, column: Column) -> Floats:
-        """Milliseconds since 1970, or NaN."""
-        if self.form in _UNITS_MS:
-            numbers = read_numbers(column, self.decimal, ", as the times before it are")
-            times = np.round(numbers * _UNITS_MS[self.form]) + (self.form == "days") * _SPREADSHEET_EPOCH_MS
-            if (wild := np.abs(times) > _LATEST_MS).any():
+        """Milliseconds since 1970. NaN for an empty cell, and infinity for a time that stands for "never"."""
+        times = self._read(column)
+        far_off = np.abs(times) >= _FAR_OFF_MS
+        if self.form in _UNITS_MS and column.stored != "time" and far_off.any():
+            largest = np.abs(read_numbers(column, self.decimal)) >= 9.2e18
+            if (
+                wild := far_off & ~largest & ~((_YEAR_9999_MS[0] <= times) & (times < _YEAR_9999_MS[1]))
+            ).any():
                 raise column.fault(
                     int(wild.argmax()), f"is not a time in {self.describe()}, as the others are"
                 )
-            return times
+        return np.where(far_off, np.inf, times)
+
+    def _read(self, column: Column) -> Floats:
+        if column.stored == "time":
+            return read_numbers(column, None)
+        if self.form in _UNITS_MS:
+            numbers = read_numbers(column, self.decimal, ", as the times before it are")
+            return np.round(numbers * _UNITS_MS[self.form]) + (self.form == "days") * _SPREADSHEET_EPOCH_MS
         if self.form == ISO and (fast := _read_iso(column)) is not None:
             return fast
 
@@ -141,10 +162,8 @@ def find_time_coding(column: Column, given: str | None, decimal: Decimal | None)
     return best[0]
 
 
-def find_label_time_coding(column: Column | None, events: TimeCoding, given: str | None) -> TimeCoding:
+def find_label_time_coding(column: Column, events: TimeCoding, given: str | None) -> TimeCoding:
     """That of the events' times if it fits. A delay means nothing between numbers of two guessed units."""
-    if column is None:
-        return events
     if column.stored != "time":
         with suppress(BadDataError):
             events.read(column)
@@ -152,19 +171,37 @@ def find_label_time_coding(column: Column | None, events: TimeCoding, given: str
     return find_time_coding(column, given if given in _ORDERS else None, events.decimal)
 
 
+def like_times(name: str, numbers: Floats) -> bool:
+    """Whether numbers are a clock's and no durations: they read as dates, or run one way in the file."""
+    steps = np.sign(np.diff(numbers))
+    in_order = min(np.sum(steps > 0), np.sum(steps < 0)) <= 0.1 * np.count_nonzero(steps)
+    days = words(name) != ("time",) and _SPREADSHEET_DAYS[0] < np.median(numbers) < _SPREADSHEET_DAYS[1]
+    low, high = np.quantile(numbers, [0.25, 0.75])
+    return bool(in_order or days or (low >= 3e8 and high < 3 * low) or _compact_coding(numbers))
+
+
+def _compact_coding(numbers: Floats) -> TimeCoding | None:
+    """Few numbers of any other kind make a date, so nine in ten that do leave no doubt."""
+    distinct = np.unique(numbers)
+    texts = [f"{number:.0f}" for number in distinct[:: 1 + len(distinct) // 100]]
+    for pattern in _COMPACT.get(len(f"{np.median(numbers):.0f}"), []):
+        times = [TimeCoding(pattern).parse(text) for text in texts if not text.startswith("9999")]
+        if sum(time is not None and 0 <= time < 4.1e12 for time in times) >= max(0.9 * len(times), 1):
+            return TimeCoding(pattern)
+    return None
+
+
 def _numeric_coding(column: Column, decimal: Decimal | None) -> TimeCoding:
     numbers = read_numbers(column, decimal, ", as the other times are")
-    known = numbers[~np.isnan(numbers)]
+    known = numbers[np.abs(numbers) < 9.2e18]
     if not len(known):
         return TimeCoding("s", decimal)
-    low, typical, high = known.min(), np.median(known), known.max()
-    if _SPREADSHEET_DAYS[0] < low and high < _SPREADSHEET_DAYS[1]:
+    typical = np.median(known)
+    # A spreadsheet's last day is in the year 9999.
+    if _SPREADSHEET_DAYS[0] < known.min() and known[known != 2_958_465].max(initial=0) < _SPREADSHEET_DAYS[1]:
         return TimeCoding("days", decimal)
-    for pattern, scale in (("%Y%m%d", 1), ("%Y%m%d%H%M%S", 10**6)):
-        if 19_700_101 * scale <= low and high < 21_000_101 * scale:
-            coding = TimeCoding(pattern)
-            if all(coding.parse(f"{number:.0f}") is not None for number in known[:100]):
-                return coding
+    if compact := _compact_coding(known):
+        return compact
     if typical < 1e11:
         return TimeCoding("ms" if "ms" in words(column.name) else "s", decimal)
     return TimeCoding("ms" if typical < 1e14 else "us" if typical < 1e17 else "ns", decimal)

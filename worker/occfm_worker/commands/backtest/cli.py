@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from occfm_worker.commands.data_options import LabelDelay, with_data_flags
+from occfm_worker.commands.data_options import Data, LabelDelay, MoreData, with_data_flags
 from occfm_worker.commands.options import Config, Json, Overrides
 from occfm_worker.datafiles.options import DataOptions
 
@@ -17,7 +17,8 @@ def _flag(name: str, metavar: str | None, text: str, **more: Any) -> Any:
 @with_data_flags
 def backtest(
     data_options: DataOptions,
-    data: Annotated[Path | None, _flag("--data", "FILE", "A data file, or a folder from --export.")] = None,
+    data: Data = None,
+    more_data: MoreData = None,
     config: Config = None,
     start: Annotated[
         str | None,
@@ -65,7 +66,7 @@ def backtest(
     from occfm_worker.commands.backtest.request import Request
 
     request = Request(
-        data=data,
+        data=[*(data or ()), *(more_data or ())],
         data_options=data_options,
         label_delay=label_delay,
         config=config,

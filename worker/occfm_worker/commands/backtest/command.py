@@ -49,11 +49,12 @@ def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> Non
     if request.optimal:
         notes.print("After the pass, the search for the best fixed model may take minutes.")
     with _progress(run.origin, notes) as show:
-        result, evaluation = evaluate(run, sample, [show, table.add] if table else [show])
+        result, evaluations = evaluate(run, sample, [show, table.add] if table else [show])
     _tell(notes, run.origin, told)
     notes.print()
 
-    print_result(result, notes if as_json else Console(highlight=False))
+    judged = result.judged or result
+    print_result(judged, notes if as_json else Console(highlight=False))
     if as_json:
         print(json.dumps(result.to_json() | run.origin.extras), flush=True)
     if table:
@@ -65,11 +66,11 @@ def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> Non
         from occfm_worker.commands.backtest.report.page import render_report
 
         anatomy = anatomy_of(run.engine.learner, sample)
-        page = render_report(result, evaluation, run.origin, anatomy, run.engine.settings)
+        page = render_report(judged, evaluations, run.origin, anatomy, run.engine.settings)
         request.report.write_text(page, "utf-8")
     for path in filter(None, (request.export, request.predictions, request.save_model, request.report)):
         notes.print(plain(f"Wrote {path}"), soft_wrap=True)
-    if failures := [*run.origin.failures, *gate(result, request.fail_if_worse_than)]:
+    if failures := [*run.origin.failures, *gate(judged, request.fail_if_worse_than)]:
         raise WorkerError(" ".join(failures))
 
 

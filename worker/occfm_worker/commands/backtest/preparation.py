@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 
 def prepare(request: Request) -> Run:
     if request.data:
-        folder = export_folder(request.data)
-        source, settings = _open_export(request, folder) if folder else _open_file(request, request.data)
+        folders = [export_folder(Path(source)) for source in request.sources]
+        if any(folders) and len(set(folders)) > 1:
+            raise UsageError("an export is a whole run, so no other --data can go with it")
+        source, settings = _open_export(request, folders[0]) if folders[0] else _open_file(request)
         return _backtest(request, source, settings, None)
     settings = _settings(request)
     if request.journal:
@@ -43,14 +45,15 @@ def _settings(
     return load_settings(request.config, [*(before or []), *request.overrides, *task, *(after or [])])
 
 
-def _open_file(request: Request, path: Path) -> tuple[Source, Settings]:
+def _open_file(request: Request) -> tuple[Source, Settings]:
     from occfm_worker.commands.backtest.sources.files import FileSource
     from occfm_worker.datafiles.reader import open_data
 
     options = request.data_options
     delay = delay_of(request.label_delay, options, 0)
     given = _settings(request, after=["labels.mode=inline"])
-    data = open_data(path, replace(options, task=given.task) if "task" in given.model_fields_set else options)
+    options = replace(options, task=given.task) if "task" in given.model_fields_set else options
+    data = open_data(request.sources, options, given.input)
     source = FileSource(data, delay, _label_settings(request, delay))
     return source, _settings(request, after=source.overrides)
 
@@ -87,6 +90,8 @@ def _backtest(request: Request, source: Source, settings: Settings, events: "Ran
     settings, learner = _first_model(request, settings, source.origin, events)
     if learner:
         source.origin.warnings.append("Only the model starts warm. The other learners start from nothing.")
+        if follow_model := getattr(source, "follow_model", None):
+            follow_model(learner.factors().keys)
     if request.export:
         from occfm_worker.commands.backtest.sources.export_writer import Exporting
 

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.errors import UsageError
+from occfm_worker.formats.export import export_folder
 
 
 @dataclass(frozen=True)
 class Request:
     """Each field is the flag of that name, but for `start` (--from), `end` (--to) and `overrides` (--set)."""
 
-    data: Path | None = None
+    data: Path | Sequence[str] = ()
     data_options: DataOptions = field(default_factory=DataOptions)
     label_delay: int = 0
     config: Path | None = None
@@ -50,6 +51,10 @@ class Request:
             raise UsageError(f"--predictions writes a .csv or a .parquet file, not {self.predictions.name}")
         self._check_outputs()
 
+    @property
+    def sources(self) -> list[str]:
+        return [str(self.data)] if isinstance(self.data, Path) else list(self.data)
+
     def refuse_file_flags(self, reason: str) -> None:
         given = {
             f"--{option.name.replace('_', '-')}": getattr(self.data_options, option.name) != option.default
@@ -59,15 +64,17 @@ class Request:
         _refuse(given | {"--label-delay": self.label_delay}, f"is for data files: {reason}")
 
     def _check_outputs(self) -> None:
-        taken = {
-            path.resolve(): flag for flag, path in (("--data", self.data), ("--config", self.config)) if path
-        }
+        taken = {Path(source).resolve(): "--data" for source in self.sources}
+        folders = [path for path in taken if path.is_dir() and not export_folder(path)]
+        taken |= {self.config.resolve(): "--config"} if self.config else {}
         files = {"--report": self.report, "--predictions": self.predictions, "--save-model": self.save_model}
         for flag, path in (files | {"--export": self.export}).items():
             if path is None:
                 continue
             if (other := taken.setdefault(path.resolve(), flag)) != flag:
                 raise UsageError(f"{flag} would overwrite {path}, which {other} names")
+            if any(map(path.resolve().is_relative_to, folders)):
+                raise UsageError(f"{flag} would put {path} among the files of --data")
             if not path.parent.is_dir():
                 raise UsageError(f"{flag}: there is no folder {path.parent}")
             if not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -76,6 +76,11 @@ class Result:
     """Spent on compiling kernels or loading them from the cache, and left out of `seconds`."""
     auc_is_recent: bool = False
     """A live engine keeps too little for the AUC of the whole stream, and gives that of recent examples."""
+    judged: "Result | None" = None
+    """The same, with measures and differences of the predictions made after the first label was learned.
+    Until then no candidate knows even the labels' scale, and a few such guesses would swamp the rest."""
+    left_out: int | None = None
+    """In a judged result, how many examples were scored too early."""
 
     @property
     def loss_name(self) -> str:
@@ -92,10 +97,6 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         statistics = self.statistics
-        candidates = {
-            name: {"examples": found.examples} | {key: getattr(found, key) for key in MEASURES[self.task]}
-            for name, found in self.measures.items()
-        }
         document = {
             "task": self.task,
             "events": statistics.events,
@@ -107,16 +108,27 @@ class Result:
             "seconds": self.seconds,
             "compile_seconds": self.compile_seconds,
             "events_per_second": self.events_per_second,
-            **{key: candidates[MODEL][key] for key in MEASURES[self.task]},
+            **self._comparison(),
             "regret": self.regret,
             "hindsight_error": self.hindsight_error,
-            "candidates": candidates,
-            "differences": [pair._asdict() | {"finding": pair.finding} for pair in self.differences],
             "join": statistics.join,
             "model": statistics.model._asdict(),
             "warnings": self.warnings,
         }
+        if judged := self.judged:
+            counts = {"examples": judged.measures[MODEL].examples, "left_out": judged.left_out}
+            document["judged"] = counts | judged._comparison()
         return {key: _finite(value) for key, value in document.items()}
+
+    def _comparison(self) -> dict[str, Any]:
+        candidates = {
+            name: {"examples": found.examples} | {key: getattr(found, key) for key in MEASURES[self.task]}
+            for name, found in self.measures.items()
+        }
+        return {key: candidates[MODEL][key] for key in MEASURES[self.task]} | {
+            "candidates": candidates,
+            "differences": [pair._asdict() | {"finding": pair.finding} for pair in self.differences],
+        }
 
 
 def result_of_statistics(

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,8 @@ from occfm.features.rows import concat_rows
 from occfm.solvers.convex.pairs import TooManyPairs
 from occfm.solvers.learner import Learner, Options
 from occfm.solvers.registry import new_learner
-from occfm_worker.commands.backtest.measures.evaluation import Evaluation
+from occfm_worker.commands.backtest.leak_watch import LeakWatch
+from occfm_worker.commands.backtest.measures.evaluation import Evaluation, Evaluations
 from occfm_worker.commands.backtest.result import LINEAR, MODEL, Result
 from occfm_worker.commands.backtest.sample import Sample
 from occfm_worker.commands.backtest.source import Origin, Source
@@ -61,6 +63,7 @@ class Backtest:
             self.engine.adopt(learner)
 
     def outputs(self, sample: Sample | None) -> Iterator[StepOutput]:
+        leaks = LeakWatch()
         for step in self._source.steps():
             if sample:
                 sample.add(step)
@@ -70,7 +73,9 @@ class Backtest:
                 raise UsageError(str(error)) from None
             if output.examples.captured is not None:
                 self._kept.append(output.examples)
+            leaks.add(step, output)
             yield output
+        self.origin.warnings += leaks.warnings()
 
     def statistics(self) -> Statistics:
         return self.engine.statistics()
@@ -100,13 +105,19 @@ class Backtest:
 
 def evaluate(
     run: Run, sample: Sample | None = None, watchers: Iterable[Callable[[StepOutput], None]] = ()
-) -> tuple[Result, Evaluation]:
+) -> tuple[Result, Evaluations]:
     task, began_s = run.engine.settings.task, time.perf_counter()
-    evaluation = Evaluation(task, run.names)
+    evaluation, judged = Evaluation(task, run.names), Evaluation(task, run.names)
+    start = run.engine.statistics()
+    first_judged, learning = start.events * (not start.examples), start.examples > 0
     compiling_s: list[float] = []
     with install_timer("numba:compiler_lock", compiling_s.append):
         for output in run.outputs(sample):
             evaluation.add(output.examples)
+            if not learning:
+                first_judged += output.before_learning
+                learning = bool(output.examples.weight.any())
+            judged.add(_from_number(output.examples, first_judged))
             for watch in watchers:
                 watch(output)
     seconds = time.perf_counter() - began_s - sum(compiling_s)
@@ -123,7 +134,16 @@ def evaluate(
         origin.warnings + list(_doubts(statistics, origin)),
         compile_seconds=sum(compiling_s),
     )
-    return result, evaluation
+    left_out = evaluation.everyone.tally.examples - judged.everyone.tally.examples
+    fair = replace(result, measures=judged.measures(), differences=judged.differences(), left_out=left_out)
+    return replace(result, judged=fair), Evaluations(evaluation, judged)
+
+
+def _from_number(examples: Examples, first: int) -> Examples:
+    kept = examples.number >= first
+    if kept.all():
+        return examples
+    return Examples._make(column[kept] if isinstance(column, np.ndarray) else None for column in examples)
 
 
 def _doubts(statistics: Statistics, origin: Origin) -> Iterator[str]:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from occfm_worker.commands.backtest.result import MEASURES, MODEL, Result
-from occfm_worker.commands.backtest.verdict import figure, signed, span, verdict_of
+from occfm_worker.commands.backtest.verdict import figure, left_out_of, signed, span, verdict_of
 
 _COLOURS = {"better": "green", "worse": "red", "undecided": "yellow"}
 
@@ -22,7 +22,7 @@ def print_result(result: Result, console: Console) -> None:
         console.print(plain(line), soft_wrap=True)
     for warning in result.warnings:
         console.print(plain(f"Warning: {warning}", "yellow"), soft_wrap=True)
-    if result.differences:
+    if result.differences or result.left_out:
         verdict = verdict_of(result)
         headline = plain(f"{verdict.headline}. ", f"bold {_COLOURS[verdict.finding]}")
         console.print(Text.assemble("\n", headline, plain(verdict.evidence)), soft_wrap=True)
@@ -63,7 +63,7 @@ def _differences(result: Result) -> Table:
     rows = [
         [pair.second, signed(pair.difference), span(pair.interval), pair.finding] for pair in result.rivals
     ]
-    return _table(["Model against", f"Δ {result.loss_name}", "95% interval", "model is"], rows)
+    return _table(["Model against", f"{result.loss_name} gap", "95% interval", "model is"], rows)
 
 
 def _regret(result: Result) -> Table:
@@ -87,6 +87,8 @@ def _counts(result: Result) -> Iterator[str]:
         f"{statistics.events:,} events, {statistics.learned:,} learned, {result.dead_letters:,} dead "
         f"letters, in {result.seconds:.1f} s ({result.events_per_second:,.0f} events/s){compiling}."
     )
+    if result.left_out is not None:
+        yield left_out_of(result)
     if statistics.open_events:
         yield f"{statistics.open_events:,} events were still open at the end, and count in no measure."
     outcomes = [f"{count:,} {name.replace('_', ' ')}" for name, count in statistics.join.items() if count]

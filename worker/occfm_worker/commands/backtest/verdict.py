@@ -23,7 +23,12 @@ def verdict_of(result: Result) -> Verdict:
     """The model against the incumbent or, with none, the stronger baseline."""
     rivals = {pair.second: pair for pair in result.rivals}
     if not rivals:
-        return Verdict("undecided", "Nothing to judge", "No event has a known outcome.")
+        cause = (
+            "Every event was scored before the first label came."
+            if result.left_out
+            else "No event has a known outcome."
+        )
+        return Verdict("undecided", "Nothing to judge", cause)
     pair = rivals.get(INCUMBENT) or max(rivals[LINEAR], rivals[CONSTANT], key=lambda rival: rival.difference)
     evidence = [evidence_of(pair, result.loss_name)]
     stronger = [rival for rival in result.rivals if rival.finding == "worse" and rival is not pair]
@@ -31,6 +36,14 @@ def verdict_of(result: Result) -> Verdict:
         best = max(stronger, key=lambda rival: rival.difference)
         evidence.append(f"It is beaten by {title_of(best.second)}, by {best.difference:.4g}.")
     return Verdict(pair.finding, _HEADLINES[pair.finding].format(title_of(pair.second)), " ".join(evidence))
+
+
+def left_out_of(result: Result) -> str:
+    count = result.left_out or 0
+    return (
+        f"{count:,} prediction{' was' if count == 1 else 's were'} made before the first label was learned, "
+        "and left out of all but the regret."
+    )
 
 
 def evidence_of(pair: Difference, loss_name: str) -> str:

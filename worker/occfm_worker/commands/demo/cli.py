@@ -2,15 +2,13 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from occfm_worker.commands.data_options import (
     USUAL_DELAY,
+    Data,
     EventCount,
     LabelDelay,
+    MoreData,
     delay_of,
     refuse_without_file,
     with_data_flags,
@@ -25,9 +23,8 @@ _GENERATED_EVENTS = 200_000
 @with_data_flags
 def demo(
     data_options: DataOptions,
-    file: Annotated[
-        Path | None, typer.Option("--data", metavar="FILE", help="A data file, in place of generated clicks.")
-    ] = None,
+    file: Data = None,
+    more_data: MoreData = None,
     events: EventCount = None,
     label_delay: LabelDelay = USUAL_DELAY,
     overrides: Overrides = None,
@@ -46,7 +43,7 @@ def demo(
     from occfm_worker.monitoring.logs import configure_logging
 
     clicks, delay = None, delay_of(label_delay, data_options, USUAL_DELAY)
-    if file is None:
+    if not (file := [*(file or ()), *(more_data or ())]):
         refuse_without_file(replace(data_options, task=None))
         clicks = GeneratedClicks(events := events or _GENERATED_EVENTS)
         task, batches = data_options.task or "classification", clicks.batches()
@@ -70,10 +67,12 @@ def demo(
     with Display(console, task) as display:
         compile_kernels(settings)
         outcome = Session(settings, delay, display.update).run(batches, events, stop_on_signal())
+    if file:
+        console.print(f"  skipped: {data.skipped()}")
     if as_json:
         extras = {
             "predictions": outcome.predictions,
-            "generated": file is None,
+            "generated": not file,
             "checkpoint": outcome.checkpoint,
         }
         print(json.dumps(outcome.result.to_json() | extras))

@@ -3,13 +3,13 @@
 import math
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from occfm_worker.commands.data_options import (
     USUAL_DELAY,
+    Data,
     EventCount,
     LabelDelay,
     delay_of,
@@ -26,8 +26,10 @@ from occfm_worker.errors import UsageError
 def feed(
     data_options: DataOptions,
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="Without one: generated clicks, without end.")
+        list[str] | None,
+        typer.Argument(metavar="[PATH]...", help="As --data. Without either: generated clicks, without end."),
     ] = None,
+    sources: Data = None,
     config: Config = None,
     overrides: Overrides = None,
     label_delay: LabelDelay = USUAL_DELAY,
@@ -59,7 +61,7 @@ def feed(
     from occfm_worker.commands.feed.streams import GeneratedClicks
     from occfm_worker.datafiles.reader import open_data
 
-    if file is None:
+    if not (file := [*(sources or ()), *(file or ())]):
         refuse_without_file(replace(data_options, task=None))
         batches, lines = GeneratedClicks(events).batches(), ["A generated click stream."]
     else:
@@ -79,6 +81,8 @@ def feed(
             stop,
             lambda share: progress.update(bar, completed=share, description=f"{sent.events:,} events"),
         )
+    if file:
+        console.print(f"  skipped: {data.skipped()}")
     topics, seconds = settings.topic_names, time.monotonic() - began_s
     labels = "" if settings.labels.mode == "inline" else f" and {sent.labels:,} labels to {topics.labels}"
     print(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -105,6 +106,12 @@ class Evaluation:
         together = np.column_stack([examples.scores[logged], scores])
         places = self.everyone.tally.examples - len(examples.label) + logged
         self.with_incumbent.tally.add(labels, weights, together, places)
+
+
+class Evaluations(NamedTuple):
+    every: Evaluation
+    judged: Evaluation
+    """Of the predictions that were made after the first label was learned."""
 
 
 def constant_loss(task: Task, mean: Floats | float, weight: Floats, label: Floats, square: Floats) -> Floats:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jinja2
 
-from occfm_worker.commands.backtest.measures.evaluation import Evaluation
+from occfm_worker.commands.backtest.measures.evaluation import Evaluation, Evaluations
 from occfm_worker.commands.backtest.report import charts
 from occfm_worker.commands.backtest.report.anatomy import Anatomy
 from occfm_worker.commands.backtest.result import (
@@ -20,7 +20,7 @@ from occfm_worker.commands.backtest.result import (
 )
 from occfm_worker.commands.backtest.source import Origin, flat_settings
 from occfm_worker.commands.backtest.terminal import printable, regret_rows
-from occfm_worker.commands.backtest.verdict import figure, signed, span, verdict_of
+from occfm_worker.commands.backtest.verdict import figure, left_out_of, signed, span, verdict_of
 from occfm_worker.settings.engine import EngineSettings
 
 _OTHER_COLOURS = 6
@@ -41,8 +41,9 @@ _OUTCOMES = {
 
 
 def render_report(
-    result: Result, evaluation: Evaluation, origin: Origin, anatomy: Anatomy, settings: EngineSettings
+    result: Result, evaluations: Evaluations, origin: Origin, anatomy: Anatomy, settings: EngineSettings
 ) -> str:
+    evaluation = evaluations.judged
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("occfm_worker.commands.backtest.report", "."),
         autoescape=True,
@@ -57,6 +58,7 @@ def render_report(
         origin=origin,
         anatomy=anatomy,
         verdict=verdict_of(result),
+        left_out=left_out_of(result),
         tiles=_tiles(result),
         columns=MEASURES[result.task],
         unit="estimate" if result.task == "regression" else "log-odds",
@@ -70,7 +72,7 @@ def render_report(
         settings=flat_settings(settings),
         charts={
             "loss": charts.loss_chart(evaluation, origin.real_times),
-            "regret": charts.regret_chart(evaluation),
+            "regret": charts.regret_chart(evaluations.every),
             "calibration": charts.calibration_chart(evaluation),
             "delays": None if origin.delay else charts.delay_chart(result.statistics),
             "spectrum": charts.spectrum_chart(anatomy.eigenvalues),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from occfm.kernels.arrays import Keys
 from occfm_worker.commands.backtest.source import Names, Origin, Step
 from occfm_worker.datafiles.batch import FileBatch
 from occfm_worker.datafiles.delay import delayed, unset
@@ -17,13 +18,8 @@ class FileSource:
         self._data, self._delay = data, delay
         self._mode = "implicit" if labels.mode == "implicit" else "inline" if delay == 0 else "explicit"
         self._names: Names = lambda partition, row: {}
-        layout, *roles = (line.strip().partition(": ") for line in data.describe())
-        self.origin = Origin(
-            str(data.path),
-            {"format": layout[2]} | {role: columns for role, _, columns in roles},
-            own_ids=True,
-            real_times=data.in_time_order and (delay is None or self._mode == "inline"),
-        )
+        real_times = data.in_time_order and (delay is None or self._mode == "inline")
+        self.origin = Origin(data.title, self._facts(), real_times=real_times, own_ids=True)
         self.overrides = [f"task={data.task}", f"labels.mode={self._mode}"]
         """The settings that the file decides. Its rows are distinct, and none may miss its label."""
         if delay is None:
@@ -35,11 +31,21 @@ class FileSource:
             self.overrides += unset(labels, delay + 2 * (self._mode == "explicit"), 2 * delay)
             self.origin.delay = f"Each label came {f'{delay:,} events late' if delay else 'with its event'}."
 
+    def follow_model(self, known: Keys) -> None:
+        self._data.follow_model(known)
+        self.origin.facts = self._facts()
+
     def steps(self) -> Iterator[Step]:
         events = map(self._note, self._data.batches())
         at_once = (StepInput({0: batch}, {}) for batch in events)
         for given in at_once if self._mode == "inline" else delayed(events, self._delay, self._mode):
             yield Step(given, self._names)
+        self.origin.facts["skipped"] = self._data.skipped()
+        self.origin.warnings += self._data.warnings()
+
+    def _facts(self) -> dict[str, str]:
+        layout, *roles = (line.strip() for line in self._data.describe())
+        return {"format": layout.rpartition(": ")[2]} | dict(role.partition(": ")[::2] for role in roles)
 
     def _note(self, batch: FileBatch) -> Events:
         self.origin.progress = batch.progress

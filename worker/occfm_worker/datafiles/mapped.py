@@ -1,0 +1,134 @@
+"""A topic's mapping, applied to a file, so that a model learned from the one fits the other."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from occfm.features.keys import CATEGORY, INDEXED
+from occfm.features.mapping import MappedField, mapped_fields
+from occfm.features.named import FeatureError, child_name, features_of
+from occfm.features.rows import rows_of
+from occfm_worker.datafiles.batch import Vocabulary, vocabulary_of
+from occfm_worker.datafiles.chunks import Chunk, Column, Features
+from occfm_worker.datafiles.faults import BadDataError, listed, quoted
+from occfm_worker.datafiles.labels import ANY_OF
+from occfm_worker.datafiles.options import DataOptions
+
+if TYPE_CHECKING:
+    from occfm_worker.settings.avro import InputSettings
+
+
+def with_mapped_roles(
+    options: DataOptions, given: "InputSettings", columns: dict[str, Column]
+) -> tuple[DataOptions, list[str]]:
+    """The options, with the settings' paths where no flag is given, and warnings of those not found."""
+    events, spelt, warnings = given.features, {name.casefold(): name for name in columns}, []
+    labelled = events if events.label or not given.labels.label else given.labels
+    paths = {
+        "label": labelled.label,
+        "time": events.time,
+        "weight": events.weight,
+        "incumbent": events.incumbent,
+    }
+    found: dict[str, str] = {}
+    for role, path in paths.items():
+        if path and getattr(options, role) is None and not path.startswith("@"):
+            if column := path if path in columns else spelt.get(path.casefold()):
+                found[role] = column
+            elif role != "label" or labelled is events:
+                warnings.append(f"The file has no {path}, which input.features.{role} names.")
+    if "label" in found and options.positive is None and labelled.positive:
+        options = replace(options, positive=ANY_OF.join(labelled.positive))
+    if "time" in found and options.time_format is None and "time_unit" in events.model_fields_set:
+        # The unit is that of plain numbers. Text is ISO 8601 all the same.
+        numbers = columns[found["time"]].cells.numbers()
+        found |= {} if np.isnan(numbers).all() else {"time_format": events.time_unit}
+    ids = [events.id] if events.id and events.id in columns else []
+    return replace(options, **found, ignore=(*options.ignore, *ids)), warnings  # type: ignore[arg-type]
+
+
+class FileMapping:
+    """The settings' `fields` and `categorical`. Flat columns are read as such, and all else by record."""
+
+    def __init__(self, given: "InputSettings") -> None:
+        self._fields = mapped_fields(map(dict, given.features.fields), map(dict, given.features.categorical))
+        self._paths = {".".join(field.path): field for field in self._fields}
+        self._folded = {path.casefold(): field for path, field in self._paths.items()}
+        self._doubtful: list[str] = []
+        self._met: set[MappedField] = set()
+
+    def field_of(self, column: str) -> MappedField | None:
+        """The one that a column lies in. Databases export names in capitals, so a path fits in any case."""
+        steps = column.split(".")
+        prefixes = [".".join(steps[:count]) for count in range(1, len(steps) + 1)]
+        found = [*map(self._paths.get, prefixes), *(self._folded.get(path.casefold()) for path in prefixes)]
+        return next(filter(None, found), None)
+
+    def feature_name(self, column: Column, *, flagged: bool) -> str:
+        field = self.field_of(column.name)
+        if field is None or (flagged and (column.categories or not column.flat)):
+            raise BadDataError(f"input.features decides what column {quoted(column.name)} is, so no flag can")
+        rest = ".".join(column.name.split(".")[len(field.path) :])
+        return child_name(field.name, rest) if rest else field.name
+
+    def doubt(self, column: Column) -> None:
+        """Notes a column of whole numbers, which may be text in the topic if the file declares no types."""
+        if column.flat and column.stored == "unknown":
+            self._doubtful.append(column.name)
+
+    def split(self, chunk: Chunk) -> tuple[Features | None, list[Column]]:
+        """The features of the fields that need whole records, and the columns of all the other fields."""
+        owners = {name: self.field_of(name) for name in chunk.columns}
+        flat = {field for field in owners.values() if field and not field.keyed_by}
+        flat -= {field for name, field in owners.items() if not chunk.columns[name].flat}
+        flat -= set(map(self.field_of, chunk.collections))
+        self._met |= flat
+        columns = [chunk.columns[name] for name, field in owners.items() if field in flat]
+        nested = [field for field in self._fields if field not in flat]
+        return self._of_records(chunk, nested) if nested and chunk.records else None, columns
+
+    def check(self, first: Chunk) -> None:
+        self.split(first)
+        if not self._met:
+            raise BadDataError(
+                f"the file has none of the fields of input.features ({listed(list(self._paths))}); "
+                f"its columns are {listed(list(first.columns), 40)}"
+            )
+
+    def warnings(self) -> list[str]:
+        """Complete once the file has been read."""
+        missing = [path for path, field in self._paths.items() if field not in self._met]
+        warnings = (
+            [f"The file has no value for {listed(missing)}, which input.features lists."] if missing else []
+        )
+        if self._doubtful:
+            warnings.append(
+                f"The file declares no types, and these were read as numbers: {listed(self._doubtful)}. "
+                "Name any that is text in the topic in --categorical."
+            )
+        return warnings
+
+    def _of_records(self, chunk: Chunk, fields: list[MappedField]) -> Features:
+        assert chunk.records
+        records = chunk.records(
+            {path[0] for field in fields for path in (field.path, field.keyed_by) if path}
+        )
+        examples = []
+        for record, line in zip(records, chunk.lines, strict=True):
+            try:
+                examples.append(list(features_of(record, fields)))
+            except FeatureError as error:
+                raise BadDataError(f"{error}; in a topic this would be a dead letter", line) from None
+        self._met |= {
+            f for f in fields if f not in self._met and any(any(features_of(r, [f])) for r in records)
+        }
+
+        def spell() -> Vocabulary:
+            names = {key: name for example in examples for key, name, _ in example if key >> 62 != INDEXED}
+            return vocabulary_of(
+                (key, *name.partition("=")[::2]) if key >> 62 == CATEGORY else (key, name, "")
+                for key, name in names.items()
+            )
+
+        return Features(rows_of([(key, value) for key, _, value in example] for example in examples), spell)
