@@ -116,15 +116,6 @@ def test_a_fenced_producer_commits_nothing(bench):
     assert bench.offsets.committed(bench.topic, [1]) == {}
 
 
-def test_an_aborted_producer_can_send_again(bench):
-    producer = bench.left_open(b"first try")
-    producer.abort_transaction(60)
-    producer.begin_transaction()
-    producer.produce(bench.topic, b"second try", partition=0)
-    producer.commit_transaction(60)
-    assert read_until(bench.reader(), len) == [b"second try"]
-
-
 def test_eof_shows_behind_an_open_transaction_but_the_surveyor_sees_past_it(bench):
     bench.cluster.append(bench.topic, numbered(2))
     _upstream = bench.left_open(b"undecided")

@@ -10,7 +10,7 @@ from confluent_kafka import KafkaError, KafkaException
 from occfm.solvers.saving import save_model
 from occfm_worker.errors import UsageError
 from occfm_worker.kafka.reader import Gap
-from occfm_worker.kafka.transactions import Fenced
+from occfm_worker.kafka.transactions import Aborted, Fenced
 from tests.support import messages
 from tests.support.streams import EPOCH_MS, fingerprint
 
@@ -32,20 +32,20 @@ def rewrite_journal(simulation, **fields):
             slot.fields["value"] = json.dumps(json.loads(slot.fields["value"]) | fields).encode()
 
 
-def test_an_aborted_step_is_sent_again_by_the_same_producer(simulate):
+def test_an_aborted_step_is_left_to_a_new_producer(simulate):
     simulation, shard = after_a_crash(simulate)
     failures = [KafkaException(KafkaError(KafkaError._MSG_TIMED_OUT, txn_requires_abort=True))]
 
     def fail_once(point):
-        assert "init" not in point
         if point == "before commit" and failures:
             raise failures.pop()
 
     simulation.cluster.at = fail_once
     simulation.feed(50, 200)
-    simulation.run(shard)
+    with pytest.raises(Aborted):
+        simulation.run(shard)
+    simulation.run(simulation.start())
     assert simulation.predicted_ids() == list(range(250))
-    assert shard.status.aborted_transactions == 1
 
 
 def test_a_zombie_publishes_nothing(simulate):

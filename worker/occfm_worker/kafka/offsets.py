@@ -1,6 +1,7 @@
 """Where partitions begin and end, and where the inputs' group has got to."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaException, TopicPartition
@@ -55,5 +56,8 @@ class Offsets:
             errors = [failure.args[0]]
         for error in errors:
             raise_if_forbidden(error, f"look up offsets of topic {topic}")
+            # A client that reads nothing would go on asking a dead leader.
+            with suppress(KafkaException):
+                self._consumer.list_topics(topic, timeout=1.0)
             raise BrokerUnavailable(f"could not look up offsets of topic {topic}: {error.str()}")
         return found

@@ -1,8 +1,8 @@
 """Commits a step's records and offsets together, or not at all."""
 
-import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -12,8 +12,6 @@ from occfm_worker.errors import WorkerError
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.cluster import raise_if_forbidden
 from occfm_worker.retrier import Retrier
-
-log = logging.getLogger(__name__)
 
 _CALL_TIMEOUT_S = 5.0
 _STUCK_S = 15.0
@@ -32,6 +30,10 @@ class Fenced(Exception):
     """The producer is finished, most likely because another worker has taken the shard."""
 
 
+class Aborted(Fenced):
+    """A transaction failed. If its commit had timed out first, only the journal can say whether it counts."""
+
+
 class _MustAbort(Exception):
     pass
 
@@ -45,7 +47,6 @@ class Outgoing(NamedTuple):
 class Transactions:
     def __init__(self, producer: Producer, group: object, journal: TopicPartition, retrier: Retrier) -> None:
         """`group` is the metadata of the group that holds the input offsets."""
-        self.aborted = 0
         self._producer = producer
         self._group = group
         self._journal = journal
@@ -57,17 +58,18 @@ class Transactions:
         self._call(lambda: self._producer.init_transactions(_CALL_TIMEOUT_S))
 
     def commit(self, outgoing: Sequence[Outgoing], offsets: list[TopicPartition], entry: bytes) -> int:
-        """Returns the offset of the journal entry. An aborted transaction is sent again, unchanged."""
-        while True:
-            try:
-                self._attempt(outgoing, offsets, entry)
-                return self._journal_offset
-            except _MustAbort as cause:
-                log.warning("a transaction failed, and will be sent again: %s", cause)
-            self._call(lambda: self._producer.abort_transaction(_CALL_TIMEOUT_S))
-            self.aborted += 1
-            self._retrier.sleep(0.1)
-            self._retrier.pulse()
+        """Returns the offset of the journal entry.
+
+        A producer whose transaction has failed is finished. An abort can leave it sequence numbers that a
+        broker has already seen, and records sent under those would be acknowledged and dropped as duplicates.
+        """
+        try:
+            self._attempt(outgoing, offsets, entry)
+        except _MustAbort as cause:
+            with suppress(KafkaException):  # Frees the readers sooner than the successor's fence would.
+                self._producer.abort_transaction(_CALL_TIMEOUT_S)
+            raise Aborted(f"a transaction failed: {cause}") from None
+        return self._journal_offset
 
     def _attempt(self, outgoing: Sequence[Outgoing], offsets: list[TopicPartition], entry: bytes) -> None:
         producer, journal = self._producer, self._journal
@@ -81,25 +83,7 @@ class Transactions:
             self._send(records)
         if offsets:
             self._call(lambda: self._send_offsets(offsets))
-        self._commit()
-
-    def _commit(self) -> None:
-        """A commit that timed out may have completed, so the step must not be sent again after one."""
-        tries = 0
-
-        def attempt() -> None:
-            nonlocal tries
-            tries += 1
-            self._producer.commit_transaction(_CALL_TIMEOUT_S)
-
-        try:
-            self._call(attempt)
-        except _MustAbort as cause:
-            if tries > 1:
-                raise Fenced(
-                    f"a commit timed out and then failed, so its outcome is unknown: {cause}"
-                ) from None
-            raise
+        self._call(lambda: producer.commit_transaction(_CALL_TIMEOUT_S))
 
     def _send(self, records: Outgoing) -> None:
         produce, topic = self._producer.produce, records.topic

@@ -130,7 +130,7 @@ SHARD_METRICS: tuple[Metric[ShardView], ...] = (
            "Repeated steps whose scores differed from the published ones.",
            lambda shard: shard.status.digest_mismatches),
     Metric("occfm_aborted_transactions_total", "counter",
-           "Transactions that aborted and were sent again.",
+           "Transactions that aborted on this worker. Each is followed by a recovery.",
            lambda shard: shard.status.aborted_transactions),
     Metric("occfm_retries_total", "counter",
            "Calls to an outside system that failed and were repeated.",

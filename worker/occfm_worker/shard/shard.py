@@ -188,7 +188,6 @@ class Shard:
         if cut.size or actions or is_new or len(output.examples.label):
             self._checkpointing.note_work(work_s)
         self._step_s = context.clock.monotonic_s()
-        context.status.aborted_transactions = self._transactions.aborted
         self._reporting.committed(entry, cut, output.predictions)
 
     def _offsets(self) -> list[TopicPartition]:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing, suppress
 
@@ -13,7 +14,7 @@ from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.group import GroupMembership, SessionRefused
 from occfm_worker.kafka.reader import Gap, calm_collector
 from occfm_worker.kafka.topics import ensure_topics
-from occfm_worker.kafka.transactions import Fenced
+from occfm_worker.kafka.transactions import Aborted, Fenced
 from occfm_worker.kafka.watch import TopicWatch
 from occfm_worker.monitoring.server import serve
 from occfm_worker.monitoring.status import STALLED_AFTER_S, FixedSettings, ShardStatus, WorkerStatus
@@ -84,6 +85,7 @@ class Worker:
         self._threads: dict[int, ShardThread] = {}
         self._not_before_s: dict[int, float] = {}
         self._failure: BaseException | None = None
+        self._aborted: Counter[int] = Counter()
         self._stalled: set[int] = set()
         self._session_ms = int(consumer_config(settings.kafka, "")["session.timeout.ms"])
 
@@ -187,6 +189,7 @@ class Worker:
         for number in sorted(assigned - set(self._threads)):
             if self._failure is None and time.monotonic() >= self._not_before_s.get(number, 0.0):
                 status = self.status.begin_recovery(number)
+                status.aborted_transactions = self._aborted[number]
                 self._threads[number] = ShardThread(self._settings, number, status, counts, self._accept_gap)
                 self._threads[number].start()
 
@@ -199,6 +202,7 @@ class Worker:
                 self.status.beat_s = time.monotonic()
                 thread.join(1.0)
             self.finished[number] = self.status.shards.pop(number)
+            self._aborted[number] += isinstance(thread.failure, Aborted)
             if isinstance(thread.failure, Fenced):
                 log.warning("dropped the shard: %s", thread.failure, extra={"shard": number})
                 # Recovering fences in turn, and always wins. So first poll for a whole session, which is long
