@@ -194,6 +194,11 @@ def test_a_line_that_begins_like_a_comment_is_a_row_if_it_has_every_column(
     assert data.skipped() == "3 lines (1 blank, 2 comment)"
 
 
+def test_a_row_that_begins_with_a_hash_may_hold_quotes(saved):
+    rows = read(saved('tag,note,label\na,b,0\n# 1,12" disc,1\n#2,"two\nlines",0\nc,d,1\n'))
+    assert [list(row.features)[1] for row in rows[1:3]] == ['note=12" disc', "note=two\nlines"]
+
+
 def test_a_header_keeps_its_letters_case(saved):
     assert read(saved("userId,Price,LABEL\n7,1.5,1\n8,2.5,0\n"))[0] == Row(1, {"userId=7": 1, "Price": 1.5})
 

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,18 +42,17 @@ def split_records(text: str, first_line: int, separator: str, *, quotes: bool = 
     cells: list[str] = []
     widths, ends, stray = [], [0], 0
 
-    def comments_tamed() -> Iterable[str]:
-        """A quote in a comment must not swallow the lines below it."""
-        for number, line in enumerate(lines):
-            yield "#\n" if line[0] == "#" and number == ends[-1] and line.count('"') % 2 else line
+    def read(source: Iterable[str], *, strict: bool) -> Any:
+        quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+        return csv.reader(source, delimiter=mark, quoting=quoting, skipinitialspace=True, strict=strict)
 
-    reader = csv.reader(
-        comments_tamed() if "#" in text else lines,
-        delimiter=mark,
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
+    def remarks_closed() -> Iterable[str]:
+        """A quote that a comment opens must not swallow the lines below it."""
+        for number, line in enumerate(lines):
+            is_remark = line.startswith(("# ", "##")) and number == ends[-1]
+            yield "#\n" if is_remark and next(read([line], strict=False))[-1].endswith("\n") else line
+
+    reader = read(remarks_closed() if "#" in text else lines, strict=True)
     while ends[-1] < len(lines):
         try:
             for record in reader:
@@ -64,7 +63,7 @@ def split_records(text: str, first_line: int, separator: str, *, quotes: bool = 
             if "end of data" in str(error):
                 break
             stray = stray or (lines[ends[-1]][0] != "#") * (first_line + ends[-1])
-            cells += (record := lines[ends[-1]][:-1].split(mark))
+            cells += (record := next(read(lines[ends[-1] : reader.line_num], strict=False)))
             widths.append(len(record))
             ends.append(reader.line_num)
     hashed = np.zeros(len(widths), bool)
