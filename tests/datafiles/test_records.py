@@ -158,6 +158,16 @@ def test_our_own_event_schema_means_what_it_means_in_a_topic(saved, form):
     assert rows == [Row(label, features, 1_700_000_000_000, 2) for label in (1, None)]
 
 
+@pytest.mark.parametrize("form", [as_jsonl, as_parquet])
+def test_sparse_vectors_and_lists_of_ids(saved, form):
+    records = [
+        {"v": {"indices": [n, 9][:n], "values": [0.5, 2.0][:n]}, "item_ids": [7] * n, "label": n % 2}
+        for n in range(3)
+    ]
+    expected = [{}, {"1": 0.5, "item_ids=7": 1}, {"2": 0.5, "9": 2, "item_ids=7": 2}]
+    assert [row.features for row in read(saved(form(records)))] == expected
+
+
 def test_parquet_types(saved):
     table = pa.table(
         {

@@ -235,6 +235,23 @@ def test_records_are_cut_as_the_csv_module_wrote_them(separator):
     assert [texts[start:stop] for start, stop in zip(found.bounds, found.bounds[1:], strict=False)] == records
 
 
+@pytest.mark.parametrize("separator", [",", "\t", "::", " "])
+def test_a_quote_further_on_does_not_change_how_lines_are_cut(separator):
+    def cut(text):
+        found = split_records(text, 1, separator)
+        texts, bounds = found.cells.texts(), found.bounds.tolist()
+        rows = zip(bounds, bounds[1:], found.lines, found.hashed, strict=False)
+        return [(texts[start:stop], *rest) for start, stop, *rest in rows if any(texts[start:stop])]
+
+    draw = random.Random(3)
+    for _ in range(300):
+        text = (
+            "".join(draw.choices(["a", "é", "#", " ", "\t", "\n", separator], [8, 4, 1, 1, 1, 2, 4], k=12))
+            + "\n"
+        )
+        assert cut(text) == cut(text + '"q"\n')[:-1]
+
+
 def test_numbers_are_parsed_as_python_does():
     draw = random.Random(2)
     numbers = [draw.uniform(-1, 1) * 10 ** draw.randint(-30, 30) for _ in range(2000)]

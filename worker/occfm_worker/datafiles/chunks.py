@@ -17,6 +17,7 @@ from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.faults import BadDataError, quoted
 from occfm_worker.datafiles.options import Format
 from occfm_worker.datafiles.source import FileBytes
+from occfm_worker.datafiles.text import Block
 
 Stored = Literal["unknown", "quoted", "text", "whole", "fractional", "time"]
 """`quoted` is JSON's text, which is often a number all the same."""
@@ -103,10 +104,10 @@ class Layout(ABC):
     def chunks(self) -> Iterator[Chunk]:
         """From the start of the file, each time. No chunk is empty."""
 
-    def _count_skipped(self, text: str, rows: int) -> None:
+    def _count_skipped(self, block: Block, rows: int) -> None:
         """For a format whose rows take one line each."""
-        if skipped := text.count("\n") - rows:
-            blank = len(re.findall(r"^[^\S\n]*\n", text, re.MULTILINE))
+        if skipped := block.lines - rows:
+            blank = len(re.findall(r"^[^\S\n]*\n", block.text, re.MULTILINE))
             self.skipped.update(blank=blank, comment=skipped - blank)
 
 

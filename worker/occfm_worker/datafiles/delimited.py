@@ -59,8 +59,8 @@ class Delimited(Layout):
                     'inside a quoted cell, write a quote as ""',
                     records.stray_quote_line,
                 )
-            open_lines = text.count("\n") - (records.next_line - line)
-            rest = text.split("\n", records.next_line - line)[-1] if open_lines else ""
+            is_open = records.next_line < block.first_line + block.lines
+            rest = text.split("\n", records.next_line - line)[-1] if is_open else ""
             line = records.next_line
             if len(rest) > MAX_RECORD_BYTES:
                 break
@@ -80,19 +80,17 @@ class Delimited(Layout):
             yield last
 
     def _data_records(self, records: SplitRecords) -> Ints:
-        width, starts, stops = self._dialect.width, records.bounds[:-1], records.bounds[1:]
-        filled_before = np.concatenate([[0], np.cumsum(records.cells.filled())])
-        kept = filled_before[stops] > filled_before[starts]
+        width, widths = self._dialect.width, np.diff(records.bounds)
+        kept = records.filled_cells() > 0
         self.skipped["blank"] += int(np.sum(~kept))
         for record in np.flatnonzero(records.hashed).tolist():
-            row = TableRow(0, records.cells.take(slice(starts[record], stops[record])).texts())
-            if self._dialect.body.is_comment(row, width):
+            if self._dialect.body.is_comment(TableRow(0, records.texts(record)), width):
                 kept[record] = False
                 self.skipped["comment"] += 1
-        too_long = filled_before[stops] > filled_before[np.minimum(starts + width, stops)]
-        if (wrong := kept & (too_long | (stops - starts < width))).any():
+        too_long = (widths > width).any() and records.filled_cells(skipping=width) > 0
+        if (wrong := kept & (too_long | (widths < width))).any():
             record = int(wrong.argmax())
-            cells = stops[record] - starts[record]
+            cells = widths[record]
             cause = f"the row has {cells} cell{'s' if cells > 1 else ''}, "
             cause += f"but {'the header has' if self.named else 'most rows have'} {width}"
             if cells > width:

@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
+from occfm.kernels.arrays import Ints
 from occfm_worker.datafiles.faults import BadDataError, NoRowsError, quoted
 from occfm_worker.datafiles.naming import label_rank
 from occfm_worker.datafiles.options import DataOptions
-from occfm_worker.datafiles.splitting import BLANKS, split_records
+from occfm_worker.datafiles.splitting import BLANKS, SplitRecords, split_records
 from occfm_worker.datafiles.table_body import TableBody, TableRow, is_value
 
 SEPARATORS = {"tab": "\t", "::": "::", "semicolon": ";", "comma": ",", "pipe": "|", "space": BLANKS}
@@ -17,7 +19,6 @@ _OFTEN_UNQUOTED = ("\t", "::")
 _SAMPLE_ROWS = 120
 _MOST_TITLES = 50
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
-_REMARK = re.compile(r"#([ #]|$)")
 
 
 class Dialect(NamedTuple):
@@ -38,13 +39,14 @@ def find_dialect(text: str, options: DataOptions) -> Dialect:
         text = "\n" * (options.header - 1) + _from_line(text, options.header)
     separator = _given_separator(options) or (hint[1] if hint else _best_separator(text))
     quotes = separator not in _OFTEN_UNQUOTED or _quotes_pair_up(text, separator)
-    rows = _rows(text, separator, quotes)
+    records = split_records(text, 1, separator, quotes=quotes)
+    rows, remarks = (_rows(records, chosen) for chosen in _sample(records))
     if not rows:
         raise NoRowsError("there are no rows of data")
     if len(rows) == 1 and not any(is_value(cell) and not cell.isalpha() for cell in rows[0].cells):
         raise NoRowsError("there is a header, but no rows of data")
     body = TableBody(rows)
-    first_line = body.first_line(_rows(text, separator, quotes, remarks=True))
+    first_line = body.first_line(sorted(rows + remarks))
     header = _uncommented(text, options.header, separator) if options.header else None
     if options.header is None:
         top = rows[:_MOST_TITLES]
@@ -79,24 +81,24 @@ def _quotes_pair_up(text: str, separator: str) -> bool:
     return some_close and not split_records(text, 1, separator).stray_quote_line
 
 
-def _rows(text: str, separator: str, quotes: bool, *, remarks: bool = False) -> list[TableRow]:
-    """The first rows that are not blank. Lines like `# text` are left out, unless there is little else."""
-    records = split_records(text, 1, separator, quotes=quotes)
-    rows: list[TableRow] = []
-    for record, (start, stop) in enumerate(pairwise(records.bounds.tolist())):
-        cells = records.cells.take(slice(start, stop)).texts()
-        if any(cells) and (remarks or not (records.hashed[record] and _REMARK.match(cells[0]))):
-            rows.append(TableRow(int(records.lines[record]), cells))
-        if len(rows) == _SAMPLE_ROWS and not remarks:
-            break
-    if len(rows) == 1 and not remarks:
-        alike = [
-            row
-            for row in _rows(text, separator, quotes, remarks=True)
-            if len(row.cells) == len(rows[0].cells)
-        ]
-        return [row for row in alike if row.line >= rows[0].line]
-    return rows
+def _sample(records: SplitRecords) -> tuple[Ints, Ints]:
+    """The first records that are not blank, and apart from those, the ones that begin like `# text`.
+
+    If only one is of the former kind, it is the header of the latter.
+    """
+    data, starts, _ = records.cells
+    filled = np.flatnonzero(records.filled_cells())
+    second = data.take(starts[records.bounds[filled]] + 1, mode="clip")
+    is_remark = records.hashed[filled] & np.isin(second, list(b" #\r\n"))
+    plain, remarks = filled[~is_remark], filled[is_remark]
+    if len(plain) == 1:
+        widths = np.diff(records.bounds)
+        plain = filled[(filled >= plain[0]) & (widths[filled] == widths[plain[0]])]
+    return plain[:_SAMPLE_ROWS], remarks[:_SAMPLE_ROWS]
+
+
+def _rows(records: SplitRecords, chosen: Ints) -> list[TableRow]:
+    return [TableRow(int(records.lines[record]), records.texts(record)) for record in chosen.tolist()]
 
 
 def _best_separator(text: str) -> str:
@@ -104,7 +106,10 @@ def _best_separator(text: str) -> str:
     fits: dict[str, tuple[int, int]] = {}
     for separator in (mark for mark in SEPARATORS.values() if mark == BLANKS or mark in text):
         for quotes in (True, False) if separator in _OFTEN_UNQUOTED and '"' in text else (True,):
-            widths = Counter(len(row.cells) for row in _rows(text, separator, quotes) if len(row.cells) > 1)
+            records = split_records(text, 1, separator, quotes=quotes)
+            widths = Counter(
+                width for width in np.diff(records.bounds)[_sample(records)[0]].tolist() if width > 1
+            )
             if widths:
                 fit = max((count, width) for width, count in widths.items())
                 fits[separator] = max(fit, fits.get(separator, fit))
@@ -130,7 +135,8 @@ def _from_line(text: str, line: int) -> str:
 
 
 def _uncommented(text: str, line: int, separator: str) -> TableRow | None:
-    rows = _rows(re.sub(r"^#+ +", "", _from_line(text, line)), separator, quotes=True)
+    records = split_records(re.sub(r"^#+ +", "", _from_line(text, line)), 1, separator)
+    rows = _rows(records, _sample(records)[0][:1])
     return TableRow(line, rows[0].cells) if rows and rows[0].line == 1 else None
 
 

@@ -32,7 +32,7 @@ class JsonLines(Layout):
         for block in blocks(self._source):
             stripped = enumerate(map(str.strip, block.text.split("\n")), block.first_line)
             lines = {number: line for number, line in stripped if line and not line.startswith(("#", "//"))}
-            self._count_skipped(block.text, len(lines))
+            self._count_skipped(block, len(lines))
             if lines:
                 records = list(map(_parsed, lines.values(), lines))
                 yield records_chunk(records, np.array(list(lines)), block.progress, typed=False)

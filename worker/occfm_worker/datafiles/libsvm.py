@@ -26,7 +26,7 @@ class Libsvm(Layout):
     def chunks(self) -> Iterator[Chunk]:
         for block in blocks(self._source):
             chunk = self._read(block)
-            self._count_skipped(block.text, len(chunk.lines))
+            self._count_skipped(block, len(chunk.lines))
             if len(chunk.lines):
                 yield chunk
 

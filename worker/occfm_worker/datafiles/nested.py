@@ -51,13 +51,11 @@ class Flattener:
     def __init__(self, lines: Ints, *, typed: bool) -> None:
         self._lines = lines
         self._typed = typed
-        self.added: list[str] = []
         self._columns: dict[str, _Values] = defaultdict(lambda: ([], []))
         self._indexed: list[tuple[int, int, float]] = []
 
     def add(self, name: str, values: Sequence[Any]) -> None:
         """One value for each row."""
-        self.added.append(name)
         rows = [row for row, value in enumerate(values) if value is not None]
         self._add(name, rows, [values[row] for row in rows])
 
@@ -125,8 +123,7 @@ class Flattener:
         self._add_leaves(
             row, name, [{"index": i, "value": v} for i, v in zip(indices, values, strict=True)], _AMOUNTS
         )
-        used = ("indices", "values", "type", "size") if name else ("indices", "values")
-        return {key: value for key, value in record.items() if key not in used}
+        return {key: value for key, value in record.items() if key not in vector_fields(name)}
 
     def _column(self, name: str, rows: list[int], values: list[Any]) -> Column:
         order, kinds = np.argsort(rows, kind="stable"), set(map(type, values))
@@ -149,6 +146,11 @@ class Flattener:
             numbers,
             flat=False,
         )
+
+
+def vector_fields(name: str) -> tuple[str, ...]:
+    """The fields that a sparse vector uses up, in the record of this name."""
+    return ("indices", "values", "type", "size") if name else ("indices", "values")
 
 
 def _spelt(value: Any) -> str:

@@ -1,6 +1,7 @@
-"""Parquet files. Columns of single values take no step of Python for each; lists and maps do."""
+"""Parquet files. Single values, and lists of them, take no step of Python for each."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
+from occfm.features.keys import INDEXED
 from occfm.features.named import as_text, child_name
+from occfm.features.rows import LARGEST, Rows, bounds_of
 from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.datafiles.cells import Cells, cells_of
-from occfm_worker.datafiles.chunks import Chunk, Column, Layout, Stored
+from occfm_worker.datafiles.chunks import Chunk, Column, Features, Layout, Stored
 from occfm_worker.datafiles.faults import BadDataError, quoted
-from occfm_worker.datafiles.nested import Flattener
+from occfm_worker.datafiles.naming import names_id
+from occfm_worker.datafiles.nested import Flattener, vector_fields
 
 _VALUES_A_CHUNK = 300_000
 
@@ -39,7 +43,7 @@ class Parquet(Layout):
                 for batch in file.iter_batches(_rows_a_chunk(groups), use_threads=False) if total else ():
                     rows = np.arange(done, done := done + batch.num_rows) + 1
                     if len(rows):
-                        yield _chunk(batch, rows, done / total)
+                        yield _Unpacker(batch, rows).chunk(done / total)
         except (pa.ArrowException, OSError, OverflowError) as error:
             cause = f"the Parquet file is cut short or damaged ({str(error).splitlines()[0]})"
             raise BadDataError(cause, done + 1 if done else None) from None
@@ -51,37 +55,87 @@ def _rows_a_chunk(groups: list[pyarrow.parquet.RowGroupMetaData]) -> int:
     return int(np.clip(_VALUES_A_CHUNK * group.num_rows // max(values, 1), 1000, 65_536))
 
 
-def _chunk(batch: pa.RecordBatch, lines: Ints, progress: float) -> Chunk:
-    columns: dict[str, Column] = {}
-    flattener = Flattener(lines, typed=True)
+class _Unpacker:
+    """Gives what `Flattener` gives, and leaves the rarer shapes to it."""
 
-    def add(name: str, array: pa.Array) -> None:
+    def __init__(self, batch: pa.RecordBatch, lines: Ints) -> None:
+        self._batch, self._lines = batch, lines
+        self._flattener = Flattener(lines, typed=True)
+        self._columns: dict[str, Column] = {}
+        self._vectors: list[Features] = []
+        self._collections: list[str] = []
+
+    def chunk(self, progress: float) -> Chunk:
+        self._add("", self._batch.to_struct_array())
+        columns = self._columns | self._flattener.columns()
+        features = (*self._vectors, *self._flattener.features())
+        return Chunk(self._lines, columns, progress, features, self._records, self._collections)
+
+    def _records(self, names: Collection[str]) -> list[dict[str, Any]]:
+        return _listed(self._batch.select([name for name in self._batch.schema.names if name in names]))
+
+    def _add(self, name: str, array: pa.Array) -> None:
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
         if stored := _stored(array.type):
-            columns[name] = _column(name, array, stored, lines)
-        elif not pa.types.is_struct(array.type):
-            flattener.add(name, _listed(array))
-        else:
+            self._columns[name] = _column(name, array, stored, self._lines)
+        elif pa.types.is_struct(array.type):
             fields = dict(zip(array.type.names, array.flatten(), strict=True))
             if {"indices", "values"} <= fields.keys() and not _stored(fields["values"].type):
-                vector = [
-                    key
-                    for key in fields
-                    if key in ("indices", "values") or (name and key in ("type", "size"))
-                ]
-                flattener.add(
-                    name, _listed(pa.StructArray.from_arrays([fields.pop(key) for key in vector], vector))
-                )
+                self._collections.append(name)
+                self._add_vector(name, fields["indices"], fields["values"])
+                fields = {key: child for key, child in fields.items() if key not in vector_fields(name)}
             for key, child in fields.items():
-                add(child_name(name, key), child)
+                self._add(child_name(name, key), child)
+        else:
+            self._collections.append(name)
+            self._add_list(name, array)
 
-    def records(names: Collection[str]) -> list[dict[str, Any]]:
-        return _listed(batch.select([name for name in batch.schema.names if name in names]))
+    def _add_list(self, name: str, array: pa.Array) -> None:
+        if (stored := _stored_items(array)) is None:
+            self._flattener.add(name, _listed(array))
+            return
+        lengths, items = _lengths(array), array.flatten()
+        if stored in ("text", "time") or (stored == "whole" and names_id(name)):
+            parts = {name: (np.repeat(np.arange(len(array)), lengths), items)}
+        else:
+            starts, longer = (
+                np.cumsum(lengths) - lengths,
+                (np.flatnonzero(lengths > at) for at in range(lengths.max())),
+            )
+            parts = {
+                child_name(name, at): (rows, items.take(starts[rows] + at)) for at, rows in enumerate(longer)
+            }
+        for child, (rows, values) in parts.items():
+            if len(rows):
+                column = _column(child, values, stored, self._lines[rows])
+                self._columns[child] = replace(column, rows=rows, flat=False, categories=None)
 
-    add("", batch.to_struct_array())
-    return Chunk(
-        lines, columns | flattener.columns(), progress, flattener.features(), records, flattener.added
-    )
+    def _add_vector(self, name: str, indices: pa.Array, values: pa.Array) -> None:
+        kinds = (_stored_items(indices), _stored_items(values))
+        if kinds == ("whole", "fractional") and np.array_equal(
+            lengths := _lengths(indices), _lengths(values)
+        ):
+            numbers, places = _floats(values.flatten()), _floats(indices.flatten())
+            if (
+                lengths.any()
+                and (abs(numbers) <= LARGEST).all()
+                and 0 <= places.min() <= places.max() < 2**53
+            ):
+                keys = places.astype(np.uint64) | np.uint64(INDEXED << 62)
+                self._vectors.append(Features(Rows(bounds_of(lengths), keys, numbers.astype(np.float32))))
+                return
+        self._flattener.add(
+            name, _listed(pa.StructArray.from_arrays([indices, values], ["indices", "values"]))
+        )
+
+
+def _stored_items(array: pa.Array) -> Stored | None:
+    is_list = isinstance(array.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return _stored(array.type.value_type) if is_list else None
+
+
+def _lengths(array: pa.Array) -> Ints:
+    return np.nan_to_num(_floats(pc.list_value_length(array))).astype(np.int64)
 
 
 def _listed(array: pa.Array | pa.RecordBatch) -> list[Any]:
@@ -111,7 +165,9 @@ def _column(name: str, array: pa.Array, stored: Stored, lines: Ints) -> Column:
 
 # `to_numpy` and `fill_null` would load pandas, where it is installed, at the cost of many rows.
 def _buffer(array: pa.Array, kind: type[np.generic], extra: int = 0) -> np.ndarray:
-    return np.frombuffer(array.buffers()[1], kind, array.offset + len(array) + extra)[array.offset :].copy()
+    return np.frombuffer(array.buffers()[1] or b"", kind, array.offset + len(array) + extra)[
+        array.offset :
+    ].copy()
 
 
 def _nulls(array: pa.Array) -> Ints:

@@ -35,10 +35,21 @@ class SplitRecords(NamedTuple):
     stray_quote_line: int
     """The first line on which text follows a closing quote, or zero."""
 
+    def texts(self, record: int) -> list[str]:
+        return self.cells.take(slice(self.bounds[record], self.bounds[record + 1])).texts()
+
+    def filled_cells(self, skipping: int = 0) -> Ints:
+        """For each record, how many of its cells are not empty, but for the first few."""
+        before, stops = bounds_of(self.cells.filled().astype(np.int64)), self.bounds[1:]
+        return before[stops] - before[np.minimum(self.bounds[:-1] + skipping, stops)]
+
 
 def split_records(text: str, first_line: int, separator: str, *, quotes: bool = True) -> SplitRecords:
     mark = separator if len(separator) == 1 else _ONE_CHARACTER
-    lines = io.StringIO(_plain(text.replace(separator, mark), mark, quotes)).readlines()
+    text = text.replace(separator, mark)
+    if not (quotes and '"' in text) and mark.isascii() and (records := _bare_records(text, first_line, mark)):
+        return records
+    lines = io.StringIO(_plain(text, mark, quotes)).readlines()
     cells: list[str] = []
     widths, ends, stray = [], [0], 0
 
@@ -71,6 +82,21 @@ def split_records(text: str, first_line: int, separator: str, *, quotes: bool = 
         hashed[:] = [lines[start][0] == "#" for start in ends[:-1]]
     bounds, starts = bounds_of(np.array(widths, np.int64)), first_line + np.array(ends)
     return SplitRecords(_packed(cells, mark, separator), bounds, starts[:-1], hashed, int(starts[-1]), stray)
+
+
+def _bare_records(text: str, first_line: int, mark: str) -> SplitRecords | None:
+    """Text with no quotes needs no parser, which would take as long as learning. None if cells are padded."""
+    data = writable(text.encode())
+    stops = np.flatnonzero((data == ord(mark)) | (data == ord("\n")))
+    starts = np.concatenate([[0], stops + 1])[:-1]
+    if mark == BLANKS and ("\t" in text or (starts == stops).any()):
+        return None
+    blanks = [ord(blank) for blank in " \t" if blank != mark and blank in text]
+    if any(blank in data[starts] or blank in data[stops - 1] for blank in blanks):
+        return None
+    bounds = np.concatenate([[0], np.flatnonzero(data[stops] == ord("\n")) + 1])
+    lines, hashed = first_line + np.arange(len(bounds)), data[starts[bounds[:-1]]] == ord("#")
+    return SplitRecords(Cells(data, starts, stops), bounds, lines[:-1], hashed, int(lines[-1]), 0)
 
 
 def _plain(text: str, mark: str, quotes: bool) -> str:

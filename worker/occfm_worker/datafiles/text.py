@@ -33,6 +33,7 @@ class Block(NamedTuple):
     text: str
     """Lines, each ended by one line feed."""
     first_line: int
+    lines: int
     progress: float
 
 
@@ -49,8 +50,9 @@ def blocks(source: FileBytes) -> Iterator[Block]:
                     )
                 # DOS ends a file with Ctrl-Z, and files joined with `cat` have a mark at each start.
                 text = (text + rest).rstrip("\x1a").removesuffix("\n").replace("\ufeff", "") + "\n"
-                yield Block(_CODE_FENCE.sub("", text) if "`" in text else text, line, progress())
-                line += text.count("\n")
+                lines = count_byte(np.frombuffer(text.encode(), np.uint8), "\n")
+                yield Block(_CODE_FENCE.sub("", text) if "`" in text else text, line, lines, progress())
+                line += lines
     except UnicodeDecodeError as error:
         raise BadDataError(f"{NOT_TEXT}, or else it is damaged {encoding} ({error.reason})") from None
 

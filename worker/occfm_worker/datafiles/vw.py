@@ -48,7 +48,7 @@ class VowpalWabbit(Layout):
     def chunks(self) -> Iterator[Chunk]:
         for block in blocks(self._source):
             chunk = self._read(block)
-            self._count_skipped(block.text, len(chunk.lines))
+            self._count_skipped(block, len(chunk.lines))
             if len(chunk.lines):
                 yield chunk
 
