@@ -85,7 +85,7 @@ class Regret:
         if self.task == "regression":
             return float(self._sums[_LABEL_SPREAD])
         rate = float(self._sums[_LABEL_MEAN])
-        return -self.weight * sum(share * math.log(share) for share in (rate, 1.0 - rate) if share > 0)
+        return -self.weight * sum(p * math.log(p) for p in (rate, 1.0 - rate) if p > 0)
 
     def _against_hindsight(self, learner: Learner) -> tuple[float, float]:
         rows, numbers = self._reservoir.sample()

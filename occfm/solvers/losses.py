@@ -23,7 +23,7 @@ def loss_of(logistic: bool, score: float, label: float) -> float:
 
 
 @kernel
-def slope_of(logistic: bool, score: float, label: float) -> float:
+def gradient_of(logistic: bool, score: float, label: float) -> float:
     """The derivative of `loss_of` in the score."""
     return sigmoid(score) - label if logistic else 2.0 * (score - label)
 
@@ -35,7 +35,7 @@ def losses(task: Task, scores: Floats, labels: Floats) -> Floats:
     return np.logaddexp(0.0, scores) - labels * scores
 
 
-def slopes(task: Task, scores: Floats, labels: Floats) -> Floats:
+def gradients(task: Task, scores: Floats, labels: Floats) -> Floats:
     """The derivatives of `losses` in the scores."""
     return 2.0 * (scores - labels) if task == "regression" else probabilities(scores) - labels
 

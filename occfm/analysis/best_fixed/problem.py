@@ -13,7 +13,7 @@ from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats, Ints
 from occfm.kernels.jit import kernel
 from occfm.solvers.learner import Task
-from occfm.solvers.losses import loss_of, slope_of
+from occfm.solvers.losses import gradient_of, loss_of
 
 
 class Formulation(Enum):
@@ -38,7 +38,7 @@ class Point(NamedTuple):
 
 class Objective(NamedTuple):
     loss: float
-    slopes: Floats
+    gradients: Floats
     """Each example's ℓ′, without its weight."""
     gradient: Point
 
@@ -70,27 +70,27 @@ class Problem:
 
     def evaluate(self, point: Point) -> Objective:
         gradient = Point(np.zeros(self.size), np.zeros(point.v.shape), point.signs)
-        slopes = np.empty(len(self.labels))
-        loss = _evaluate(self._data, point, gradient, slopes, np.empty(len(point.signs)))
-        return Objective(loss, slopes, gradient)
+        gradients = np.empty(len(self.labels))
+        loss = _evaluate(self._data, point, gradient, gradients, np.empty(len(point.signs)))
+        return Objective(loss, gradients, gradient)
 
-    def gradient_times(self, slopes: Floats, vectors: Floats) -> Floats:
+    def gradient_times(self, gradients: Floats, vectors: Floats) -> Floats:
         """G · vectors, where G is the gradient in the bounded matrix."""
-        halves, vectors = 0.5 * self.weights * slopes, self.bounded * vectors
+        halves, vectors = 0.5 * self.weights * gradients, self.bounded * vectors
         product: Floats = self.x.T @ (halves[:, None] * (self.x @ vectors))
         if self.hollow:
             product -= (halves @ self.x_squared)[:, None] * vectors
         return self.bounded * product
 
-    def dual_bound(self, slopes: Floats, reach: float) -> float:
+    def dual_bound(self, gradients: Floats, reach: float) -> float:
         """No model has a lower loss than this, where `reach` is at least δ‖G‖.
 
-        It is Fenchel's dual at the best multiple of the slopes. The multiple 1 would give the Frank-Wolfe
+        It is Fenchel's dual at the best multiple of the gradients. The multiple 1 would give the Frank-Wolfe
         bound, which is far looser until the solver has nearly converged.
         """
 
         def negated_dual(multiple: float) -> float:
-            duals = multiple * slopes
+            duals = multiple * gradients
             if self.task == "regression":
                 conjugates = duals * (self.labels + duals / 4)
             else:
@@ -103,10 +103,10 @@ class Problem:
 
 
 @kernel(reorder_sums=True)
-def _evaluate(data: _Data, point: Point, gradient: Point, slopes: Floats, sums: Floats) -> float:
+def _evaluate(data: _Data, point: Point, gradient: Point, gradients: Floats, sums: Floats) -> float:
     """One pass gives the loss and its gradient, and never holds the (examples, rank) product XV."""
     total, rank = 0.0, len(sums)
-    for example in range(len(slopes)):
+    for example in range(len(gradients)):
         start, stop = data.bounds[example], data.bounds[example + 1]
         score = 0.0
         for column in range(rank):
@@ -119,11 +119,11 @@ def _evaluate(data: _Data, point: Point, gradient: Point, slopes: Floats, sums: 
             if data.hollow:
                 score -= x * x * _half_signed_square(row, point.signs)
         score += _half_signed_square(sums, point.signs)
-        slopes[example] = slope_of(data.logistic, score, data.labels[example])
+        gradients[example] = gradient_of(data.logistic, score, data.labels[example])
         total += data.weights[example] * loss_of(data.logistic, score, data.labels[example])
         for at in range(start, stop):
             place, x = data.places[at], data.values[at]
-            pull, own = data.weights[example] * slopes[example] * x, x if data.hollow else 0.0
+            pull, own = data.weights[example] * gradients[example] * x, x if data.hollow else 0.0
             gradient.linear[place] += pull
             row, target = point.v[place], gradient.v[place]
             for column in range(rank):

@@ -72,11 +72,13 @@ def solve(
     for done in range(0, iterations + _ROUND, _ROUND):
         if not problem.compact:
             point = _refit_linear(problem, point)
-        loss, slopes, _ = problem.evaluate(point)
+        loss, gradients, _ = problem.evaluate(point)
         if loss < best.loss:
             best = Solution(_factors_of(problem, point), loss, best.bound)
-        values, vectors, norm = _steepest_directions(problem, slopes, len(point.signs))
-        best = best._replace(bound=min(max(best.bound, problem.dual_bound(slopes, radius * norm)), best.loss))
+        values, vectors, norm = _steepest_directions(problem, gradients, len(point.signs))
+        best = best._replace(
+            bound=min(max(best.bound, problem.dual_bound(gradients, radius * norm)), best.loss)
+        )
         if best.loss - best.bound <= tolerance * best.loss or done >= iterations or radius == 0:
             break
         point = _refine(problem, _extended(problem, point, values, vectors, radius), radius, loss)
@@ -100,9 +102,9 @@ def _begin_at(problem: Problem, start: Factors, radius: float) -> tuple[Solution
     return Solution(start, loss, 0.0), _point_of(problem, np.zeros(problem.size), values, vectors)
 
 
-def _steepest_directions(problem: Problem, slopes: Floats, rank: int) -> tuple[Floats, Floats, float]:
+def _steepest_directions(problem: Problem, gradients: Floats, rank: int) -> tuple[Floats, Floats, float]:
     """The gradient's largest eigenpairs, and its spectral norm, with the estimate's error added."""
-    times = functools.partial(problem.gradient_times, slopes)
+    times = functools.partial(problem.gradient_times, gradients)
     count = min(max(rank // 2, _FEWEST_NEW_COLUMNS), _MOST_NEW_COLUMNS)
     values, vectors = largest_eigenpairs(times, problem.size, count, tolerance=1e-3)
     error = np.linalg.norm(times(vectors[:, :1]) - values[0] * vectors[:, :1])

@@ -14,22 +14,22 @@ from occfm.kernels.lanes import LANES, Lanes, accumulate, load, splat, store
 from occfm.solvers.adaptive.model import WEIGHT, WEIGHT_CURVATURE, Model, Record
 from occfm.solvers.adaptive.recipes import LINEAR
 
-SEATS = 128
+SLOTS = 128
 
-HEAD = np.dtype(
+DENSE = np.dtype(
     [
         # Seat 0 is the bias. Any other belongs to a feature's weight, or to its square's.
-        ("covariance", "f8", (SEATS, SEATS)),
-        ("rows", "i8", (SEATS,)),
-        ("is_square", "i8", (SEATS,)),
-        # For a weight's seat, the seat of its square, or zero.
-        ("square_seat", "i8", (SEATS,)),
-        # z, which is zero at other seats.
-        ("squares", "f4", (SEATS, LANES)),
+        ("covariance", "f8", (SLOTS, SLOTS)),
+        ("rows", "i8", (SLOTS,)),
+        ("is_square", "i8", (SLOTS,)),
+        # For a weight's slot, the slot of its square, or zero.
+        ("square_slot", "i8", (SLOTS,)),
+        # z, which is zero at other slots.
+        ("squares", "f4", (SLOTS, LANES)),
         # The latest example's terms, and the covariance times them.
-        ("term_seats", "i8", (SEATS,)),
-        ("term_values", "f8", (SEATS,)),
-        ("direction", "f8", (SEATS,)),
+        ("term_slots", "i8", (SLOTS,)),
+        ("term_values", "f8", (SLOTS,)),
+        ("direction", "f8", (SLOTS,)),
         ("size", "i8"),
         ("square_count", "i8"),
         # Leverage that the covariance has not yet taken in.
@@ -46,128 +46,128 @@ _LEAST_SIGHTINGS = 3
 _LEVERAGE_PER_UPDATE = 0.1
 
 
-def open_head(head: Record) -> None:
-    head["size"] = 1
-    head["covariance"][0, 0] = BIAS_PRIOR
+def start_dense(dense: Record) -> None:
+    dense["size"] = 1
+    dense["covariance"][0, 0] = BIAS_PRIOR
 
 
 @kernel(inline=True)
 def find_direction(model: Model, example: Example, size: int) -> float:
     """Set `direction` to Σx, and return xᵀΣx."""
-    head, terms = model.head, 0
+    dense, terms = model.dense, 0
     for at in range(size):
-        seat, value = model.seats[example.rows[at]], example.values[at]
-        head.term_seats[terms], head.term_values[terms] = seat, value
-        terms += seat != 0
-        if head.square_seat[seat]:
-            head.term_seats[terms], head.term_values[terms] = head.square_seat[seat], value * value
+        slot, value = model.dense_slots[example.rows[at]], example.values[at]
+        dense.term_slots[terms], dense.term_values[terms] = slot, value
+        terms += slot != 0
+        if dense.square_slot[slot]:
+            dense.term_slots[terms], dense.term_values[terms] = dense.square_slot[slot], value * value
             terms += 1
-    direction = head.direction
-    for seat in range(head.size):
-        direction[seat] = head.covariance[0, seat]
+    direction = dense.direction
+    for slot in range(dense.size):
+        direction[slot] = dense.covariance[0, slot]
     for term in range(terms):
-        line, value = head.covariance[head.term_seats[term]], head.term_values[term]
-        for seat in range(head.size):
-            direction[seat] += value * line[seat]
+        line, value = dense.covariance[dense.term_slots[term]], dense.term_values[term]
+        for slot in range(dense.size):
+            direction[slot] += value * line[slot]
     spread: float = direction[0]
     for term in range(terms):
-        spread += head.term_values[term] * direction[head.term_seats[term]]
+        spread += dense.term_values[term] * direction[dense.term_slots[term]]
     return max(spread, 0.0)
 
 
 @kernel(inline=True)
-def move_head(model: Model, step: Lanes) -> None:
+def move_dense(model: Model, step: Lanes) -> None:
     """Move each seated weight by `step` times its part of `direction`."""
-    head, members, cells = model.head, model.members, model.cells
-    store(members.bias, load(members.bias) + step * head.direction[0])
+    dense, members, cells = model.dense, model.members, model.cells
+    store(members.bias, load(members.bias) + step * dense.direction[0])
     growth = splat(0.0)
-    for seat in range(1, head.size):
-        change = step * head.direction[seat]
-        if head.is_square[seat]:
-            store(head.squares, seat, load(head.squares, seat) + change)
+    for slot in range(1, dense.size):
+        change = step * dense.direction[slot]
+        if dense.is_square[slot]:
+            store(dense.squares, slot, load(dense.squares, slot) + change)
         else:
-            old = load(cells, head.rows[seat], WEIGHT)
+            old = load(cells, dense.rows[slot], WEIGHT)
             new = old + change
-            store(cells, head.rows[seat], WEIGHT, new)
+            store(cells, dense.rows[slot], WEIGHT, new)
             growth += (new - old) * (new + old)
     accumulate(members.weight_square, growth)
 
 
 @kernel(inline=True)
-def narrow(head: Record, spread: float, curvature: float) -> None:
+def update_covariance(dense: Record, spread: float, curvature: float) -> None:
     """Take an example's curvature into the covariance.
 
     That costs seats², so examples are sampled by their leverage: one stands in for those since the last.
     """
-    head.owed += curvature * spread
-    if head.owed < _LEVERAGE_PER_UPDATE or spread == 0.0:
+    dense.owed += curvature * spread
+    if dense.owed < _LEVERAGE_PER_UPDATE or spread == 0.0:
         return
-    share = head.owed / (1.0 + head.owed) / spread
-    head.owed = 0.0
-    direction = head.direction
-    for seat in range(head.size):
-        line, factor = head.covariance[seat], share * direction[seat]
-        for other in range(head.size):
+    fraction = dense.owed / (1.0 + dense.owed) / spread
+    dense.owed = 0.0
+    direction = dense.direction
+    for slot in range(dense.size):
+        line, factor = dense.covariance[slot], fraction * direction[slot]
+        for other in range(dense.size):
             line[other] -= factor * direction[other]
 
 
-def reseat(model: Model, entries: NDArray[np.int32], values: Floats32, examples: int) -> None:
+def assign_slots(model: Model, entries: NDArray[np.int32], values: Floats32, examples: int) -> None:
     """Seat the features that are most frequent among the entries of some recent examples."""
-    head, seats, width = model.head, model.seats, model.members["width"]
+    dense, slots, width = model.dense, model.dense_slots, model.members["width"]
     known = entries != UNSEEN
     rows, counts = np.unique(entries[known], return_counts=True)
     frequent = counts >= 0.5 * _LEAST_FREQUENCY * examples
     rows, counts = rows[frequent], counts[frequent]
     varied = np.sort(entries[values != 1.0])
     numeric = np.searchsorted(varied, rows, "right") - np.searchsorted(varied, rows) > 0.5 * counts
-    merit = counts * np.where(seats[rows] > 0, 2.0, 1.0)  # Leaving forfeits what the covariance knew.
-    best = np.argsort(-merit, kind="stable")[: SEATS - 1]
+    merit = counts * np.where(slots[rows] > 0, 2.0, 1.0)  # Leaving forfeits what the covariance knew.
+    best = np.argsort(-merit, kind="stable")[: SLOTS - 1]
     best = best[merit[best] >= max(_LEAST_FREQUENCY * examples, min(0.5 * examples, _LEAST_SIGHTINGS))]
-    # A square keeps its seat, since its weight has no other home.
-    squared = head["rows"][head["is_square"] == 1]
+    # A square keeps its slot, since its weight has no other home.
+    squared = dense["rows"][dense["is_square"] == 1]
     newly = rows[best[numeric[best]]]
     squared = np.append(squared, newly[~np.isin(newly, squared)])[:_MOST_SQUARES]
-    wanted = np.append(squared, rows[best][~np.isin(rows[best], squared)])[: SEATS - 1 - len(squared)]
-    _keep(model, np.isin(head["rows"], wanted))
+    wanted = np.append(squared, rows[best][~np.isin(rows[best], squared)])[: SLOTS - 1 - len(squared)]
+    _keep(model, np.isin(dense["rows"], wanted))
 
-    fresh = wanted[seats[wanted] == 0]
+    fresh = wanted[slots[wanted] == 0]
     prior = np.where(np.isin(fresh, rows[numeric]), _NUMBER_PRIOR, _INDICATOR_PRIOR) / width
-    seats[fresh] = _add(head, fresh, prior / (1 + prior * model.cells[fresh, WEIGHT_CURVATURE, LINEAR]))
-    fresh = squared[head["square_seat"][seats[squared]] == 0]
-    added = _add(head, fresh, np.full(len(fresh), _SQUARE_PRIOR / width))
-    head["square_seat"][seats[fresh]], head["is_square"][added] = added, 1
-    head["square_count"] = len(squared)
+    slots[fresh] = _add(dense, fresh, prior / (1 + prior * model.cells[fresh, WEIGHT_CURVATURE, LINEAR]))
+    fresh = squared[dense["square_slot"][slots[squared]] == 0]
+    added = _add(dense, fresh, np.full(len(fresh), _SQUARE_PRIOR / width))
+    dense["square_slot"][slots[fresh]], dense["is_square"][added] = added, 1
+    dense["square_count"] = len(squared)
 
 
-def unseat_evicted(model: Model, moves: Ints) -> None:
-    rows = model.head["rows"][1 : model.head["size"]]
+def release_evicted(model: Model, moves: Ints) -> None:
+    rows = model.dense["rows"][1 : model.dense["size"]]
     rows[:] = moves[rows]
-    _keep(model, model.head["rows"] != UNSEEN)
+    _keep(model, model.dense["rows"] != UNSEEN)
 
 
-def _add(head: Record, rows: Ints, variances: Floats) -> Ints:
-    places: Ints = head["size"] + np.arange(len(rows))
-    head["rows"][places], head["covariance"][places, places] = rows, variances
-    head["size"] += len(rows)
+def _add(dense: Record, rows: Ints, variances: Floats) -> Ints:
+    places: Ints = dense["size"] + np.arange(len(rows))
+    dense["rows"][places], dense["covariance"][places, places] = rows, variances
+    dense["size"] += len(rows)
     return places
 
 
 def _keep(model: Model, keep: Bools) -> None:
-    """Give up the other seats, and close the ranks."""
-    head, size = model.head, model.head["size"]
+    """Give up the other slots, and close the ranks."""
+    dense, size = model.dense, model.dense["size"]
     kept = np.append(0, 1 + np.flatnonzero(keep[1:size]))
     if len(kept) == size:
         return
-    renumbered = np.zeros(SEATS, np.int64)
+    renumbered = np.zeros(SLOTS, np.int64)
     renumbered[kept] = np.arange(len(kept))
-    rows = head["rows"][1:size]
+    rows = dense["rows"][1:size]
     rows = rows[rows != UNSEEN]
-    model.seats[rows] = renumbered[model.seats[rows]]
-    head["square_seat"] = renumbered[head["square_seat"]]
-    for name in ("rows", "is_square", "square_seat", "squares"):
-        head[name][: len(kept)] = head[name][kept]
-        head[name][len(kept) :] = 0
-    remaining = head["covariance"][np.ix_(kept, kept)]
-    head["covariance"] = 0
-    head["covariance"][: len(kept), : len(kept)] = remaining
-    head["size"], head["square_count"] = len(kept), head["is_square"].sum()
+    model.dense_slots[rows] = renumbered[model.dense_slots[rows]]
+    dense["square_slot"] = renumbered[dense["square_slot"]]
+    for name in ("rows", "is_square", "square_slot", "squares"):
+        dense[name][: len(kept)] = dense[name][kept]
+        dense[name][len(kept) :] = 0
+    remaining = dense["covariance"][np.ix_(kept, kept)]
+    dense["covariance"] = 0
+    dense["covariance"][: len(kept), : len(kept)] = remaining
+    dense["size"], dense["square_count"] = len(kept), dense["is_square"].sum()

@@ -11,7 +11,7 @@ from occfm.solvers.adaptive.model import Record
 from occfm.solvers.adaptive.recipes import LINEAR
 from occfm.solvers.adaptive.target import FIRST_LABELS
 
-WATCH = np.dtype(
+DRIFT = np.dtype(
     [
         ("errors", "f4", (LANES,)),
         # How far each member's errors have run ahead of twice a constant's.
@@ -36,26 +36,26 @@ _LEAD_MEMORY = 5000.0
 
 
 @kernel
-def has_drifted(watch: Record) -> bool:
-    return bool(watch.harm > _LEAST_HARM + _EXAMPLES_OF_LEAD * max(watch.lead, 0.0))
+def has_drifted(drift: Record) -> bool:
+    return bool(drift.harm > _LEAST_HARM + _EXAMPLES_OF_LEAD * max(drift.lead, 0.0))
 
 
 @kernel(inline=True)
-def watch_errors(watch: Record, target: Record, errors: Lanes, mix_error: float, label: float) -> bool:
+def detect_drift(drift: Record, target: Record, errors: Lanes, mix_error: float, label: float) -> bool:
     """Take in the errors on a standard label, and say whether a test has fired."""
     if target.variance == 0.0 or target.count <= FIRST_LABELS:
         return False
     scale, centre = (
         (1.0 / (target.variance + 1.0 / target.count), target.mean) if target.logistic else (1.0, 0.0)
     )
-    store(watch.errors, errors * errors * scale)
-    beyond = load(watch.errors) - 2.0 * scale * (label - centre) * (label - centre)
-    store(watch.excess, larger(load(watch.excess) + smaller(beyond, 10.0), 0.0))
-    harm = max(-4.0, min(mix_error * mix_error * scale - watch.errors[LINEAR], 4.0))
-    watch.lead -= (harm + watch.lead) * (1.0 / _LEAD_MEMORY)
-    watch.harm = max(watch.harm + harm - _TOLERATED_HARM, 0.0)
-    watch.harm_length = watch.harm_length + 1 if watch.harm > 0.0 else 0
-    fired = has_drifted(watch)
+    store(drift.errors, errors * errors * scale)
+    beyond = load(drift.errors) - 2.0 * scale * (label - centre) * (label - centre)
+    store(drift.excess, larger(load(drift.excess) + smaller(beyond, 10.0), 0.0))
+    harm = max(-4.0, min(mix_error * mix_error * scale - drift.errors[LINEAR], 4.0))
+    drift.lead -= (harm + drift.lead) * (1.0 / _LEAD_MEMORY)
+    drift.harm = max(drift.harm + harm - _TOLERATED_HARM, 0.0)
+    drift.harm_length = drift.harm_length + 1 if drift.harm > 0.0 else 0
+    fired = has_drifted(drift)
     for lane in range(LANES):
-        fired |= watch.excess[lane] > DIVERGED
+        fired |= drift.excess[lane] > DIVERGED
     return fired

@@ -8,11 +8,11 @@ import numpy as np
 from occfm.features.table import FeatureTable, aligned_zeros
 from occfm.kernels.arrays import Bools, Floats32, Ints
 from occfm.kernels.lanes import LANES
-from occfm.solvers.adaptive.dense_covariance import HEAD, open_head, unseat_evicted
-from occfm.solvers.adaptive.drift import WATCH
+from occfm.solvers.adaptive.dense_covariance import DENSE, release_evicted, start_dense
+from occfm.solvers.adaptive.drift import DRIFT
 from occfm.solvers.adaptive.linear_step import Proposal, install
 from occfm.solvers.adaptive.members import rescale_cells
-from occfm.solvers.adaptive.mix import MIX, open_mix
+from occfm.solvers.adaptive.mix import MIX, start_mix
 from occfm.solvers.adaptive.model import (
     ATOM_CURVATURE,
     ATOMS,
@@ -32,12 +32,12 @@ from occfm.storage.state import State, nest
 BASE = "base"
 """The table's column for cells as other shards know them. Only a shard has it."""
 
-_RECORDS = {"members": MEMBERS, "head": HEAD, "mix": MIX, "target": TARGET, "watch": WATCH}
+_RECORDS = {"members": MEMBERS, "dense": DENSE, "mix": MIX, "target": TARGET, "drift": DRIFT}
 
 
 class Ensemble:
     def __init__(self, logistic: bool, rank: int, max_features: int) -> None:
-        columns = {"cells": (np.float32, (ATOMS + rank, LANES)), "seats": (np.uint8, ())}
+        columns = {"cells": (np.float32, (ATOMS + rank, LANES)), "dense_slots": (np.uint8, ())}
         self.table = FeatureTable(max_features, columns)
         self.window = new_window()
         records = {name: new_record(dtype) for name, dtype in _RECORDS.items()}
@@ -51,8 +51,8 @@ class Ensemble:
             model.members[name] = [getattr(recipe, name) for recipe in RECIPES]
         model.members["width"] = model.target["noise"] = model.mix["radius"] = 1.0
         model.target["logistic"] = model.target["unit"] = logistic
-        open_head(model.head)
-        open_mix(model.mix)
+        start_dense(model.dense)
+        start_mix(model.mix)
 
     @property
     def examples(self) -> int:
@@ -63,7 +63,7 @@ class Ensemble:
         self._follow_table()
         if moves is not None:
             self.window.follow_eviction(moves)
-            unseat_evicted(self.model, moves)
+            release_evicted(self.model, moves)
             rescale_cells(self.model, self.table.count, self._ones())
 
     def add_atoms(self, proposals: list[Proposal], private: Bools) -> None:
@@ -84,7 +84,7 @@ class Ensemble:
 
     def reset_members(self, chosen: Bools) -> None:
         model, factors = self.model, self._ones()
-        for array in (factors, model.signs, self.births, model.head["squares"]):
+        for array in (factors, model.signs, self.births, model.dense["squares"]):
             array[:, chosen] = 0
         model.members["bias"][chosen] = model.members["bias_curvature"][chosen] = 0
         self._rescale(factors)
@@ -96,19 +96,19 @@ class Ensemble:
         ratio = target["unit"] / unit
         factors[WEIGHT], factors[ATOMS:] = ratio, math.sqrt(ratio)
         self._rescale(factors)
-        model.head["squares"] *= ratio
+        model.dense["squares"] *= ratio
         model.members["bias"] = model.members["bias"] * ratio + (target["offset"] - target["mean"]) / unit
         target["unit"], target["offset"] = unit, target["mean"]
 
     def factors(self) -> Factors:
         model, cells = self.model, self.table.column("cells")
-        weights, head = model.mix["published"], model.head
+        weights, dense = model.mix["published"], model.dense
         atoms, lanes = np.nonzero(model.signs * weights)
         u = cells[:, ATOMS + atoms, lanes] * np.sqrt(np.abs(weights[lanes]))
         signs = model.signs[atoms, lanes] * np.sign(weights[lanes])
         diagonal = -np.einsum("ij,ij,j->i", u, u, signs)
-        squares = np.flatnonzero(head["is_square"])
-        diagonal[head["rows"][squares]] += 2 * head["squares"][squares] @ weights
+        squares = np.flatnonzero(dense["is_square"])
+        diagonal[dense["rows"][squares]] += 2 * dense["squares"][squares] @ weights
         w0 = float(model.mix["offset"] + model.members["bias"] @ weights)
         w = np.einsum("ij,j->i", cells[:, WEIGHT], weights)
         return Factors(self.table.keys.copy(), w0, w, u, signs, diagonal)
@@ -137,7 +137,9 @@ class Ensemble:
         return ensemble
 
     def _follow_table(self) -> None:
-        self.model = self.model._replace(cells=self.table.columns["cells"], seats=self.table.columns["seats"])
+        self.model = self.model._replace(
+            cells=self.table.columns["cells"], dense_slots=self.table.columns["dense_slots"]
+        )
 
     def _ones(self) -> Floats32:
         return np.ones(self.model.cells.shape[1:], np.float32)

@@ -17,14 +17,14 @@ from occfm.solvers.adaptive.model import ATOMS, Model
 from occfm.solvers.adaptive.target import derivatives, precision, standard_label
 from occfm.solvers.adaptive.window import ENTRIES, EXAMPLES, OLDEST, Window, span_of
 
-SLOPE, BEND = range(2)
+GRADIENT, CURVATURE = range(2)
 
 _FETCH_AHEAD = 6
 _KRYLOV_DEPTH = 6
 """Refinement finishes what these few products start, and more of them measured no better."""
 
 
-class Gradient(NamedTuple):
+class GradientOperator(NamedTuple):
     """The window as a sparse matrix over its own features, with the loss's derivatives g and h."""
 
     bounds: Ints
@@ -40,10 +40,12 @@ class Gradient(NamedTuple):
     """The operator covers this many examples. Any others are held out."""
 
 
-def take_gradient(model: Model, window: Window, features: int, searched: int) -> tuple[Gradient, Floats]:
+def take_gradient(
+    model: Model, window: Window, features: int, searched: int
+) -> tuple[GradientOperator, Floats]:
     """Also returns, if examples are held out, how much their loss would rise without each present atom."""
     entries = window.entries
-    gradient = Gradient(
+    operator = GradientOperator(
         np.zeros(window.size + 1, np.int64),
         np.empty(entries, np.uint32),
         np.empty(entries, np.float32),
@@ -53,11 +55,11 @@ def take_gradient(model: Model, window: Window, features: int, searched: int) ->
         searched,
     )
     costs, sums = np.zeros(model.signs.shape), np.empty_like(model.signs)
-    columns = _fill(model, window, gradient, np.zeros(features, np.uint32), sums, costs)
-    return gradient._replace(rows=gradient.rows[:columns], diagonals=gradient.diagonals[:columns]), costs
+    columns = _fill(model, window, operator, np.zeros(features, np.uint32), sums, costs)
+    return operator._replace(rows=operator.rows[:columns], diagonals=operator.diagonals[:columns]), costs
 
 
-def extreme_vectors(gradient: Gradient, scales: Floats32, keys: Keys, count: int) -> Floats32:
+def extreme_vectors(operator: GradientOperator, scales: Floats32, keys: Keys, count: int) -> Floats32:
     """Unit vectors, (count, columns, lanes), near the eigenvectors of largest |λ| of diag(s) G diag(s).
 
     Lanczos starts from a hash of the columns' keys, with one byte for each member.
@@ -68,7 +70,7 @@ def extreme_vectors(gradient: Gradient, scales: Floats32, keys: Keys, count: int
     basis = np.empty((_KRYLOV_DEPTH + 1, len(keys), LANES), np.float32)
     np.add(bits.view(np.int8).reshape(-1, LANES), np.float32(0.5), out=basis[0])
     projected = np.zeros((_KRYLOV_DEPTH + 1, _KRYLOV_DEPTH, LANES), np.float32)
-    _lanczos(gradient, scales, basis, projected, np.empty((len(keys), 2, LANES), np.float32))
+    _lanczos(operator, scales, basis, projected, np.empty((len(keys), 2, LANES), np.float32))
     values, vectors = np.linalg.eigh(projected[:-1].transpose(2, 0, 1).astype(np.float64))
     chosen = np.argsort(-np.abs(values), axis=1, kind="stable")[:, None, :count]
     weights = np.take_along_axis(vectors, chosen, axis=2).transpose(2, 1, 0)
@@ -81,13 +83,13 @@ def extreme_vectors(gradient: Gradient, scales: Floats32, keys: Keys, count: int
 def _fill(
     model: Model,
     window: Window,
-    gradient: Gradient,
+    operator: GradientOperator,
     column_of: NDArray[np.uint32],
     sums: Floats32,
     costs: Floats,
 ) -> int:
     columns = filled = 0
-    for example in range(len(gradient.derivatives)):
+    for example in range(len(operator.derivatives)):
         position = window.positions[OLDEST] + example
         start, stop = span_of(window, position)
         clear(sums, model.members.rank)
@@ -97,63 +99,66 @@ def _fill(
             fetch_cell(model, max(window.rows[(at + _FETCH_AHEAD) & (ENTRIES - 1)], 0))
             if row != UNSEEN:
                 if column_of[row] == 0:
-                    gradient.rows[columns] = row
+                    operator.rows[columns] = row
                     columns += 1
                     column_of[row] = columns
-                gradient.columns[filled], gradient.values[filled] = column_of[row] - 1, value
+                operator.columns[filled], operator.values[filled] = column_of[row] - 1, value
                 filled += 1
                 scores += add_feature(model, sums, row, value)
-        gradient.bounds[example + 1] = filled
+        operator.bounds[example + 1] = filled
         label = standard_label(model.target, window.labels[position & (EXAMPLES - 1)])
-        slope, bend = derivatives(model.target, scores + pair_terms(model, sums), label)
+        gradient, curvature = derivatives(model.target, scores + pair_terms(model, sums), label)
         weight = precision(model.target) * window.weights[position & (EXAMPLES - 1)]
-        store(gradient.derivatives, example, SLOPE, slope * weight)
-        store(gradient.derivatives, example, BEND, bend * weight)
-        if example < gradient.searched:
-            _add_diagonals(gradient, example)
+        store(operator.derivatives, example, GRADIENT, gradient * weight)
+        store(operator.derivatives, example, CURVATURE, curvature * weight)
+        if example < operator.searched:
+            _add_diagonals(operator, example)
         else:
-            _add_costs(model, gradient, example, sums, costs)
+            _add_costs(model, operator, example, sums, costs)
     return columns
 
 
 @kernel(inline=True)
-def _add_diagonals(gradient: Gradient, example: int) -> None:
-    for at in range(gradient.bounds[example], gradient.bounds[example + 1]):
-        column, square = gradient.columns[at], gradient.values[at] * gradient.values[at]
+def _add_diagonals(operator: GradientOperator, example: int) -> None:
+    for at in range(operator.bounds[example], operator.bounds[example + 1]):
+        column, square = operator.columns[at], operator.values[at] * operator.values[at]
         for order in range(2):
-            term = load(gradient.derivatives, example, order) * square
-            store(gradient.diagonals, column, order, load(gradient.diagonals, column, order) + term)
+            term = load(operator.derivatives, example, order) * square
+            store(operator.diagonals, column, order, load(operator.diagonals, column, order) + term)
 
 
 @kernel(inline=True)
-def _add_costs(model: Model, gradient: Gradient, example: int, sums: Floats32, costs: Floats) -> None:
-    slope, bend = load(gradient.derivatives, example, SLOPE), load(gradient.derivatives, example, BEND)
+def _add_costs(model: Model, operator: GradientOperator, example: int, sums: Floats32, costs: Floats) -> None:
+    gradient, curvature = (
+        load(operator.derivatives, example, GRADIENT),
+        load(operator.derivatives, example, CURVATURE),
+    )
     for atom in range(model.members.rank):
-        share = load(sums, atom) * load(sums, atom)
-        for at in range(gradient.bounds[example], gradient.bounds[example + 1]):
-            part = load(model.cells, gradient.rows[gradient.columns[at]], ATOMS + atom) * gradient.values[at]
-            share -= part * part
-        share *= 0.5 * load(model.signs, atom)
-        accumulate(costs, atom, share * (0.5 * bend * share - slope))
+        term = load(sums, atom) * load(sums, atom)
+        for at in range(operator.bounds[example], operator.bounds[example + 1]):
+            part = load(model.cells, operator.rows[operator.columns[at]], ATOMS + atom) * operator.values[at]
+            term -= part * part
+        term *= 0.5 * load(model.signs, atom)
+        accumulate(costs, atom, term * (0.5 * curvature * term - gradient))
 
 
 @kernel(inline=True)
-def _apply(gradient: Gradient, work: Floats32) -> None:
+def _apply(operator: GradientOperator, work: Floats32) -> None:
     """Add Xᵀ diag(g) X times `work[:, 0]` to `work[:, 1]`."""
-    columns, values = gradient.columns, gradient.values
-    for example in range(gradient.searched):
-        start, stop = np.uint64(gradient.bounds[example]), np.uint64(gradient.bounds[example + 1])
+    columns, values = operator.columns, operator.values
+    for example in range(operator.searched):
+        start, stop = np.uint64(operator.bounds[example]), np.uint64(operator.bounds[example + 1])
         total = splat(0.0)
         for at in range(start, stop):
             total += load(work, columns[at], 0) * values[at]
-        total *= load(gradient.derivatives, example, SLOPE)
+        total *= load(operator.derivatives, example, GRADIENT)
         for at in range(start, stop):
             store(work, columns[at], 1, load(work, columns[at], 1) + total * values[at])
 
 
 @kernel
 def _lanczos(
-    gradient: Gradient, scales: Floats32, basis: Floats32, projected: Floats32, work: Floats32
+    operator: GradientOperator, scales: Floats32, basis: Floats32, projected: Floats32, work: Floats32
 ) -> None:
     """Build a Krylov basis from `basis[0]`, and the lower triangle of the operator in that basis."""
     below = square = splat(0.0)
@@ -166,8 +171,8 @@ def _lanczos(
             store(basis, depth, column, unit)
             scaled = unit * load(scales, column)
             store(work, column, 0, scaled)
-            store(work, column, 1, (0.0 - scaled) * load(gradient.diagonals, column, SLOPE))
-        _apply(gradient, work)
+            store(work, column, 1, (0.0 - scaled) * load(operator.diagonals, column, GRADIENT))
+        _apply(operator, work)
         along = square = splat(0.0)
         for column in range(len(scales)):
             along += load(work, column, 0) * load(work, column, 1)

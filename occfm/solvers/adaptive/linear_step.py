@@ -8,7 +8,13 @@ import numpy as np
 from occfm.kernels.arrays import Bools, Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, accumulate, load, magnitude, splat, store
-from occfm.solvers.adaptive.gradient import BEND, SLOPE, Gradient, extreme_vectors, take_gradient
+from occfm.solvers.adaptive.gradient import (
+    CURVATURE,
+    GRADIENT,
+    GradientOperator,
+    extreme_vectors,
+    take_gradient,
+)
 from occfm.solvers.adaptive.model import ATOMS, SELF, Model
 from occfm.solvers.adaptive.window import Window
 
@@ -40,16 +46,16 @@ def propose_atoms(model: Model, window: Window, keys: Keys, choosing: Bools) -> 
     swapping = not free[:, choosing].any()
     window = window if swapping else window.ending(_ENTRIES_FOR_FREE_PLACES)
     searched = window.size - int(swapping * _HELD_OUT * window.size)
-    gradient, costs = take_gradient(model, window, len(keys), searched)
+    operator, costs = take_gradient(model, window, len(keys), searched)
     # Scaling by curvature keeps frequent features from taking every atom.
-    scales = 1 / np.sqrt(gradient.diagonals[:, BEND] + np.float32(_PRIOR_CURVATURE))
-    salted = keys[gradient.rows] + np.uint64(model.target["count"])
-    vectors = extreme_vectors(gradient, scales, salted, _CANDIDATES)
+    scales = 1 / np.sqrt(operator.diagonals[:, CURVATURE] + np.float32(_PRIOR_CURVATURE))
+    salted = keys[operator.rows] + np.uint64(model.target["count"])
+    vectors = extreme_vectors(operator, scales, salted, _CANDIDATES)
     vectors *= scales
     costs = costs if swapping else np.where(free, 0.0, np.inf)
     lanes, proposals = np.arange(LANES), []
     for vector in vectors:
-        steps, gains = _line_search(model, gradient, searched if swapping else 0, vector)
+        steps, gains = _line_search(model, operator, searched if swapping else 0, vector)
         places = costs.argmin(axis=0)
         taken = choosing & (gains > np.maximum(costs[places, lanes], 0.0) + swapping * _CLEAR_GAIN)
         if taken.any():
@@ -57,38 +63,40 @@ def propose_atoms(model: Model, window: Window, keys: Keys, choosing: Bools) -> 
             signs[places, lanes] = np.sign(steps) * taken
             costs[signs != 0] = np.inf
             vector *= np.sqrt(np.abs(steps)).astype(np.float32)
-            proposals.append(Proposal(gradient.rows, vector, signs))
+            proposals.append(Proposal(operator.rows, vector, signs))
     return proposals
 
 
-def _line_search(model: Model, gradient: Gradient, first: int, vector: Floats32) -> tuple[Floats, Floats]:
+def _line_search(
+    model: Model, operator: GradientOperator, first: int, vector: Floats32
+) -> tuple[Floats, Floats]:
     """Each member's step along v vᵀ, and the fall in loss that a whole Newton step would bring.
 
     The step is shorter: a young atom is mostly noise, and refinement lengthens one that is not.
     """
     moments = np.zeros((3, LANES))
-    _measure(gradient, first, vector, moments)
-    slope, bend, square = moments
+    _measure(operator, first, vector, moments)
+    gradient, curvature, square = moments
     members, width = model.members, model.members["width"]
     prior = members["atom_prior"] / width ** (1 + members["thinning"])
     largest_entry = np.minimum(min(0.1, 0.15 / math.sqrt(width)), 0.5 * np.sqrt(prior))
     limit = largest_entry**2 * len(vector) / np.maximum(square, 1e-30)
-    steps = np.clip(-slope / np.maximum(bend, 1e-30), -limit, limit)
-    return steps, 0.5 * slope**2 / np.maximum(bend, 1e-30) * (steps != 0)
+    steps = np.clip(-gradient / np.maximum(curvature, 1e-30), -limit, limit)
+    return steps, 0.5 * gradient**2 / np.maximum(curvature, 1e-30) * (steps != 0)
 
 
 @kernel
-def _measure(gradient: Gradient, first: int, vector: Floats32, moments: Floats) -> None:
-    """Σ g z, Σ h z² and ‖vector‖², where z is the vector's share of an example's score as an atom."""
-    for example in range(first, len(gradient.derivatives)):
+def _measure(operator: GradientOperator, first: int, vector: Floats32, moments: Floats) -> None:
+    """Σ g z, Σ h z² and ‖vector‖², where z is the vector's term of an example's score as an atom."""
+    for example in range(first, len(operator.derivatives)):
         total = squares = splat(0.0)
-        for at in range(np.uint64(gradient.bounds[example]), np.uint64(gradient.bounds[example + 1])):
-            part = load(vector, gradient.columns[at]) * gradient.values[at]
+        for at in range(np.uint64(operator.bounds[example]), np.uint64(operator.bounds[example + 1])):
+            part = load(vector, operator.columns[at]) * operator.values[at]
             total += part
             squares += part * part
-        share = 0.5 * (total * total - squares)
-        accumulate(moments, 0, load(gradient.derivatives, example, SLOPE) * share)
-        accumulate(moments, 1, load(gradient.derivatives, example, BEND) * share * share)
+        term = 0.5 * (total * total - squares)
+        accumulate(moments, 0, load(operator.derivatives, example, GRADIENT) * term)
+        accumulate(moments, 1, load(operator.derivatives, example, CURVATURE) * term * term)
     for column in range(len(vector)):
         accumulate(moments, 2, load(vector, column) * load(vector, column))
 

@@ -18,7 +18,7 @@ from occfm.kernels.lanes import (
     store,
 )
 from occfm.kernels.prefetch import prefetch
-from occfm.solvers.adaptive.dense_covariance import find_direction, move_head
+from occfm.solvers.adaptive.dense_covariance import find_direction, move_dense
 from occfm.solvers.adaptive.model import (
     ATOM_CURVATURE,
     ATOMS,
@@ -30,15 +30,15 @@ from occfm.solvers.adaptive.model import (
     Scratch,
 )
 
-_WEIGHT_GAIN, _ATOM_GAIN, _ATOM_SLOPE = range(3)
+_WEIGHT_GAIN, _ATOM_GAIN, _ATOM_GRADIENT = range(3)
 _BIAS_PRIOR = 0.1
 
 
-class Lesson(NamedTuple):
+class LossTerms(NamedTuple):
     """What an example's loss says to each member, times the example's weight."""
 
-    slope: Lanes
-    bend: Lanes
+    gradient: Lanes
+    curvature: Lanes
     """The curvature that damps this step."""
     evidence: Lanes
     """The curvature that lowers later gains."""
@@ -60,12 +60,12 @@ def fetch_cell(model: Model, row: int) -> None:
 @kernel(inline=True)
 def add_feature(model: Model, sums: Floats32, row: int, value: float) -> Lanes:
     """Add a feature's part to each u_jᵀx in `sums`, and return the terms of f that involve it alone."""
-    head, cell, x = model.head, model.cells[row], splat(value)
+    dense, cell, x = model.dense, model.cells[row], splat(value)
     for atom in range(model.members.rank):
         store(sums, atom, load(sums, atom) + x * load(cell, ATOMS + atom))
     square = load(cell, SELF) * -0.5
-    if head.square_count:
-        square += load(head.squares, head.square_seat[model.seats[row]])
+    if dense.square_count:
+        square += load(dense.squares, dense.square_slot[model.dense_slots[row]])
     return x * (load(cell, WEIGHT) + x * square)
 
 
@@ -102,10 +102,10 @@ def priors(members: Record) -> tuple[Lanes, Lanes]:
 
 
 @kernel(inline=True)
-def refine(model: Model, scratch: Scratch, example: Example, size: int, lesson: Lesson) -> float:
-    """Move each parameter by −gain · ∂f · slope / (1 + bend · Σ gain · ∂f²), which does not overshoot.
+def refine(model: Model, scratch: Scratch, example: Example, size: int, loss: LossTerms) -> float:
+    """Move each parameter by −gain · ∂f · gradient / (1 + curvature · Σ gain · ∂f²): it cannot overshoot.
 
-    Returns the example's xᵀΣx in the head.
+    Returns the example's xᵀΣx in the dense covariance.
     """
     members, joint = model.members, load(model.members.joint)
     spread = find_direction(model, example, size)
@@ -113,13 +113,13 @@ def refine(model: Model, scratch: Scratch, example: Example, size: int, lesson: 
         splat(_BIAS_PRIOR), load(members.bias_curvature), load(members.weight_boldness), load(members.floor)
     )
     damping = 1.0 / (
-        1.0 + lesson.bend * (joint * spread + bias_gain + _find_gains(model, scratch, example, size))
+        1.0 + loss.curvature * (joint * spread + bias_gain + _find_gains(model, scratch, example, size))
     )
-    step, evidence = (0.0 - lesson.slope) * damping, lesson.evidence * damping
+    step, evidence = (0.0 - loss.gradient) * damping, loss.evidence * damping
     _move_cells(model, scratch, example, size, step, evidence)
     store(members.bias, load(members.bias) + step * bias_gain)
     store(members.bias_curvature, load(members.bias_curvature) + evidence)
-    move_head(model, step * joint)
+    move_dense(model, step * joint)
     return spread
 
 
@@ -132,16 +132,16 @@ def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> 
     for at in range(size):
         cell, x = model.cells[example.rows[at]], splat(example.values[at])
         weight_gain = gain(weight_prior, load(cell, WEIGHT_CURVATURE), load(members.weight_boldness), floor)
-        weight_gain *= 1.0 - load(members.joint) * min(model.seats[example.rows[at]], 1)
+        weight_gain *= 1.0 - load(members.joint) * min(model.dense_slots[example.rows[at]], 1)
         atom_gain = gain(atom_prior, load(cell, ATOM_CURVATURE), load(members.atom_boldness), floor)
-        atom_slope = splat(0.0)
+        atom_gradient = splat(0.0)
         for atom in range(members.rank):
             others = load(scratch.sums, atom) - x * load(cell, ATOMS + atom)
-            atom_slope += others * others
-        reach += x * x * (weight_gain + atom_gain * atom_slope)
+            atom_gradient += others * others
+        reach += x * x * (weight_gain + atom_gain * atom_gradient)
         store(scratch.steps, at, _WEIGHT_GAIN, weight_gain)
         store(scratch.steps, at, _ATOM_GAIN, atom_gain)
-        store(scratch.steps, at, _ATOM_SLOPE, atom_slope)
+        store(scratch.steps, at, _ATOM_GRADIENT, atom_gradient)
     return reach
 
 
@@ -157,7 +157,7 @@ def _move_cells(
     for at in range(size):
         cell, x = model.cells[example.rows[at]], splat(example.values[at])
         store(cell, WEIGHT_CURVATURE, load(cell, WEIGHT_CURVATURE) + x * x * evidence)
-        fresh = x * x * atom_evidence * load(steps, at, _ATOM_SLOPE)
+        fresh = x * x * atom_evidence * load(steps, at, _ATOM_GRADIENT)
         store(cell, ATOM_CURVATURE, load(cell, ATOM_CURVATURE) + fresh)
         old = load(cell, WEIGHT)
         new = old + step * x * load(steps, at, _WEIGHT_GAIN)

@@ -35,7 +35,7 @@ _MARGIN = 1.0 + 1e-4
 """Covers what float32 rounding can hide from the norms' running sums."""
 
 
-def open_mix(mix: Record) -> None:
+def start_mix(mix: Record) -> None:
     mix["weights"] = (1 - _LINEAR_START) / (LANES - 1)
     mix["weights"][LINEAR] = _LINEAR_START
     mix["covariance"] = _CONTRAST_PRIOR * (np.eye(LANES) - 1 / LANES) + _SUM_PRIOR / LANES**2
@@ -50,7 +50,7 @@ def weighted_sum(weights: Floats32, scores: Floats32) -> float:
 
 
 @kernel(inline=True)
-def update_mix(mix: Record, scores: Floats32, slope: float, bend: float) -> None:
+def update_mix(mix: Record, scores: Floats32, gradient: float, curvature: float) -> None:
     direction, covariance = mix.direction, mix.covariance
     for lane in range(LANES):
         direction[lane] = 0.0
@@ -58,11 +58,11 @@ def update_mix(mix: Record, scores: Floats32, slope: float, bend: float) -> None
         score = scores[other]
         for lane in range(LANES):
             direction[lane] += covariance[other, lane] * score
-    damping = 1.0 / (1.0 + bend * max(weighted_sum(direction, scores), 0.0))
+    damping = 1.0 / (1.0 + curvature * max(weighted_sum(direction, scores), 0.0))
     for lane in range(LANES):
-        mix.weights[lane] -= direction[lane] * (slope * damping)
+        mix.weights[lane] -= direction[lane] * (gradient * damping)
         for other in range(LANES):
-            covariance[lane, other] -= (direction[lane] * direction[other]) * (bend * damping)
+            covariance[lane, other] -= (direction[lane] * direction[other]) * (curvature * damping)
     for lane in range(LANES):
         covariance[lane, lane] += _WANDER
 
@@ -101,10 +101,10 @@ def publish(model: Model) -> None:
 @kernel(inline=True)
 def _bound_members(model: Model) -> None:
     """‖C‖_* ≤ 2‖(b, w)‖ + Σ_j ‖u_j‖² + Σ_i |Σ_j s_j u_ij²| + 2 Σ_i |z_i|, by the triangle inequality."""
-    members, head, mix = model.members, model.head, model.mix
+    members, dense, mix = model.members, model.dense, model.mix
     square_mass = splat(0.0)
-    for seat in range(head.size if head.square_count else 0):
-        square_mass += magnitude(load(head.squares, seat))
+    for slot in range(dense.size if dense.square_count else 0):
+        square_mass += magnitude(load(dense.squares, slot))
     store(mix.square_mass, square_mass)
     for lane in range(LANES):
         bias = np.float64(members.bias[lane])

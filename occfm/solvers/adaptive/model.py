@@ -42,14 +42,14 @@ MEMBERS = np.dtype(
 
 class Model(NamedTuple):
     members: Record
-    head: Record
+    dense: Record
     mix: Record
     target: Record
-    watch: Record
+    drift: Record
     cells: Floats32
     """(features, 4 + rank, lanes): all that an example needs of a feature lies together."""
-    seats: NDArray[np.uint8]
-    """Each feature's seat in the head, or zero."""
+    dense_slots: NDArray[np.uint8]
+    """Each feature's slot in the dense covariance, or zero."""
     signs: Floats32
     """(rank, lanes): ±1, or 0 where a member has no atom."""
 

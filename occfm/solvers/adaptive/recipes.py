@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
     floor: float = 0.0
     """Above zero, the member never stops learning, and so follows slow drift."""
     joint: float = 0.0
-    """1 if the head's covariance steers the bias and the seated features, 0 if their own gains do."""
+    """1 if the dense covariance steers the bias and the features in its slots, 0 if their own gains do."""
 
 
 RECIPES = [

@@ -76,14 +76,14 @@ def join(ensemble: Ensemble, shard: int, shards: int) -> ShardRole:
     return ShardRole(shard, shards, int(table.index.counters[CLOCK]), float(ensemble.model.target["weight"]))
 
 
-def make_share(ensemble: Ensemble, membership: ShardRole) -> State:
+def make_share(ensemble: Ensemble, role: ShardRole) -> State:
     model, table, target = ensemble.model, ensemble.table, ensemble.model.target
-    rows = np.flatnonzero(table.index.used[: table.count] > membership.shared_at)
+    rows = np.flatnonzero(table.index.used[: table.count] > role.shared_at)
     cells = np.empty((len(rows), _PULLS + 1 + len(model.signs), LANES), np.float32)
     _pack(model, _base(table), rows, math.sqrt(model.members["width"]), cells)
     values = {name: float(target[name]) for name in ("offset", "unit")}
-    values["weight"] = float(target["weight"]) - membership.shared_weight
-    membership.shared_at, membership.shared_weight = int(table.index.counters[CLOCK]), float(target["weight"])
+    values["weight"] = float(target["weight"]) - role.shared_weight
+    role.shared_at, role.shared_weight = int(table.index.counters[CLOCK]), float(target["weight"])
     arrays = {
         "keys": table.keys[rows],
         "scales": table.index.scales[rows].view(np.float64),
@@ -96,14 +96,14 @@ def make_share(ensemble: Ensemble, membership: ShardRole) -> State:
     return State(values, arrays)
 
 
-def absorb_share(ensemble: Ensemble, membership: ShardRole, peer: int, share: State) -> None:
+def absorb_share(ensemble: Ensemble, role: ShardRole, peer: int, share: State) -> None:
     table, target, given = ensemble.table, ensemble.model.target, share.arrays
     _base(table)
     if given["signs"].shape != ensemble.model.signs.shape:
         ours, theirs = len(ensemble.model.signs), len(given["signs"])
         raise ValueError(f"shard {peer} has rank {theirs} and this one has {ours}, so they cannot merge")
-    membership.heard = sorted({*membership.heard, peer})
-    adopted = _adopt_atoms(ensemble, membership.chosen_by(peer), share)
+    role.heard = sorted({*role.heard, peer})
+    adopted = _adopt_atoms(ensemble, role.chosen_by(peer), share)
     if target["unit"] == 0.0:  # This shard has yet to see two labels that differ.
         target["offset"], target["unit"] = share.values["offset"], share.values["unit"]
     if share.values["unit"] == 0.0 or share.values["weight"] == 0.0:
@@ -117,7 +117,7 @@ def absorb_share(ensemble: Ensemble, membership: ShardRole, peer: int, share: St
     if table.evictions != evictions:
         rows = table.rows_of(keys)
     masks = np.array([common, adopted], np.float32)
-    _insert_all(table.index, keys, rows, membership.shared_at)
+    _insert_all(table.index, keys, rows, role.shared_at)
     _merge(ensemble.model, _base(table), rows, given["cells"], masks, ratio)
     _merge_scales(table, rows, given["scales"].view(SCALE)[: len(rows)])
 
@@ -212,15 +212,14 @@ def _merge(model: Model, base: Floats32, rows: Ints, shared: Floats32, masks: Fl
         _fetch(model, base, rows[min(at + _FETCH_AHEAD, len(rows) - 1)])
         cell, old, given = model.cells[rows[at]], base[rows[at]], shared[at]
         count_cell(model, cell, -1.0)
-        pull, share = _merge_evidence(cell, old, WEIGHT_CURVATURE, given[_WEIGHT:])
-        _shift(cell, old, WEIGHT, share * (load(given, _PULLS) * ratio - pull * load(cell, WEIGHT)))
-        pull, share = _merge_evidence(cell, old, ATOM_CURVATURE, given[_ATOMS:])
+        pull, damping = _merge_evidence(cell, old, WEIGHT_CURVATURE, given[_WEIGHT:])
+        _shift(cell, old, WEIGHT, damping * (load(given, _PULLS) * ratio - pull * load(cell, WEIGHT)))
+        pull, damping = _merge_evidence(cell, old, ATOM_CURVATURE, given[_ATOMS:])
         whole = 1.0 / (1.0 + pull)
         for atom in range(model.members.rank):
             wish = load(given, _PULLS + 1 + atom) * atom_ratio - pull * load(cell, ATOMS + atom)
-            _shift(
-                cell, old, ATOMS + atom, wish * (share * load(masks, 0, atom) + whole * load(masks, 1, atom))
-            )
+            taken = damping * load(masks, 0, atom) + whole * load(masks, 1, atom)
+            _shift(cell, old, ATOMS + atom, wish * taken)
         count_cell(model, cell, 1.0)
 
 
@@ -229,9 +228,9 @@ def _merge_evidence(cell: Floats32, old: Floats32, part: int, given: Floats32) -
     """Add the sender's fresh curvature. Returns κP · ΔH, and one over the rule's denominator."""
     stiffness, fresh, known = load(given, _STIFFNESS), load(given, _FRESH), load(given, _KNOWN)
     pull = stiffness * (fresh + known * _UNCOUNTED)
-    share = 1.0 / (1.0 + pull + stiffness * larger(load(cell, part) - known, 0.0))
+    damping = 1.0 / (1.0 + pull + stiffness * larger(load(cell, part) - known, 0.0))
     _shift(cell, old, part, fresh)
-    return pull, share
+    return pull, damping
 
 
 @kernel(inline=True)

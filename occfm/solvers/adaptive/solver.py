@@ -9,11 +9,11 @@ from occfm.features.example import captured_for, example_for, scaled_rows
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats
 from occfm.kernels.lanes import LANES
-from occfm.solvers.adaptive.dense_covariance import reseat
+from occfm.solvers.adaptive.dense_covariance import assign_slots
 from occfm.solvers.adaptive.drift import DIVERGED, has_drifted
 from occfm.solvers.adaptive.ensemble import Ensemble
 from occfm.solvers.adaptive.linear_step import propose_atoms
-from occfm.solvers.adaptive.mix import open_mix, publish
+from occfm.solvers.adaptive.mix import publish, start_mix
 from occfm.solvers.adaptive.model import scratch_for
 from occfm.solvers.adaptive.recipes import KEEPER, LINEAR
 from occfm.solvers.adaptive.sharing import ShardRole, absorb_share, join, make_share
@@ -28,7 +28,7 @@ DEFAULT_RANK = 16
 # Examples between linear steps: they grow slowly while the steps find atoms, and fast while they do not.
 _FIRST_BLOCK, _LONGEST_BUSY_BLOCK, _LONGEST_IDLE_BLOCK = 64, 8192, 65536
 _BUSY_GROWTH, _IDLE_GROWTH = 1.3, 4.0
-_SEATING_SAMPLE, _LONGEST_SEATING = 2048, 32768
+_ASSIGNMENT_SAMPLE, _LONGEST_ASSIGNMENT = 2048, 32768
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Schedule:
 
     block: float = _FIRST_BLOCK
     next_step: int = _FIRST_BLOCK
-    next_seating: int = 1
+    next_assignment: int = 1
     restarts: int = 0
 
 
@@ -53,7 +53,7 @@ class Adaptive:
         rank = DEFAULT_RANK if options.rank is None else options.rank
         self.ensemble = ensemble or Ensemble(options.task == "classification", rank, options.max_features)
         self.schedule = Schedule()
-        self._membership = ShardRole()
+        self._role = ShardRole()
         mix = self.ensemble.model.mix
         mix["radius_is_fixed"] = options.radius != "auto"
         if options.radius != "auto":
@@ -83,27 +83,27 @@ class Adaptive:
 
     def state(self) -> State:
         values, arrays, _ = self.ensemble.state()
-        return State(values | {"schedule": asdict(self.schedule), "shard": asdict(self._membership)}, arrays)
+        return State(values | {"schedule": asdict(self.schedule), "shard": asdict(self._role)}, arrays)
 
     @classmethod
     def restore(cls, options: Options, state: State) -> Self:
         """A changed `radius` or `max_features` takes effect at once. The rank stays as it was saved."""
         learner = cls(options, Ensemble.restore(options.max_features, state))
         learner.schedule = Schedule(**state.values["schedule"])
-        learner._membership = ShardRole(**state.values["shard"])
+        learner._role = ShardRole(**state.values["shard"])
         return learner
 
     def join_shards(self, shard: int, shards: int) -> None:
         """Become one of several models that merge. What this one has learned so far counts as common."""
-        self._membership = join(self.ensemble, shard, shards)
+        self._role = join(self.ensemble, shard, shards)
 
     def share(self) -> State:
         """What this shard has learned from its own examples since its last share."""
-        return make_share(self.ensemble, self._membership)
+        return make_share(self.ensemble, self._role)
 
     def absorb(self, peer: int, share: State) -> None:
         """Merge a peer's share. Each peer's must come in order and at most once, but may come late."""
-        absorb_share(self.ensemble, self._membership, peer, share)
+        absorb_share(self.ensemble, self._role, peer, share)
         publish(self.ensemble.model)
 
     def _run(self, rows: Rows, turns: Turns, prescaled: bool) -> Outcome:
@@ -128,36 +128,36 @@ class Adaptive:
             start_from(model.target, window.labels[:examples], window.weights[:examples].astype(np.float64))
         elif unit_is_stale(model.target):
             ensemble.renew_unit()
-        if (diverged := model.watch["excess"] > DIVERGED).any():
+        if (diverged := model.drift["excess"] > DIVERGED).any():
             ensemble.reset_members(diverged)
             model.members["atom_prior"][diverged] *= 0.5
-            model.watch["excess"][diverged] = 0
-        if has_drifted(model.watch):
+            model.drift["excess"][diverged] = 0
+        if has_drifted(model.drift):
             self._restart()
-        if examples >= schedule.next_seating:
-            sample = min(window.size, _SEATING_SAMPLE)
-            reseat(model, *window.latest(sample), sample)
-            schedule.next_seating = examples + min(2 * examples, _LONGEST_SEATING)
+        if examples >= schedule.next_assignment:
+            sample = min(window.size, _ASSIGNMENT_SAMPLE)
+            assign_slots(model, *window.latest(sample), sample)
+            schedule.next_assignment = examples + min(2 * examples, _LONGEST_ASSIGNMENT)
         if examples >= schedule.next_step:
             self._take_linear_step()
         starting = regression and examples < FIRST_LABELS
-        model.watch["due"] = 0 if starting else min(schedule.next_step, schedule.next_seating)
+        model.drift["due"] = 0 if starting else min(schedule.next_step, schedule.next_assignment)
         publish(model)
 
     def _restart(self) -> None:
         """The interactions have come to do harm: learn them anew, from the examples since they began to."""
         ensemble, model = self.ensemble, self.ensemble.model
         ensemble.drop_atoms(np.broadcast_to(np.arange(LANES) != KEEPER, model.signs.shape))
-        ensemble.window.keep_latest(int(model.watch["harm_length"]))
-        open_mix(model.mix)
-        model.watch["harm"] = model.watch["lead"] = 0
+        ensemble.window.keep_latest(int(model.drift["harm_length"]))
+        start_mix(model.mix)
+        model.drift["harm"] = model.drift["lead"] = 0
         self.schedule.block, self.schedule.next_step = _FIRST_BLOCK, ensemble.examples
         self.schedule.restarts += 1
 
     def _take_linear_step(self) -> None:
         ensemble, schedule, model = self.ensemble, self.schedule, self.ensemble.model
-        standing_in = self._membership.stood_in_for()
-        choosing = self._membership.chosen_by(self._membership.shard) | standing_in
+        standing_in = self._role.stood_in_for()
+        choosing = self._role.chosen_by(self._role.shard) | standing_in
         choosing[LINEAR] = False
         swapping = model.signs[:, choosing].all()
         proposals = []
@@ -165,7 +165,7 @@ class Adaptive:
             proposals = propose_atoms(model, ensemble.window, ensemble.table.keys, choosing)
         if proposals:
             ensemble.add_atoms(proposals, standing_in)
-            self._membership.mark_changed(ensemble.table, ensemble.window.size)
+            self._role.mark_changed(ensemble.table, ensemble.window.size)
         if proposals and (swapping or not model.signs[:, choosing].all()):
             schedule.block = min(schedule.block * _BUSY_GROWTH, _LONGEST_BUSY_BLOCK)
         else:

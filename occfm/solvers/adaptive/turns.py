@@ -9,9 +9,9 @@ from occfm.kernels.arrays import Floats
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import larger, load, magnitude
 from occfm.kernels.prefetch import prefetch
-from occfm.solvers.adaptive.dense_covariance import narrow
-from occfm.solvers.adaptive.drift import watch_errors
-from occfm.solvers.adaptive.members import Lesson, fetch_cell, refine, score_members
+from occfm.solvers.adaptive.dense_covariance import update_covariance
+from occfm.solvers.adaptive.drift import detect_drift
+from occfm.solvers.adaptive.members import LossTerms, fetch_cell, refine, score_members
 from occfm.solvers.adaptive.mix import publish, update_mix, weighted_sum
 from occfm.solvers.adaptive.model import Model, Scratch
 from occfm.solvers.adaptive.target import (
@@ -34,7 +34,7 @@ _LIGHTEST, _HEAVIEST = 1e-20, 1e6
 _LONGEST_STEP = 12.0
 """In log-odds. A confident mistake has almost no curvature, and a plain Newton step would have no end."""
 _SURPRISE = 0.25
-"""The share of a logistic example's evidence that is its squared slope, and not its curvature."""
+"""The share of a logistic example's evidence that is its squared gradient, and not its curvature."""
 _WIDTH_MEMORY = 65536
 
 
@@ -72,7 +72,7 @@ def take_turns(model: Model, index: Index, window: Window, work: Work, first: in
             remember(window, example, size, label, weight)
             alarm = _learn(model, scratch, example, size, standard_label(model.target, label), weight)
             publish(model)
-            if alarm or model.target.count >= model.watch.due or unit_is_stale(model.target):
+            if alarm or model.target.count >= model.drift.due or unit_is_stale(model.target):
                 return turn + 1, NEEDS_UPKEEP
     return len(turns.row), FINISHED
 
@@ -86,19 +86,23 @@ def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: f
         width += example.values[at] * example.values[at]
     members.width += (max(width, 1.0) - members.width) / min(target.count, _WIDTH_MEMORY)
 
-    slope, bend = derivatives(target, load(scratch.scores), label)
-    mix_slope, mix_bend = derivatives_of_one(target, weighted_sum(model.mix.weights, scratch.scores), label)
-    observe_error(target, mix_slope)
+    gradient, curvature = derivatives(target, load(scratch.scores), label)
+    mix_gradient, mix_curvature = derivatives_of_one(
+        target, weighted_sum(model.mix.weights, scratch.scores), label
+    )
+    observe_error(target, mix_gradient)
     weight *= precision(target)
-    evidence, mix_evidence = bend, mix_bend
+    evidence, mix_evidence = curvature, mix_curvature
     if target.logistic:
-        evidence += (slope * slope - bend) * _SURPRISE
-        bend = larger(bend, magnitude(slope) * (1.0 / _LONGEST_STEP))
-        mix_bend = max(mix_bend, abs(mix_slope) * (1.0 / _LONGEST_STEP))
-    update_mix(model.mix, scratch.scores, mix_slope * weight, mix_bend * weight)
-    spread = refine(model, scratch, example, size, Lesson(slope * weight, bend * weight, evidence * weight))
-    narrow(model.head, spread, mix_evidence * weight)
-    return watch_errors(model.watch, target, slope, mix_slope, label)
+        evidence += (gradient * gradient - curvature) * _SURPRISE
+        curvature = larger(curvature, magnitude(gradient) * (1.0 / _LONGEST_STEP))
+        mix_curvature = max(mix_curvature, abs(mix_gradient) * (1.0 / _LONGEST_STEP))
+    update_mix(model.mix, scratch.scores, mix_gradient * weight, mix_curvature * weight)
+    spread = refine(
+        model, scratch, example, size, LossTerms(gradient * weight, curvature * weight, evidence * weight)
+    )
+    update_covariance(model.dense, spread, mix_evidence * weight)
+    return detect_drift(model.drift, target, gradient, mix_gradient, label)
 
 
 @kernel(inline=True)
@@ -107,5 +111,5 @@ def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after
     for at in range(rows.bounds[next_row], rows.bounds[next_row + 1]):
         row = fetch_likely_row(index, rows.keys[at])
         if row >= 0:
-            prefetch(model.seats, row, 0)
+            prefetch(model.dense_slots, row, 0)
             fetch_cell(model, row)

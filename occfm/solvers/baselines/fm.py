@@ -31,7 +31,7 @@ _PATIENCE = 20.0
 """A feature met n times has the rate η/√(1 + n/this). One rate cannot suit both a user and a weekday."""
 
 
-class _Model(NamedTuple):
+class _FmModel(NamedTuple):
     logistic: bool
     eta: float
     w0: Floats
@@ -70,7 +70,7 @@ class VanillaFM(TableLearner):
 
     def _take_turns(self, job: Job, start: int) -> int:
         w, v, met = (self._table.columns[name] for name in ("w", "v", "met"))
-        model = _Model(self._logistic, self._eta, self._w0, w, v, met, self._targets, np.empty(v.shape[1]))
+        model = _FmModel(self._logistic, self._eta, self._w0, w, v, met, self._targets, np.empty(v.shape[1]))
         return _take_turns(model, self._table.index, job, start)
 
     def _own_state(self) -> State:
@@ -81,7 +81,7 @@ class VanillaFM(TableLearner):
 
 
 @kernel
-def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
+def _take_turns(model: _FmModel, index: Index, job: Job, start: int) -> int:
     example = job.example
     for turn in range(start, len(job.scores)):
         size = open_turn(index, job, turn)
@@ -118,7 +118,7 @@ def _start_factors(v: Floats, index: Index, first: int) -> None:
 
 
 @kernel
-def _output(model: _Model, example: Example) -> float:
+def _output(model: _FmModel, example: Example) -> float:
     """ŷ before it is centred and scaled. Leaves Vᵀx in `model.sums`."""
     total: float = model.w0[0]
     for factor in range(len(model.sums)):
@@ -135,7 +135,7 @@ def _output(model: _Model, example: Example) -> float:
 
 
 @kernel
-def _descend(model: _Model, example: Example, weight: float, slope: float, curvature: float) -> None:
+def _descend(model: _FmModel, example: Example, weight: float, gradient: float, curvature: float) -> None:
     """One step, shortened where it would overshoot, as a plain one does on wide or heavy examples."""
     v = model.v
     steepness = bias_rate = _rate(model.eta, model.targets[WEIGHT])
@@ -145,16 +145,16 @@ def _descend(model: _Model, example: Example, weight: float, slope: float, curva
         for factor in range(len(model.sums)):
             squares += (model.sums[factor] - v[row, factor] * x) ** 2
         steepness += _rate(model.eta, model.met[row]) * x * x * squares
-    share = weight / (1.0 + weight * curvature * steepness)
-    model.w0[0] -= share * bias_rate * slope
+    fraction = weight / (1.0 + weight * curvature * steepness)
+    model.w0[0] -= fraction * bias_rate * gradient
     for at in range(example.size[0]):
         row, x = example.rows[at], example.values[at]
-        rate = share * _rate(model.eta, model.met[row])
-        model.met[row] += share
-        model.w[row] -= rate * slope * x
+        rate = fraction * _rate(model.eta, model.met[row])
+        model.met[row] += fraction
+        model.w[row] -= rate * gradient * x
         for factor in range(len(model.sums)):
             others = model.sums[factor] - v[row, factor] * x
-            v[row, factor] -= rate * (slope * x * others + _DECAY * v[row, factor])
+            v[row, factor] -= rate * (gradient * x * others + _DECAY * v[row, factor])
 
 
 @kernel

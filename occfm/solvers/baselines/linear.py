@@ -90,21 +90,21 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
         admit(index, example, size)
         if model.logistic:
             chance = sigmoid(score)
-            slope = chance - label
-            curvature = max(chance * (1.0 - chance), abs(slope) / _LONGEST_MOVE)
+            gradient = chance - label
+            curvature = max(chance * (1.0 - chance), abs(gradient) / _LONGEST_MOVE)
         elif warm_up(model.targets, label):
             model.bias[_VALUE] = model.targets[MEAN]
             continue
         else:
             label = guarded(model.targets, label)
             observe(model.targets, label, weight)
-            slope, curvature = score - label, 1.0
-        _learn(model, example, index.counters[CLOCK], weight * slope, weight * curvature)
+            gradient, curvature = score - label, 1.0
+        _learn(model, example, index.counters[CLOCK], weight * gradient, weight * curvature)
     return len(job.scores)
 
 
 @kernel(inline=True)
-def _learn(model: _Model, example: Example, count: int, slope: float, curvature: float) -> None:
+def _learn(model: _Model, example: Example, count: int, gradient: float, curvature: float) -> None:
     size, bias, weights = example.size[0], model.bias, model.weights
     squared_norm = 0.0
     for at in range(size):
@@ -119,9 +119,9 @@ def _learn(model: _Model, example: Example, count: int, slope: float, curvature:
         variance += value * value / (precision + weights[example.rows[at], _CURVATURE])
     damping = 1.0 / (1.0 + curvature * variance)
 
-    bias[_VALUE] -= bias_gain * slope * damping
+    bias[_VALUE] -= bias_gain * gradient * damping
     bias[_CURVATURE] += curvature * damping
     for at in range(size):
         row, value = example.rows[at], example.values[at]
-        weights[row, _VALUE] -= value * slope * damping / (precision + weights[row, _CURVATURE])
+        weights[row, _VALUE] -= value * gradient * damping / (precision + weights[row, _CURVATURE])
         weights[row, _CURVATURE] += curvature * damping * value * value

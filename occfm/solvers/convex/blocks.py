@@ -1,4 +1,4 @@
-"""What `ocg`, `ogd` and `ftrl` share: they score with C, sum gradients, and move C once a block.
+"""What `ocg`, `ogd` and `ftrl` fraction: they score with C, sum gradients, and move C once a block.
 
 With a number for `radius`, C starts at zero and sees the labels as they are: the textbook setting. With
 `auto`, C models the departure from the best constant so far, in standard deviations of the target, inside a
@@ -21,7 +21,7 @@ from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
 from occfm.solvers.convex.pairs import PairEntries, PairSums, TooManyPairs, add_outer, pairs_among
 from occfm.solvers.convex.spectral import Spectral, moved, zero_matrix
 from occfm.solvers.learner import Factors, Options, Outcome, Summary, Turns
-from occfm.solvers.losses import slope_of
+from occfm.solvers.losses import gradient_of
 from occfm.solvers.targets import guarded, new_targets, observe, standard_frame, warm_up
 from occfm.storage.state import State, nest
 
@@ -34,7 +34,7 @@ _LONG_EXAMPLE = 3.0
 _DONE, _HELD = range(2)
 
 
-class _Model(NamedTuple):
+class _ConvexModel(NamedTuple):
     logistic: bool
     standardized: bool
     matrix: Spectral
@@ -113,7 +113,7 @@ class ConvexLearner(TableLearner):
     def _take_turns(self, job: Job, start: int) -> int:
         while True:
             parts = self._matrix, self._gradients.entries, self._targets, self._progress
-            model = _Model(self._logistic, self._standardized, *parts)
+            model = _ConvexModel(self._logistic, self._standardized, *parts)
             start, status = _take_turns(model, self._table.index, job, start)
             if status == _DONE:
                 return start
@@ -152,7 +152,7 @@ class ConvexLearner(TableLearner):
 
 
 @kernel
-def _take_turns(model: _Model, index: Index, job: Job, start: int) -> tuple[int, int]:
+def _take_turns(model: _ConvexModel, index: Index, job: Job, start: int) -> tuple[int, int]:
     """The next turn to take, and `_HELD` if the caller must add the gradient of the one before it."""
     example, progress = job.example, model.progress
     for turn in range(start, len(job.scores)):
@@ -175,10 +175,10 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> tuple[int,
             centre, unit = standard_frame(model.targets, model.logistic)
             score, label = form, (label - centre) / unit if unit > 0 else 0.0
         squared_norm = _squared_norm(example)
-        share = _count_length(progress, squared_norm)
+        fraction = _count_length(progress, squared_norm)
         if model.standardized:
-            weight *= share * share
-        factor = 0.5 * weight * slope_of(model.logistic, score, label)
+            weight *= fraction * fraction
+        factor = 0.5 * weight * gradient_of(model.logistic, score, label)
         # Later examples count for more in both means, or a few wild ones at the start would last for ever.
         excess = (factor * squared_norm) ** 2 - progress[GRADIENT_SQUARES]
         progress[GRADIENT_SQUARES] += 2.0 * excess / (progress[GRADIENTS] + 1.0)
@@ -207,7 +207,7 @@ def _half_quadratic_form(matrix: Spectral, example: Example) -> float:
 
 @kernel
 def _count_length(progress: Floats, squared_norm: float) -> float:
-    """Update the mean of ‖x̂‖², and return the share of this one that counts as ordinary."""
+    """Update the mean of ‖x̂‖², and return the fraction of this one that counts as ordinary."""
     usual = progress[USUAL_SQUARE]
     ordinary: float = min(squared_norm, _LONG_EXAMPLE * usual) if usual else squared_norm
     progress[GRADIENTS] += 1

@@ -37,14 +37,14 @@ def test_a_step_of_the_vanilla_fm_follows_the_gradient():
     row, learner = rows_of([zip(keys, x, strict=True)]), new_learner(Options("classification", "fm", eta=eta))
     learner.run(row, in_order(np.ones(1)))
     before = select(learner.factors(), keys)
-    slope = 1 / (1 + np.exp(-learner.run(row, in_order(np.zeros(1))).scores[0]))
+    gradient = 1 / (1 + np.exp(-learner.run(row, in_order(np.zeros(1))).scores[0]))
     after = select(learner.factors(), keys)
     np.testing.assert_allclose(np.diag(interactions(before)), 0, atol=1e-15)
     rate = eta / np.sqrt(1 + 1 / 20)
     pairs = np.outer(x, x) - np.diag(x * x)
-    np.testing.assert_allclose((before.w - after.w) / rate, slope * x, rtol=1e-4)
+    np.testing.assert_allclose((before.w - after.w) / rate, gradient * x, rtol=1e-4)
     np.testing.assert_allclose(
-        (before.u - after.u) / rate, slope * pairs @ before.u + 0.003 * before.u, rtol=1e-3
+        (before.u - after.u) / rate, gradient * pairs @ before.u + 0.003 * before.u, rtol=1e-3
     )
 
 

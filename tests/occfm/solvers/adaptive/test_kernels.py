@@ -7,7 +7,7 @@ from occfm.features.keys import category_key
 from occfm.features.rows import Rows
 from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive import gradient as gradients
-from occfm.solvers.adaptive.gradient import BEND, SLOPE, extreme_vectors, take_gradient
+from occfm.solvers.adaptive.gradient import CURVATURE, GRADIENT, extreme_vectors, take_gradient
 from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE
 from occfm.solvers.adaptive.solver import Adaptive
 from occfm.solvers.learner import Options, in_order
@@ -46,12 +46,14 @@ def test_one_step_is_a_damped_diagonal_newton_step():
     members["thinning"] = 0
     used, before = np.flatnonzero(x[0]), model.cells[:FEATURES, :, lane].astype(float)
     chance = member_chances(model, x[:1])[0, lane]
-    slope, bend, cells = chance - 1, chance * (1 - chance), before[used]
+    gradient, curvature, cells = chance - 1, chance * (1 - chance), before[used]
     jacobian = model.signs[:, lane] * (cells[:, ATOMS:].sum(axis=0) - cells[:, ATOMS:])
     weight_gains = 1 / (3 / members["weight_prior"][lane] + cells[:, WEIGHT_CURVATURE])
     atom_gains = 1 / (3 / members["atom_prior"][lane] + cells[:, ATOM_CURVATURE])
     bias_gain = 1 / (10 + members["bias_curvature"][lane])
-    step = -slope / (1 + bend * (bias_gain + weight_gains.sum() + atom_gains @ (jacobian**2).sum(axis=1)))
+    step = -gradient / (
+        1 + curvature * (bias_gain + weight_gains.sum() + atom_gains @ (jacobian**2).sum(axis=1))
+    )
 
     learner.run(rows.slice(0, 1), in_order(np.ones(1)))
     change = model.cells[:FEATURES, :, lane] - before
@@ -65,23 +67,23 @@ def test_one_step_is_a_damped_diagonal_newton_step():
 def test_the_gradient_is_taken_at_todays_members():
     learner, _, x, labels = trained()
     model, window = learner.ensemble.model, learner.ensemble.window
-    gradient, _ = take_gradient(model, window, FEATURES, window.size)
+    operator, _ = take_gradient(model, window, FEATURES, window.size)
     chances = member_chances(model, x)
-    np.testing.assert_allclose(gradient.derivatives[:, SLOPE], chances - labels[:, None], atol=1e-4)
-    expected = x[:, gradient.rows].T @ (chances * (1 - chances))
-    np.testing.assert_allclose(gradient.diagonals[:, BEND], expected, rtol=1e-3)
+    np.testing.assert_allclose(operator.derivatives[:, GRADIENT], chances - labels[:, None], atol=1e-4)
+    expected = x[:, operator.rows].T @ (chances * (1 - chances))
+    np.testing.assert_allclose(operator.diagonals[:, CURVATURE], expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("depth", "least"), [(gradients._KRYLOV_DEPTH, 0.6), (FEATURES - 1, 0.99)])
 def test_lanczos_finds_the_eigenvalue_of_largest_size(monkeypatch, depth, least):
     monkeypatch.setattr(gradients, "_KRYLOV_DEPTH", depth)
     learner, _, x, _ = trained()
-    gradient, _ = take_gradient(learner.ensemble.model, learner.ensemble.window, FEATURES, len(x))
+    operator, _ = take_gradient(learner.ensemble.model, learner.ensemble.window, FEATURES, len(x))
     scales = np.random.default_rng(1).uniform(0.5, 1, (FEATURES, LANES)).astype(np.float32)
-    vectors = extreme_vectors(gradient, scales, KEYS, 1)[0]
+    vectors = extreme_vectors(operator, scales, KEYS, 1)[0]
     for lane in range(LANES):
-        scaled = x[:, gradient.rows] * scales[:, lane]
-        matrix = scaled.T @ (gradient.derivatives[:, SLOPE, lane, None] * scaled)
+        scaled = x[:, operator.rows] * scales[:, lane]
+        matrix = scaled.T @ (operator.derivatives[:, GRADIENT, lane, None] * scaled)
         np.fill_diagonal(matrix, 0)
         largest, vector = np.abs(np.linalg.eigvalsh(matrix)).max(), vectors[:, lane]
         assert least * largest < abs(vector @ matrix @ vector) < 1.01 * largest
