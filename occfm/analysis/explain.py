@@ -5,6 +5,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from occfm.analysis.operators import design_matrix, largest_eigenpairs
+from occfm.features.example import FIRST_CATEGORY
+from occfm.features.keys import BIN_BITS, FIRST_GIVEN, bin_key
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.solvers.factors import interactions, select
@@ -35,21 +37,33 @@ def explain(learner: Learner, row: Rows) -> Explanation[int]:
     scaled = learner.scale(row)
     span = slice(*scaled.bounds)
     keys, x = scaled.keys[span], scaled.values[span].astype(np.float64)
-    factors = select(learner.factors(), keys)
-    terms = interactions(factors) * np.outer(x, x)
+    factors = learner.factors(keys)
+    # A bin's part goes to its number, so that every name is one that the user gave.
+    keys, places = np.unique(_with_numbers_for_bins(keys), return_inverse=True)
+    spread = np.zeros((len(x), len(keys)))
+    spread[np.arange(len(x)), places] = x
+    terms = spread.T @ interactions(factors) @ spread
     first, second = np.nonzero(np.triu(terms, 1))
     return Explanation(
         score=float(learner.predict(row)[0]),
         bias=float(factors.w0),
-        features=_largest_features(keys, factors.w * x + terms.diagonal() / 2, len(keys)),
+        features=_largest_features(keys, factors.w @ spread + terms.diagonal() / 2, len(keys)),
         pairs=_largest_pairs(keys, first, second, terms[first, second], len(first)),
     )
 
 
+def _with_numbers_for_bins(keys: Keys) -> Keys:
+    numbers = {
+        np.uint64(bin_key(key, 0)) >> BIN_BITS: key
+        for key in keys[(keys >= FIRST_GIVEN) & (keys < FIRST_CATEGORY)]
+    }
+    return np.array([key if key >= FIRST_GIVEN else numbers[key >> BIN_BITS] for key in keys], np.uint64)
+
+
 def strongest_features(factors: Factors, count: int, among: Keys | None = None) -> list[tuple[int, float]]:
     """Keys with w_i + ½Z_ii, which is what a feature adds on its own at the scaled value 1."""
-    if among is not None:
-        factors = select(factors, np.intersect1d(among, factors.keys))
+    keys = factors.keys if among is None else np.intersect1d(among, factors.keys)
+    factors = select(factors, keys[keys >= FIRST_GIVEN])
     squares = np.einsum("ij,ij,j->i", factors.u, factors.u, factors.signs) + factors.diagonal
     return _largest_features(factors.keys, factors.w + squares / 2, count)
 
@@ -62,6 +76,7 @@ def strongest_pairs(factors: Factors, count: int, rows: Rows | None = None) -> l
     """
     if rows is None:
         lengths = np.einsum("ij,ij->i", factors.u, factors.u)
+        lengths[factors.keys < FIRST_GIVEN] = -1
         factors = select(factors, factors.keys[np.argsort(-lengths)[:_MOST_CANDIDATES]])
         first, second = np.triu_indices(len(factors.keys), 1)
     else:

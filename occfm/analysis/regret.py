@@ -11,6 +11,7 @@ from occfm.kernels.arrays import Bools, Floats
 from occfm.kernels.jit import kernel
 from occfm.solvers.learner import Learner, Task
 from occfm.solvers.losses import loss_of, losses
+from occfm.storage.checked import array_in
 from occfm.storage.state import State, nest
 
 RESERVOIR_SIZE = 16_384
@@ -77,7 +78,7 @@ class Regret:
     @classmethod
     def restore(cls, task: Task, state: State) -> Self:
         regret = cls(task)
-        regret._sums = state.part("sums").arrays["values"]
+        regret._sums = array_in(state, "sums/values", np.float64, regret._sums.shape)
         regret._reservoir = Reservoir.restore(state.part("reservoir"))
         return regret
 

@@ -5,9 +5,10 @@ from typing import Self
 import numpy as np
 
 from occfm.features.keys import mix
-from occfm.features.rows import Rows, concat_rows, rows_of
+from occfm.features.rows import Rows, concat_rows, rows_in, rows_of
 from occfm.kernels.arrays import Floats, Ints
 from occfm.kernels.jit import kernel
+from occfm.storage.checked import array_in, count_in, require
 from occfm.storage.state import State
 
 _MOST_PARTS = 256
@@ -61,11 +62,12 @@ class Reservoir:
 
     @classmethod
     def restore(cls, state: State) -> Self:
-        size, columns = state.arrays["numbers"].shape
-        reservoir = cls(state.values["capacity"], columns)
-        reservoir.seen = state.values["seen"]
-        reservoir._numbers[:size] = state.arrays["numbers"]
-        reservoir._parts = [Rows(*(state.arrays[name] for name in Rows._fields))]
+        numbers = array_in(state, "numbers", np.float64, (None, None))
+        size, reservoir = len(numbers), cls(count_in(state, "capacity"), numbers.shape[1])
+        reservoir.seen = count_in(state, "seen")
+        require(size == min(reservoir.seen, len(reservoir._sources)), "the sample has the wrong size")
+        reservoir._numbers[:size] = numbers
+        reservoir._parts = [rows_in(state, size)]
         reservoir._stored = size
         reservoir._sources[:size] = np.arange(size)
         return reservoir

@@ -1,1 +1,1 @@
-"""The solvers behind the conventions of scikit-learn and of River."""
+"""The solvers behind the conventions of scikit-learn and of River. Start at `base.py`."""

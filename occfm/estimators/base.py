@@ -10,14 +10,18 @@ from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from occfm.analysis.explain import Explanation, explain
+from occfm.estimators.forecast import Forecast
 from occfm.estimators.inputs import column_keys, is_records, rows_from
+from occfm.estimators.locking import exclusive
 from occfm.estimators.shuffling import shuffled_epochs
+from occfm.features.keys import FIRST_GIVEN
 from occfm.features.named import Features, named_features, named_rows
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats
 from occfm.solvers.checks import check_turns
 from occfm.solvers.factors import select
-from occfm.solvers.learner import Factors, Learner, Options, Task, in_order
+from occfm.solvers.learner import Factors, Learner, Options, Receipts, Task, in_order
+from occfm.solvers.losses import sigmoid
 from occfm.solvers.registry import new_learner
 from occfm.solvers.saving import learner_of, model_state
 from occfm.storage.model_file import FilePath, write_state
@@ -51,6 +55,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         self.max_pairs = max_pairs
         self.epochs = epochs
 
+    @exclusive
     def explain_one(self, x: Features) -> Explanation[str]:
         """Split the score (for a classifier, the log-odds) among the example's features and their pairs."""
         check_is_fitted(self)
@@ -63,19 +68,21 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
             [(names[first], names[second], amount) for first, second, amount in pairs],
         )
 
+    @exclusive
     def factors(self, features: Features | None = None) -> Factors:
         """The model's matrix, over scaled features, as `w0`, `w`, `u`, `signs` and `diagonal`.
 
         There is a row for each of `features`, given as to `learn_one`. By default there is one for each
-        column of a numeric X, or else for each feature that the model knows.
+        column of a numeric X, or else for each feature that the model knows, the bins of numbers included.
         """
         check_is_fitted(self)
-        whole = self._learner.factors()
         if features is not None:
-            return select(whole, named_rows([features]).keys)
+            return self._learner.factors(named_rows([features]).keys)
+        whole = self._learner.factors()
         keys = column_keys(np.arange(getattr(self, "n_features_in_", 0)), self._column_names())
-        return select(whole, keys) if np.isin(whole.keys, keys).all() else whole
+        return select(whole, keys) if np.isin(whole.keys[whole.keys >= FIRST_GIVEN], keys).all() else whole
 
+    @exclusive
     def save(self, path: FilePath) -> None:
         """Write a model file, which `occfm.load` reads and a worker can start from."""
         check_is_fitted(self)
@@ -95,10 +102,11 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         tags.input_tags.sparse = True
         return tags
 
+    @exclusive
     def __getstate__(self) -> dict[str, Any]:
         attributes = dict(super().__getstate__())
         if "_learner" in attributes:
-            attributes["_learner"] = model_state(self._learner)
+            attributes["_learner"] = model_state(self._learner).copy()
         return attributes
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -144,10 +152,21 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
     def _learn_one(self, x: Features, label: float, weight: float) -> None:
         self._learn(named_rows([x]), np.array([label], np.float64), np.array([weight], np.float64))
 
-    def _learn(self, rows: Rows, labels: Floats, weights: Floats) -> None:
+    def _forecast_one(self, x: Features) -> Forecast:
+        rows, receipt = named_rows([x]), np.zeros((1, self._learner_so_far().receipt_bytes), np.uint8)
+        receipts = Receipts(receipt, np.zeros(1, np.int64), np.ones(1, bool))
+        score = float(self._learn(rows, np.zeros(1), np.zeros(1), receipts)[0])
+        return Forecast(sigmoid(score) if self._TASK == "classification" else score, rows, receipt)
+
+    def _learn_from(self, forecast: Forecast, label: float, weight: float) -> None:
+        receipts = Receipts(forecast._receipt, np.zeros(1, np.int64), np.zeros(1, bool))
+        self._learn(forecast._rows, np.array([label], np.float64), np.array([weight], np.float64), receipts)
+
+    def _learn(self, rows: Rows, labels: Floats, weights: Floats, receipts: Receipts | None = None) -> Floats:
         learner = self._learner_so_far()
-        learner.run(rows, in_order(labels, weights))
+        scores = learner.run(rows, in_order(labels, weights), receipts).scores
         self._learner = learner
+        return scores
 
     def _scores(self, table: Any) -> Floats:
         check_is_fitted(self)

@@ -9,6 +9,8 @@ from sklearn.utils import assert_all_finite
 from sklearn.utils.multiclass import check_classification_targets
 
 from occfm.estimators.base import OnlineEstimator, target_column
+from occfm.estimators.forecast import Forecast
+from occfm.estimators.locking import exclusive
 from occfm.features.named import Features
 from occfm.kernels.arrays import Floats
 from occfm.solvers.losses import probabilities, sigmoid
@@ -33,6 +35,7 @@ class OCCFMClassifier(ClassifierMixin, OnlineEstimator):  # type: ignore[misc]
     _TASK = "classification"
     classes_: NDArray[Any]
 
+    @exclusive
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Start afresh, and learn from the rows in an order that does not depend on the one given."""
         y = target_column(y)
@@ -41,6 +44,7 @@ class OCCFMClassifier(ClassifierMixin, OnlineEstimator):  # type: ignore[misc]
         self.classes_ = classes
         return self
 
+    @exclusive
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Go on learning from the rows, once each and in order.
 
@@ -54,31 +58,52 @@ class OCCFMClassifier(ClassifierMixin, OnlineEstimator):  # type: ignore[misc]
         self.classes_ = known
         return self
 
+    @exclusive
     def decision_function(self, X: Any) -> Floats:
         """The log-odds of `classes_[1]`."""
         return self._scores(X)
 
+    @exclusive
     def predict_proba(self, X: Any) -> Floats:
         scores = self._scores(X)
         return probabilities(np.column_stack([-scores, scores]))
 
+    @exclusive
     def predict(self, X: Any) -> NDArray[Any]:
         positive = self._scores(X) > 0
         return self.classes_.take(positive.astype(int))
 
+    @exclusive
     def learn_one(self, x: Features, y: Any, w: float = 1.0) -> None:
         labels = np.array([y])
         classes = self._classes_for(labels)
         self._learn_one(x, _encoded(labels, classes)[0], w)
         self.classes_ = classes
 
+    @exclusive
     def predict_proba_one(self, x: Features) -> dict[Any, float]:
         negative, positive = self._class_pair()
         score = self._score_one(x)
         return {negative: sigmoid(-score), positive: sigmoid(score)}
 
+    @exclusive
     def predict_one(self, x: Features) -> Any:
         return self._class_pair()[self._score_one(x) > 0]
+
+    @exclusive
+    def forecast_one(self, x: Features) -> Forecast:
+        """Predict an event whose label will come later. Keep the result for `learn_from`."""
+        forecast = self._forecast_one(x)
+        self.classes_ = self._classes_for(np.array([False]))
+        return forecast
+
+    @exclusive
+    def learn_from(self, forecast: Forecast, y: Any, w: float = 1.0) -> None:
+        """Learn a late label, and from how good the forecast was, what to trust when labels are this late."""
+        labels = np.array([y])
+        classes = self._classes_for(labels)
+        self._learn_from(forecast, _encoded(labels, classes)[0], w)
+        self.classes_ = classes
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

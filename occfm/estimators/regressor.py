@@ -6,6 +6,8 @@ import numpy as np
 from sklearn.base import RegressorMixin
 
 from occfm.estimators.base import OnlineEstimator, target_column
+from occfm.estimators.forecast import Forecast
+from occfm.estimators.locking import exclusive
 from occfm.features.named import Features
 from occfm.kernels.arrays import Floats
 
@@ -18,8 +20,9 @@ class OCCFMRegressor(RegressorMixin, OnlineEstimator):  # type: ignore[misc]
 
     Parameters
     ----------
-    solver : {"adaptive", "ocg", "ogd", "ftrl", "fm", "linear"}
-        `ocg` is the published algorithm. The last four are baselines.
+    solver : {"adaptive", "hedged", "ocg", "ogd", "ftrl", "fm", "linear"}
+        `hedged` is the default with a regret bound, and `ocg` the published algorithm.
+        The last four are baselines.
     radius : float or "auto"
         The bound on the nuclear norm of the model's matrix.
     rank, eta, block : optional
@@ -43,24 +46,39 @@ class OCCFMRegressor(RegressorMixin, OnlineEstimator):  # type: ignore[misc]
 
     _TASK = "regression"
 
+    @exclusive
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Start afresh, and learn from the rows in an order that does not depend on the one given."""
         self._fit(X, _targets(y), sample_weight)
         return self
 
+    @exclusive
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Go on learning from the rows, once each and in order."""
         self._partial_fit(X, _targets(y), sample_weight)
         return self
 
+    @exclusive
     def predict(self, X: Any) -> Floats:
         return self._scores(X)
 
+    @exclusive
     def learn_one(self, x: Features, y: float, w: float = 1.0) -> None:
         self._learn_one(x, y, w)
 
+    @exclusive
     def predict_one(self, x: Features) -> float:
         return self._score_one(x)
+
+    @exclusive
+    def forecast_one(self, x: Features) -> Forecast:
+        """Predict an event whose label will come later. Keep the result for `learn_from`."""
+        return self._forecast_one(x)
+
+    @exclusive
+    def learn_from(self, forecast: Forecast, y: float, w: float = 1.0) -> None:
+        """Learn a late label, and from how good the forecast was, what to trust when labels are this late."""
+        self._learn_from(forecast, y, w)
 
 
 def _targets(y: Any) -> Floats:

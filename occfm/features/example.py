@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from occfm.features.keys import CATEGORY
+from occfm.features.keys import CATEGORY, FIRST_GIVEN
 from occfm.features.rows import Rows
 from occfm.features.scaling import LARGEST, observe_value, scaled_value
-from occfm.features.table import CLOCK, COUNT, LIMIT, ROOM, UNSEEN, Index, insert, slot_of
+from occfm.features.table import CLOCK, COUNT, LIMIT, ROOM, UNSEEN, Index, insert, row_of
 from occfm.kernels.arrays import Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 
@@ -58,16 +58,16 @@ class Captured(NamedTuple):
         return Rows(bounds, self.rows.keys[: bounds[-1]], self.rows.values[: bounds[-1]])
 
 
-def example_for(rows: Rows) -> Example:
-    """Scratch space that fits any of these rows."""
-    width = int((rows.bounds[1:] - rows.bounds[:-1]).max(initial=0))
+def example_for(rows: Rows, spare: int = 0) -> Example:
+    """Scratch space that fits any of these rows, with `spare` more features."""
+    width = spare + int((rows.bounds[1:] - rows.bounds[:-1]).max(initial=0))
     keys, places = np.empty(width, np.uint64), np.empty(width, np.int64)
     return Example(keys, places, np.empty(width), np.empty(width), np.zeros(1, np.int64))
 
 
-def captured_for(rows: Rows, chosen: Ints) -> Captured:
+def captured_for(rows: Rows, chosen: Ints, spare: int = 0) -> Captured:
     """Room to capture the chosen rows, as in `captured_for(rows, turns.row[turns.capture])`."""
-    total = int((rows.bounds[chosen + 1] - rows.bounds[chosen]).sum())
+    total = int((rows.bounds[chosen + 1] - rows.bounds[chosen] + spare).sum())
     room = Rows(np.zeros(len(chosen) + 1, np.int64), np.empty(total, np.uint64), np.empty(total, np.float32))
     return Captured(room, np.zeros(1, np.int64))
 
@@ -99,7 +99,7 @@ def gather(index: Index, rows: Rows, row: int, example: Example, prescaled: bool
         key, raw = example.keys[at], example.raw[at]
         if raw == 0.0 or size == index.counters[LIMIT]:
             continue
-        place = index.slots[slot_of(index.slots, index.keys, key)] - 1
+        place = row_of(index, key)
         if prescaled:
             value = raw
         elif key >= FIRST_CATEGORY:
@@ -113,6 +113,15 @@ def gather(index: Index, rows: Rows, row: int, example: Example, prescaled: bool
         size += 1
     example.size[0] = size
     return size
+
+
+@kernel(inline=True)
+def count_bins(example: Example) -> int:
+    """Bins have the lowest keys, so they come first."""
+    count = 0
+    while count < example.size[0] and example.keys[count] < FIRST_GIVEN:
+        count += 1
+    return count
 
 
 @kernel

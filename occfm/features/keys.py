@@ -10,7 +10,10 @@ import numpy as np
 from occfm.kernels.arrays import Bytes
 from occfm.kernels.jit import kernel
 
-INDEXED, NUMERIC, CATEGORY = 1, 2, 3
+BIN, INDEXED, NUMERIC, CATEGORY = range(4)
+FIRST_GIVEN = np.uint64(INDEXED << 62)
+"""Keys below this are bins, which a solver makes of a number. No record has one."""
+BIN_BITS = np.uint64(5)
 MAX_INDEX = 2**62 - 1
 
 _PAYLOAD = np.uint64(MAX_INDEX)
@@ -46,6 +49,15 @@ def _hash_all(seed: np.uint64, data: Bytes) -> np.uint64:
 @kernel
 def tagged(kind: int, bits: np.uint64) -> np.uint64:
     return (np.uint64(kind) << _KIND_SHIFT) | (bits & _PAYLOAD)
+
+
+@kernel
+def bin_key(number_key: np.uint64, place: int) -> np.uint64:
+    """One of a number's bins. They differ in the last `BIN_BITS` bits, and sort as their numbers do."""
+    payload, hashed = number_key & _PAYLOAD, np.uint64(1 << 56)
+    is_small = number_key >> _KIND_SHIFT == INDEXED and payload < hashed
+    group = payload if is_small else hashed | payload >> np.uint64(6)
+    return group << BIN_BITS | np.uint64(place + 1)
 
 
 @kernel

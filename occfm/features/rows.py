@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from occfm.kernels.arrays import Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
+from occfm.storage.checked import array_in, require_bounds
+from occfm.storage.state import State
 
 LARGEST = float(np.finfo(np.float32).max)
 """The largest size of a value, label or weight. Products of a few such numbers still fit a float64."""
@@ -44,6 +46,16 @@ def rows_of(examples: Iterable[Iterable[tuple[int, float]]]) -> Rows:
         np.array([key for pairs in lists for key, _ in pairs], np.uint64),
         np.array([value for pairs in lists for _, value in pairs], np.float32),
     )
+
+
+def rows_in(state: State, count: int) -> Rows:
+    """From a state's arrays of the same names."""
+    bounds, keys = (
+        array_in(state, "bounds", np.int64, (count + 1,)),
+        array_in(state, "keys", np.uint64, (None,)),
+    )
+    require_bounds("bounds", bounds, len(keys))
+    return Rows(bounds, keys, array_in(state, "values", np.float32, keys.shape))
 
 
 def concat_rows(parts: Sequence[Rows]) -> Rows:

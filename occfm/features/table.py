@@ -1,16 +1,15 @@
-"""Feature keys to dense rows, with growth and eviction. Kernels use it through `occfm.features.example`."""
+"""Feature keys to dense rows, with growth and eviction. Kernels use it through `example.py`."""
 
-import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from occfm.features.scaling import SCALE
-from occfm.kernels.arrays import Ints, Keys
+from occfm.kernels.arrays import Ints, Keys, aligned_zeros
 from occfm.kernels.jit import kernel
-from occfm.kernels.prefetch import CACHE_LINE
+from occfm.storage.checked import array_in, count_in, require
 from occfm.storage.state import State
 
 COUNT, ROOM, LIMIT, CLOCK, EVICTIONS = range(5)
@@ -37,6 +36,9 @@ class Index(NamedTuple):
     counters: Ints
 
 
+Columns = Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
+
+
 class FeatureTable:
     """The features that a model knows, and its arrays that have one row for each.
 
@@ -44,7 +46,7 @@ class FeatureTable:
     `make_room` may replace `index` and the arrays in `columns`, so do not hold on to them across it.
     """
 
-    def __init__(self, max_features: int, columns: Mapping[str, tuple[DTypeLike, tuple[int, ...]]]) -> None:
+    def __init__(self, max_features: int, columns: Columns) -> None:
         self.columns = {name: np.zeros((0, *shape), dtype) for name, (dtype, shape) in columns.items()}
         counters = np.array([0, 0, min(max_features, _MOST_ROWS), 0, 0], np.int64)
         slots, keys, used = np.zeros(2, np.int32), np.zeros(0, np.uint64), np.zeros(0, np.int64)
@@ -105,24 +107,20 @@ class FeatureTable:
             {"keys": self.keys, "used": index.used[:count], "scales": scales, **arrays},
         )
 
-    @classmethod
-    def restore(cls, max_features: int, state: State) -> Self:
-        """If the state has more than `max_features` rows, the excess goes at the next new feature."""
-        table = cls(max_features, {})
-        arrays = {
-            name: np.require(array, requirements=["C", "A", "W"]) for name, array in state.arrays.items()
+    def take_up(self, state: State) -> None:
+        """Fill an empty table. Rows past `max_features` go at the next new feature."""
+        keys = array_in(state, "keys", np.uint64, (None,))
+        count, counters = len(keys), self.index.counters
+        used = array_in(state, "used", np.int64, (count,))
+        scales = array_in(state, "scales", np.float64, (count, SCALE.itemsize // 8)).reshape(-1).view(SCALE)
+        self.columns = {
+            name: array_in(state, f"columns/{name}", like.dtype, (count, *like.shape[1:]))
+            for name, like in self.columns.items()
         }
-        table.columns = {n.removeprefix("columns/"): a for n, a in arrays.items() if n.startswith("columns/")}
-        counters = table.index.counters
-        counters[[COUNT, CLOCK, EVICTIONS]] = (
-            len(arrays["keys"]),
-            state.values["clock"],
-            state.values["evictions"],
-        )
-        scales = arrays["scales"].reshape(-1).view(SCALE)
-        table.index = Index(table.index.slots, arrays["keys"], arrays["used"], scales, counters)
-        table._rehash(table.count)
-        return table
+        counters[[COUNT, CLOCK, EVICTIONS]] = count, count_in(state, "clock"), count_in(state, "evictions")
+        self.index = Index(self.index.slots, keys, used, scales, counters)
+        self._rehash(count)
+        require(np.count_nonzero(self.index.slots) == count, "a feature has two rows")
 
     def _evict(self, fresh: int, kept: Ints) -> Ints:
         """Drop the rows unused for longest, many at once to spread the cost. The last rows fill the gaps."""
@@ -161,14 +159,6 @@ class FeatureTable:
         _fill_slots(self.index)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Zeros that start on a cache line."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
 @kernel
 def home_slot(slots: NDArray[np.int32], key: np.uint64) -> np.uint64:
     # Indexed keys are not hashes, so spread them.
@@ -183,6 +173,12 @@ def slot_of(slots: NDArray[np.int32], keys: Keys, key: np.uint64) -> np.uint64:
     while slots[slot] != 0 and keys[np.uint64(slots[slot] - 1)] != key:
         slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
     return slot
+
+
+@kernel(inline=True)
+def row_of(index: Index, key: np.uint64) -> int:
+    """The key's row, or `UNSEEN`."""
+    return int(index.slots[slot_of(index.slots, index.keys, key)] - 1)
 
 
 @kernel
@@ -204,4 +200,4 @@ def _fill_slots(index: Index) -> None:
 @kernel
 def _find_all(index: Index, keys: Keys, rows: Ints) -> None:
     for at in range(len(keys)):
-        rows[at] = index.slots[slot_of(index.slots, index.keys, keys[at])] - 1
+        rows[at] = row_of(index, keys[at])

@@ -1,0 +1,1 @@
+"""Compiling and caching with numba, SIMD lanes, prefetching, and array types. Start at `jit.py`."""

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-CACHE_LINE = 64
+from occfm.kernels.arrays import CACHE_LINE
 
 
 @intrinsic  # type: ignore[untyped-decorator]

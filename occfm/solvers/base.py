@@ -17,10 +17,11 @@ from occfm.features.example import (
 )
 from occfm.features.rows import Rows
 from occfm.features.table import CLOCK, FeatureTable, Index
-from occfm.kernels.arrays import Floats, Ints
+from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.solvers.checks import check_rows, check_turns
-from occfm.solvers.learner import Options, Outcome, Turns, in_order
+from occfm.solvers.factors import select
+from occfm.solvers.learner import Factors, Options, Outcome, Receipts, Turns, in_order
 from occfm.storage.state import State, nest
 
 NO_ROOM = -1
@@ -40,14 +41,24 @@ class Job(NamedTuple):
 class TableLearner(ABC):
     """A solver whose kernel takes turns until they end or it needs something that only Python does."""
 
+    receipt_bytes = 0
+
     def __init__(self, options: Options, table: FeatureTable) -> None:
         self.options = options
         self._logistic = options.task == "classification"
         self._table = table
 
-    def run(self, rows: Rows, turns: Turns) -> Outcome:
+    def run(
+        self, rows: Rows, turns: Turns, receipts: Receipts | None = None, *, scaled: bool = False
+    ) -> Outcome:
         check_turns(self.options.task, rows, turns)
-        return self._finish(rows, turns, prescaled=False)
+        return self._finish(rows, turns, scaled)
+
+    def void_receipts(self) -> None:  # noqa: B027
+        """These solvers give none."""
+
+    def factors(self, among: Keys | None = None) -> Factors:
+        return self._factors() if among is None else select(self._factors(), among)
 
     def predict(self, rows: Rows, *, scaled: bool = False) -> Floats:
         check_rows(rows)
@@ -64,7 +75,7 @@ class TableLearner(ABC):
     @classmethod
     def restore(cls, options: Options, state: State) -> Self:
         learner = cls(options)  # type: ignore[call-arg]
-        learner._table = FeatureTable.restore(options.max_features, state.part("table"))
+        learner._table.take_up(state.part("table"))
         learner._take_up(state.part("solver"))
         return learner
 
@@ -75,6 +86,9 @@ class TableLearner(ABC):
     @abstractmethod
     def _take_turns(self, job: Job, start: int) -> int:
         """Take turns from `start` on. Stop early only at one whose features do not fit, and return it."""
+
+    @abstractmethod
+    def _factors(self) -> Factors: ...
 
     @abstractmethod
     def _own_state(self) -> State:

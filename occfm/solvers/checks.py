@@ -3,7 +3,7 @@
 import numpy as np
 
 from occfm.features.rows import LARGEST, Rows
-from occfm.solvers.learner import Task, Turns
+from occfm.solvers.learner import NO_RECEIPT, Receipts, Task, Turns
 
 
 def check_rows(rows: Rows) -> None:
@@ -33,3 +33,13 @@ def check_turns(task: Task, rows: Rows, turns: Turns) -> None:
     if not sound.all():
         label = turns.label[sound.argmin()]
         raise ValueError(f"a label for {task} must be between {low:.2g} and {high:.2g}, not {label}")
+
+
+def check_receipts(turns: Turns, receipts: Receipts, receipt_bytes: int) -> None:
+    table, of_turn, issues = receipts
+    if table.shape[1:] != (receipt_bytes,) or not table.flags.c_contiguous:
+        raise ValueError("these receipts are from another solver")
+    if not len(turns.row) == len(of_turn) == len(issues):
+        raise ValueError("each turn must say which receipt is its own")
+    if len(of_turn) and not NO_RECEIPT <= of_turn.min() <= of_turn.max() < len(table):
+        raise ValueError(f"a turn names a receipt outside the table of {len(table)}")

@@ -22,6 +22,19 @@ def select(factors: Factors, keys: Keys) -> Factors:
     return Factors(keys, factors.w0, w, u, factors.signs, diagonal)
 
 
+def weighted_mean(first: Factors, second: Factors, weight: float) -> Factors:
+    """(1 − weight) · first + weight · second, for two models with the same keys."""
+    rest = 1.0 - weight
+    return Factors(
+        first.keys,
+        rest * first.w0 + weight * second.w0,
+        rest * first.w + weight * second.w,
+        np.hstack([np.sqrt(rest) * first.u, np.sqrt(weight) * second.u]),
+        np.append(first.signs, second.signs),
+        rest * first.diagonal + weight * second.diagonal,
+    )
+
+
 def interactions(factors: Factors) -> Floats:
     """Z, of shape (d, d)."""
     return (factors.u * factors.signs) @ factors.u.T + np.diag(factors.diagonal)

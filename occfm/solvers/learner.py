@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol, Self, get_args
 import numpy as np
 
 from occfm.features.rows import Rows
-from occfm.kernels.arrays import Bools, Floats, Ints, Keys
+from occfm.kernels.arrays import Bools, Bytes, Floats, Ints, Keys
 from occfm.storage.state import State
 
 Task = Literal["regression", "classification"]
@@ -43,7 +43,8 @@ class Options:
 class Turns(NamedTuple):
     """Work for a learner, in order. Turn t scores row `row[t]`, then learns from it if `weight[t] > 0`.
 
-    A turn of weight zero changes nothing and ignores its label. Labels for classification lie in [0, 1].
+    Receipts aside, a turn of weight zero changes nothing and ignores its label.
+    Labels for classification lie in [0, 1].
     """
 
     row: Ints
@@ -56,6 +57,29 @@ def in_order(labels: Floats, weights: Floats | None = None) -> Turns:
     """Test-then-train on each row in turn."""
     size = len(labels)
     return Turns(np.arange(size), labels, np.ones(size) if weights is None else weights, np.zeros(size, bool))
+
+
+NO_RECEIPT = -1
+
+
+class Receipts(NamedTuple):
+    """For labels that come late: what a learner said of each event, which the caller keeps meanwhile.
+
+    The turn that scores an event writes its receipt, and the turn that learns from it uses that up. A turn
+    of weight zero uses it up too. A receipt of zeros is void.
+    """
+
+    table: Bytes
+    """(receipts, `Learner.receipt_bytes`)."""
+    of_turn: Ints
+    """Each turn's row of the table, or `NO_RECEIPT`."""
+    issues: Bools
+    """Whether the turn writes it."""
+
+
+def no_receipts(turns: Turns, receipt_bytes: int) -> Receipts:
+    count = len(turns.row)
+    return Receipts(np.zeros((0, receipt_bytes), np.uint8), np.full(count, NO_RECEIPT), np.zeros(count, bool))
 
 
 class Outcome(NamedTuple):
@@ -93,8 +117,14 @@ class Learner(Protocol):
     """Results depend on the sequence of turns alone, bit for bit, never on how it is cut into calls."""
 
     options: Options
+    receipt_bytes: int
+    """Zero for a solver that treats late labels like any others."""
 
-    def run(self, rows: Rows, turns: Turns) -> Outcome: ...
+    def run(self, rows: Rows, turns: Turns, receipts: Receipts | None = None) -> Outcome:
+        """A call that is refused changes nothing."""
+
+    def void_receipts(self) -> None:
+        """None of the receipts given so far will come back."""
 
     def predict(self, rows: Rows, *, scaled: bool = False) -> Floats:
         """Score without changing anything. With `scaled`, the rows come from `scale` or a capture."""
@@ -102,7 +132,8 @@ class Learner(Protocol):
     def scale(self, rows: Rows) -> Rows:
         """The features as the model would see them now."""
 
-    def factors(self) -> Factors: ...
+    def factors(self, among: Keys | None = None) -> Factors:
+        """The whole model, or its rows for these keys, in their order."""
 
     def summary(self) -> Summary:
         """Cheap enough to call after every batch."""

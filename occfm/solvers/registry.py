@@ -8,6 +8,7 @@ from occfm.storage.state import State
 
 SOLVERS = {
     "adaptive": "occfm.solvers.adaptive.solver:Adaptive",
+    "hedged": "occfm.solvers.hedged:Hedged",
     "ocg": "occfm.solvers.convex.ocg:ConditionalGradient",
     "ogd": "occfm.solvers.convex.projected:GradientDescent",
     "ftrl": "occfm.solvers.convex.projected:RegularizedLeader",

@@ -4,7 +4,14 @@ import dataclasses
 
 from occfm.solvers.learner import Learner, Options
 from occfm.solvers.registry import restore_learner
-from occfm.storage.model_file import FilePath, ModelFileError, NewerFormat, read_state, write_state
+from occfm.storage.model_file import (
+    CorruptFile,
+    FilePath,
+    ModelFileError,
+    NewerFormat,
+    read_state,
+    write_state,
+)
 from occfm.storage.state import State, nest
 
 
@@ -30,6 +37,8 @@ def options_of(state: State) -> Options:
         raise NewerFormat(
             f"the model has options that this release lacks ({error}): upgrade occfm"
         ) from error
+    except ValueError as error:
+        raise CorruptFile(f"the model's options are unsound: {error}") from error
 
 
 def learner_of(state: State) -> Learner:

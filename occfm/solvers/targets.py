@@ -19,11 +19,11 @@ _SHRINK = 1e-4
 """How much of the range is forgotten with each example, so that rare outliers never add up."""
 
 
-def new_targets(reach: float | None = None) -> Floats:
-    """With `reach`, targets are expected within ±reach. Otherwise the first three set the range."""
+def new_targets(reach: float | None = None, centre: float = 0.0) -> Floats:
+    """With `reach`, targets are expected that close to `centre`. Otherwise the first three set the range."""
     targets = np.zeros(6)
     if reach is not None:
-        targets[[COUNT, LOW, HIGH]] = _WARM_UP, -reach, reach
+        targets[[COUNT, MEAN, LOW, HIGH]] = _WARM_UP, centre, centre - reach, centre + reach
     return targets
 
 

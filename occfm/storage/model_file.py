@@ -41,7 +41,7 @@ def write_state(state: State, path: FilePath) -> None:
     """Write durably and all at once: after a failure, `path` holds what it held before."""
     arrays = {name: np.require(array, requirements="C") for name, array in state.arrays.items()}
     for name, array in arrays.items():
-        if not _is_finite(array):
+        if not is_finite(array):
             raise ModelFileError(f"cannot write {path}: the array {name!r} holds NaN or infinity")
     header = {
         "format": state.version,
@@ -110,7 +110,7 @@ def _checksum(array: NDArray[Any]) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
-def _is_finite(array: NDArray[Any]) -> bool:
+def is_finite(array: NDArray[Any]) -> bool:
     flat = array.reshape(-1)
     return array.dtype.kind != "f" or all(
         np.isfinite(flat[start : start + _CHUNK]).all() for start in range(0, len(flat), _CHUNK)

@@ -27,7 +27,7 @@ class State(NamedTuple):
         """One of the states that `nest` put together."""
         prefix = f"{name}/"
         arrays = {key.removeprefix(prefix): a for key, a in self.arrays.items() if key.startswith(prefix)}
-        return State(self.values[name], arrays, self.version)
+        return State(self.values.get(name, {}), arrays, self.version)
 
 
 def nest(**parts: State) -> State:

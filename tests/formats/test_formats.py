@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import occfm
+from occfm.solvers.adaptive.bins import QUARTILES, SIXTEENTHS
 from occfm.storage.model_file import read_state
 from tests.formats import samples
 from tests.support.backtests import backtest
@@ -70,7 +71,6 @@ def test_a_model_file_gives_its_scores_and_learns_on(released, name, tmp_path):
     assert samples.scores(occfm.load(tmp_path / "again")) != samples.scores(model)
 
 
-@pytest.mark.xfail(raises=ModuleNotFoundError, reason="it names occfm.state")
 def test_a_pickled_estimator_gives_its_scores_and_learns_on(released):
     model = pickle.loads((released / "models" / f"{samples.PICKLED}.pickle").read_bytes())
     twin = occfm.load(released / "models" / f"{samples.PICKLED}.safetensors")
@@ -87,7 +87,7 @@ def test_an_export_replays(released):
     for key in ("events", "predictions", "labels", "examples", "open_events"):
         assert result[key] == expected[key]
     assert result["join"].items() >= expected["join"].items()
-    assert result["model"]["features"] == expected["model"]["features"]
+    assert result["model"]["features"] == expected["model"]["features"] + QUARTILES + SIXTEENTHS
     for name in ("incumbent", "constant"):
         assert result["candidates"][name]["log_loss"] == pytest.approx(
             expected["candidates"][name]["log_loss"]

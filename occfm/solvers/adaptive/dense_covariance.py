@@ -8,17 +8,19 @@ from numpy.typing import NDArray
 
 from occfm.features.example import Example
 from occfm.features.table import UNSEEN
-from occfm.kernels.arrays import Bools, Floats, Floats32, Ints
+from occfm.kernels.arrays import Bools, Floats, Ints, Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, accumulate, load, splat, store
-from occfm.solvers.adaptive.model import WEIGHT, WEIGHT_CURVATURE, Model, Record
+from occfm.solvers.adaptive.model import WEIGHT, WEIGHT_CURVATURE, Model
 from occfm.solvers.adaptive.recipes import LINEAR
+from occfm.solvers.adaptive.window import Frequent
+from occfm.storage.checked import require, require_within
 
 SLOTS = 128
 
 DENSE = np.dtype(
     [
-        # Seat 0 is the bias. Any other belongs to a feature's weight, or to its square's.
+        # Slot 0 is the bias. Any other belongs to a feature's weight, or to its square's.
         ("covariance", "f8", (SLOTS, SLOTS)),
         ("rows", "i8", (SLOTS,)),
         ("is_square", "i8", (SLOTS,)),
@@ -77,7 +79,7 @@ def find_direction(model: Model, example: Example, size: int) -> float:
 
 @kernel(inline=True)
 def move_dense(model: Model, step: Lanes) -> None:
-    """Move each seated weight by `step` times its part of `direction`."""
+    """Move each slot's weight by `step` times its part of `direction`."""
     dense, members, cells = model.dense, model.members, model.cells
     store(members.bias, load(members.bias) + step * dense.direction[0])
     growth = splat(0.0)
@@ -111,32 +113,60 @@ def update_covariance(dense: Record, spread: float, curvature: float) -> None:
             line[other] -= factor * direction[other]
 
 
-def assign_slots(model: Model, entries: NDArray[np.int32], values: Floats32, examples: int) -> None:
-    """Seat the features that are most frequent among the entries of some recent examples."""
+def assign_slots(model: Model, frequent: Frequent) -> None:
+    """Give the slots to the most frequent features, and to the squares of those that are numbers."""
     dense, slots, width = model.dense, model.dense_slots, model.members["width"]
-    known = entries != UNSEEN
-    rows, counts = np.unique(entries[known], return_counts=True)
-    frequent = counts >= 0.5 * _LEAST_FREQUENCY * examples
-    rows, counts = rows[frequent], counts[frequent]
-    varied = np.sort(entries[values != 1.0])
-    numeric = np.searchsorted(varied, rows, "right") - np.searchsorted(varied, rows) > 0.5 * counts
-    merit = counts * np.where(slots[rows] > 0, 2.0, 1.0)  # Leaving forfeits what the covariance knew.
-    best = np.argsort(-merit, kind="stable")[: SLOTS - 1]
-    best = best[merit[best] >= max(_LEAST_FREQUENCY * examples, min(0.5 * examples, _LEAST_SIGHTINGS))]
+    ranked, numbers = _ranked(frequent, slots), frequent.rows[frequent.numeric]
     # A square keeps its slot, since its weight has no other home.
-    squared = dense["rows"][dense["is_square"] == 1]
-    newly = rows[best[numeric[best]]]
-    squared = np.append(squared, newly[~np.isin(newly, squared)])[:_MOST_SQUARES]
-    wanted = np.append(squared, rows[best][~np.isin(rows[best], squared)])[: SLOTS - 1 - len(squared)]
+    squared = _joined(dense["rows"][dense["is_square"] == 1], ranked[np.isin(ranked, numbers)])[
+        :_MOST_SQUARES
+    ]
+    wanted = _joined(squared, ranked)[: SLOTS - 1 - len(squared)]
     _keep(model, np.isin(dense["rows"], wanted))
 
-    fresh = wanted[slots[wanted] == 0]
-    prior = np.where(np.isin(fresh, rows[numeric]), _NUMBER_PRIOR, _INDICATOR_PRIOR) / width
-    slots[fresh] = _add(dense, fresh, prior / (1 + prior * model.cells[fresh, WEIGHT_CURVATURE, LINEAR]))
-    fresh = squared[dense["square_slot"][slots[squared]] == 0]
-    added = _add(dense, fresh, np.full(len(fresh), _SQUARE_PRIOR / width))
-    dense["square_slot"][slots[fresh]], dense["is_square"][added] = added, 1
+    newcomers = wanted[slots[wanted] == 0]
+    prior = np.where(np.isin(newcomers, numbers), _NUMBER_PRIOR, _INDICATOR_PRIOR) / width
+    posterior = prior / (1 + prior * model.cells[newcomers, WEIGHT_CURVATURE, LINEAR])
+    slots[newcomers] = _add(dense, newcomers, posterior)
+
+    newly_squared = squared[dense["square_slot"][slots[squared]] == 0]
+    added = _add(dense, newly_squared, np.full(len(newly_squared), _SQUARE_PRIOR / width))
+    dense["square_slot"][slots[newly_squared]], dense["is_square"][added] = added, 1
     dense["square_count"] = len(squared)
+
+
+def _ranked(frequent: Frequent, slots: NDArray[np.uint8]) -> Ints:
+    """The rows that are worth a slot, best first. One that has a slot counts double, since what the
+    covariance knows of it is lost when it leaves."""
+    merit = frequent.counts * np.where(slots[frequent.rows] > 0, 2.0, 1.0)
+    least = max(_LEAST_FREQUENCY * frequent.examples, min(0.5 * frequent.examples, _LEAST_SIGHTINGS))
+    best = np.argsort(-merit, kind="stable")[: SLOTS - 1]
+    return frequent.rows[best[merit[best] >= least]].astype(np.int64)
+
+
+def _joined(first: Ints, then: Ints) -> Ints:
+    return np.append(first, then[~np.isin(then, first)])
+
+
+def check_slots(model: Model, features: int) -> None:
+    """For a restored model: the slots and the table's rows must point at each other."""
+    dense = model.dense
+    require_within("size", dense["size"], 1, SLOTS + 1)
+    require_within("is_square", dense["is_square"], 0, 2)
+    used = np.arange(1, dense["size"])
+    require_within("rows", dense["rows"][used], 0, features)
+    weights, squares = used[dense["is_square"][used] == 0], used[dense["is_square"][used] == 1]
+    slots, square_slot = np.zeros(features, np.uint8), np.zeros(SLOTS, np.int64)
+    slots[dense["rows"][weights]] = weights
+    square_slot[slots[dense["rows"][squares]]] = squares
+    require(
+        np.array_equal(slots, model.dense_slots[:features])
+        and np.array_equal(square_slot, dense["square_slot"])
+        and square_slot[0] == 0
+        and np.count_nonzero(slots) + np.count_nonzero(square_slot) == len(used)
+        and len(squares) == dense["is_square"].sum() <= _MOST_SQUARES,
+        "the dense covariance's slots do not match the features",
+    )
 
 
 def release_evicted(model: Model, moves: Ints) -> None:

@@ -5,9 +5,9 @@ Both compare squared errors, in variances of the label, with what one example ca
 
 import numpy as np
 
+from occfm.kernels.arrays import Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, larger, load, smaller, store
-from occfm.solvers.adaptive.model import Record
 from occfm.solvers.adaptive.recipes import LINEAR
 from occfm.solvers.adaptive.target import FIRST_LABELS
 

@@ -1,10 +1,10 @@
 """The linear step of conditional gradient, for all members at once: the atoms that the gradient asks for."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
+from occfm.features.keys import FIRST_GIVEN
 from occfm.kernels.arrays import Bools, Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, accumulate, load, magnitude, splat, store
@@ -18,7 +18,7 @@ from occfm.solvers.adaptive.gradient import (
 from occfm.solvers.adaptive.model import ATOMS, SELF, Model
 from occfm.solvers.adaptive.window import Window
 
-_CANDIDATES = 2
+_CANDIDATES = 4
 _PRIOR_CURVATURE = 5.0
 _ENTRIES_FOR_FREE_PLACES = 16384
 """These steps come thick and fast, and refinement makes up for a rough start."""
@@ -49,6 +49,7 @@ def propose_atoms(model: Model, window: Window, keys: Keys, choosing: Bools) -> 
     operator, costs = take_gradient(model, window, len(keys), searched)
     # Scaling by curvature keeps frequent features from taking every atom.
     scales = 1 / np.sqrt(operator.diagonals[:, CURVATURE] + np.float32(_PRIOR_CURVATURE))
+    scales[keys[operator.rows] < FIRST_GIVEN] *= model.members["binned"]
     salted = keys[operator.rows] + np.uint64(model.target["count"])
     vectors = extreme_vectors(operator, scales, salted, _CANDIDATES)
     vectors *= scales
@@ -77,9 +78,10 @@ def _line_search(
     moments = np.zeros((3, LANES))
     _measure(operator, first, vector, moments)
     gradient, curvature, square = moments
-    members, width = model.members, model.members["width"]
+    members = model.members
+    width = members["width"] + members["bin_width"] * members["binned"].astype(np.float64)
     prior = members["atom_prior"] / width ** (1 + members["thinning"])
-    largest_entry = np.minimum(min(0.1, 0.15 / math.sqrt(width)), 0.5 * np.sqrt(prior))
+    largest_entry = np.minimum(np.minimum(0.1, 0.15 / np.sqrt(width)), 0.5 * np.sqrt(prior))
     limit = largest_entry**2 * len(vector) / np.maximum(square, 1e-30)
     steps = np.clip(-gradient / np.maximum(curvature, 1e-30), -limit, limit)
     return steps, 0.5 * gradient**2 / np.maximum(curvature, 1e-30) * (steps != 0)

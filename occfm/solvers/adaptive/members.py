@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from occfm.features.example import Example
+from occfm.features.keys import FIRST_GIVEN
 from occfm.features.table import UNSEEN
-from occfm.kernels.arrays import Floats32
+from occfm.kernels.arrays import Floats32, Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import (
     LANES,
@@ -19,19 +20,11 @@ from occfm.kernels.lanes import (
 )
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.adaptive.dense_covariance import find_direction, move_dense
-from occfm.solvers.adaptive.model import (
-    ATOM_CURVATURE,
-    ATOMS,
-    SELF,
-    WEIGHT,
-    WEIGHT_CURVATURE,
-    Model,
-    Record,
-    Scratch,
-)
+from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, SELF, WEIGHT, WEIGHT_CURVATURE, Model, Scratch
+from occfm.solvers.baselines.linear import VALUE
 
 _WEIGHT_GAIN, _ATOM_GAIN, _ATOM_GRADIENT = range(3)
-_BIAS_PRIOR = 0.1
+_WIDTH_MEMORY, _BIN_WIDTH_MEMORY = 65536, 1024
 
 
 class LossTerms(NamedTuple):
@@ -97,8 +90,35 @@ def gain(prior: Lanes, curvature: Lanes, boldness: Lanes, floor: Lanes) -> Lanes
 @kernel(inline=True)
 def priors(members: Record) -> tuple[Lanes, Lanes]:
     """The prior variances of a weight and of an atom's entry."""
-    thinning = rough_power(members.width, load(members.thinning))
-    return load(members.weight_prior) / members.width, load(members.atom_prior) / (thinning * members.width)
+    width = members.width + members.bin_width * load(members.binned)
+    thinning = rough_power(width, load(members.thinning))
+    return load(members.weight_prior) / width, load(members.atom_prior) / (thinning * width)
+
+
+@kernel(inline=True)
+def observe_width(model: Model, example: Example, bins: int) -> None:
+    members, width, bin_width = model.members, 0.0, 0.0
+    for at in range(bins):
+        bin_width += example.values[at] * example.values[at]
+    for at in range(bins, example.size[0]):
+        width += example.values[at] * example.values[at]
+    memory = min(model.target.count, _WIDTH_MEMORY)
+    members.width += (max(width, 1.0) - members.width) / memory
+    # Bins begin late and all at once, so their mean must catch up.
+    members.bin_width += (bin_width - members.bin_width) / min(memory, _BIN_WIDTH_MEMORY)
+
+
+@kernel(inline=True)
+def keep_own_levels(model: Model, scratch: Scratch, offset_change: float) -> None:
+    change = load(model.members.own_level) * offset_change
+    store(model.members.bias, load(model.members.bias) - change)
+    store(scratch.scores, load(scratch.scores) - change)
+
+
+@kernel(inline=True)
+def _value_to_learn(members: Record, example: Example, at: int) -> Lanes:
+    """A bin is zero for the members that do without, so their weights for it stay zero."""
+    return (load(members.binned) if example.keys[at] < FIRST_GIVEN else splat(1.0)) * example.values[at]
 
 
 @kernel(inline=True)
@@ -110,7 +130,10 @@ def refine(model: Model, scratch: Scratch, example: Example, size: int, loss: Lo
     members, joint = model.members, load(model.members.joint)
     spread = find_direction(model, example, size)
     bias_gain = (1.0 - joint) * gain(
-        splat(_BIAS_PRIOR), load(members.bias_curvature), load(members.weight_boldness), load(members.floor)
+        load(members.bias_prior),
+        load(members.bias_curvature),
+        load(members.weight_boldness),
+        load(members.floor),
     )
     damping = 1.0 / (
         1.0 + loss.curvature * (joint * spread + bias_gain + _find_gains(model, scratch, example, size))
@@ -130,7 +153,7 @@ def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> 
     weight_prior, atom_prior = priors(members)
     reach = splat(0.0)
     for at in range(size):
-        cell, x = model.cells[example.rows[at]], splat(example.values[at])
+        cell, x = model.cells[example.rows[at]], _value_to_learn(model.members, example, at)
         weight_gain = gain(weight_prior, load(cell, WEIGHT_CURVATURE), load(members.weight_boldness), floor)
         weight_gain *= 1.0 - load(members.joint) * min(model.dense_slots[example.rows[at]], 1)
         atom_gain = gain(atom_prior, load(cell, ATOM_CURVATURE), load(members.atom_boldness), floor)
@@ -155,7 +178,7 @@ def _move_cells(
         atoms += magnitude(load(signs, atom))
     atom_evidence = evidence / larger(atoms, 1.0)  # A feature's atoms share one sum: their mean.
     for at in range(size):
-        cell, x = model.cells[example.rows[at]], splat(example.values[at])
+        cell, x = model.cells[example.rows[at]], _value_to_learn(model.members, example, at)
         store(cell, WEIGHT_CURVATURE, load(cell, WEIGHT_CURVATURE) + x * x * evidence)
         fresh = x * x * atom_evidence * load(steps, at, _ATOM_GRADIENT)
         store(cell, ATOM_CURVATURE, load(cell, ATOM_CURVATURE) + fresh)
@@ -195,7 +218,9 @@ def rescale_cells(model: Model, count: int, factors: Floats32) -> None:
     """Multiply every cell by `factors`, and count the norms afresh."""
     for lane in range(LANES):
         model.members.weight_square[lane] = model.members.atom_mass[lane] = 0.0
+    model.members.linear_square = 0.0
     for row in range(count):
+        model.members.linear_square += model.linear.weights[row, VALUE] ** 2
         cell = model.cells[row]
         for part in range(len(factors)):
             store(cell, part, load(cell, part) * load(factors, part))

@@ -16,6 +16,7 @@ its first share arrives, the others choose stand-ins, which are never merged.
 
 import math
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,9 +27,12 @@ from occfm.kernels.arrays import Bools, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, larger, load, store
 from occfm.kernels.prefetch import prefetch
+from occfm.solvers.adaptive.bins import SIXTEENTHS, adopt_edges
 from occfm.solvers.adaptive.ensemble import BASE, Ensemble
 from occfm.solvers.adaptive.members import count_cell, gain, priors
 from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model
+from occfm.storage.checked import array_in, count_in, require, value_in
+from occfm.storage.migrations import share_from_format_1
 from occfm.storage.state import State
 
 _WEIGHT, _ATOMS = 0, 3
@@ -44,6 +48,8 @@ _UNCOUNTED = 1e-4
 
 @dataclass
 class ShardRole:
+    """A model's place among those that merge, and how far it has shared."""
+
     shard: int = 0
     shards: int = 1
     shared_at: int = 0
@@ -51,6 +57,18 @@ class ShardRole:
     shared_weight: float = 0.0
     heard: list[int] = field(default_factory=list)
     """The peers whose shares have begun to arrive."""
+
+    @classmethod
+    def restore(cls, state: State) -> Self:
+        shard, shards, heard = (
+            count_in(state, "shard"),
+            count_in(state, "shards"),
+            value_in(state, "heard", list),
+        )
+        require(shard < shards and all(type(peer) is int for peer in heard), "its shards do not add up")
+        return cls(
+            shard, shards, value_in(state, "shared_at", int), value_in(state, "shared_weight", float), heard
+        )
 
     def chosen_by(self, shard: int) -> Bools:
         """The members whose atoms a shard chooses."""
@@ -92,12 +110,14 @@ def make_share(ensemble: Ensemble, role: ShardRole) -> State:
         "births": ensemble.births.copy(),
         "bias": model.members["bias"].copy(),
         "mix": model.mix["weights"].copy(),
+        "binned": model.bins["keys"][model.bins["has_edges"] > 0],
+        "edges": model.bins["edges"][model.bins["has_edges"] > 0],
     }
     return State(values, arrays)
 
 
 def absorb_share(ensemble: Ensemble, role: ShardRole, peer: int, share: State) -> None:
-    table, target, given = ensemble.table, ensemble.model.target, share.arrays
+    table, target, given = ensemble.table, ensemble.model.target, _checked(share)
     _base(table)
     if given["signs"].shape != ensemble.model.signs.shape:
         ours, theirs = len(ensemble.model.signs), len(given["signs"])
@@ -120,6 +140,7 @@ def absorb_share(ensemble: Ensemble, role: ShardRole, peer: int, share: State) -
     _insert_all(table.index, keys, rows, role.shared_at)
     _merge(ensemble.model, _base(table), rows, given["cells"], masks, ratio)
     _merge_scales(table, rows, given["scales"].view(SCALE)[: len(rows)])
+    adopt_edges(ensemble.model.bins, table, given["binned"], given["edges"])
 
     # Every example bears on the bias and the mix, so only a shard with few of its own needs much of a peer's.
     members, mix = ensemble.model.members, ensemble.model.mix
@@ -127,6 +148,27 @@ def absorb_share(ensemble: Ensemble, role: ShardRole, peer: int, share: State) -
     bias = given["bias"] * ratio + (share.values["offset"] - target["offset"]) / target["unit"]
     members["bias"] += part * (bias - members["bias"])
     mix["weights"] += part * (given["mix"] - mix["weights"])
+
+
+def _checked(share: State) -> dict[str, NDArray[Any]]:
+    if share.version == 1:
+        share = share_from_format_1(share)
+    for name in ("offset", "unit", "weight"):
+        require(value_in(share, name, float) >= 0 or name == "offset", f"the share's {name} is negative")
+    count, binned = (len(array_in(share, name, np.uint64, (None,))) for name in ("keys", "binned"))
+    rank = len(array_in(share, "signs", np.float32, (None, LANES)))
+    layout: dict[str, tuple[type, tuple[int, ...]]] = {
+        "keys": (np.uint64, (count,)),
+        "scales": (np.float64, (count * SCALE.itemsize // 8,)),
+        "cells": (np.float32, (count, _PULLS + 1 + rank, LANES)),
+        "signs": (np.float32, (rank, LANES)),
+        "births": (np.int64, (rank, LANES)),
+        "bias": (np.float32, (LANES,)),
+        "mix": (np.float64, (LANES,)),
+        "binned": (np.uint64, (binned,)),
+        "edges": (np.float32, (binned, SIXTEENTHS - 1)),
+    }
+    return {name: array_in(share, name, *kind) for name, kind in layout.items()}
 
 
 def _base(table: FeatureTable) -> Floats32:

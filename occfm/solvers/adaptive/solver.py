@@ -1,26 +1,35 @@
 """The `adaptive` solver: what it does between examples, and when."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Self
 
 import numpy as np
 
-from occfm.features.example import captured_for, example_for, scaled_rows
+from occfm.features.example import captured_for, example_for
 from occfm.features.rows import Rows
-from occfm.kernels.arrays import Floats
+from occfm.features.table import UNSEEN
+from occfm.kernels.arrays import Floats, Keys
 from occfm.kernels.lanes import LANES
+from occfm.solvers.adaptive.bins import BINS_OF_A_NUMBER, MOST_BINNED, choose_binned, renew_edges
+from occfm.solvers.adaptive.blend import forget_open_events
 from occfm.solvers.adaptive.dense_covariance import assign_slots
 from occfm.solvers.adaptive.drift import DIVERGED, has_drifted
 from occfm.solvers.adaptive.ensemble import Ensemble
 from occfm.solvers.adaptive.linear_step import propose_atoms
-from occfm.solvers.adaptive.mix import publish, start_mix
+from occfm.solvers.adaptive.mix import start_mix
 from occfm.solvers.adaptive.model import scratch_for
+from occfm.solvers.adaptive.publishing import norm_bound, publish
+from occfm.solvers.adaptive.receipt import RECEIPT
 from occfm.solvers.adaptive.recipes import KEEPER, LINEAR
 from occfm.solvers.adaptive.sharing import ShardRole, absorb_share, join, make_share
 from occfm.solvers.adaptive.target import FIRST_LABELS, start_from, unit_is_stale
 from occfm.solvers.adaptive.turns import FINISHED, NEEDS_ROOM, Work, take_turns
-from occfm.solvers.checks import check_rows, check_turns
-from occfm.solvers.learner import Factors, Options, Outcome, Summary, Turns
+from occfm.solvers.checks import check_receipts, check_rows, check_turns
+from occfm.solvers.factors import select
+from occfm.solvers.learner import Factors, Options, Outcome, Receipts, Summary, Turns, no_receipts
+from occfm.storage.checked import count_in, require
+from occfm.storage.migrations import adaptive_from_format_1
 from occfm.storage.state import State
 
 DEFAULT_RANK = 16
@@ -29,6 +38,9 @@ DEFAULT_RANK = 16
 _FIRST_BLOCK, _LONGEST_BUSY_BLOCK, _LONGEST_IDLE_BLOCK = 64, 8192, 65536
 _BUSY_GROWTH, _IDLE_GROWTH = 1.3, 4.0
 _ASSIGNMENT_SAMPLE, _LONGEST_ASSIGNMENT = 2048, 32768
+_SOONEST_EDGES, _LATEST_EDGES = 32, 4096
+_SMALLEST_TABLE_FOR_BINS = 2000
+"""They take up to 640 rows, and would crowd the user's features out of a smaller one."""
 
 
 @dataclass
@@ -39,14 +51,17 @@ class Schedule:
     next_step: int = _FIRST_BLOCK
     next_assignment: int = 1
     restarts: int = 0
+    next_edges: int = 0
 
 
 class Adaptive:
     """Conditional gradient with local refinement, for eight members whose weighted sum is one CCFM.
 
     Linear steps add rank-one atoms, and each example refines the entries that it touches. That refinement is
-    not convex, so the regret bound of `ocg` does not cover this solver.
+    not convex, so the only bound is the hedge's: against the linear model and the running constant.
     """
+
+    receipt_bytes = RECEIPT.itemsize
 
     def __init__(self, options: Options, ensemble: Ensemble | None = None) -> None:
         self.options = options
@@ -54,32 +69,38 @@ class Adaptive:
         self.ensemble = ensemble or Ensemble(options.task == "classification", rank, options.max_features)
         self.schedule = Schedule()
         self._role = ShardRole()
-        mix = self.ensemble.model.mix
-        mix["radius_is_fixed"] = options.radius != "auto"
+        forms = self.ensemble.model.forms
+        forms["radius_is_fixed"] = options.radius != "auto"
         if options.radius != "auto":
-            mix["radius"] = options.radius
-        publish(self.ensemble.model)
+            forms["radius"] = options.radius
+        self._publish()
 
-    def run(self, rows: Rows, turns: Turns) -> Outcome:
+    def run(self, rows: Rows, turns: Turns, receipts: Receipts | None = None) -> Outcome:
         check_turns(self.options.task, rows, turns)
-        return self._run(rows, turns, prescaled=False)
+        if receipts is not None:
+            check_receipts(turns, receipts, self.receipt_bytes)
+        return self._run(rows, turns, receipts)
+
+    def void_receipts(self) -> None:
+        forget_open_events(self.ensemble.model.blend)
 
     def predict(self, rows: Rows, *, scaled: bool = False) -> Floats:
-        check_rows(rows)
-        nothing = np.zeros(rows.size)
-        return self._run(rows, Turns(np.arange(rows.size), nothing, nothing, nothing > 0), scaled).scores
+        return self._score(rows, scaled, capture=False).scores
 
     def scale(self, rows: Rows) -> Rows:
-        return scaled_rows(self.ensemble.table.index, rows)
+        return self._score(rows, False, capture=True).captured
 
-    def factors(self) -> Factors:
-        return self.ensemble.factors()
+    def factors(self, among: Keys | None = None) -> Factors:
+        table = self.ensemble.table
+        if among is None:
+            return self.ensemble.factors(slice(table.count))
+        rows = table.rows_of(np.unique(among))
+        return select(self.ensemble.factors(rows[rows != UNSEEN]), among)
 
     def summary(self) -> Summary:
-        table, mix = self.ensemble.table, self.ensemble.model.mix
-        rank = int(np.count_nonzero(self.ensemble.model.signs * mix["published"]))
-        norm, radius = float(mix["norm"]), float(mix["radius"])
-        return Summary(self.ensemble.examples, table.count, table.evictions, rank, norm, radius)
+        table, model = self.ensemble.table, self.ensemble.model
+        rank = int(np.count_nonzero(model.signs * model.forms["published"][:LANES]))
+        return Summary(self.ensemble.examples, table.count, table.evictions, rank, *self._norm_and_radius())
 
     def state(self) -> State:
         values, arrays, _ = self.ensemble.state()
@@ -88,9 +109,15 @@ class Adaptive:
     @classmethod
     def restore(cls, options: Options, state: State) -> Self:
         """A changed `radius` or `max_features` takes effect at once. The rank stays as it was saved."""
-        learner = cls(options, Ensemble.restore(options.max_features, state))
-        learner.schedule = Schedule(**state.values["schedule"])
-        learner._role = ShardRole(**state.values["shard"])
+        learner = cls(
+            options, Ensemble.restore(options.task == "classification", options.max_features, state)
+        )
+        state = adaptive_from_format_1(state) if state.version == 1 else state
+        schedule, counts = state.part("schedule"), ("next_step", "next_assignment", "restarts", "next_edges")
+        block = schedule.values.get("block")
+        require(isinstance(block, int | float) and block >= 1, f"the block is {block!r}")
+        learner.schedule = Schedule(schedule.values["block"], *(count_in(schedule, name) for name in counts))
+        learner._role = ShardRole.restore(state.part("shard"))
         return learner
 
     def join_shards(self, shard: int, shards: int) -> None:
@@ -104,13 +131,32 @@ class Adaptive:
     def absorb(self, peer: int, share: State) -> None:
         """Merge a peer's share. Each peer's must come in order and at most once, but may come late."""
         absorb_share(self.ensemble, self._role, peer, share)
-        publish(self.ensemble.model)
+        self._publish()
 
-    def _run(self, rows: Rows, turns: Turns, prescaled: bool) -> Outcome:
-        ensemble, example = self.ensemble, example_for(rows)
-        scratch = scratch_for(ensemble.model, len(example.keys))
-        captured = captured_for(rows, turns.row[turns.capture])
-        work, turn = Work(rows, turns, prescaled, example, scratch, captured, np.empty(len(turns.row))), 0
+    def _norm_and_radius(self) -> tuple[float, float]:
+        """An automatic radius is the least power of two that holds the model now, and did at every upkeep."""
+        model = self.ensemble.model
+        norm, radius = norm_bound(model, np.empty(LANES, np.float32)), float(model.forms["radius"])
+        if self.options.radius == "auto" and norm > radius:
+            radius = math.ldexp(1.0, math.frexp(norm)[1])
+        return min(norm, radius), radius
+
+    def _publish(self) -> None:
+        publish(self.ensemble.model, np.empty(LANES, np.float32))
+
+    def _score(self, rows: Rows, prescaled: bool, capture: bool) -> Outcome:
+        check_rows(rows)
+        nothing = np.zeros(rows.size)
+        turns = Turns(np.arange(rows.size), nothing, nothing, np.full(rows.size, capture))
+        return self._run(rows, turns, None, prescaled)
+
+    def _run(self, rows: Rows, turns: Turns, receipts: Receipts | None, prescaled: bool = False) -> Outcome:
+        ensemble, spare = self.ensemble, BINS_OF_A_NUMBER * MOST_BINNED
+        example, captured = example_for(rows, spare), captured_for(rows, turns.row[turns.capture], spare)
+        table, of_turn, issues = receipts or no_receipts(turns, self.receipt_bytes)
+        scratch, scores, turn = scratch_for(ensemble.model, len(example.keys)), np.empty(len(turns.row)), 0
+        kept = table.reshape(-1).view(RECEIPT)
+        work = Work(rows, turns, kept, of_turn, issues, prescaled, example, scratch, captured, scores)
         while True:
             turn, reason = take_turns(ensemble.model, ensemble.table.index, ensemble.window, work, turn)
             if reason == FINISHED:
@@ -135,14 +181,23 @@ class Adaptive:
         if has_drifted(model.drift):
             self._restart()
         if examples >= schedule.next_assignment:
-            sample = min(window.size, _ASSIGNMENT_SAMPLE)
-            assign_slots(model, *window.latest(sample), sample)
+            frequent = window.frequent(min(window.size, _ASSIGNMENT_SAMPLE), ensemble.table.keys)
+            assign_slots(model, frequent)
+            if ensemble.table.limit >= _SMALLEST_TABLE_FOR_BINS:
+                choose_binned(model.bins, ensemble.table, frequent)
             schedule.next_assignment = examples + min(2 * examples, _LONGEST_ASSIGNMENT)
+        due = [schedule.next_assignment]
+        if model.bins["in_use"]:
+            if examples >= schedule.next_edges:
+                renew_edges(model.bins)
+                schedule.next_edges = examples + min(max(examples // 4, _SOONEST_EDGES), _LATEST_EDGES)
+            due.append(schedule.next_edges)
         if examples >= schedule.next_step:
             self._take_linear_step()
         starting = regression and examples < FIRST_LABELS
-        model.drift["due"] = 0 if starting else min(schedule.next_step, schedule.next_assignment)
-        publish(model)
+        model.drift["due"] = 0 if starting else min(schedule.next_step, *due)
+        self._publish()
+        model.forms["radius"] = self._norm_and_radius()[1]
 
     def _restart(self) -> None:
         """The interactions have come to do harm: learn them anew, from the examples since they began to."""

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from occfm.kernels.arrays import Floats
+from occfm.kernels.arrays import Floats, Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import Lanes, larger, smaller, splat
-from occfm.solvers.adaptive.model import Record
 
 TARGET = np.dtype(
     [
@@ -70,6 +69,12 @@ def standard_label(target: Record, label: float) -> float:
         return 0.0
     farthest = _FARTHEST if target.count > FIRST_LABELS else _USUAL_DEVIATIONS
     return max(-farthest, min(float(label - target.offset) / float(target.unit), farthest))
+
+
+@kernel(inline=True)
+def is_settled(target: Record) -> bool:
+    """Whether the first labels, any of which may be wild, have stopped moving the offset and the unit."""
+    return bool(target.logistic or target.count > FIRST_LABELS)
 
 
 @kernel(inline=True)

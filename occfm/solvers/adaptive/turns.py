@@ -1,22 +1,37 @@
 """The loop over turns. It hands back to Python for rare work: growing the table, linear steps, restarts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from occfm.features.example import Captured, Example, admit, capture, gather, has_room
+import numpy as np
+from numpy.typing import NDArray
+
+from occfm.features.example import Captured, Example, admit, capture, count_bins, gather, has_room
 from occfm.features.rows import Rows
-from occfm.features.table import Index
-from occfm.kernels.arrays import Floats
+from occfm.features.table import CLOCK, Index
+from occfm.kernels.arrays import Bools, Floats, Ints, Record
 from occfm.kernels.jit import kernel
-from occfm.kernels.lanes import larger, load, magnitude
+from occfm.kernels.lanes import LANES, larger, load, magnitude
 from occfm.kernels.prefetch import prefetch
+from occfm.solvers.adaptive import blend
+from occfm.solvers.adaptive.bins import add_bins, sample_values
 from occfm.solvers.adaptive.dense_covariance import update_covariance
 from occfm.solvers.adaptive.drift import detect_drift
-from occfm.solvers.adaptive.members import LossTerms, fetch_cell, refine, score_members
-from occfm.solvers.adaptive.mix import publish, update_mix, weighted_sum
+from occfm.solvers.adaptive.members import (
+    LossTerms,
+    fetch_cell,
+    keep_own_levels,
+    observe_width,
+    refine,
+    score_members,
+)
+from occfm.solvers.adaptive.mix import update_mix, weighted_sum
 from occfm.solvers.adaptive.model import Model, Scratch
+from occfm.solvers.adaptive.publishing import CONSTANT_EXPERT, LINEAR_EXPERT, publish, score_by
+from occfm.solvers.adaptive.receipt import STEPS_IN_A_UNIT, clipped, departure, score_at
 from occfm.solvers.adaptive.target import (
     derivatives,
     derivatives_of_one,
+    is_settled,
     observe_error,
     observe_label,
     precision,
@@ -24,7 +39,9 @@ from occfm.solvers.adaptive.target import (
     unit_is_stale,
 )
 from occfm.solvers.adaptive.window import Window, remember
-from occfm.solvers.learner import Turns
+from occfm.solvers.baselines.linear import learn_linear, score_linear
+from occfm.solvers.hedge import FAVOURITE, SCORES, WEIGHTS, judge
+from occfm.solvers.learner import NO_RECEIPT, Turns
 from occfm.solvers.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
 
 FINISHED, NEEDS_ROOM, NEEDS_UPKEEP = range(3)
@@ -34,8 +51,7 @@ _LIGHTEST, _HEAVIEST = 1e-20, 1e6
 _LONGEST_STEP = 12.0
 """In log-odds. A confident mistake has almost no curvature, and a plain Newton step would have no end."""
 _SURPRISE = 0.25
-"""The share of a logistic example's evidence that is its squared gradient, and not its curvature."""
-_WIDTH_MEMORY = 65536
+"""The part of a logistic example's evidence that is its squared gradient, and not its curvature."""
 
 
 class Work(NamedTuple):
@@ -43,6 +59,9 @@ class Work(NamedTuple):
 
     rows: Rows
     turns: Turns
+    receipts: NDArray[Any]
+    receipt_of: Ints
+    issues: Bools
     prescaled: bool
     example: Example
     scratch: Scratch
@@ -53,39 +72,109 @@ class Work(NamedTuple):
 @kernel
 def take_turns(model: Model, index: Index, window: Window, work: Work, first: int) -> tuple[int, int]:
     """Take turns from `first` on. Returns the next turn to take, and the reason for stopping."""
-    rows, turns, prescaled, example, scratch, captured, scores = work
+    rows, turns, example, scratch = work.rows, work.turns, work.example, work.scratch
     for turn in range(first, len(turns.row)):
         if is_worth_looking_ahead(index, turns, turn):
             _look_ahead(model, index, rows, turns.row[turn + 1], turns.row[turn + 2])
-        size = gather(index, rows, turns.row[turn], example, prescaled)
-        learning = turns.weight[turn] > 0.0
+        size = gather(index, rows, turns.row[turn], example, work.prescaled)
+        if not work.prescaled:
+            size = add_bins(model, index, example, size)
+        bins, learning = count_bins(example), turns.weight[turn] > 0.0
         if learning and not has_room(index, example, size):
             return turn, NEEDS_ROOM
         score_members(model, scratch, example, size)
-        scores[turn] = model.mix.offset + weighted_sum(model.mix.published, scratch.scores)
+        linear = score_linear(model.linear, example, bins)
+        work.scores[turn] = score_by(model.forms.published, scratch.scores, linear)
         if turns.capture[turn]:
-            capture(captured, example, size)
+            capture(work.captured, example, size)
+
+        place = work.receipt_of[turn]
+        receipt = scratch.receipt if place == NO_RECEIPT else work.receipts[place]
+        is_late = place != NO_RECEIPT and not work.issues[turn]
+        if not is_late and (learning or place != NO_RECEIPT):
+            _write_receipt(model, scratch, linear, receipt, place != NO_RECEIPT)
+        label = weight = 0.0
         if learning:
             admit(index, example, size)
+            sample_values(model, example, bins, size)
+            model.members.linear_square += learn_linear(
+                model.linear,
+                example,
+                bins,
+                index.counters[CLOCK],
+                linear,
+                turns.label[turn],
+                turns.weight[turn],
+            )
             weight = max(_LIGHTEST, min(turns.weight[turn], _HEAVIEST))
+            offset = model.target.offset
             label = observe_label(model.target, turns.label[turn], weight)
+            keep_own_levels(model, scratch, model.target.offset - offset)
+        if learning or is_late:
+            _judge_experts(model, scratch, receipt, is_late, label, weight)
+        if learning:
             remember(window, example, size, label, weight)
+            observe_width(model, example, bins)
             alarm = _learn(model, scratch, example, size, standard_label(model.target, label), weight)
-            publish(model)
+            publish(model, scratch.norms)
             if alarm or model.target.count >= model.drift.due or unit_is_stale(model.target):
                 return turn + 1, NEEDS_UPKEEP
     return len(turns.row), FINISHED
 
 
 @kernel(inline=True)
+def _write_receipt(model: Model, scratch: Scratch, linear: float, receipt: Record, is_kept: bool) -> None:
+    """Note what the experts say now. A receipt that the caller keeps makes its event an open one."""
+    target, forms, hedge = model.target, model.forms, model.hedge[WEIGHTS]
+    model.blend.clock += is_kept
+    receipt.clock, receipt.fade = max(model.blend.clock, 1), -1.0
+    # Without a unit, a receipt tells the lag and nothing else.
+    receipt.constant, receipt.unit = forms.constant, target.unit if is_settled(target) else 0.0
+    if receipt.unit == 0.0:
+        return
+    receipt.linear = departure(receipt, linear)
+    receipt.blend = departure(receipt, score_by(forms.blend, scratch.scores, linear))
+    receipt.hedged = hedge[FAVOURITE] * receipt.blend + hedge[LINEAR_EXPERT] * receipt.linear
+    if is_kept:
+        offset = departure(receipt, target.offset)
+        receipt.mix = offset + weighted_sum(model.mix.weights, scratch.scores)
+        for lane in range(LANES):
+            receipt.members[lane] = np.int16(clipped(offset + scratch.scores[lane]) * STEPS_IN_A_UNIT)
+        if model.blend.lag > 0.0 and target.count > 0:
+            blend.open_event(model.blend, target.logistic, receipt, scratch.equations)
+
+
+@kernel(inline=True)
+def _judge_experts(
+    model: Model, scratch: Scratch, receipt: Record, is_late: bool, label: float, weight: float
+) -> None:
+    """Use a receipt up. With a weight of zero, its event only stops being open."""
+    target, hedge, lag = model.target, model.hedge, 0
+    is_ours = receipt.clock > 0 and (not is_late or receipt.clock <= model.blend.clock)
+    if is_late and is_ours:
+        lag = model.blend.clock - receipt.clock
+        blend.note_return(model.blend, lag, label, weight)
+        blend.close_event(model.blend, target.logistic, receipt, scratch.equations)
+    receipt.clock = 0
+    if weight == 0.0:
+        return
+    if target.unit > 0.0:
+        blend.note_label(model.blend, weight * clipped((label - target.mean) / target.unit), target.count)
+    if is_ours and receipt.unit > 0.0:
+        hedge[SCORES, FAVOURITE] = score_at(receipt, receipt.blend)
+        hedge[SCORES, LINEAR_EXPERT] = score_at(receipt, receipt.linear)
+        hedge[SCORES, CONSTANT_EXPERT] = receipt.constant
+        judge(hedge, target.logistic, score_at(receipt, receipt.hedged), label, weight, lag)
+        if receipt.fade >= 0.0:
+            blend.add_label(model.blend, target.logistic, receipt, label, weight, scratch.equations)
+    if blend.is_fit_due(model.blend, target.count) and is_late:
+        blend.fit(model.blend, target, scratch.equations)
+
+
+@kernel(inline=True)
 def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: float, weight: float) -> bool:
     """Learn from a standard label, given today's scores in `scratch`. Says whether a test has fired."""
-    members, target = model.members, model.target
-    width = 0.0
-    for at in range(size):
-        width += example.values[at] * example.values[at]
-    members.width += (max(width, 1.0) - members.width) / min(target.count, _WIDTH_MEMORY)
-
+    target = model.target
     gradient, curvature = derivatives(target, load(scratch.scores), label)
     mix_gradient, mix_curvature = derivatives_of_one(
         target, weighted_sum(model.mix.weights, scratch.scores), label
@@ -112,4 +201,5 @@ def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after
         row = fetch_likely_row(index, rows.keys[at])
         if row >= 0:
             prefetch(model.dense_slots, row, 0)
+            prefetch(model.linear.weights, row, 0)
             fetch_cell(model, row)

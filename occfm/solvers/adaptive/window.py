@@ -6,15 +6,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.example import Example
+from occfm.features.keys import FIRST_GIVEN
 from occfm.features.table import UNSEEN
-from occfm.kernels.arrays import Floats, Floats32, Ints
+from occfm.kernels.arrays import Bools, Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
+from occfm.storage.checked import array_in, require, require_within
+from occfm.storage.state import State
 
 EXAMPLES = 1 << 14
 ENTRIES = 1 << 16
 """Together these bound the work of a linear step, whatever the width of the examples."""
 
 OLDEST, NEXT, NEXT_ENTRY = range(3)
+
+
+_RAREST = 0.005
+
+
+class Frequent(NamedTuple):
+    """The features that are common in some recent examples. Bins are left out."""
+
+    rows: NDArray[np.int32]
+    counts: Ints
+    numeric: Bools
+    """Whether most of its values are not 1."""
+    examples: int
 
 
 class Window(NamedTuple):
@@ -49,11 +65,29 @@ class Window(NamedTuple):
         view.keep_latest(self.size * entries // max(self.entries, 1))
         return view
 
-    def latest(self, count: int) -> tuple[NDArray[np.int32], Floats32]:
-        """The rows and values of the last `count` examples, run together."""
-        start = self.starts[(self.positions[NEXT] - count) % EXAMPLES]
+    def frequent(self, examples: int, keys: Keys) -> Frequent:
+        """Among the last examples. `keys` has the key of each row of the table."""
+        start = self.starts[(self.positions[NEXT] - examples) % EXAMPLES]
         places = np.arange(start, self.positions[NEXT_ENTRY]) & (ENTRIES - 1)
-        return self.rows[places], self.values[places]
+        entries, values = self.rows[places], self.values[places]
+        rows, counts = np.unique(entries[entries != UNSEEN], return_counts=True)
+        common = (counts >= _RAREST * examples) & (keys[rows] >= FIRST_GIVEN)
+        rows, counts, varied = rows[common], counts[common], np.sort(entries[values != 1.0])
+        not_ones = np.searchsorted(varied, rows, "right") - np.searchsorted(varied, rows)
+        return Frequent(rows, counts, not_ones > 0.5 * counts, examples)
+
+    def take_up(self, state: State, features: int) -> None:
+        """Fill an empty window from what `filled` gave, for a table with this many rows."""
+        self.positions[:] = array_in(state, "positions", np.int64, (3,))
+        require_within("positions", self.positions, 0, 2**62)
+        require(0 <= self.size <= EXAMPLES, "the window has more examples than room")
+        for name, part in self.filled().items():
+            part[:] = array_in(state, name, part.dtype, part.shape)
+        require_within("rows", self.filled()["rows"], UNSEEN, features)
+        starts = self.starts[np.arange(self.positions[OLDEST], self.positions[NEXT]) % EXAMPLES]
+        end = self.positions[NEXT_ENTRY]
+        require_within("starts", starts, max(end - ENTRIES, 0), end + 1)
+        require((starts[1:] >= starts[:-1]).all(), "the window's examples are out of order")
 
     def keep_latest(self, count: int) -> None:
         self.positions[OLDEST] = max(self.positions[OLDEST], self.positions[NEXT] - max(count, 1))

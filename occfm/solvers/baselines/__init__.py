@@ -1,0 +1,1 @@
+"""What the model has to beat: a linear model, and the vanilla factorization machine."""

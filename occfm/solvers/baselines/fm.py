@@ -18,6 +18,7 @@ from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
 from occfm.solvers.learner import Factors, Options, Summary
 from occfm.solvers.losses import sigmoid
 from occfm.solvers.targets import WEIGHT, guarded, new_targets, observe, standard_frame, warm_up
+from occfm.storage.checked import array_in
 from occfm.storage.state import State
 
 _DEFAULT_RANK = 8
@@ -54,7 +55,7 @@ class VanillaFM(TableLearner):
         self._w0 = np.zeros(1)
         self._targets = new_targets()
 
-    def factors(self) -> Factors:
+    def _factors(self) -> Factors:
         centre, unit = standard_frame(self._targets, self._logistic)
         w0, w = centre + unit * float(self._w0[0]), unit * self._table.column("w")
         u = math.sqrt(unit) * self._table.column("v")
@@ -77,7 +78,8 @@ class VanillaFM(TableLearner):
         return State({}, {"w0": self._w0, "targets": self._targets})
 
     def _take_up(self, state: State) -> None:
-        self._w0, self._targets = state.arrays["w0"], state.arrays["targets"]
+        self._w0 = array_in(state, "w0", np.float64, self._w0.shape)
+        self._targets = array_in(state, "targets", np.float64, self._targets.shape)
 
 
 @kernel

@@ -19,9 +19,10 @@ from occfm.solvers.learner import Factors, Options, Summary
 from occfm.solvers.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
 from occfm.solvers.losses import sigmoid
 from occfm.solvers.targets import MEAN, guarded, new_targets, observe, warm_up
+from occfm.storage.checked import array_in
 from occfm.storage.state import State
 
-_VALUE, _CURVATURE, _MEAN_SQUARED_NORM = range(3)
+VALUE, CURVATURE, _MEAN_SQUARED_NORM = range(3)
 _BIAS_PRIOR = 10.0
 _REGRESSION_PRIOR, _LOGISTIC_PRIOR = 0.5, 4.0
 """p times the mean of ‖x‖²: the variance of a score before any learning, for regression over the noise's."""
@@ -29,7 +30,9 @@ _LONGEST_MOVE = 4.0
 """In log-odds. A Newton step alone is unbounded where the loss is flat."""
 
 
-class _Model(NamedTuple):
+class LinearModel(NamedTuple):
+    """The default solver keeps one too, as an expert."""
+
     logistic: bool
     weights: Floats
     """Shape (d, 2): each feature's weight and its H."""
@@ -46,29 +49,30 @@ class Linear(TableLearner):
         self._bias = np.zeros(3)
         self._targets = new_targets()
 
-    def factors(self) -> Factors:
-        w = self._table.column("weights")[:, _VALUE].copy()
-        w0, u = float(self._bias[_VALUE]), np.zeros((len(w), 0))
+    def _factors(self) -> Factors:
+        w = self._table.column("weights")[:, VALUE].copy()
+        w0, u = float(self._bias[VALUE]), np.zeros((len(w), 0))
         return Factors(self._table.keys.copy(), w0, w, u, np.zeros(0), np.zeros(len(w)))
 
     def summary(self) -> Summary:
-        w = self._table.column("weights")[:, _VALUE]
-        norm = 2.0 * math.sqrt(self._bias[_VALUE] ** 2 + np.einsum("i,i", w, w))
+        w = self._table.column("weights")[:, VALUE]
+        norm = 2.0 * math.sqrt(self._bias[VALUE] ** 2 + np.einsum("i,i", w, w))
         return Summary(self._examples, self._table.count, self._table.evictions, 0, norm, norm)
 
     def _take_turns(self, job: Job, start: int) -> int:
-        model = _Model(self._logistic, self._table.columns["weights"], self._bias, self._targets)
+        model = LinearModel(self._logistic, self._table.columns["weights"], self._bias, self._targets)
         return _take_turns(model, self._table.index, job, start)
 
     def _own_state(self) -> State:
         return State({}, {"bias": self._bias, "targets": self._targets})
 
     def _take_up(self, state: State) -> None:
-        self._bias, self._targets = state.arrays["bias"], state.arrays["targets"]
+        self._bias = array_in(state, "bias", np.float64, self._bias.shape)
+        self._targets = array_in(state, "targets", np.float64, self._targets.shape)
 
 
 @kernel
-def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
+def _take_turns(model: LinearModel, index: Index, job: Job, start: int) -> int:
     example = job.example
     for turn in range(start, len(job.scores)):
         if is_worth_looking_ahead(index, job.turns, turn):
@@ -79,49 +83,67 @@ def _take_turns(model: _Model, index: Index, job: Job, start: int) -> int:
         size = open_turn(index, job, turn)
         if size == NO_ROOM:
             return turn
-        score = model.bias[_VALUE]
-        for at in range(size):
-            if example.rows[at] != UNSEEN:
-                score += model.weights[example.rows[at], _VALUE] * example.values[at]
-        job.scores[turn] = score
+        job.scores[turn] = score = score_linear(model, example, 0)
         label, weight = job.turns.label[turn], job.turns.weight[turn]
-        if weight == 0:
-            continue
-        admit(index, example, size)
-        if model.logistic:
-            chance = sigmoid(score)
-            gradient = chance - label
-            curvature = max(chance * (1.0 - chance), abs(gradient) / _LONGEST_MOVE)
-        elif warm_up(model.targets, label):
-            model.bias[_VALUE] = model.targets[MEAN]
-            continue
-        else:
-            label = guarded(model.targets, label)
-            observe(model.targets, label, weight)
-            gradient, curvature = score - label, 1.0
-        _learn(model, example, index.counters[CLOCK], weight * gradient, weight * curvature)
+        if weight > 0:
+            admit(index, example, size)
+            learn_linear(model, example, 0, index.counters[CLOCK], score, label, weight)
     return len(job.scores)
 
 
 @kernel(inline=True)
-def _learn(model: _Model, example: Example, count: int, gradient: float, curvature: float) -> None:
+def score_linear(model: LinearModel, example: Example, first: int) -> float:
+    """Over the example's features from place `first` on."""
+    score: float = model.bias[VALUE]
+    for at in range(first, example.size[0]):
+        if example.rows[at] != UNSEEN:
+            score += model.weights[example.rows[at], VALUE] * example.values[at]
+    return score
+
+
+@kernel(inline=True)
+def learn_linear(
+    model: LinearModel, example: Example, first: int, count: int, score: float, label: float, weight: float
+) -> float:
+    """Learn the `count`th example, given its score. Returns how much ‖w‖² has grown."""
+    if model.logistic:
+        chance = sigmoid(score)
+        gradient = chance - label
+        curvature = max(chance * (1.0 - chance), abs(gradient) / _LONGEST_MOVE)
+    elif warm_up(model.targets, label):
+        model.bias[VALUE] = model.targets[MEAN]
+        return 0.0
+    else:
+        label = guarded(model.targets, label)
+        observe(model.targets, label, weight)
+        gradient, curvature = score - label, 1.0
+    return _step(model, example, first, count, weight * gradient, weight * curvature)
+
+
+@kernel(inline=True)
+def _step(
+    model: LinearModel, example: Example, first: int, count: int, gradient: float, curvature: float
+) -> float:
     size, bias, weights = example.size[0], model.bias, model.weights
-    squared_norm = 0.0
-    for at in range(size):
+    squared_norm = growth = 0.0
+    for at in range(first, size):
         squared_norm += example.values[at] * example.values[at]
     bias[_MEAN_SQUARED_NORM] += (squared_norm - bias[_MEAN_SQUARED_NORM]) / count
     prior = _LOGISTIC_PRIOR if model.logistic else _REGRESSION_PRIOR
     precision = max(bias[_MEAN_SQUARED_NORM], 1.0) / prior
 
-    variance = bias_gain = 1.0 / (1.0 / _BIAS_PRIOR + bias[_CURVATURE])
-    for at in range(size):
+    variance = bias_gain = 1.0 / (1.0 / _BIAS_PRIOR + bias[CURVATURE])
+    for at in range(first, size):
         value = example.values[at]
-        variance += value * value / (precision + weights[example.rows[at], _CURVATURE])
+        variance += value * value / (precision + weights[example.rows[at], CURVATURE])
     damping = 1.0 / (1.0 + curvature * variance)
 
-    bias[_VALUE] -= bias_gain * gradient * damping
-    bias[_CURVATURE] += curvature * damping
-    for at in range(size):
+    bias[VALUE] -= bias_gain * gradient * damping
+    bias[CURVATURE] += curvature * damping
+    for at in range(first, size):
         row, value = example.rows[at], example.values[at]
-        weights[row, _VALUE] -= value * gradient * damping / (precision + weights[row, _CURVATURE])
-        weights[row, _CURVATURE] += curvature * damping * value * value
+        old = weights[row, VALUE]
+        weights[row, VALUE] -= value * gradient * damping / (precision + weights[row, CURVATURE])
+        weights[row, CURVATURE] += curvature * damping * value * value
+        growth += weights[row, VALUE] ** 2 - old * old
+    return growth

@@ -1,0 +1,1 @@
+"""Solvers with a regret bound. `ocg.py` is the published algorithm, and `blocks.py` the loop around it."""

@@ -7,22 +7,32 @@ ball that the solver chooses. The whole is still one CCFM matrix, and the labels
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from occfm.features.example import Example, admit
 from occfm.features.rows import Rows
-from occfm.features.table import UNSEEN, FeatureTable, Index
+from occfm.features.table import FeatureTable, Index
 from occfm.kernels.arrays import Floats, Ints
 from occfm.kernels.blas import one_thread
 from occfm.kernels.jit import kernel
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
-from occfm.solvers.convex.pairs import PairEntries, PairSums, TooManyPairs, add_outer, pairs_among
+from occfm.solvers.convex.pairs import (
+    PairEntries,
+    PairSums,
+    TooManyPairs,
+    add_outer,
+    moved_places,
+    pairs_among,
+)
 from occfm.solvers.convex.spectral import Spectral, moved, zero_matrix
-from occfm.solvers.learner import Factors, Options, Outcome, Summary, Turns
+from occfm.solvers.learner import Factors, Learner, Options, Outcome, Receipts, Summary, Turns
 from occfm.solvers.losses import gradient_of
 from occfm.solvers.targets import guarded, new_targets, observe, standard_frame, warm_up
+from occfm.storage.checked import array_in, require
 from occfm.storage.state import State, nest
 
 BLOCKS, GRADIENTS, GRADIENT_SQUARES, USUAL_SQUARE, _RADIUS, _LEFT_IN_BLOCK, _HELD_FACTOR = range(7)
@@ -43,6 +53,18 @@ class _ConvexModel(NamedTuple):
     progress: Floats
 
 
+@contextmanager
+def undone_at_limit(learner: Learner, is_near: bool) -> Iterator[None]:
+    """Put the learner back as it was if it runs out of pairs. That takes a copy, so only near the limit."""
+    before = learner.state().copy() if is_near else None
+    try:
+        yield
+    except TooManyPairs:
+        if before is not None:
+            vars(learner).update(vars(learner.restore(learner.options, before)))
+        raise
+
+
 class ConvexLearner(TableLearner):
     def __init__(self, options: Options) -> None:
         super().__init__(options, FeatureTable(options.max_features, {}))
@@ -53,11 +75,19 @@ class ConvexLearner(TableLearner):
         self._targets = new_targets(None if self._standardized else max(self._radius, _LEAST_REACH))
         self._progress[_LEFT_IN_BLOCK] = self._block
 
-    def run(self, rows: Rows, turns: Turns) -> Outcome:
-        with one_thread():
-            return super().run(rows, turns)
+    def run(
+        self, rows: Rows, turns: Turns, receipts: Receipts | None = None, *, scaled: bool = False
+    ) -> Outcome:
+        with one_thread(), undone_at_limit(self, self.may_reach_limit(rows, turns)):
+            return super().run(rows, turns, scaled=scaled)
 
-    def factors(self) -> Factors:
+    def may_reach_limit(self, rows: Rows, turns: Turns) -> bool:
+        """Whether these turns would need more than `max_pairs`, if all their pairs were new."""
+        widths = np.diff(rows.bounds)
+        widest = int(widths.max(initial=0))
+        return self._gradients.count + len(turns.row) * pairs_among(widest) > self.options.max_pairs
+
+    def _factors(self) -> Factors:
         centre, unit = self._frame()
         values = unit * self._matrix.values
         vectors = np.pad(self._matrix.vectors, ((0, 0), (0, self._size - self._matrix.vectors.shape[1])))
@@ -130,9 +160,8 @@ class ConvexLearner(TableLearner):
     def _make_room(self, rows: Ints) -> None:
         moves = self._table.make_room(rows)
         if moves is not None:
-            places = np.append(0, np.where(moves == UNSEEN, -1, moves + 1))
-            self._gradients.move(places)
-            self._matrix = moved(self._matrix, places)
+            self._gradients.move(moves)
+            self._matrix = moved(self._matrix, moved_places(moves))
 
     def _own_state(self) -> State:
         return nest(
@@ -142,9 +171,12 @@ class ConvexLearner(TableLearner):
         )
 
     def _take_up(self, state: State) -> None:
-        self._matrix = Spectral(**state.part("matrix").arrays)
-        self._gradients = PairSums.restore(self.options.max_pairs, state.part("gradients"))
-        self._targets, self._progress = (state.part("sums").arrays[name] for name in ("targets", "progress"))
+        values = array_in(state, "matrix/values", np.float64, (None,))
+        self._matrix = Spectral(values, array_in(state, "matrix/vectors", np.float64, (len(values), None)))
+        require(1 <= self._matrix.vectors.shape[1] <= self._size, "the matrix does not fit the features")
+        self._gradients.take_up(state.part("gradients"), self._size)
+        self._targets = array_in(state, "sums/targets", np.float64, self._targets.shape)
+        self._progress = array_in(state, "sums/progress", np.float64, self._progress.shape)
         # The state may come from a model with a larger ball, which a convex combination would never leave.
         norm = math.fsum(np.abs(self._matrix.values))
         if norm > self._radius * (1 + 1e-9):
@@ -174,13 +206,13 @@ def _take_turns(model: _ConvexModel, index: Index, job: Job, start: int) -> tupl
         if model.standardized and not model.logistic:
             centre, unit = standard_frame(model.targets, model.logistic)
             score, label = form, (label - centre) / unit if unit > 0 else 0.0
-        squared_norm = _squared_norm(example)
-        fraction = _count_length(progress, squared_norm)
+        length = squared_norm(example)
+        fraction = _count_length(progress, length)
         if model.standardized:
             weight *= fraction * fraction
         factor = 0.5 * weight * gradient_of(model.logistic, score, label)
         # Later examples count for more in both means, or a few wild ones at the start would last for ever.
-        excess = (factor * squared_norm) ** 2 - progress[GRADIENT_SQUARES]
+        excess = (factor * length) ** 2 - progress[GRADIENT_SQUARES]
         progress[GRADIENT_SQUARES] += 2.0 * excess / (progress[GRADIENTS] + 1.0)
         progress[_LEFT_IN_BLOCK] -= 1
         progress[_HELD_FACTOR] = factor
@@ -206,17 +238,17 @@ def _half_quadratic_form(matrix: Spectral, example: Example) -> float:
 
 
 @kernel
-def _count_length(progress: Floats, squared_norm: float) -> float:
+def _count_length(progress: Floats, length: float) -> float:
     """Update the mean of ‖x̂‖², and return the fraction of this one that counts as ordinary."""
     usual = progress[USUAL_SQUARE]
-    ordinary: float = min(squared_norm, _LONG_EXAMPLE * usual) if usual else squared_norm
+    ordinary: float = min(length, _LONG_EXAMPLE * usual) if usual else length
     progress[GRADIENTS] += 1
     progress[USUAL_SQUARE] += 2.0 * (ordinary - usual) / (progress[GRADIENTS] + 1.0)
-    return ordinary / squared_norm
+    return ordinary / length
 
 
 @kernel
-def _squared_norm(example: Example) -> float:
+def squared_norm(example: Example) -> float:
     """‖x̂‖²."""
     total = 1.0
     for at in range(example.size[0]):

@@ -3,15 +3,16 @@
 Place 0 of a vector is x̂'s constant 1, and place r + 1 is the feature in row r of the table.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.example import Example
-from occfm.features.table import slot_of
+from occfm.features.table import UNSEEN, slot_of
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
+from occfm.storage.checked import array_in, require_within
 from occfm.storage.state import State
 
 _SHIFT = np.uint64(32)
@@ -41,9 +42,11 @@ class PairEntries(NamedTuple):
 
 
 class PairSums:
-    def __init__(self, most: int) -> None:
+    """Owns the entries, and grows them up to `most`. Each has a value of the given shape."""
+
+    def __init__(self, most: int, shape: tuple[int, ...] = ()) -> None:
         self._most = most
-        self._fill(np.zeros(0, np.uint64), np.zeros(0))
+        self._fill(np.zeros(0, np.uint64), np.zeros((0, *shape)))
 
     @property
     def count(self) -> int:
@@ -58,19 +61,23 @@ class PairSums:
             self._fill(*self._in_use(), needed)
         return True
 
+    def grow_to_limit(self) -> None:
+        if len(self.entries.places) < self._most:
+            self._fill(*self._in_use(), self._most)
+
     def clear(self) -> None:
         self.entries.filled[0] = 0
         self.entries.slots[:] = 0
 
     def dense(self, size: int) -> Floats:
-        rows, columns = self._coordinates()
+        rows, columns = self.coordinates()
         matrix = np.zeros((size, size))
         matrix[rows, columns] = matrix[columns, rows] = self._in_use()[1]
         return matrix
 
     def move(self, moves: Ints) -> None:
-        """Renumber the places, dropping those that move to a negative one."""
-        rows, columns = (moves[places] for places in self._coordinates())
+        """Follow an eviction from the feature table."""
+        rows, columns = (moved_places(moves)[places] for places in self.coordinates())
         high, low = np.maximum(rows, columns), np.minimum(rows, columns)
         self._fill((high << 32 | low)[low >= 0].astype(np.uint64), self._in_use()[1][low >= 0])
 
@@ -78,28 +85,40 @@ class PairSums:
         places, values = self._in_use()
         return State({}, {"places": places, "values": values})
 
-    @classmethod
-    def restore(cls, most: int, state: State) -> Self:
-        sums = cls(most)
-        sums._adopt(state.arrays["places"], state.arrays["values"], len(state.arrays["places"]))
-        return sums
+    def take_up(self, state: State, size: int) -> None:
+        """From what `state` gave, for a matrix of this side."""
+        places = array_in(state, "places", np.uint64, (None,))
+        values = array_in(state, "values", np.float64, (len(places), *self.entries.values.shape[1:]))
+        self._adopt(places, values, len(places))
+        require_within("places", self.coordinates(), 0, size)
 
     def _in_use(self) -> tuple[Keys, Floats]:
         return self.entries.places[: self.count], self.entries.values[: self.count]
 
-    def _coordinates(self) -> tuple[Ints, Ints]:
+    def coordinates(self) -> tuple[Ints, Ints]:
         places = self._in_use()[0].view(np.int64)
         return places >> 32, places & int(_LOW_HALF)
 
     def _fill(self, places: Keys, values: Floats, needed: int = 0) -> None:
         count = len(places)
         capacity = max(min(max(2 * count, needed, _FIRST_CAPACITY), self._most), count)
-        self._adopt(np.pad(places, (0, capacity - count)), np.pad(values, (0, capacity - count)), count)
+        spare = np.zeros((capacity - count, *values.shape[1:]))
+        self._adopt(np.pad(places, (0, capacity - count)), np.concatenate([values, spare]), count)
 
     def _adopt(self, places: Keys, values: Floats, count: int) -> None:
         slots = np.zeros(1 << (3 * len(places) // 2).bit_length(), np.int32)
         self.entries = PairEntries(places, values, slots, np.array([count]))
         _fill_slots(self.entries)
+
+
+def moved_places(moves: Ints) -> Ints:
+    """Where each place goes when the table's rows move. Negative for one that is lost."""
+    return np.append(0, np.where(moves == UNSEEN, -1, moves + 1))
+
+
+@kernel(inline=True)
+def place_of(row: int, column: int) -> np.uint64:
+    return np.uint64(max(row, column)) << _SHIFT | np.uint64(min(row, column))
 
 
 @kernel
@@ -114,7 +133,7 @@ def add_outer(entries: PairEntries, example: Example, factor: float) -> None:
         row, x = (example.rows[first - 1] + 1, example.values[first - 1]) if first else (0, 1.0)
         for second in range(first + 1):
             column, y = (example.rows[second - 1] + 1, example.values[second - 1]) if second else (0, 1.0)
-            place = np.uint64(max(row, column)) << _SHIFT | np.uint64(min(row, column))
+            place = place_of(row, column)
             slot = slot_of(entries.slots, entries.places, place)
             if entries.slots[slot] == 0:
                 entries.places[entries.filled[0]], entries.values[entries.filled[0]] = place, 0.0

@@ -6,15 +6,18 @@ Their regret grows only as √T, but a step costs O(d³), so they suit a few hun
 import math
 
 from occfm.features.example import Example
+from occfm.features.rows import Rows
 from occfm.solvers.base import Job
 from occfm.solvers.convex.blocks import BLOCKS, GRADIENT_SQUARES, GRADIENTS, ConvexLearner
 from occfm.solvers.convex.pairs import TooManyPairs, pairs_among
 from occfm.solvers.convex.spectral import project
+from occfm.solvers.learner import Turns
 
 _AUTO_RADIUS = 30.0
 _DESCENT_FACTOR, _LEADER_FACTOR = 0.05, 0.2
 """The rates that suit the worst case are far too bold for real data."""
 _OPERATIONS_PER_EXAMPLE = 2_000_000
+_SPARING_BLOCK, _SPARING_OPERATIONS = 128, 10_000
 _OVERHEAD = 700
 """A decomposition of side d takes time in proportion to d²(d + this)."""
 
@@ -30,6 +33,10 @@ class _Projected(ConvexLearner):
         stop = super()._take_turns(job, start)
         self._check_size()  # A wide model has long blocks, so the next step may be far off.
         return stop
+
+    def may_reach_limit(self, rows: Rows, turns: Turns) -> bool:
+        features = min(self._table.count + int(rows.bounds[-1] - rows.bounds[0]), self.options.max_features)
+        return pairs_among(features) > self.options.max_pairs or super().may_reach_limit(rows, turns)
 
     def _check_size(self) -> None:
         if pairs_among(self._table.count) > self.options.max_pairs:
@@ -67,3 +74,10 @@ class RegularizedLeader(_Projected):
         self._add_gradient(last)
         eta = _LEADER_FACTOR * self._natural_rate() if self.options.eta is None else self.options.eta
         self._matrix = project(-0.5 * eta * self._gradients.dense(self._size), self._radius)
+
+
+class SparingLeader(RegularizedLeader):
+    """The same, in blocks so long that it costs an example about as much as the default solver does."""
+
+    def _affordable_block(self) -> int:
+        return _SPARING_BLOCK + self._size**2 * (self._size + _OVERHEAD) // _SPARING_OPERATIONS

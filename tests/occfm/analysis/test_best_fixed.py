@@ -84,7 +84,8 @@ def test_the_gap_closes_when_the_eigenvalues_come_from_an_iteration():
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_optimal_regret_is_bracketed_and_no_less_than_hindsight(solver):
     rows, labels = mixed_stream("regression", 200, levels=2)
-    learner, ones = new_learner(Options("regression", solver, block=8)), np.ones(200)
+    # A table too small for bins, which would cost cvxpy minutes.
+    learner, ones = new_learner(Options("regression", solver, block=8, max_features=100)), np.ones(200)
     scores, scaled = learner.run(rows, capturing(labels))
     online, radius = losses("regression", scores, labels).sum(), learner.summary().radius
     lower, upper = optimal_regret("regression", scaled, labels, ones, online, radius, learner.factors())

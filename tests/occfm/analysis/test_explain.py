@@ -1,16 +1,20 @@
 import numpy as np
 import pytest
 
-from occfm.analysis.explain import spectrum, strongest_features, strongest_pairs
+from occfm.analysis.explain import explain, spectrum, strongest_features, strongest_pairs
+from occfm.features.keys import index_key, numeric_key
 from occfm.features.rows import rows_of
 from occfm.solvers.factors import interactions
-from occfm.solvers.learner import Factors
+from occfm.solvers.learner import Factors, Options, in_order
+from occfm.solvers.registry import new_learner
 from tests.support.learners import dense_matrix
+
+FIRST = index_key(0)
 
 
 def random_factors(size):
     random = np.random.default_rng(0)
-    keys = 100 + random.permutation(size).astype(np.uint64)
+    keys = FIRST + 100 + random.permutation(size).astype(np.uint64)
     w, diagonal, u = random.normal(size=size), random.normal(size=size), random.normal(size=(size, 3))
     return Factors(keys, 0.7, w, u, np.array([1.0, -1.0, 1.0]), diagonal)
 
@@ -33,8 +37,8 @@ def test_the_strongest_features_count_their_diagonal():
     effects = dict(zip(factors.keys.tolist(), factors.w + np.diag(interactions(factors)) / 2, strict=True))
     expected = sorted(effects, key=lambda key: -abs(effects[key]))[:5]
     assert strongest_features(factors, 5) == [(key, pytest.approx(effects[key])) for key in expected]
-    among = np.array([103, 7], np.uint64)
-    assert strongest_features(factors, 5, among) == [(103, pytest.approx(effects[103]))]
+    among = np.array([FIRST + 103, FIRST + 7], np.uint64)
+    assert strongest_features(factors, 5, among) == [(FIRST + 103, pytest.approx(effects[FIRST + 103]))]
 
 
 def test_the_strongest_pairs_can_be_limited_to_those_that_meet():
@@ -43,5 +47,23 @@ def test_the_strongest_pairs_can_be_limited_to_those_that_meet():
     pairs = strongest_pairs(factors, 4)
     np.testing.assert_allclose([abs(pair[2]) for pair in pairs], np.sort(np.abs(np.triu(z, 1)), None)[:-5:-1])
     assert all(entry == pytest.approx(z[place[first], place[second]]) for first, second, entry in pairs)
-    rows = rows_of([[(101, 1), (102, 1)], [(102, 1), (105, -1), (7, 1)]])
-    assert {pair[:2] for pair in strongest_pairs(factors, 9, rows)} == {(101, 102), (102, 105)}
+    rows = rows_of(
+        [[(FIRST + 101, 1), (FIRST + 102, 1)], [(FIRST + 102, 1), (FIRST + 105, -1), (FIRST + 7, 1)]]
+    )
+    assert {pair[:2] for pair in strongest_pairs(factors, 9, rows)} == {
+        (FIRST + 101, FIRST + 102),
+        (FIRST + 102, FIRST + 105),
+    }
+
+
+def test_a_numbers_bins_are_explained_under_its_own_name():
+    """The label is a step, which neither a weight nor a square can follow."""
+    key, prices = numeric_key("price"), np.random.default_rng(0).lognormal(0, 1, 4000)
+    labels = ((prices > np.quantile(prices, 0.25)) & (prices < np.median(prices))) * 1.0
+    learner = new_learner(Options("regression"))
+    learner.run(rows_of([(key, price)] for price in prices), in_order(labels))
+    for quantile, label in ((0.1, 0), (0.4, 1), (0.6, 0)):
+        score, bias, features, pairs = explain(learner, rows_of([[(key, np.quantile(prices, quantile))]]))
+        assert (features, pairs) == ([(key, pytest.approx(score - bias, abs=1e-5))], [])
+        assert score == pytest.approx(label, abs=0.15)
+    assert [key for key, _ in strongest_features(learner.factors(), 9)] == [key]

@@ -71,7 +71,8 @@ def test_a_restored_table_goes_on_alike():
     whole, first = new_table(64), new_table(64)
     learn(whole, examples)
     learn(first, examples[:150])
-    second = FeatureTable.restore(64, first.state().copy())
+    second = new_table(64)
+    second.take_up(first.state().copy())
     learn(second, examples[150:])
     assert second.state().values == whole.state().values
     np.testing.assert_equal(second.state().arrays, whole.state().arrays)

@@ -8,13 +8,15 @@ import itertools
 import numpy as np
 import pytest
 
+from benchmarks.late_labels import late_order
 from occfm.analysis.explain import explain
 from occfm.features.keys import category_key, index_key, numeric_key
 from occfm.features.rows import concat_rows, rows_of
-from occfm.solvers.learner import Options, Turns, in_order
+from occfm.solvers.learner import Options, Receipts, Turns, in_order
 from occfm.solvers.losses import losses
-from occfm.solvers.registry import SOLVERS, new_learner
+from occfm.solvers.registry import SOLVERS, new_learner, restore_learner
 from occfm.solvers.saving import load_model, save_model
+from occfm.storage.model_file import CorruptFile
 from tests.support.learners import (
     capturing,
     dense_matrix,
@@ -26,7 +28,7 @@ from tests.support.learners import (
     online_losses,
 )
 
-BOUNDED = ("adaptive", "ocg", "ogd", "ftrl")
+BOUNDED = ("adaptive", "hedged", "ocg", "ogd", "ftrl")
 SIZE = numeric_key("size")
 
 
@@ -164,6 +166,62 @@ def test_saving_and_loading_equals_never_stopping(varied, tmp_path):
     assert stopped.options == varied
     assert stopped.summary() == steady.summary()
     assert fingerprint(stopped) == fingerprint(steady)
+
+
+@pytest.mark.parametrize("solver", ["adaptive", "hedged"])
+def test_late_labels_give_the_same_bits_across_cuts_and_restarts(solver, task, tmp_path):
+    rows, labels = mixed_stream(task, 900, levels=8)
+    labels = np.sort(labels)[np.argsort(np.arange(900) % 300, kind="stable")]  # In runs, to raise doubts.
+    order, learns = late_order(np.arange(900) + np.random.default_rng(0).integers(1, 200, 900))
+    turns = Turns(order, labels[order], learns * (order % 7 > 0) * 1.0, order % 5 == 0)
+    steady, stopped = new_learner(Options(task, solver)), new_learner(Options(task, solver))
+    tables = np.zeros((2, 900, steady.receipt_bytes), np.uint8)
+    expected = steady.run(rows, turns, Receipts(tables[0], order, ~learns)).scores
+    for start, stop in itertools.pairwise([0, 1, 2, 63, 333, 334, 801, 1500, 1800]):
+        save_model(stopped, tmp_path / "model")
+        stopped, receipts = (
+            load_model(tmp_path / "model"),
+            Receipts(tables[1], *(c[start:stop] for c in (order, ~learns))),
+        )
+        scores = stopped.run(rows, cut(turns, start, stop), receipts).scores
+        np.testing.assert_array_equal(scores, expected[start:stop])
+    assert fingerprint(stopped) == fingerprint(steady)
+    scaled = steady.scale(rows)
+    np.testing.assert_allclose(steady.predict(rows), dense_scores(steady.factors(), scaled), atol=1e-4)
+    assert nuclear_norm(dense_matrix(steady.factors())) <= steady.summary().nuclear_norm
+
+
+def damaged_copies(state):
+    """With one array short, long, of another type, missing, or, if it has whole numbers, pointing astray."""
+    for name, array in state.arrays.items():
+        wrong = [
+            np.concatenate([array, np.zeros((1, *array.shape[1:]), array.dtype)]),
+            array.astype(np.float16),
+        ]
+        wrong += [array[:-1], array[..., :-1]] if array.size else []
+        for other in wrong:
+            yield name, True, state._replace(arrays=state.arrays | {name: other})
+        yield name, True, state._replace(arrays={key: a for key, a in state.arrays.items() if key != name})
+        for number in (100, 10**6, -(10**6)) if array.size and array.dtype.kind in "iu" else ():
+            astray = array.copy()
+            astray.flat[[0, len(astray) // 2]] = np.array(number).astype(array.dtype)
+            yield name, False, state._replace(arrays=state.arrays | {name: astray})
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_an_unsound_state_is_refused_or_harmless(solver):
+    """With bounds checks on, as in `make bounds`, any index that gets past the checks fails this too."""
+    options = dataclasses.replace(options_for("classification", solver), rank=2)
+    rows, labels = mixed_stream(options.task, 8, seed=1, levels=10)
+    for name, must_be_refused, state in damaged_copies(trained(options, 150).state()):
+        try:
+            learner = restore_learner(options, state.copy())
+        except CorruptFile:
+            continue
+        # The convex solvers' matrix may be narrower than their table.
+        assert not must_be_refused or name.endswith("matrix/vectors"), name
+        assert len(learner.run(rows, in_order(labels)).scores) == 8
 
 
 def test_empty_rows_and_batches_work(options):

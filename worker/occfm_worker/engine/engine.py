@@ -16,10 +16,21 @@ from occfm.solvers.saving import learner_of, model_state
 from occfm.storage.state import State, nest
 from occfm_worker.engine.join import LabelJoin, Outcomes, Plan
 from occfm_worker.engine.merge import Merger
-from occfm_worker.engine.records import Examples, Predictions, StepInput, StepOutput
+from occfm_worker.engine.records import (
+    BASELINE,
+    FIRST_CANDIDATE,
+    MODEL,
+    Examples,
+    Predictions,
+    StepInput,
+    StepOutput,
+)
 from occfm_worker.engine.scoreboard import Scoreboard
 from occfm_worker.engine.statistics import Join, Statistics
 from occfm_worker.settings.engine import EngineSettings
+
+_INCUMBENT = -1
+"""Its column of scores follows those of the learners."""
 
 
 class Engine:
@@ -43,8 +54,9 @@ class Engine:
         self._baseline = new_learner(_baseline_options(settings))
         self._candidates = candidates
         self._capture = capture
-        # The last column of scores is the incumbent's.
-        self._join = LabelJoin(score_columns=len(candidates) + 3)
+        self._join = LabelJoin(
+            FIRST_CANDIDATE + len(candidates) + 1, [each.receipt_bytes for each in self._learners()]
+        )
         self._regret = Regret(settings.task)
         self._scoreboard = Scoreboard(settings.task == "classification")
         self._labels = 0
@@ -60,25 +72,34 @@ class Engine:
         model_turns = turns._replace(weight=np.zeros(len(turns.row))) if self.frozen else turns
         warming_up = self._warming_up(plan, model_turns)
 
-        scores = np.empty((len(events), len(self._candidates) + 3))
-        model_scores, captured = self.learner.run(plan.rows, model_turns)
-        scores[:, 0] = model_scores[plan.event_turns]
+        scores = np.empty((len(events), FIRST_CANDIDATE + len(self._candidates) + 1))
+        receipts = None if self.frozen else plan.receipts[MODEL]
+        model_scores, captured = self.learner.run(plan.rows, model_turns, receipts)
+        scores[:, MODEL] = model_scores[plan.event_turns]
         uncaptured = turns._replace(capture=np.zeros(len(turns.row), bool))
-        for column, learner in enumerate([self._baseline, *self._candidates], 1):
-            scores[:, column] = learner.run(plan.rows, uncaptured).scores[plan.event_turns]
-        scores[:, -1] = events.incumbent
+        for column, learner in enumerate(self._learners()[BASELINE:], BASELINE):
+            outcome = learner.run(plan.rows, uncaptured, plan.receipts[column])
+            scores[:, column] = outcome.scores[plan.event_turns]
+        scores[:, _INCUMBENT] = events.incumbent
 
-        published = self._join.finish(plan, scores)
+        published = plan.finish(scores)
         examples = Examples(
-            *outcomes[:5], published[:, :-1], published[:, -1], captured if self._capture else None
+            *outcomes[:5],
+            published[:, :_INCUMBENT],
+            published[:, _INCUMBENT],
+            captured if self._capture else None,
         )
         self._evaluate(examples, captured.take(np.flatnonzero(wanted)) if self._capture else captured)
         self._labels += len(merged.labels)
         self.learned += int(np.count_nonzero(model_turns.weight))
-        predictions = Predictions(events.ids, events.time_ms, scores[:, 0].copy(), warming_up)
+        predictions = Predictions(events.ids, events.time_ms, scores[:, MODEL].copy(), warming_up)
         taught = plan.example_turns[outcomes.weight > 0]
         before = int(np.searchsorted(plan.event_turns, taught[0], "right")) if len(taught) else len(events)
-        return StepOutput(predictions, scores[:, :-1], examples, before)
+        return StepOutput(predictions, scores[:, :_INCUMBENT], examples, before)
+
+    def _learners(self) -> list[Learner]:
+        """In the order of their columns."""
+        return [self.learner, self._baseline, *self._candidates]
 
     def _turns(self, plan: Plan, wanted: Bools) -> Turns:
         count = len(plan.turn_rows)
@@ -106,7 +127,7 @@ class Engine:
         return learned_before[plan.event_turns] < missing
 
     def _evaluate(self, examples: Examples, captured: Rows) -> None:
-        model, linear = examples.scores[:, 0].copy(), examples.scores[:, 1].copy()
+        model, linear = examples.scores[:, MODEL].copy(), examples.scores[:, BASELINE].copy()
         self._regret.update(examples.label, examples.weight, model, linear, captured)
         self._scoreboard.update(examples)
 
@@ -175,12 +196,15 @@ class Engine:
 
     def reconfigure(self, settings: EngineSettings) -> None:
         self.settings = settings
-        self.adopt(self.learner)
+        self.learner = _with_options(self.learner, settings.model.options(settings.task))
         self._baseline = _with_options(self._baseline, _baseline_options(settings))
 
     def adopt(self, learner: Learner) -> None:
         """Go on with another model, under the settings in force."""
         self.learner = _with_options(learner, self.settings.model.options(self.settings.task))
+        # What its predecessor said of the open events is no evidence about this one.
+        self.learner.void_receipts()
+        self._join.pending.receipts(MODEL)[:] = 0
 
 
 def _with_options(learner: Learner, options: Options) -> Learner:

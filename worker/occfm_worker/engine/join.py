@@ -1,11 +1,14 @@
 """Turns a step's merged records into a plan: what to score and what to learn, in order."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from occfm.features.rows import Rows, concat_rows
 from occfm.kernels.arrays import Floats, Ints
+from occfm.solvers.learner import NO_RECEIPT, Receipts
 from occfm.storage.state import State, nest
 from occfm_worker.engine import id_index, join_rules
 from occfm_worker.engine.join_rules import Arrivals, JoinRules, JoinState
@@ -31,6 +34,8 @@ class Outcomes(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """What the learners are to do in a step. The join is whole again only once `finish` has been called."""
+
     rows: Rows
     turn_rows: Ints
     event_turns: Ints
@@ -38,28 +43,32 @@ class Plan(NamedTuple):
     example_turns: Ints
     """For each outcome, the turn that learns from it."""
     outcomes: Outcomes
+    receipts: Sequence[Receipts | None]
+    """For each learner. They are views of the join's own, and last until `finish`."""
+    finish: Callable[[Floats], Floats]
+    """Keeps the new events' scores, and returns those that the outcomes' events were given."""
 
 
-class _Run(NamedTuple):
+class _Applied(NamedTuple):
     join: JoinState
     closed: int
     admitted: int
 
 
 class LabelJoin:
-    """Call `plan`, run the learners, then hand their scores to `finish`."""
+    """Holds the open events, each with its scores and with a receipt of the given size for each learner."""
 
-    def __init__(self, score_columns: int) -> None:
-        self.pending = Pending(score_columns)
+    def __init__(self, score_columns: int, receipt_bytes: Sequence[int]) -> None:
+        self.pending = Pending(score_columns, receipt_bytes)
+        self._learners = range(len(receipt_bytes))
         self.counts = np.zeros(len(Join), np.int64)
         self.progress = np.zeros(1, join_rules.PROGRESS)
-        self._run: _Run | None = None
 
     def plan(self, merged: Merged, marks: Marks, settings: LabelSettings) -> Plan:
         if settings.mode == "inline":
             return self._plan_inline(merged, marks, settings)
         events = merged.events
-        self._run = join, _, admitted = self._apply_rules(merged, marks, settings)
+        join, closed, admitted = self._apply_rules(merged, marks, settings)
         kept = np.flatnonzero(join.places >= 0)
         features = events.features if len(kept) == len(events) else events.features.take(kept)
         self.pending.admit(admitted, join.places[kept], features)
@@ -70,19 +79,18 @@ class LabelJoin:
             known[name].copy() for name in ("number", "time_ms", "label", "weight", "id_hash")
         )
         is_event = join.turns < len(events)
+        of_turn = np.append(np.maximum(join.places, NO_RECEIPT), join.examples)[join.turns]
         return Plan(
             concat_rows([events.features, self.pending.features(join.examples)]),
             join.turns,
             np.flatnonzero(is_event),
             np.flatnonzero(~is_event),
             Outcomes(number, time_ms, label, weight, delay_ms, id_hash),
+            [Receipts(self.pending.receipts(learner), of_turn, is_event) for learner in self._learners],
+            functools.partial(self._finish, join, closed),
         )
 
-    def finish(self, plan: Plan, event_scores: Floats) -> Floats:
-        """Keep the new events' scores, and return those that the outcomes' events were given."""
-        if self._run is None:
-            return event_scores.take(plan.example_turns, axis=0)
-        (join, closed, _), self._run = self._run, None
+    def _finish(self, join: JoinState, closed: int, event_scores: Floats) -> Floats:
         kept = join.places >= 0
         self.pending.remember_scores(join.places[kept], event_scores[kept])
         scores = self.pending.scores(join.examples)
@@ -111,9 +119,10 @@ class LabelJoin:
             _id_hashes(events)[known],
         )
         every = np.arange(len(events))
-        return Plan(events.features, every, every, known, outcomes)
+        no_receipts = [None] * len(self._learners)
+        return Plan(events.features, every, every, known, outcomes, no_receipts, lambda scores: scores[known])
 
-    def _apply_rules(self, merged: Merged, marks: Marks, settings: LabelSettings) -> _Run:
+    def _apply_rules(self, merged: Merged, marks: Marks, settings: LabelSettings) -> _Applied:
         events, labels, held = merged.events, merged.labels, len(self.pending)
         entries = self.pending.with_room(len(events) + len(labels))
         most_examples = len(events) + (held if settings.mode == "implicit" else len(labels))
@@ -143,7 +152,7 @@ class LabelJoin:
             marks.quiet_until_ms,
         )
         head, tail, _, turns, examples = cursor[0].tolist()
-        return _Run(
+        return _Applied(
             join._replace(turns=join.turns[:turns], examples=join.examples[:examples]), head, tail - held
         )
 

@@ -1,15 +1,18 @@
 """The queue of events, early labels and remembered ids that wait out their window."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.features.rows import Rows
-from occfm.kernels.arrays import Floats, Floats32, Ints, Keys
+from occfm.features.rows import Rows, rows_in
+from occfm.kernels.arrays import Bytes, Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
+from occfm.storage.checked import array_in, require, require_within
 from occfm.storage.state import State
 from occfm_worker.engine import id_index
+from occfm_worker.engine.records import MODEL
 
 OPEN, CLICKED, BLIND, SETTLED, EARLY = range(5)
 """An entry's kind: an event that awaits its label; one that has it, and awaits the end of its window; one
@@ -85,17 +88,19 @@ def _flat_bytes(items: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 class Pending:
-    """Entry i has its features in row i and what was predicted for it in `scores[i]`.
+    """Entry i has its features in row i, what was predicted for it in `scores[i]`, and each
+    learner's receipt for it in row i of that learner's table.
 
     An entry's serial number is its place plus the count of entries that have left the queue.
     Once an entry will not be learned from any more, its row may be emptied.
     """
 
-    def __init__(self, score_columns: int) -> None:
+    def __init__(self, score_columns: int, receipt_bytes: Sequence[int]) -> None:
         self.entries = ArrayQueue(np.empty(0, ENTRY))
         self.first_serial = 0
         self.index = id_index.new_index(0)
         self._scores = ArrayQueue(np.empty((0, score_columns)))
+        self._receipts = [ArrayQueue(np.empty((0, size), np.uint8)) for size in receipt_bytes]
         self._bounds = ArrayQueue(np.zeros(1, np.int64))
         self._keys = ArrayQueue(np.empty(0, np.uint64))
         self._values = ArrayQueue(np.empty(0, np.float32))
@@ -122,7 +127,8 @@ class Pending:
         self._bounds.append(self._bounds.items[-1] + np.cumsum(lengths))
         self._keys.append(features.keys[span])
         self._values.append(features.values[span])
-        self._scores.append(np.zeros((count, self._scores.items.shape[1])))
+        for queue in (self._scores, *self._receipts):
+            queue.append(np.zeros((count, queue.items.shape[1]), queue.items.dtype))
         self.entries.grow(count)
 
     def features(self, places: Ints) -> Rows:
@@ -130,6 +136,9 @@ class Pending:
         # Each row's two ends, as rows 0, 2, 4, ... of a ragged array, to shift no more bounds than needed.
         ends = np.column_stack([bounds[places], bounds[places + 1]]).reshape(-1) - bounds[0]
         return Rows(ends, self._keys.items, self._values.items).take(np.arange(0, len(ends), 2))
+
+    def receipts(self, learner: int) -> Bytes:
+        return self._receipts[learner].items
 
     def remember_scores(self, places: Ints, scores: Floats) -> None:
         self._scores.items[places] = np.where(np.isnan(scores), _NO_SCORE, scores)
@@ -140,8 +149,8 @@ class Pending:
 
     def drop(self, count: int) -> None:
         values = int(self._bounds.items[count] - self._bounds.items[0])
-        for column in (self.entries, self._scores, self._bounds):
-            column.drop(count)
+        for queue in (self.entries, self._scores, self._bounds, *self._receipts):
+            queue.drop(count)
         self._keys.drop(values)
         self._values.drop(values)
         self.first_serial += count
@@ -162,6 +171,7 @@ class Pending:
             {
                 "entries": _flat_bytes(self.entries.items),
                 "scores": self._scores.items,
+                "receipts": self.receipts(MODEL),
                 "bounds": self._bounds.items,
                 "keys": self._keys.items,
                 "values": self._values.items,
@@ -169,11 +179,19 @@ class Pending:
         )
 
     def restore(self, state: State) -> None:
-        self._scores = ArrayQueue(state.arrays["scores"])
-        self.entries = ArrayQueue(state.arrays["entries"].view(ENTRY))
-        self._bounds, self._keys, self._values = (
-            ArrayQueue(state.arrays[n]) for n in ("bounds", "keys", "values")
-        )
+        """Only the model's receipts are stored. Format 1 has none, so its open events get void ones."""
+        scores = array_in(state, "scores", np.float64, (None, self._scores.items.shape[1]))
+        count, self._scores = len(scores), ArrayQueue(scores)
+        self.entries = ArrayQueue(array_in(state, "entries", np.uint8, (count * ENTRY.itemsize,)).view(ENTRY))
+        require_within("kind", self.entries.items["kind"], OPEN, EARLY + 1)
+        rows = rows_in(state, count)
+        require(rows.bounds[0] == 0 and rows.bounds[-1] == len(rows.keys), "the open events' rows have gaps")
+        self._bounds = ArrayQueue(rows.bounds)
+        self._keys, self._values = ArrayQueue(rows.keys), ArrayQueue(rows.values)
+        receipts = [np.zeros((count, queue.items.shape[1]), np.uint8) for queue in self._receipts]
+        if state.version > 1:
+            receipts[MODEL] = array_in(state, "receipts", np.uint8, receipts[MODEL].shape)
+        self._receipts = [ArrayQueue(table) for table in receipts]
         self.index = id_index.new_index(len(self))
         id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
 

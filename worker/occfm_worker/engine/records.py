@@ -12,6 +12,9 @@ from occfm.kernels.arrays import Bools, Bytes, Floats, Ints
 FOREVER = 2**62
 """Later than any time, with room to add a window."""
 
+MODEL, BASELINE, FIRST_CANDIDATE = range(3)
+"""The columns of an array of scores."""
+
 
 class Blobs(NamedTuple):
     """Byte strings: item i is `data[bounds[i]:bounds[i + 1]]`."""
@@ -151,7 +154,7 @@ class Examples(NamedTuple):
 class StepOutput(NamedTuple):
     predictions: Predictions
     scores: Floats
-    """Shape (predictions, learners). Column 0 is the model, 1 the linear baseline, then any candidates."""
+    """Shape (predictions, learners). The columns are `MODEL`, `BASELINE`, then any candidates."""
     examples: Examples
     before_learning: int
     """How many of the predictions were made before the step's first example was learned."""

@@ -7,8 +7,9 @@ import numpy as np
 
 from occfm.kernels.arrays import Floats, Ints
 from occfm.kernels.jit import kernel
+from occfm.storage.checked import array_in, count_in
 from occfm.storage.state import State
-from occfm_worker.engine.records import Examples
+from occfm_worker.engine.records import MODEL, Examples
 from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S
 
 RECENT_EXAMPLES = 50_000
@@ -39,7 +40,7 @@ class Scoreboard:
         )
 
     def update(self, examples: Examples) -> None:
-        scores, labels, weights = examples.scores[:, 0].copy(), examples.label, examples.weight
+        scores, labels, weights = examples.scores[:, MODEL].copy(), examples.label, examples.weight
         _tally(self.tallies, self._classification, self.examples, scores, labels, weights, examples.delay_ms)
         self.examples += len(scores)
 
@@ -60,8 +61,9 @@ class Scoreboard:
         return State({"examples": self.examples}, self.tallies._asdict())
 
     def restore(self, state: State) -> None:
-        self.examples = state.values["examples"]
-        self.tallies = Tallies(**state.arrays)
+        self.examples = count_in(state, "examples")
+        for name, tally in self.tallies._asdict().items():
+            tally[:] = array_in(state, name, tally.dtype, tally.shape)
 
 
 @kernel

@@ -10,8 +10,9 @@ from occfm_worker.settings.section import Duration, Section
 
 
 class ModelSettings(Section):
-    solver: Literal["adaptive", "ocg", "ogd", "ftrl", "fm", "linear"] = "adaptive"
-    """`adaptive`, or `ocg` for the published algorithm. The others are baselines for backtests."""
+    solver: Literal["adaptive", "hedged", "ocg", "ogd", "ftrl", "fm", "linear"] = "adaptive"
+    """`adaptive`; `hedged`, which adds a regret bound against every matrix; or `ocg`, the published
+    algorithm. The others are baselines for backtests."""
     radius: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
     """The bound δ on the nuclear norm of the model's matrix. `auto` lets the solver choose."""
     rank: int | None = Field(None, ge=0, le=1024)
@@ -23,7 +24,7 @@ class ModelSettings(Section):
     max_features: int = Field(1_000_000, ge=16)
     """Past this many features, those unused for longest are evicted."""
     max_pairs: int = Field(20_000_000, ge=1)
-    """`ocg` stops when its gradient sum has this many entries."""
+    """`ocg` stops when its gradient sum has this many entries. `hedged` does without further pairs."""
     min_labels: int = Field(1000, ge=0)
     """Predictions are flagged `warming_up` until the model has learned this many examples."""
     warm_start: str | None = None

@@ -4,6 +4,7 @@ import pytest
 from benchmarks.learner_merging import run_shards
 from benchmarks.learner_peers import STREAMS, read_stream
 from occfm.analysis.synthetic import ClickStream
+from occfm.solvers.adaptive.bins import BINS_OF_A_NUMBER
 from occfm.solvers.adaptive.model import WEIGHT_CURVATURE
 from occfm.solvers.adaptive.solver import Adaptive
 from occfm.solvers.learner import Options, in_order
@@ -63,7 +64,7 @@ def test_a_share_holds_only_the_features_that_changed():
     learn(learners[0], stream, 10_000)
     exchange(learners)
     learn(learners[0], stream, 1)
-    assert len(learners[0].share().arrays["keys"]) == 5
+    assert len(learners[0].share().arrays["keys"]) == 5 + BINS_OF_A_NUMBER
 
 
 def test_late_shares_over_long_rounds_stay_stable():

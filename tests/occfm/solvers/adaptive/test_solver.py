@@ -12,7 +12,7 @@ from occfm.solvers.adaptive.solver import Adaptive
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.losses import losses, probabilities
 
-TARGETS = [0.951, 0.938, 0.892, 0.294, 0.0655, 0.329, 0.464]
+TARGETS = [0.951, 0.9355, 0.8909, 0.2863, 0.0647, 0.3284, 0.464]
 
 
 def losses_of(learner, rows, labels):

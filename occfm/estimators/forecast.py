@@ -1,0 +1,16 @@
+"""A prediction that waits for its label."""
+
+from dataclasses import dataclass, field
+
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """It holds the event's features, so the label alone is needed later. It can be pickled."""
+
+    prediction: float
+    """The estimate, or the probability of the positive class."""
+    _rows: Rows = field(repr=False)
+    _receipt: Bytes = field(repr=False)

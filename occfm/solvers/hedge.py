@@ -1,0 +1,43 @@
+"""Regret matching under delay: publishes a favourite expert unless that has clearly lost to another.
+
+With ρ the largest difference between two losses on one event, and at most D labels outstanding, the loss
+of the weighted score exceeds any expert's by at most 4.4 ρ √(DT). docs/algorithm.md has the proof.
+"""
+
+import math
+
+import numpy as np
+
+from occfm.kernels.arrays import Floats
+from occfm.kernels.jit import kernel
+from occfm.solvers.losses import loss_of
+
+WEIGHTS, REGRETS, VARIANCES, SCORES = range(4)
+"""The rows of a hedge, whose columns are the experts. The last row is scratch space."""
+
+FAVOURITE = 0
+
+
+def new_hedge(experts: int) -> Floats:
+    hedge = np.zeros((4, experts))
+    hedge[WEIGHTS, FAVOURITE] = 1.0
+    return hedge
+
+
+@kernel(inline=True)
+def judge(hedge: Floats, logistic: bool, published: float, label: float, weight: float, lag: int) -> None:
+    """Take in a label, given in `hedge[SCORES]` what the experts said `lag` events ago."""
+    favourite = loss_of(logistic, hedge[SCORES, FAVOURITE], label)
+    ours = favourite if published == hedge[SCORES, FAVOURITE] else loss_of(logistic, published, label)
+    total = 0.0
+    for expert in range(hedge.shape[1]):
+        theirs = favourite if expert == FAVOURITE else loss_of(logistic, hedge[SCORES, expert], label)
+        hedge[REGRETS, expert] += weight * (ours - theirs)
+        # Late evidence comes in runs. A lead that they could explain is no reason to leave the favourite.
+        hedge[VARIANCES, expert] += (lag + 1) * (weight * (favourite - theirs)) ** 2
+        hedge[WEIGHTS, expert] = max(hedge[REGRETS, expert] - math.sqrt(hedge[VARIANCES, expert]), 0.0)
+        total += hedge[WEIGHTS, expert]
+    if total == 0.0:
+        hedge[WEIGHTS, FAVOURITE] = total = 1.0
+    for expert in range(hedge.shape[1]):
+        hedge[WEIGHTS, expert] /= total
