@@ -5,6 +5,8 @@ import pandas as pd
 import pytest
 
 from tests.support.backtests import backtest, click_columns, write_csv
+from tests.support.deployment import now_ms
+from tests.support.messages import event, label
 
 
 @pytest.mark.parametrize("delay", [0, 100])
@@ -58,6 +60,18 @@ def test_a_leak_is_named(tmp_path, kind):
         "--data", write_csv(tmp_path / "data.csv", columns), "--label-delay", 30, "--json"
     ).result
     assert [warning[:28] for warning in found["warnings"]] == ["Possible leak: 'later' alone"]
+
+
+def test_a_leak_in_topics_is_named(deployment):
+    start_ms, outcomes = now_ms() - 3_600_000, np.random.default_rng(0).integers(2, size=300).tolist()
+    events = [event(n, start_ms + n, categorical={"state": f"{y}{n % 4}"}) for n, y in enumerate(outcomes)]
+    deployment.create_topics(input_partitions=3).send(
+        events, [label(n, start_ms + n + 5, y) for n, y in enumerate(outcomes)]
+    )
+    (warning,) = backtest("--config", deployment.config, "--set", "step.max_records=70", "--json").result[
+        "warnings"
+    ]
+    assert "leak: 'state' alone" in warning
 
 
 def test_unique_ids_and_labels_in_runs_are_no_leak(tmp_path):
