@@ -13,7 +13,7 @@ from occfm.solvers.learner import Task, in_order
 from occfm.solvers.registry import new_learner
 from occfm_worker.commands.backtest.run import Backtest, evaluate
 from occfm_worker.commands.backtest.source import Origin, Step
-from occfm_worker.datafiles.batch import numbered_ids
+from occfm_worker.datafiles.batch import FileBatch, numbered_ids, vocabulary_of
 from occfm_worker.datafiles.reader import open_data
 from occfm_worker.engine.records import Events, StepInput
 from occfm_worker.settings.engine import EngineSettings
@@ -24,40 +24,43 @@ BATCH = 50_000
 
 
 class Decoded:
-    def __init__(self, batches: Iterable[Events]) -> None:
+    def __init__(self, batches: Iterable[FileBatch]) -> None:
         self.origin = Origin("decoded events")
         self._batches = batches
 
     def steps(self) -> Iterator[Step]:
-        return (Step(StepInput({0: events}, {}), lambda partition, row: {}) for events in self._batches)
+        for batch in self._batches:
+            yield Step(StepInput({0: batch.events}, {}), lambda _, row, batch=batch: batch.names(row))
 
 
 def settings_for(task: Task) -> EngineSettings:
     return EngineSettings.model_validate({"task": task, "labels": {"mode": "inline", "window": "0s"}})
 
 
-def learn(task: Task, batches: Iterable[Events]) -> None:
+def learn(task: Task, batches: Iterable[FileBatch]) -> None:
     learner = new_learner(settings_for(task).model.options(task))
-    for events in batches:
-        learner.run(events.features, in_order(events.label))
+    for batch in batches:
+        learner.run(batch.events.features, in_order(batch.events.label))
 
 
-def backtest(task: Task, batches: Iterable[Events]) -> None:
+def backtest(task: Task, batches: Iterable[FileBatch]) -> None:
     """All of it: the engine, the linear baseline, regret, the measures and the intervals."""
     evaluate(Backtest(Decoded(batches), settings_for(task), {}))
 
 
-def clicks(count: int) -> Iterator[Events]:
+def clicks(count: int) -> Iterator[FileBatch]:
     stream = ClickStream(users=30_000, items=5000)
+    vocabulary = vocabulary_of((key, *name.partition("=")[::2]) for key, name in stream.names().items())
     for first in range(0, count, BATCH):
         rows, labels, *_ = stream.take(min(BATCH, count - first))
         times, weights = np.zeros(rows.size, np.int64), np.ones(rows.size)
-        yield Events(numbered_ids(first, rows.size), times, rows, weights, labels, np.full(rows.size, np.nan))
+        ids, unknown = numbered_ids(first, rows.size), np.full(rows.size, np.nan)
+        yield FileBatch(Events(ids, times, rows, weights, labels, unknown), 0.0, lambda: vocabulary)
 
 
-def cost_row(name: str, task: Task, batches: list[Events]) -> list[str]:
+def cost_row(name: str, task: Task, batches: list[FileBatch]) -> list[str]:
     """The two take turns, so that a busy moment of the machine hits both."""
-    events = sum(map(len, batches))
+    events = sum(len(batch.events) for batch in batches)
     rounds = [
         (cpu_seconds(lambda: learn(task, batches)), cpu_seconds(lambda: backtest(task, batches)))
         for _ in range(ROUNDS)
@@ -79,9 +82,9 @@ def main() -> None:
         backtest("classification", clicks(count))
         return
     files = [open_data(data_folder() / name) for name in FILES]
-    rows = [cost_row(data.path.name, data.task, [batch.events for batch in data.batches()]) for data in files]
+    rows = [cost_row(data.path.name, data.task, list(data.batches())) for data in files]
     rows.append(cost_row("generated clicks", "classification", list(clicks(500_000))))
-    print_table(["Data", "Events", "Learner alone, µs", "Backtest, µs", "Ratio (target 1.5×)"], rows)
+    print_table(["Data", "Events", "Learner alone, µs", "Backtest, µs", "Ratio"], rows)
     print_table(["Generated events", "Peak MiB"], map(memory_row, (1_000_000, 10_000_000)))
 
 

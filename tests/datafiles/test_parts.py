@@ -66,6 +66,13 @@ def test_several_sources_are_read_in_the_order_given(tmp_path):
     assert "among the files of --data" in backtest("--data", tmp_path, "--report", tmp_path / "r.html").err
 
 
+def test_relative_paths_and_links(tmp_path, monkeypatch):
+    write(tmp_path, {".hidden/data/1.csv": as_csv(SALES), "here/notes": b""})
+    (tmp_path / "here/link").symlink_to(tmp_path / ".hidden/data")
+    monkeypatch.chdir(tmp_path / "here")
+    assert read("../.hidden/data") == read("../.hidden/data/*.csv") == read("link/") == EXPECTED
+
+
 def test_urls(tmp_path):
     memory = fsspec.filesystem("memory")
     memory.pipe({f"{tmp_path}/1": as_parquet(SALES[:100]), f"{tmp_path}/2": as_parquet(SALES[100:])})
@@ -76,7 +83,10 @@ def test_urls(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
-            assert read(f"http://127.0.0.1:{server.server_port}/a?signature=secret") == EXPECTED
+            signed = f"http://127.0.0.1:{server.server_port}/a?signature={'secret' * 99}"
+            assert read(signed) == EXPECTED
+            done = backtest("--data", signed)
+            assert done.status == 0 and f"http://127.0.0.1:{server.server_port}/a" in done.err.splitlines()
             with pytest.raises(UsageError, match="/b: no such file"):
                 read(f"http://127.0.0.1:{server.server_port}/b?signature=secret")
         finally:

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from tests.support.backtests import backtest, click_columns, write_csv
 from tests.support.deployment import now_ms
@@ -35,6 +36,13 @@ def test_predictions_from_before_the_first_label_are_not_judged(tmp_path, delay)
         )
     assert found["judged"]["rmse"] < 1.3 and found["rmse"] > 30
     assert f"{1 + delay} prediction" in done.err
+
+
+def test_the_judged_auc_is_that_of_the_later_predictions(clicks, tmp_path, monkeypatch):
+    monkeypatch.setattr("occfm_worker.datafiles.text.BLOCK_BYTES", 20_000)
+    found = backtest(*clicks, "--label-delay", 999, "--predictions", tmp_path / "out.csv", "--json").result
+    table = pd.read_csv(tmp_path / "out.csv")[1000:]
+    assert found["judged"]["auc"] == pytest.approx(roc_auc_score(table["label"], table["model"]))
 
 
 def test_there_is_no_verdict_if_every_label_comes_after_the_last_event(clicks):

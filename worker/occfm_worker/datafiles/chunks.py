@@ -17,7 +17,7 @@ from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.faults import BadDataError, quoted
 from occfm_worker.datafiles.options import Format
 from occfm_worker.datafiles.source import FileBytes
-from occfm_worker.datafiles.text import Block
+from occfm_worker.datafiles.text import Block, blocks
 
 Stored = Literal["unknown", "quoted", "text", "whole", "fractional", "time"]
 """`quoted` is JSON's text, which is often a number all the same."""
@@ -104,11 +104,21 @@ class Layout(ABC):
     def chunks(self) -> Iterator[Chunk]:
         """From the start of the file, each time. No chunk is empty."""
 
-    def _count_skipped(self, block: Block, rows: int) -> None:
-        """For a format whose rows take one line each."""
-        if skipped := block.lines - rows:
-            blank = len(re.findall(r"^[^\S\n]*\n", block.text, re.MULTILINE))
-            self.skipped.update(blank=blank, comment=skipped - blank)
+
+class LineLayout(Layout):
+    """A text format whose rows take one line each."""
+
+    def chunks(self) -> Iterator[Chunk]:
+        for block in blocks(self._source):
+            chunk = self._read(block)
+            if skipped := block.lines - len(chunk.lines):
+                blank = len(re.findall(r"^[^\S\n]*\n", block.text, re.MULTILINE))
+                self.skipped.update(blank=blank, comment=skipped - blank)
+            if len(chunk.lines):
+                yield chunk
+
+    @abstractmethod
+    def _read(self, block: Block) -> Chunk: ...
 
 
 def text_column(name: str, cells: Cells, lines: Ints, rows: Ints | None = None) -> Column:

@@ -3,15 +3,14 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from occfm_worker.datafiles.chunks import Chunk, Layout
+from occfm_worker.datafiles.chunks import Chunk, LineLayout
 from occfm_worker.datafiles.faults import BadDataError, quoted
 from occfm_worker.datafiles.nested import records_chunk
-from occfm_worker.datafiles.text import blocks
+from occfm_worker.datafiles.text import Block
 
 _BRANCHES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("int", "long"), int),
@@ -24,18 +23,15 @@ _BRANCHES: dict[str, type | tuple[type, ...]] = {
 _NAMED_TYPE = re.compile(r"([a-z_]\w*\.)+[A-Z]\w*")
 
 
-class JsonLines(Layout):
+class JsonLines(LineLayout):
     description = "JSON Lines"
     nested = True
 
-    def chunks(self) -> Iterator[Chunk]:
-        for block in blocks(self._source):
-            stripped = enumerate(map(str.strip, block.text.split("\n")), block.first_line)
-            lines = {number: line for number, line in stripped if line and not line.startswith(("#", "//"))}
-            self._count_skipped(block, len(lines))
-            if lines:
-                records = list(map(_parsed, lines.values(), lines))
-                yield records_chunk(records, np.array(list(lines)), block.progress, typed=False)
+    def _read(self, block: Block) -> Chunk:
+        stripped = enumerate(map(str.strip, block.text.split("\n")), block.first_line)
+        lines = {number: line for number, line in stripped if line and not line.startswith(("#", "//"))}
+        records = list(map(_parsed, lines.values(), lines))
+        return records_chunk(records, np.array(list(lines), np.int64), block.progress, typed=False)
 
 
 def _parsed(text: str, line: int) -> dict[str, Any]:

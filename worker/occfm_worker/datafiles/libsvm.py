@@ -1,7 +1,5 @@
 """LIBSVM and libFM text: `label index:value ... # comment`, and libffm's `label field:index:value ...`."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from occfm.features.keys import INDEXED
@@ -9,26 +7,19 @@ from occfm.features.rows import LARGEST, Rows
 from occfm.kernels.arrays import Bytes, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm_worker.datafiles.cells import POINT, Cells, parse_digits, parse_number
-from occfm_worker.datafiles.chunks import Chunk, Features, Layout, text_column
+from occfm_worker.datafiles.chunks import Chunk, Features, LineLayout, text_column
 from occfm_worker.datafiles.faults import BadDataError, quoted
-from occfm_worker.datafiles.text import Block, blocks, count_byte, writable
+from occfm_worker.datafiles.text import Block, count_byte, writable
 
 _NEWLINE, _SPACE, _TAB, _COLON, _HASH, _Q, _I, _D = b"\n \t:#qid"
 _LOWER_CASE = 0x20
 _INDEX_TAG = np.uint64(INDEXED << 62)
 
 
-class Libsvm(Layout):
+class Libsvm(LineLayout):
     description = "LIBSVM text"
     tabular = False
     _entry = "index:value"
-
-    def chunks(self) -> Iterator[Chunk]:
-        for block in blocks(self._source):
-            chunk = self._read(block)
-            self._count_skipped(block, len(chunk.lines))
-            if len(chunk.lines):
-                yield chunk
 
     def _read(self, block: Block) -> Chunk:
         data = writable(text := block.text.replace("\xa0", " ").encode())

@@ -120,7 +120,7 @@ def _parts_of(source: str) -> list[Part]:
         system, root = (
             fsspec.url_to_fs(source)
             if remote
-            else (fsspec.filesystem("file"), Path(source).absolute().as_posix())
+            else (fsspec.filesystem("file"), Path(source).resolve().as_posix())
         )
         if source.startswith(("http://", "https://")) or system.isfile(root):
             return [Part(shown(source), root, system)]

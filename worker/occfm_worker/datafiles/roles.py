@@ -179,7 +179,10 @@ class Roles:
     def _mapped_role(self, profile: ColumnProfile, mapping: FileMapping) -> ColumnRole:
         if (field := mapping.field_of(profile.column.name)) is None:
             return ColumnRole.IGNORED
-        stored = profile.column.stored
+        if (stored := profile.column.stored) == "time" and profile.column.flat:
+            raise BadDataError(
+                f"column {quoted(profile.column.name)} is a mapped time; save it as a plain number"
+            )
         is_number = stored in ("whole", "fractional") or (
             stored == "unknown" and profile.numeric and not profile.padded
         )

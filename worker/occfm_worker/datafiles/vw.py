@@ -5,7 +5,6 @@ As in Vowpal Wabbit, every feature has a value, which is 1 unless given. It is t
 features are numbered from 0 within their namespace, and `name:text` is the feature `name=text`.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +15,9 @@ from occfm.kernels.arrays import Bytes, Floats, Ints
 from occfm.kernels.jit import kernel
 from occfm_worker.datafiles.batch import Vocabulary
 from occfm_worker.datafiles.cells import POINT, Cells, cells_of, parse_digits, parse_number
-from occfm_worker.datafiles.chunks import Chunk, Features, Layout, text_column
+from occfm_worker.datafiles.chunks import Chunk, Features, LineLayout, text_column
 from occfm_worker.datafiles.faults import BadDataError, quoted
-from occfm_worker.datafiles.text import Block, blocks, count_byte, writable
+from occfm_worker.datafiles.text import Block, count_byte, writable
 from occfm_worker.engine.records import Blobs
 
 _NEWLINE, _SPACE, _TAB, _COLON, _HASH, _BAR, _TICK, _CARET, _EQUALS, _ZERO = b"\n \t:#|'^=0"
@@ -39,18 +38,11 @@ class _Parsed(NamedTuple):
     values: Floats
 
 
-class VowpalWabbit(Layout):
+class VowpalWabbit(LineLayout):
     description = "Vowpal Wabbit text"
     tabular = False
     _tags_are_labels: bool | None = None
     """The 1 of `1|a b` is a tag, but surely meant for a label if the first block has no other label."""
-
-    def chunks(self) -> Iterator[Chunk]:
-        for block in blocks(self._source):
-            chunk = self._read(block)
-            self._count_skipped(block, len(chunk.lines))
-            if len(chunk.lines):
-                yield chunk
 
     def _read(self, block: Block) -> Chunk:
         data = writable(text := block.text.replace("\xa0", " ").encode())

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
 def prepare(request: Request) -> Run:
     if request.data:
-        folders = [export_folder(Path(source)) for source in request.sources]
-        if any(folders) and len(set(folders)) > 1:
+        folders = list(filter(None, map(export_folder, request.local_sources)))
+        if folders and (len(set(folders)) > 1 or len(folders) < len(request.sources)):
             raise UsageError("an export is a whole run, so no other --data can go with it")
-        source, settings = _open_export(request, folders[0]) if folders[0] else _open_file(request)
+        source, settings = _open_export(request, folders[0]) if folders else _open_file(request)
         return _backtest(request, source, settings, None)
     settings = _settings(request)
     if request.journal:

@@ -55,6 +55,10 @@ class Request:
     def sources(self) -> list[str]:
         return [str(self.data)] if isinstance(self.data, Path) else list(self.data)
 
+    @property
+    def local_sources(self) -> list[Path]:
+        return [Path(source) for source in self.sources if "://" not in source]
+
     def refuse_file_flags(self, reason: str) -> None:
         given = {
             f"--{option.name.replace('_', '-')}": getattr(self.data_options, option.name) != option.default
@@ -64,7 +68,7 @@ class Request:
         _refuse(given | {"--label-delay": self.label_delay}, f"is for data files: {reason}")
 
     def _check_outputs(self) -> None:
-        taken = {Path(source).resolve(): "--data" for source in self.sources}
+        taken = {source.resolve(): "--data" for source in self.local_sources}
         folders = [path for path in taken if path.is_dir() and not export_folder(path)]
         taken |= {self.config.resolve(): "--config"} if self.config else {}
         files = {"--report": self.report, "--predictions": self.predictions, "--save-model": self.save_model}

@@ -10,6 +10,7 @@ from numba.core.event import install_timer
 
 from occfm.analysis.regret import RegretReport
 from occfm.features.rows import concat_rows
+from occfm.kernels.arrays import Bools
 from occfm.solvers.convex.pairs import TooManyPairs
 from occfm.solvers.learner import Learner, Options
 from occfm.solvers.registry import new_learner
@@ -117,7 +118,10 @@ def evaluate(
             if not learning:
                 first_judged += output.before_learning
                 learning = bool(output.examples.weight.any())
-            judged.add(_from_number(output.examples, first_judged))
+            if (kept := output.examples.number >= first_judged).all():
+                judged.add(output.examples, twin=evaluation)
+            else:
+                judged.add(_only(output.examples, kept))
             for watch in watchers:
                 watch(output)
     seconds = time.perf_counter() - began_s - sum(compiling_s)
@@ -139,10 +143,7 @@ def evaluate(
     return replace(result, judged=fair), Evaluations(evaluation, judged)
 
 
-def _from_number(examples: Examples, first: int) -> Examples:
-    kept = examples.number >= first
-    if kept.all():
-        return examples
+def _only(examples: Examples, kept: Bools) -> Examples:
     return Examples._make(column[kept] if isinstance(column, np.ndarray) else None for column in examples)
 
 

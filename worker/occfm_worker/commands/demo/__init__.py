@@ -1,1 +1,4 @@
-"""The real worker on an embedded broker, to try without any set-up."""
+"""`occfm demo`: the real worker on a mock broker, in one process.
+
+Start at `session.py`, which feeds the broker no faster than the worker reads it.
+"""

@@ -76,11 +76,12 @@ class Evaluation:
         """Its cells are marked with places among all examples, and those of `everyone` with event times."""
         self._ranks, self._incumbent_ranks = Ranks(), Ranks()
 
-    def add(self, examples: Examples) -> None:
+    def add(self, examples: Examples, twin: "Evaluation | None" = None) -> None:
+        """A `twin` has just been given the same examples, so their scores need not be kept twice."""
         labels, weights = examples.label, examples.weight
         self.everyone.tally.add(labels, weights, examples.scores, examples.time_ms)
         if self.task == "classification":
-            self._ranks.add(labels, weights, examples.scores)
+            self._ranks.add(labels, weights, examples.scores, twin._ranks if twin else None)
         logged = np.flatnonzero(~np.isnan(examples.incumbent))
         if len(logged):
             self._add_incumbent(examples, logged)

@@ -13,9 +13,11 @@ class _Class:
     def __init__(self) -> None:
         self._batches: list[tuple[Floats, Floats | None]] = []
 
-    def add(self, scores: Floats, weights: Floats) -> None:
+    def add(self, scores: Floats, weights: Floats, twin: "_Class | None") -> None:
         members = np.flatnonzero(weights > 0)
-        if len(members):
+        if len(members) and twin is not None:
+            self._batches.append(twin._batches[-1])
+        elif len(members):
             kept = weights.take(members)
             self._batches.append((scores.take(members, axis=0), None if (kept == 1).all() else kept))
 
@@ -41,9 +43,10 @@ class Ranks:
     def __init__(self) -> None:
         self._positives, self._negatives = _Class(), _Class()
 
-    def add(self, labels: Floats, weights: Floats, scores: Floats) -> None:
-        self._positives.add(scores, weights * labels)
-        self._negatives.add(scores, weights * (1 - labels))
+    def add(self, labels: Floats, weights: Floats, scores: Floats, twin: "Ranks | None" = None) -> None:
+        """A `twin` has just been given the same batch, and shares its copy."""
+        self._positives.add(scores, weights * labels, twin._positives if twin else None)
+        self._negatives.add(scores, weights * (1 - labels), twin._negatives if twin else None)
 
     def auc(self, candidate: int) -> float | None:
         """The chance that a positive outranks a negative, with ties as a half. None with only one class."""
