@@ -73,6 +73,8 @@ def test_whole_numbers_are_both_numbers_and_categories_unless_something_shows_wh
         "d": random.lognormal(2, 1.5, 3000).astype(int),
         "e": random.normal(45, 8, 3000).astype(int),
         "f": random.integers(-50, 50, 3000),
+        "g": random.choice([0, 3, 9, 14, 240, 500], 3000, p=[0.1, 0.2, 0.4, 0.1, 0.1, 0.1]),
+        "h": random.zipf(1.5, 3000) % 1000 + 1,
         "wait_time": random.integers(0, 300, 3000),
         "vendorId": random.geometric(0.1, 3000),
         "id": random.permutation(3000),
@@ -80,8 +82,8 @@ def test_whole_numbers_are_both_numbers_and_categories_unless_something_shows_wh
     }
     records = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     found = roles(saved(table_of(records)))
-    assert (found["categorical"], found["numeric"]) == ("b, c, vendorId", "f, wait_time")
-    assert (found["numeric and categorical"], found["ignored"]) == ("a, d, e", "id")
+    assert (found["categorical"], found["numeric"]) == ("b, c, vendorId", "d, f, wait_time")
+    assert (found["numeric and categorical"], found["ignored"]) == ("a, e, g, h", "id")
     features = read(saved(table_of(records)))[0].features
     assert (features["a"], features[f"a={columns['a'][0]}"]) == (columns["a"][0], 1)
 

@@ -188,4 +188,13 @@ class ColumnProfile:
         if distinct[0] >= 2**24 and not self.like_unix_times:
             # No amount that large comes twice, and none has more digits than a float keeps.
             return Kind.ID if len(distinct) < 0.9 * len(self.values) or distinct[-1] > 2**53 else Kind.NUMBER
-        return Kind.NUMBER if distinct[0] < -1 or self.like_unix_times or self.binary else Kind.WHOLE
+        is_amount = distinct[0] < -1 or self.like_unix_times or self.binary or self._like_counts()
+        return Kind.NUMBER if is_amount else Kind.WHOLE
+
+    def _like_counts(self) -> bool:
+        """Counts crowd near zero and thin out smoothly. Ids fill their range, or have favourites in it."""
+        distinct, counts = np.unique(self.values, return_counts=True)
+        thin_tail = distinct[-1] > max(1.5 * len(distinct), 10 * np.median(self.values))
+        below = np.append(0, counts[:-1] * (np.diff(distinct) == 1))
+        favourites = (distinct > 3) & (counts > 3 * below + 10)
+        return bool(distinct[0] <= 0 and thin_tail and counts[favourites].sum() < 0.1 * len(self.values))
