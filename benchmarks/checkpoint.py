@@ -103,17 +103,17 @@ def main() -> None:
         f"{MODEL_FEATURES:,} features: a checkpoint of {size:.0f} MB, restored in {memory['seconds']:.1f} s\n"
     )
     print_table(
-        ["Checkpoint", f"Longest gap between steps of {STEP_EVENTS} events", "Target"],
+        ["Checkpoint", f"Longest gap between steps of {STEP_EVENTS} events"],
         [
-            ["none", f"{gaps['none']:.0f} ms", ""],
-            [f"in the background, worst of {ROUNDS}", f"{gaps['background']:.0f} ms", "under 250 ms"],
-            ["written in the loop instead", f"{gaps['loop']:.0f} ms", ""],
+            ["none", f"{gaps['none']:.0f} ms"],
+            [f"in the background, worst of {ROUNDS}", f"{gaps['background']:.0f} ms"],
+            ["written in the loop instead", f"{gaps['loop']:.0f} ms"],
         ],
     )
     print_table(
-        ["Peak memory", "MB", "Times the size", "Target"],
+        ["Peak memory", "MB", "Times the size"],
         [
-            [name, f"{memory[key]:.0f}", f"{memory[key] / size:.2f}", "under 2"]
+            [name, f"{memory[key]:.0f}", f"{memory[key] / size:.2f}"]
             for key, name in (("restored", "restoring"), ("grown", "then learning new features"))
         ],
     )

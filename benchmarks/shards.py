@@ -76,7 +76,7 @@ def compare_layouts(bootstrap: str, traffic: Traffic, events: int, repeats: int)
     for repeat, mode, layout in np.ndindex(costs.shape):  # In turns, so that a busy spell falls on all.
         settings = list(_CHECKPOINTS.values())[mode]
         costs[repeat, mode, layout] = cpu_cost(bootstrap, traffic, events, settings, *_LAYOUTS[layout])
-    print(f"CPU µs an event, on a backlog of {events:,} generated events. Target: within 1.3×.\n")
+    print(f"CPU µs an event, on a backlog of {events:,} generated events.\n")
     print_table(
         ["Checkpoints", *(f"Shards {shards}, workers {workers}" for shards, workers in _LAYOUTS)],
         [
@@ -117,7 +117,7 @@ def main() -> None:
         if arguments.only != "takeover":
             compare_layouts(bootstrap, traffic, arguments.events, arguments.repeats)
         if arguments.only != "cpu":
-            print("Time from SIGKILL. Target: 15 s, plus a replay of under 15 s.\n")
+            print("Time from SIGKILL.\n")
             print_table(
                 ["Events before", "Checkpoints before", "Steps repeated", "Shard assigned", "Predicting"],
                 [takeover(bootstrap, traffic, events) for events in (1000, arguments.events)],

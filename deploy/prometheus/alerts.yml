@@ -37,6 +37,17 @@ groups:
           summary: "Shard {{ $labels.shard }} of {{ $labels.application }} has paused: most records are bad."
           runbook: docs/runbook.md#occfmbreakertripped
 
+      - alert: OccfmNoProgress
+        # An outage of the broker or the registry explains it, and has its own alert.
+        expr: |
+          max by (namespace, application, shard) (occfm_shard_phase{phase="stalled"}) == 1
+          unless on (namespace, application) occfm_outage{system!="store"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Shard {{ $labels.shard }} of {{ $labels.application }} has records to read, and reads none."
+          runbook: docs/runbook.md#occfmnoprogress
+
       - alert: OccfmOutage
         expr: max by (namespace, application, system) (occfm_outage) == 1
         for: 2m
@@ -105,7 +116,8 @@ groups:
   - name: occfm-join
     rules:
       - alert: OccfmLabelsSilent
-        # The engine reports silence in implicit mode. In the other modes it shows as events with no outcomes.
+        # The engine reports silence by event time. It also shows as events with no outcomes, unless labels
+        # are so rare that a quarter of an hour says nothing.
         expr: |
           max by (namespace, application, shard) (occfm_labels_silent) == 1
           or (
@@ -113,12 +125,37 @@ groups:
               rate(occfm_labels_total[15m]) + rate(occfm_examples_total[15m])
             ) == 0
             and sum by (namespace, application, shard) (rate(occfm_predictions_total[5m])) > 0
+            unless max by (namespace, application, shard) (occfm_label_silence_limit_seconds) > 900
           )
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "Shard {{ $labels.shard }} of {{ $labels.application }} gets events but no labels."
           runbook: docs/runbook.md#occfmlabelssilent
+
+      - alert: OccfmUnlearned
+        # The worker judges this itself, so a short burst counts, and so does one before the first scrape.
+        expr: max by (namespace, application, shard, cause) (occfm_unlearned_timestamp_seconds > 0) > time() - 900
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Shard {{ $labels.shard }} of {{ $labels.application }} left many records unlearned: {{ $labels.cause }}.
+          runbook: docs/runbook.md#occfmunlearned
+
+      - alert: OccfmWrongClock
+        expr: sum by (namespace, application, input) (increase(occfm_retimed_records_total[10m])) > 100
+        labels: {severity: warning}
+        annotations:
+          summary: "Many {{ $labels.input }} of {{ $labels.application }} are stamped ahead of the rest."
+          runbook: docs/runbook.md#occfmwrongclock
+
+      - alert: OccfmInputsMisaligned
+        expr: max by (namespace, application) (occfm_inputs_misaligned) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The input topics of {{ $labels.application }} have unequal partition counts."
+          runbook: docs/runbook.md#occfminputsmisaligned
 
       - alert: OccfmLabelsUnmatched
         expr: |
@@ -211,6 +248,13 @@ groups:
             Shard {{ $labels.shard }} of {{ $labels.application }} has written no checkpoint for
             {{ $value | humanizeDuration }}.
           runbook: docs/runbook.md#occfmcheckpointstale
+
+      - alert: OccfmStoreNotPruned
+        expr: sum by (namespace, application) (increase(occfm_prune_failures_total[1h])) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.application }} cannot delete its old checkpoints."
+          runbook: docs/runbook.md#occfmstorenotpruned
 
       # The next two are counted during recovery, before the first scrape, where increase() cannot see them.
       - alert: OccfmCheckpointCorrupt

@@ -24,6 +24,9 @@ class Traffic:
     dead_letters: int = 0
     checkpoints: bool = True
     labels_silent: bool = False
+    silence_limit_s: float = 300.0
+    retimed: int = 0
+    prune_failures: int = 0
     frozen: bool = False
 
 
@@ -36,6 +39,7 @@ class Fleet:
         self.workers = {}
         self.unreachable = set()
         self.stuck_since = None
+        self.stalled = False
         self.history = statistics(10**9)
         self.regret = -1e8
         self.checkpoint_time_s = None
@@ -95,6 +99,7 @@ class Fleet:
             prediction_sum=old.prediction_sum + traffic.predicted * examples,
             join={outcome: count + traffic.join.get(outcome, 0) for outcome, count in old.join.items()},
             labels_silent=traffic.labels_silent,
+            silence_limit_s=traffic.silence_limit_s,
             frozen=traffic.frozen,
         )
         self.regret += traffic.constant_regret * examples
@@ -103,6 +108,8 @@ class Fleet:
         shard = self.shard
         shard.statistics, shard.regret = self.history, {"constant": self.regret}
         shard.checkpoint_time_s = self.checkpoint_time_s
+        shard.retimed["labels"] += traffic.retimed
+        shard.prune_failures += traffic.prune_failures
         shard.predictions += traffic.events
         shard.dead_letters["malformed"] += traffic.dead_letters
 
@@ -113,6 +120,7 @@ class Fleet:
             if name in self.unreachable:
                 continue
             for loop in (worker, *worker.shards.values()):
+                loop.progress_s = time.monotonic() - 60 * (loop is self.shard and self.stalled)
                 stuck = loop is self.shard and self.stuck_since is not None
                 loop.beat_s = time.monotonic() - (60 * (self.minute - self.stuck_since) if stuck else 0)
             for family in StatusCollector(self.fixed, worker).collect():

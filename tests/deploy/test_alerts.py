@@ -40,6 +40,16 @@ def stall(fleet):
     return fleet
 
 
+def starve(fleet):
+    fleet.stalled = True
+    return fleet
+
+
+def misalign(fleet):
+    fleet.workers["b"].inputs_misaligned = True
+    return fleet
+
+
 def crash(fleet, times):
     for _ in range(times):
         fleet.run(3).start("a")
@@ -66,6 +76,7 @@ STORIES = {
         lambda f: f.run(5).set(phase="paused").run(3),
         lambda f: f.run(5).set(phase="paused").run(3).recover("a").run(1),
     ),
+    "OccfmNoProgress": (lambda f: starve(f).run(4), lambda f: starve(f).run(2)),
     "OccfmOutage": (lambda f: f.set(outages={"store"}).run(4), lambda f: lose_broker(f).run(2)),
     "OccfmWorkerStalled": (lambda f: stall(f).run(6), lambda f: stall(f).run(2)),
     "OccfmRecoverySlow": (
@@ -84,7 +95,14 @@ STORIES = {
         lambda f: f.run(5).run(8, labels=0, labels_silent=True),
         lambda f: f.run(25, labels=0),  # Inline mode has examples, and no label records.
         lambda f: f.run(25, examples=0),  # Implicit mode, before the first window has closed.
+        lambda f: f.run(25, labels=0, examples=0, silence_limit_s=7200),  # Rare positives.
     ),
+    "OccfmUnlearned": (
+        lambda f: f.run(5).set(unlearned_s={"late_event": 300}).run(1),
+        lambda f: f.run(5).set(unlearned_s={"late_event": 300}).run(17),
+    ),
+    "OccfmWrongClock": (lambda f: f.run(5, retimed=50), lambda f: f.run(15, retimed=5)),
+    "OccfmInputsMisaligned": (lambda f: misalign(f).run(3), lambda f: misalign(f.run(2)).run(1)),
     "OccfmLabelsUnmatched": (
         lambda f: f.run(20, join={"unmatched_label": 400, "late_label": 400}),
         lambda f: f.run(20, join={"unmatched_label": 400, "early_label": 3000}),
@@ -114,6 +132,10 @@ STORIES = {
         lambda f: f.run(6).run(15, checkpoints=False),
         lambda f: f.run(6).run(16, checkpoints=False).recover("b").run(10, checkpoints=False),
     ),
+    "OccfmStoreNotPruned": (
+        lambda f: f.run(5, prune_failures=1),
+        lambda f: f.run(1, prune_failures=1).run(9),
+    ),
     "OccfmCheckpointCorrupt": (
         lambda f: f.run(5).recover("b").set(corrupt_checkpoints=1).run(2),
         lambda f: f.set(corrupt_checkpoints=1).run(62),
@@ -128,6 +150,8 @@ STORIES = {
 FIRING = [
     *((alert, stories[0]) for alert, stories in STORIES.items()),
     ("OccfmOutage", lambda f: lose_broker(f).run(4)),
+    ("OccfmOutage", lambda f: starve(f).set(outages={"registry"}).run(4)),
+    ("OccfmUnlearned", lambda f: f.set(unlearned_s={"gap": 1}).run(1)),
     ("OccfmLabelsSilent", lambda f: f.run(5).run(23, labels=0, examples=0)),
     ("OccfmMiscalibrated", lambda f: f.run(35, predicted=0.19)),
     ("OccfmMiscalibrated", lambda f: f.run(35, observed=0)),

@@ -145,3 +145,18 @@ def test_near_the_cap_a_steady_sample_is_kept_for_its_whole_window():
     per_half_window = np.bincount([number // 1000 for number, _ in examples])[10:-3]
     assert per_half_window.min() > 130
     assert outcomes(engine)["shed_event"] + len(examples) + engine.statistics().open_events == 40_000
+
+
+def test_where_labels_are_rare_only_a_gap_far_beyond_the_usual_is_a_silence():
+    engine = engine_with(mode="implicit", window="10s")
+    clicks = np.cumsum(np.random.default_rng(0).exponential(3000, 200)).astype(int) // 100 * 100
+    end = int(clicks[-1])
+    step(
+        engine,
+        [(t, t) for t in range(0, end + 100, 100)],
+        [(t, t + 1, 1) for t in sorted(set(clicks.tolist()))],
+    )
+    early = engine.statistics().join["silenced"]
+    assert early <= clicks[2] // 100 + 1 and not engine.statistics().labels_silent
+    step(engine, [(t, t) for t in range(end + 100, end + 300_000, 100)])
+    assert engine.statistics().labels_silent and outcomes(engine)["silenced"] > early + 2800

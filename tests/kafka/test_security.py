@@ -4,6 +4,7 @@ import itertools
 import re
 
 import pytest
+from confluent_kafka import Producer
 
 from tests.support import s3
 from tests.support.checkup import lines_at, run_check
@@ -81,6 +82,20 @@ def test_the_documented_acls_are_enough_and_the_password_shows_nowhere(broker, s
         (freeze.stdout + freeze.stderr + check.stdout + check.stderr).encode(),
     ]
     assert not any(PASSWORD.encode() in text for text in everything)
+
+
+def test_check_tries_the_right_to_each_transactional_id(broker, secured):
+    broker.allow([right for right in documented_rights(secured) if right[0] != "TRANSACTIONAL_ID"])
+    assert lines_at("FAILED", run_check(secured)) == [f"no Write on transactional id {secured.application}-0"]
+    broker.allow([("TRANSACTIONAL_ID", f"{secured.application}-0", "WRITE")])
+    running = Producer(
+        {"bootstrap.servers": broker.bootstrap, "transactional.id": f"{secured.application}-0"}
+    )
+    running.init_transactions(60)
+    running.begin_transaction()
+    running.produce(secured.topics.models, b"a step in flight")
+    assert lines_at("FAILED", run_check(secured)) == []
+    running.commit_transaction(60)
 
 
 def test_check_and_the_worker_name_a_missing_acl(broker, secured):

@@ -1,10 +1,15 @@
 """What a shard does with lagging, idle and bad partitions, with commands, and with its peers."""
 
+import shutil
+from collections import Counter
+
 import pytest
 
 from occfm.solvers.saving import load_model, model_state
+from occfm.storage.state import State
 from occfm_worker.formats.command import Command
-from occfm_worker.formats.errors import StoreUnavailable
+from occfm_worker.formats.errors import NotRemoved, StoreUnavailable
+from occfm_worker.formats.share import share_file
 from tests.support import messages
 from tests.support.fake_kafka import Transaction
 from tests.support.streams import EPOCH_MS, fingerprint
@@ -197,3 +202,86 @@ def test_lag_grows_while_records_cannot_be_fetched(simulate, monkeypatch):
     simulation.run(shard, polls=200)
     assert shard.status.lag_records == {"features": 10, "labels": 10}
     assert shard.status.lag_s["features"] == pytest.approx(10, abs=1.1)
+
+
+def test_a_rollback_is_followed_by_all_shards_or_by_none(simulate, tmp_path):
+    simulation = simulate(shards=2)
+    simulation.feed(200)
+    shards = [simulation.start(0), simulation.start(1)]
+    simulation.run(*shards)
+    simulation.command(Command("rollback", 99_999))
+    simulation.run(*shards)
+    assert [shard.state.exchange.generation for shard in shards] == [0, 0]
+
+    saved = simulation.read("models")[0]
+    simulation.command(Command("rollback", saved["model_version"], saved["shard"]))
+    simulation.run(shards[0])
+    shutil.rmtree(saved["checkpoint"])
+    simulation.run(shards[1])
+    assert [shard.state.exchange.generation for shard in shards] == [2, 2]
+
+
+@pytest.mark.parametrize("named_for", [2, 99])
+def test_a_share_from_a_later_release_waits_and_harms_nobody(simulate, tmp_path, named_for):
+    simulation = simulate(shards=2, sharing={"interval": "0s", "examples": 30})
+    shares = simulation.context(1).store.shares
+    shares.put(0, 0, State({}, {}, version=99))
+    (file,) = tmp_path.rglob("*.v99.safetensors")
+    file.rename(file.with_name(share_file(0, named_for)))
+    simulation.feed(200)
+    simulation.run(shard := simulation.start(0))
+    assert (shard.status.predictions, shard.status.merges) == (100, 0)
+
+
+def test_refused_deletions_are_reported_and_stop_neither_checkpoints_nor_merging(simulate, caplog):
+    simulation = simulate(shards=2, sharing={"interval": "0s", "examples": 30}, checkpoint={"keep": 1})
+
+    def refuse(point):
+        if point == "before the store's remove":
+            raise NotRemoved("access denied")
+
+    simulation.cluster.at = refuse
+    simulation.feed(1200)
+    shards = [simulation.start(0), simulation.start(1)]
+    simulation.run(*shards, polls=100)
+    status = shards[0].status
+    assert status.prune_failures and (status.checkpoint_failures, status.outages) == (0, set())
+    assert status.merges == shards[1].state.exchange.shared > 2
+    assert "will fill up: access denied" in caplog.text
+
+
+def wide_events(count, features):
+    wide = {"indices": list(range(features)), "values": [1.0] * features}
+    return [messages.event(n, EPOCH_MS + n, **wide) for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("step", "most"), [({"max_features": 1000}, 10), ({"max_bytes": 3000}, 5), ({"max_features": 1}, 1)]
+)
+def test_a_step_is_bounded_by_features_and_by_bytes(simulate, step, most):
+    simulation = simulate(partitions=1, model={"solver": "linear"}, step={"max_bytes": 10**6} | step)
+    simulation.cluster.append(simulation.names.features, wide_events(60, 100))
+    simulation.run(simulation.start(), polls=100)
+    sizes = Counter(prediction["model_version"] for prediction in simulation.read("predictions"))
+    assert sizes.total() == 60 and most / 2 <= max(sizes.values()) <= most
+
+
+def test_wide_events_that_wait_for_labels_are_sampled_to_fit_in_memory(simulate, monkeypatch, caplog):
+    monkeypatch.setattr("occfm_worker.shard.inputs._FEWEST_PENDING_FEATURES", 0)
+    simulation = simulate(partitions=1, model={"solver": "linear"}, labels={"max_pending": 1000})
+    simulation.cluster.append(simulation.names.features, wide_events(700, 200))
+    simulation.run(shard := simulation.start(), polls=150)
+    statistics = shard.status.statistics
+    assert statistics.events == 700 and 16_000 < statistics.pending_features <= 32_000
+    assert "found no room in the join" in caplog.text
+    simulation.assert_equals_a_clean_rerun(shard)
+
+
+@pytest.mark.parametrize(("lost", "reported"), [(90, False), (400, True)])
+def test_events_that_go_unlearned_in_bulk_are_reported(simulate, caplog, lost, reported):
+    simulation = simulate(partitions=1, model={"solver": "linear"}, labels={"window": "20ms"})
+    simulation.feed(lost, labelled=False)
+    simulation.feed(500, lost)
+    simulation.run(shard := simulation.start(), polls=100)
+    assert shard.status.statistics.join["expired"] == lost
+    assert ("expired" in shard.status.unlearned_s) == ("got no label" in caplog.text) == reported

@@ -1,16 +1,19 @@
 """One test for each row of the table of failures in docs/guarantees.md, and for changes of settings."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from occfm.solvers.saving import save_model
+from occfm_worker.avro.schemas import schema_text
 from occfm_worker.errors import UsageError
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.kafka.transactions import Aborted, Fenced
+from occfm_worker.shard.build import build_name
 from tests.support import messages
 from tests.support.streams import EPOCH_MS, fingerprint
 
@@ -227,3 +230,142 @@ def test_added_partitions_are_read_from_their_beginning(simulate):
     simulation.run(shard := simulation.start())
     assert simulation.predicted_ids() == list(range(260))
     simulation.assert_equals_a_clean_rerun(shard)
+
+
+def own_schema(simulation, path):
+    path.write_text(schema_text("event"))
+    simulation.change(input={"features": {"schema_file": str(path)}})
+
+
+@pytest.mark.parametrize("written_as", [1, 2])
+def test_a_schema_file_that_was_renamed_is_not_needed(simulate, tmp_path, written_as):
+    simulation = simulate(checkpoint=RARELY)
+    own_schema(simulation, tmp_path / "first.avsc")
+    simulation.feed(200)
+    simulation.run(crashed := simulation.start())
+    (tmp_path / "first.avsc").unlink()
+    own_schema(simulation, renamed := tmp_path / "second.avsc")
+    if written_as == 1:
+        rewrite_journal(simulation, settings=crashed.state.values()["settings"] | {"schemas": ""})
+    else:  # With the text in the journal, the producers may even have moved on to another layout.
+        schema = json.loads(renamed.read_text())
+        renamed.write_text(json.dumps(schema | {"fields": schema["fields"][::-1]}))
+    assert fingerprint(simulation.start().state.engine.state()) == fingerprint(crashed.state.engine.state())
+
+
+def test_an_unknown_setting_in_the_journal_is_named(simulate):
+    simulation, crashed = after_a_crash(simulate)
+    settings = crashed.state.values()["settings"]
+    rewrite_journal(simulation, settings=settings | {"labels": settings["labels"] | {"patience": 3}})
+    with pytest.raises(UsageError, match=r"step 1 .* labels\.patience, which this release does not have"):
+        simulation.start()
+
+
+def test_no_name_leads_out_of_the_store(simulate, tmp_path):
+    simulation, crashed = after_a_crash(simulate)
+    save_model(crashed.state.engine.learner, tmp_path / "model.safetensors")
+    rewrite_journal(simulation, actions=[{"do": "adopt", "name": "../../../.."}])
+    with pytest.raises(Gap, match="no file of the store is called"):
+        simulation.start()
+    with pytest.raises(ValueError, match="cannot be only dots"):
+        simulation.change(application="..")
+
+
+def test_a_bugs_value_error_is_not_taken_for_bad_input(simulate, monkeypatch):
+    simulation, shard = after_a_crash(simulate)
+    monkeypatch.setattr(shard.state.engine, "step", lambda given: int("a bug"))
+    simulation.feed(10, 200)
+    with pytest.raises(ValueError, match="a bug"):
+        simulation.run(shard)
+
+
+def test_the_build_is_named_for_the_features_that_numba_compiles_for(monkeypatch):
+    usual = build_name.__wrapped__()
+    monkeypatch.setattr("numba.config.CPU_FEATURES", "-avx2")
+    assert build_name.__wrapped__() != usual
+
+
+@pytest.mark.parametrize("state", ["running", "crashed", "stopped"])
+@pytest.mark.parametrize("regrown", [0, 20, 50, 150])
+def test_after_a_truncation_each_event_gets_one_prediction(simulate, state, regrown):
+    simulation, shard = after_a_crash(simulate, partitions=1)
+    if state == "stopped":
+        shard.finish()
+    simulation.cluster.truncate(simulation.names.features, 0, 150)
+    simulation.feed(regrown, 200)
+    with pytest.raises(Gap):
+        if state == "running":
+            simulation.run(shard)  # Grown back to the very same offset, it shows with the next record.
+            simulation.feed(1, 200 + regrown)
+            regrown += 1
+            simulation.run(shard)
+        else:
+            simulation.start()
+    simulation.run(shard := simulation.start(accept_gap=True))
+    assert simulation.predicted_ids() == list(range(200 + regrown))
+    assert shard.status.statistics.join["duplicate_event"] == 0
+    assert simulation.start().state.positions == shard.state.positions
+
+
+def test_a_journal_that_is_created_again_leaves_the_offsets_to_go_by(simulate):
+    simulation, _ = after_a_crash(simulate, checkpoint={"interval": "200ms"})
+    simulation.cluster.recreate(simulation.names.journal)
+    simulation.feed(50, 200)
+    with pytest.raises(Gap, match=r"occfm\.journal was deleted and created again"):
+        simulation.start()
+    simulation.run(simulation.start(accept_gap=True))
+    assert simulation.predicted_ids() == list(range(250))
+
+
+def test_a_journal_that_is_truncated_under_a_running_shard_is_made_good_by_a_checkpoint(simulate):
+    simulation, shard = after_a_crash(simulate)
+    simulation.cluster.truncate(simulation.names.journal, 0, 2)
+    simulation.feed(50, 200)
+    simulation.run(shard)
+    assert fingerprint(simulation.start().state.engine.state()) == fingerprint(shard.state.engine.state())
+
+
+def test_with_neither_journal_nor_offsets_the_operator_must_say_where_to_go_on(simulate):
+    simulation, shard = after_a_crash(simulate)
+    shard.finish()
+    simulation.feed(50, 200)
+    simulation.run(simulation.start())
+    cluster, journal = simulation.cluster, simulation.names.journal
+    cluster.delete_before(journal, 0, len(cluster.logs[journal, 0].slots))
+    chosen = {place: TopicPartition(*place, each.offset) for place, each in cluster.offsets.items()}
+    cluster.offsets = {}
+    with pytest.raises(UsageError, match="could repeat predictions"):
+        simulation.start(accept_gap=True)
+    cluster.offsets = chosen
+    simulation.feed(50, 250)
+    simulation.run(simulation.start(accept_gap=True))
+    assert simulation.predicted_ids() == list(range(300))
+
+
+@pytest.mark.parametrize("same_id", [False, True])
+def test_no_flag_lets_another_cluster_use_the_store(simulate, same_id):
+    simulation, shard = after_a_crash(simulate)
+    if same_id:
+        shard.finish()
+    first, simulation.cluster = simulation.cluster, type(simulation.cluster)()
+    if same_id:
+        simulation.cluster.name = first.name
+    with pytest.raises(UsageError, match="Give each cluster its own"):
+        simulation.start(accept_gap=True)
+
+
+def test_a_checkpoint_and_a_share_with_right_checksums_and_a_short_array_are_passed_over(simulate, caplog):
+    def shortened(state):
+        name = next(name for name in state.arrays if name.endswith("cells"))
+        return state._replace(arrays=state.arrays | {name: state.arrays[name][:-1]})
+
+    simulation = simulate(shards=2, checkpoint=RARELY, sharing={"examples": 10**6})
+    simulation.feed(200)
+    simulation.run(crashed := simulation.start(0), peer := simulation.start(1))
+    checkpoint = crashed.state.checkpoint()
+    parts = checkpoint.parts | {"model": shortened(checkpoint.parts["model"])}
+    simulation.context(0).store.write(replace(checkpoint, parts=parts))
+    simulation.context(1).store.shares.put(0, 0, shortened(peer.state.engine.learner.share()))
+    simulation.run(shard := simulation.start(0))
+    assert shard.status.corrupt_checkpoints == 1 and "doing without a share of shard 1" in caplog.text
+    assert fingerprint(shard.state.engine.state()) == fingerprint(crashed.state.engine.state())

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from occfm_worker.errors import UsageError
-from occfm_worker.formats.errors import StoreUnavailable
+from occfm_worker.formats.errors import NoSuchPlace, NotRemoved, StoreUnavailable
 from occfm_worker.settings.store import CheckpointSettings
 from occfm_worker.store.store import CheckpointStore
 from tests.support.checkpoints import bits_of, checkpoint_of, state_of
@@ -88,3 +88,20 @@ def test_a_model_url_is_reported_without_its_token(tmp_path):
 def test_an_unknown_kind_of_store_is_named():
     with pytest.raises(UsageError, match="nosuch"):
         store_at("nosuch://bucket")
+
+
+def test_a_missing_bucket_and_refused_deletions_are_found(s3, monkeypatch):
+    store = store_at("s3://no-such-bucket/occfm", s3.options)
+    for first_use in (lambda: store.claim.require("a cluster"), store.rehearse):
+        with pytest.raises(NoSuchPlace, match="no-such-bucket"):
+            first_use()
+
+    store = store_at(s3.new_url(), s3.options)
+    store.rehearse()
+
+    async def refuse_in_the_answers_body(*arguments, **options):
+        return []
+
+    monkeypatch.setattr(type(s3.files), "_bulk_delete", refuse_in_the_answers_body)
+    with pytest.raises(NotRemoved, match="right to delete"):
+        store.rehearse()

@@ -281,3 +281,14 @@ def test_a_share_taken_in_outlives_the_original(settings, files, monkeypatch, ca
     own.shares.release(1, {1: -1})
     assert peer.take_in_share(2, 0, 0, 0) is None
     assert bits_of(share) == bits_of(peer.taken_in(name)) == bits_of(state_of(7))
+
+
+def test_of_two_clusters_that_find_the_store_empty_only_one_gets_it(settings):
+    first, second = (CheckpointStore(settings, "app", 0) for _ in range(2))
+    first.claim.require("staging")
+    second.claim.require("production")
+    first.write(checkpoint_of(1))
+    with pytest.raises(UsageError, match="belongs to the Kafka cluster staging"):
+        second.write(checkpoint_of(2))
+    first.claim.require("staging")
+    assert versions(first) == [1]

@@ -5,15 +5,19 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.client import HTTPConnection
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from occfm_worker.commands.run.service import Worker
 from occfm_worker.kafka.topics import needed_topics
 from occfm_worker.settings.kafka import TopicSettings, topic_names
+from occfm_worker.settings.root import load_settings
 from tests.support import messages
 from tests.support.java import CHECKOUT
 from tests.support.topics import create_topics, produce, read_topic, unique_name
@@ -78,25 +82,77 @@ class Deployment(ExitStack):
             timeout=600,
         )
 
-    def start(self, *overrides, env=None, wait=True):
-        """Starts `occfm run` with these flags or KEY=VALUE settings, and waits until it is ready."""
-        worker = RunningWorker(self.config, overrides, env)
+    def start(self, *overrides, env=None, wait=True, release=None):
+        """Starts `occfm run` with these flags or KEY=VALUE settings, and waits until it is ready.
+
+        `release` is the folder of an earlier release to run instead.
+        """
+        worker = RunningWorker(self.config, overrides, env, release)
         self.callback(worker.kill)
         if wait:
             worker.wait_until_ready()
         return worker
 
+    def start_here(self, *overrides, accept_gap=False):
+        """The same worker on a thread of this process, which saves loading its kernels again."""
+        worker = ThreadedWorker(load_settings(self.config, ["metrics.enabled=false", *overrides]), accept_gap)
+        self.callback(worker.end)
+        return worker
+
+
+class ThreadedWorker:
+    def __init__(self, settings, accept_gap):
+        worker, self._stop, pool = (
+            Worker(settings, accept_gap=accept_gap),
+            threading.Event(),
+            ThreadPoolExecutor(1),
+        )
+        self.status, self._running = worker.status, pool.submit(worker.run, self._stop)
+        pool.shutdown(wait=False)
+
+    def total(self, name):
+        """A count of the statistics, or an outcome of the join, over the shards that are running."""
+        every = filter(None, (shard.statistics for shard in self.status.shards.copy().values()))
+        return sum(each.join[name] if name in each.join else getattr(each, name) for each in every)
+
+    def wait_for(self, condition, what):
+        def holds():
+            assert not self._running.done(), f"the worker ended: {self._running.result()}"
+            return condition()
+
+        return wait_for(holds, what, timeout=300)
+
+    def wait_for_total(self, name, at_least):
+        self.wait_for(lambda: self.total(name) >= at_least, f"{name} to reach {at_least}")
+
+    def failure(self):
+        """Waits for it to end by itself."""
+        return self._running.exception(300)
+
+    def end(self):
+        self._stop.set()
+        return self.failure()
+
+    def stop(self):
+        assert self.end() is None
+
 
 class RunningWorker:
-    def __init__(self, config, overrides=(), env=None):
+    def __init__(self, config, overrides=(), env=None, release=None):
         self.port = free_port()
         self.log = config.with_name(f"worker-{self.port}.log")
         given = (f"metrics.port={self.port}", *overrides)
         flags = [each if each.startswith("--") else f"--set={each}" for each in given]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*OCCFM, "run", "--config", config, *flags],
-                cwd=CHECKOUT,
+                [
+                    *((sys.executable, "-m", "worker") if release else OCCFM),
+                    "run",
+                    "--config",
+                    config,
+                    *flags,
+                ],
+                cwd=release or CHECKOUT,
                 env=os.environ | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -3,7 +3,7 @@
 import uuid
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from tests.support.waiting import wait_for
 
@@ -111,3 +111,16 @@ def drop_before(bootstrap, topic, offset, partition=0):
     admin = AdminClient({"bootstrap.servers": bootstrap})
     for future in admin.delete_records([TopicPartition(topic, partition, offset)]).values():
         future.result()
+
+
+def delete_topic(bootstrap, topic):
+    admin = AdminClient({"bootstrap.servers": bootstrap})
+    admin.delete_topics([topic])[topic].result()
+    wait_for(lambda: topic not in admin.list_topics(timeout=60).topics, f"topic {topic} to be gone")
+
+
+def add_partitions(bootstrap, topic, count):
+    admin = AdminClient({"bootstrap.servers": bootstrap})
+    admin.create_partitions([NewPartitions(topic, count)])[topic].result()
+    with Reader(bootstrap) as reader:
+        wait_for(lambda: len(reader.has_leaders(topic) or ()) == count, f"the new partitions of {topic}")

@@ -41,7 +41,7 @@ CURSOR = np.dtype([(name, np.int64) for name in ("head", "tail", "first_serial",
 
 NEAR_THE_CAP = 0.8
 _GAP_MEMORY = 0.99
-_USUAL_GAPS_IN_A_SILENCE = 15
+USUAL_GAPS_IN_A_SILENCE = 15
 
 
 class JoinRules(NamedTuple):
@@ -119,7 +119,7 @@ def silence_limit_ms(now: Record, idle_ms: int) -> int:
     when labels come in bursts.
     """
     usual_ms = now.gap_square_sum / max(now.gap_sum_ms, 1.0)
-    return max(idle_ms, int(_USUAL_GAPS_IN_A_SILENCE * usual_ms))
+    return max(idle_ms, int(USUAL_GAPS_IN_A_SILENCE * usual_ms))
 
 
 @kernel

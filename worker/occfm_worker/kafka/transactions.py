@@ -47,6 +47,8 @@ class Outgoing(NamedTuple):
 class Transactions:
     def __init__(self, producer: Producer, group: object, journal: TopicPartition, retrier: Retrier) -> None:
         """`group` is the metadata of the group that holds the input offsets."""
+        self.look_for_other_cause: Callable[[], None] = lambda: None
+        """May raise. A record for a topic that is gone waits just as it does in an outage."""
         self._producer = producer
         self._group = group
         self._journal = journal
@@ -65,9 +67,11 @@ class Transactions:
         """
         try:
             self._attempt(outgoing, offsets, entry)
-        except _MustAbort as cause:
+        except (_MustAbort, WorkerError) as cause:
             with suppress(KafkaException):  # Frees the readers sooner than the successor's fence would.
                 self._producer.abort_transaction(_CALL_TIMEOUT_S)
+            if isinstance(cause, WorkerError):
+                raise
             raise Aborted(f"a transaction failed: {cause}") from None
         return self._journal_offset
 
@@ -121,9 +125,21 @@ class Transactions:
             try:
                 self._with_room(call)
             except KafkaException as failure:
-                raise _meaning(failure.args[0]) from None
+                meaning = _meaning(self._first_cause(failure.args[0]))
+                if isinstance(meaning, BrokerUnavailable):
+                    self.look_for_other_cause()
+                raise meaning from None
 
         self._retrier.retry("broker", BrokerUnavailable, attempt)
+
+    def _first_cause(self, error: KafkaError) -> KafkaError:
+        """Once a transaction has failed, most calls say only that the state is wrong. This one says why."""
+        if error.code() == KafkaError._STATE:
+            try:
+                self._producer.begin_transaction()
+            except KafkaException as failure:
+                error = failure.args[0]
+        return error
 
     def _with_room(self, call: Callable[[], object]) -> None:
         try:
@@ -140,7 +156,6 @@ def _meaning(error: KafkaError) -> Exception:
         return WorkerError(
             f"the broker cannot accept a step: {error.str()}. `occfm check` names the setting to mend"
         )
-    # Once a transaction has failed, `produce` reports only that the state is wrong.
     if error.txn_requires_abort() or error.code() == KafkaError._STATE:
         return _MustAbort(error.str())
     if error.retriable():

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Self, TypeVar
@@ -93,7 +94,7 @@ class ShardContext:
     def describe(self, roles: Iterable[str]) -> dict[str, Described]:
         """The topics of these roles. Raises `BrokerUnavailable` and `TopicDeleted`."""
         topics = {role: getattr(self.names, role) for role in roles}
-        found = describe_existing(self._admin, topics.values(), self.retrier.sleep)
+        found = describe_existing(self._admin, topics.values(), self._pause)
         return {role: found[topic] for role, topic in topics.items()}
 
     def logs(self) -> LogIds:
@@ -124,6 +125,10 @@ class ShardContext:
             return self.from_registry(lambda: decoder.decode(messages, latest_ms()))
 
         return decode
+
+    def _pause(self, seconds: float) -> None:
+        """Not cut short by a request to stop, which would make a passing doubt a verdict."""
+        self.clock.sleep(seconds, threading.Event())
 
     def _beat(self) -> None:
         self.status.beat_s = self.clock.monotonic_s()

@@ -70,6 +70,7 @@ class Operator:
                 model = store.rollback_model(
                     command.version, f"{offset:012d}-{command.shard}-{command.version}"
                 )
+                fitting_learner(model.copy(), settings, f"version {command.version}")
             except (CorruptCheckpoint, UsageError) as error:
                 context.log.error("keeping the present model, since the rollback cannot be done: %s", error)
                 return []

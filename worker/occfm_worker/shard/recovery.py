@@ -34,12 +34,10 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
     settings, history = JournaledSettings.of(context.settings), History(context, accept_gap=accept_gap)
     resumption = Resumption(context, history, partition_counts)
     context.from_store(lambda: _require_own_store(context, history.logs))
-    checkpoint = _newest_checkpoint(context)
-    resumed = ShardState.restore(context.number, checkpoint) if checkpoint else None
-    if checkpoint and resumed:
-        _require_own_checkpoint(context, checkpoint, resumption, history.logs)
+    manifest, resumed = _newest_checkpoint(context)
+    if manifest and resumed:
+        _require_own_checkpoint(context, manifest, resumption, history.logs)
         _require_fit(resumed.settings, settings)
-    del checkpoint
 
     replay, began_s = Replay(context, resumed, history), context.clock.monotonic_s()
     steps, same_build = _run(context, replay, history)
@@ -108,25 +106,31 @@ def _misplaced(error: NoSuchPlace) -> UsageError:
     return UsageError(f"{error}. Set checkpoint.store to a folder, or to a bucket that exists")
 
 
-def _newest_checkpoint(context: ShardContext) -> Checkpoint | None:
+def _newest_checkpoint(context: ShardContext) -> tuple[Manifest | None, ShardState | None]:
+    restored: list[ShardState] = []
+
     def pass_over(error: CorruptCheckpoint) -> None:
         context.status.corrupt_checkpoints += 1
         context.log.error("passing over a corrupt checkpoint: %s", error)
 
+    def restore(checkpoint: Checkpoint) -> None:
+        restored.append(ShardState.restore(context.number, checkpoint))
+
     task, digest = context.settings.task, mapping_digest(context.settings.input)
-    checkpoint = context.from_store(lambda: context.store.newest_sound(task, digest, pass_over))
-    if checkpoint and checkpoint.manifest:
-        context.status.checkpoint_time_s = checkpoint.manifest.time_ms / 1000
-        context.status.checkpoint_bytes = checkpoint.manifest.bytes
-        context.status.checkpoint_path = checkpoint.manifest.url
-    return checkpoint
+    checkpoint = context.from_store(lambda: context.store.newest_sound(task, digest, pass_over, restore))
+    if checkpoint is None or (manifest := checkpoint.manifest) is None:
+        return None, None
+    status = context.status
+    status.checkpoint_time_s, status.checkpoint_bytes = manifest.time_ms / 1000, manifest.bytes
+    status.checkpoint_path = manifest.url
+    return manifest, restored[-1]
 
 
 def _require_own_checkpoint(
-    context: ShardContext, checkpoint: Checkpoint | Manifest, resumption: Resumption, logs: LogIds
+    context: ShardContext, manifest: Manifest, resumption: Resumption, logs: LogIds
 ) -> None:
     """Format 1 names no cluster, and two clusters can have one id. So this one must know the shard too."""
-    then, shard, journal = logs_of(checkpoint), context.number, context.names.journal
+    then, shard, journal = logs_of(manifest), context.number, context.names.journal
     if logs.cluster:
         context.store.claim.refuse_others({then.cluster}, logs.cluster)
     is_new = then.replaced(logs, "journal") or context.ends(journal, [shard])[shard] == 0

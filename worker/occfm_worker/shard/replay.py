@@ -107,7 +107,9 @@ class Replay:
         if span.last and messages:
             last = record_id(messages[-1])
             if last != span.last and (last.offset >= span.last.offset or last.epoch > span.last.epoch):
-                self._history.gap(f"{place}: the log was truncated, and other records have taken their place")
+                self._history.gap(
+                    f"{place}: the log has been truncated, and other records have taken their place"
+                )
                 messages = [message for message in messages if record_id(message).epoch < last.epoch]
         dead = set(span.dead)
         return [message for message in messages if message.offset() not in dead] if dead else messages

@@ -1,6 +1,7 @@
 """The live loop of one shard. `_step` holds the commit order, which docs/guarantees.md explains."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from confluent_kafka import TopicPartition
@@ -12,6 +13,7 @@ from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.formats.progress import OffsetNote
 from occfm_worker.intake.intake import Cut
+from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.kafka.topics import TopicDeleted
 from occfm_worker.kafka.transactions import Outgoing, Transactions
@@ -47,10 +49,12 @@ class Shard:
             TopicPartition(context.names.journal, number),
             context.retrier,
         )
+        self._transactions.look_for_other_cause = self._require_outputs
         self._transactions.fence_predecessor()
         recovered = recover(context, partition_counts, accept_gap=accept_gap)
         self.state = state = recovered.state
         self._logs = recovered.logs
+        self._is_committed = True
 
         self._models: dict[str, State] = {}
         self._inputs = LiveInputs(context, state, self._journaled, recovered.logs, partition_counts)
@@ -77,7 +81,8 @@ class Shard:
                 more_waiting = self.poll()
             except (Gap, TopicDeleted):
                 # The steps since the last checkpoint may be beyond repeating now, so save the state.
-                self._write_last_checkpoint()
+                if self._is_committed:
+                    self._write_last_checkpoint()
                 raise
             if not more_waiting:
                 retrier.sleep(max(interval_s, 0.001) - (retrier.clock.monotonic_s() - began_s))
@@ -171,6 +176,7 @@ class Shard:
             actions=actions,
         )
         # 2. Compute it. From here until the commit, the state in memory is ahead of Kafka.
+        self._is_committed = False
         output = state.apply(entry, cut.given, self._models.pop)
         entry = replace(entry, digest=digest_of(output))
         work_s = context.clock.monotonic_s() - began_s
@@ -179,6 +185,7 @@ class Shard:
         offset_before = state.journal_offset
         state.journal_offset = self._transactions.commit(outgoing, self._offsets(), entry.encode())
         # 4. Only now may anything else depend on it: pruning, metrics, shares and the next checkpoint.
+        self._is_committed = True
         self._checkpointing.announced()
         if state.journal_offset <= offset_before and not entry.accepts_gap:
             context.log.warning(
@@ -189,6 +196,10 @@ class Shard:
             self._checkpointing.note_work(work_s)
         self._step_s = context.clock.monotonic_s()
         self._reporting.committed(entry, cut, output.predictions)
+
+    def _require_outputs(self) -> None:
+        with suppress(BrokerUnavailable):
+            self._context.describe(["predictions", "dead_letters", "journal", "models"])
 
     def _offsets(self) -> list[TopicPartition]:
         state, offsets = self.state, []

@@ -1,5 +1,6 @@
 """A shard's whole state, and the one function that moves it on a step, live and in replay alike."""
 
+import logging
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Protocol, Self, runtime_checkable
 
 from occfm.solvers.convex.pairs import TooManyPairs
 from occfm.solvers.saving import learner_of
+from occfm.storage.model_file import CorruptFile
 from occfm.storage.state import State
 from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.engine.engine import Engine
@@ -17,6 +19,8 @@ from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.formats.progress import Progress
 from occfm_worker.intake.wrong_clocks import as_stamped, retimed
+
+log = logging.getLogger(__name__)
 
 
 @runtime_checkable
@@ -74,7 +78,10 @@ class ShardState(Progress):
             self._join_shards()
         elif action.do == "absorb" and isinstance(learner, Sharer):
             if action.name:
-                learner.absorb(action.peer, taken_in(action.name))
+                try:
+                    learner.absorb(action.peer, taken_in(action.name))
+                except CorruptFile as error:  # It is checked before it is used, so a replay refuses it alike.
+                    log.error("doing without a share of shard %d: %s", action.peer, error)
             exchange.absorbed[action.peer] = exchange.absorbed.get(action.peer, 0) + 1
         elif action.do == "share" and isinstance(learner, Sharer):
             exchange.unsent.append((exchange.shared, learner.share()))

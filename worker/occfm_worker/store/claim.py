@@ -23,6 +23,7 @@ class Claim:
 
     def require(self, cluster: str) -> None:
         """Refuse a folder that is another cluster's. One that is nobody's is claimed by `make`."""
+        self._folder.require_bucket()
         owners = self._owners()
         if cluster:
             self.refuse_others(owners, cluster)

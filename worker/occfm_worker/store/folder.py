@@ -55,6 +55,15 @@ class Folder:
     def url(self, name: str = "") -> str:
         return f"{self._url}/{name}" if name else self._url
 
+    def require_bucket(self) -> None:
+        """A listing shows a missing S3 bucket as an empty folder, and some servers create one on a write."""
+        if hasattr(self._files, "call_s3"):
+            bucket, _, prefix = self._root.partition("/")
+            with self._reaching("find the bucket of", "", absent_is_outage=True):
+                self._files.call_s3(
+                    "list_objects_v2", Bucket=bucket, Prefix=prefix and f"{prefix}/", MaxKeys=1
+                )
+
     def names(self, under: str) -> list[str]:
         """Every file below a subfolder, relative to that, in order."""
         top = self._path(under)

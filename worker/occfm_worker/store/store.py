@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from occfm.solvers.learner import Task
+from occfm.storage.model_file import CorruptFile
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import (
@@ -107,15 +108,27 @@ class CheckpointStore:
         except FileNotFoundError as error:
             raise CorruptCheckpoint(str(error)) from None
 
-    def newest_sound(self, task: Task, mapping_digest: str, on_corrupt: OnCorrupt) -> Checkpoint | None:
-        """Corrupt checkpoints are reported and passed over. One that does not fit is refused."""
+    def newest_sound(
+        self,
+        task: Task,
+        mapping_digest: str,
+        on_corrupt: OnCorrupt,
+        restore: Callable[[Checkpoint], None] = lambda _: None,
+    ) -> Checkpoint | None:
+        """Corrupt checkpoints are reported and passed over. One that does not fit is refused.
+
+        `restore` may find the arrays unsound although their checksums are right, and raise `CorruptFile`.
+        """
         for manifest in self._manifests(on_corrupt):
             manifest.require(task, mapping_digest)
             try:
-                return self.load(manifest)
+                restore(checkpoint := self.load(manifest))
+                return checkpoint
             except CorruptCheckpoint as error:
-                self._corrupt.add(manifest.name)
                 on_corrupt(error)
+            except CorruptFile as error:
+                on_corrupt(CorruptCheckpoint(f"{manifest.url} is damaged: {error}"))
+            self._corrupt.add(manifest.name)
         return None
 
     def model_at(self, version: int | None, on_corrupt: OnCorrupt | None = None) -> tuple[Manifest, State]:
@@ -155,6 +168,7 @@ class CheckpointStore:
 
     def rehearse(self) -> None:
         """Write, copy, read and delete a small file, as a worker will."""
+        self._folder.require_bucket()
         place = f"{self._application}/check-{uuid.uuid4().hex[:12]}"
         self._folder.write(f"{place}/written", b"occfm check")
         try:

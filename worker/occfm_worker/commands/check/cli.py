@@ -6,7 +6,7 @@ from occfm_worker.commands.options import Config, Overrides
 
 
 def check(config: Config = None, overrides: Overrides = None) -> None:
-    """Try the settings against the cluster, and say how to mend what fails. Changes nothing."""
+    """Try the settings against the cluster, and say how to mend what fails. Safe beside a running worker."""
     from rich.console import Console
 
     from occfm_worker.commands.check.findings import counted

@@ -13,7 +13,7 @@ from occfm_worker.avro.decoder import Decoder
 from occfm_worker.commands.check.findings import Finding, counted, rough_duration
 from occfm_worker.commands.check.records import decode_now
 from occfm_worker.commands.check.sample import Sampler
-from occfm_worker.engine.join_rules import NEAR_THE_CAP
+from occfm_worker.engine.join_rules import NEAR_THE_CAP, USUAL_GAPS_IN_A_SILENCE
 from occfm_worker.engine.records import Events, Labels
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import millis
@@ -100,6 +100,36 @@ def check_matching(
             "FAILED",
             f"{counted(apart, 'label')} would miss their event's shard: the topics are keyed differently",
             "produce both topics with the same key and partitioner, or set shards = 1",
+        )
+
+
+def check_silence(
+    messages: Sequence[Message], decoder: Decoder[Labels], settings: Settings
+) -> Iterator[Finding]:
+    """In implicit mode, a gap that is long for this stream leaves a whole window of events unlearned."""
+    labels = _seen(decoder, messages, settings)
+    # Only the stretch that the sample covers in every partition shows the true gaps.
+    firsts = {message.partition(): message for message in reversed(messages)}.values()
+    since_ms = max((seen.time_ms for seen in _seen(decoder, list(firsts), settings)), default=0)
+    by_shard = [
+        sorted(each.time_ms for each in labels if each.shard == n and each.time_ms >= since_ms)
+        for n in range(settings.shards)
+    ]
+    gaps_ms = np.sort(np.concatenate([np.diff(times_ms) for times_ms in by_shard])).astype(float)
+    if len(gaps_ms) < 2:
+        return
+    longest_ms, usual_ms = gaps_ms[-1], np.square(gaps_ms[:-1]).sum() / max(gaps_ms[:-1].sum(), 1.0)
+    limit_ms = max(millis(settings.labels.idle), USUAL_GAPS_IN_A_SILENCE * usual_ms)
+    if longest_ms <= limit_ms:
+        yield Finding(
+            "ok", f"at the rate of these labels, a gap of over {rough_duration(limit_ms)} is a silence"
+        )
+    else:
+        yield Finding(
+            "warning",
+            f"the newest labels have a gap of {rough_duration(longest_ms)}. If events flowed meanwhile, "
+            "those of a whole labels.window would go unlearned",
+            "if such gaps are normal, raise labels.idle above them",
         )
 
 

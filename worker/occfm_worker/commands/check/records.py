@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -57,6 +57,25 @@ def check_records(
         yield Finding("warning", text, "map simpler fields, if speed matters (docs/your-topics.md)")
     if len(decoded.accepted):
         yield from _oddities(decoded.records, settings, mapping_advice)
+
+
+def check_next_records(
+    role: str, decoder: Decoder[Any], batches: Iterable[Sequence[Message]], settings: Settings
+) -> Iterator[Finding]:
+    """The newest records may be sound while those that the worker reads first would trip its breaker."""
+    bad: Counter[int | None] = Counter()
+    for messages in batches:
+        for reject in decode_now(decoder, messages, settings).rejects:
+            message = messages[reject.index]
+            bad[message.partition()] += 1
+            if bad[message.partition()] > settings.breaker.max_share * settings.breaker.window:
+                yield Finding(
+                    "FAILED",
+                    "most of the records that come next are bad, so the worker would pause, as at "
+                    f"{_place(message)}: {reject.detail}",
+                    f"mend input.{role}, choose a later `start`, or set breaker.enabled = false",
+                )
+                return
 
 
 def _oddities(records: Any, settings: Settings, advice: str) -> Iterator[Finding]:

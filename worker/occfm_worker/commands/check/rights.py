@@ -1,5 +1,6 @@
 """Whether the ACLs allow what the worker will do, asked of the broker rather than tried."""
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from confluent_kafka import TopicCollection
 
 from occfm_worker.commands.check.findings import Finding
-from occfm_worker.kafka.admin import Admin, NotAllowed
+from occfm_worker.kafka.admin import Admin, BrokerUnavailable, NotAllowed
 
 _TOPIC_RIGHTS = {
     "features": {"READ"},
@@ -20,8 +21,31 @@ _TOPIC_RIGHTS = {
 }
 
 
-def check_rights(admin: Admin, application: str, existing: dict[str, str]) -> Iterator[Finding]:
+def check_rights(
+    admin: Admin, application: str, existing: dict[str, str], timeout_s: float
+) -> Iterator[Finding]:
     """`existing` has the name of each role's topic, for those that exist."""
+    # A new cluster begins to set up its group coordinator when it is first asked about a group.
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            lacking = _lacking(admin, application, existing)
+            break
+        except BrokerUnavailable as error:
+            if time.monotonic() > deadline:
+                advice = "check that the brokers' offsets.topic.replication.factor is not above their number"
+                yield Finding("FAILED", str(error), advice)
+                return
+            time.sleep(0.2)
+    for what, rights in lacking.items():
+        if rights:
+            names = " and ".join(right.title() for right in sorted(rights))
+            yield Finding("FAILED", f"no {names} on {what}", f"grant {names} on {what} to this principal")
+    if not any(lacking.values()):
+        yield Finding("ok", "both consumer groups, and the topics that exist, allow what the worker needs")
+
+
+def _lacking(admin: Admin, application: str, existing: dict[str, str]) -> dict[str, set[str]]:
     groups = [application, f"{application}.inputs"]
     options: dict[str, Any] = {"include_authorized_operations": True, "request_timeout": admin.timeout_s}
     answers = {
@@ -31,17 +55,7 @@ def check_rights(admin: Admin, application: str, existing: dict[str, str]) -> It
     for role, name in existing.items():
         answer = admin.client.describe_topics(TopicCollection([name]), **options)[name]
         answers[f"topic {name}"] = (_TOPIC_RIGHTS[role], answer)
-
-    lacking = {what: needed - _granted(admin, what, answer) for what, (needed, answer) in answers.items()}
-    for what, rights in lacking.items():
-        if rights:
-            names = " and ".join(right.title() for right in sorted(rights))
-            yield Finding("FAILED", f"no {names} on {what}", f"grant {names} on {what} to this principal")
-    if not any(lacking.values()):
-        yield Finding("ok", "both consumer groups, and the topics that exist, allow what the worker needs")
-    yield Finding(
-        "skipped", f"Write on transactional ids {application}-*: trying it would fence a running worker"
-    )
+    return {what: needed - _granted(admin, what, answer) for what, (needed, answer) in answers.items()}
 
 
 def _granted(admin: Admin, what: str, answer: Future[Any]) -> set[str]:

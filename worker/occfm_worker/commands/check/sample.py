@@ -45,13 +45,22 @@ class Sampler:
                     ends[number] = min(ends[number], max(offset + quota // 10, firsts[number] + quota))
             starts = {number: max(firsts[number], end - quota) for number, end in ends.items()}
             self.cut_short = starts != firsts
-            reader = TopicReader(consumer, self.topic, starts, ends)
-            heard_s = time.monotonic()
-            while not all(map(reader.caught_up, self._partitions)):
-                if messages := reader.fetch().messages:
-                    yield messages
-                    heard_s = time.monotonic()
-                elif time.monotonic() - heard_s > _SILENCE_S:
-                    raise BrokerUnavailable(f"the brokers stopped sending the records of {self.topic}")
-                else:
-                    time.sleep(0.01)
+            yield from self._read(TopicReader(consumer, self.topic, starts, ends))
+
+    def following(self, starts: dict[int, int], count: int) -> Iterator[list[Message]]:
+        """Up to `count` records of each partition, from these offsets on."""
+        with closing(self._cluster.reader()) as consumer:
+            ends = Offsets(consumer, _ASK_TIMEOUT_S).ends(self.topic, starts)
+            ends = {number: min(end, starts[number] + count) for number, end in ends.items()}
+            yield from self._read(TopicReader(consumer, self.topic, starts, ends))
+
+    def _read(self, reader: TopicReader) -> Iterator[list[Message]]:
+        heard_s = time.monotonic()
+        while not all(map(reader.caught_up, reader.positions)):
+            if messages := reader.fetch().messages:
+                yield messages
+                heard_s = time.monotonic()
+            elif time.monotonic() - heard_s > _SILENCE_S:
+                raise BrokerUnavailable(f"the brokers stopped sending the records of {self.topic}")
+            else:
+                time.sleep(0.01)

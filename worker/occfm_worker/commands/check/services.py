@@ -1,6 +1,7 @@
 """Whether Schema Registry and the checkpoint store can be used."""
 
 import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from occfm_worker.commands.check.findings import Finding, counted
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.errors import StoreUnavailable
 from occfm_worker.settings.root import Settings
+from occfm_worker.shard.operator import warm_start_state
 from occfm_worker.store.store import CheckpointStore
 
 
@@ -64,12 +66,35 @@ def check_store(settings: Settings) -> Iterator[Finding]:
             )
         else:
             yield Finding("ok", f"shard {shard} has no checkpoint yet in {store.url}")
-    yield _writable(stores[0].url)
+    yield _writable(stores[0])
+    if settings.model.warm_start and not all(store.manifests() for store in stores):
+        warm_start_state(settings)
+        yield Finding("ok", "model.warm_start fits the settings")
 
 
-def _writable(url: str) -> Finding:
-    if "://" in url:
-        return Finding("skipped", "writing and deleting: trying them would change the store")
+def check_endpoint(settings: Settings) -> Iterator[Finding]:
+    """Not the port, which a running worker would hold."""
+    host = settings.metrics.host
+    try:
+        if settings.metrics.enabled:
+            socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, TypeError) as error:
+        yield Finding(
+            "FAILED",
+            f"cannot serve metrics on {host}: {error}",
+            "set metrics.host to an address of this machine",
+        )
+
+
+def _writable(store: CheckpointStore) -> Finding:
+    if "://" in (url := store.url):
+        try:
+            store.rehearse()
+        except StoreUnavailable as error:
+            return Finding(
+                "FAILED", str(error), "check that the bucket exists, and grant the right to do that"
+            )
+        return Finding("ok", "a small file could be written, copied, read and deleted")
     nearest = next(folder for folder in (Path(url), *Path(url).parents) if folder.exists())
     if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
         return Finding("ok", f"{nearest} is writable")

@@ -9,12 +9,14 @@ from rich.console import Console
 
 from occfm_worker.avro.decoder import Decoder, event_decoder, label_decoder
 from occfm_worker.commands.check.connection import check_brokers, describe_sign_in
+from occfm_worker.commands.check.coordinators import check_session, check_transactions
 from occfm_worker.commands.check.findings import Finding, Level, counted, rendered
-from occfm_worker.commands.check.matching import check_matching, check_room
-from occfm_worker.commands.check.records import check_records
+from occfm_worker.commands.check.history import check_history
+from occfm_worker.commands.check.matching import check_matching, check_room, check_silence
+from occfm_worker.commands.check.records import check_next_records, check_records
 from occfm_worker.commands.check.rights import check_rights
 from occfm_worker.commands.check.sample import Sampler
-from occfm_worker.commands.check.services import check_registry, check_store
+from occfm_worker.commands.check.services import check_endpoint, check_registry, check_store
 from occfm_worker.commands.check.topics import check_retention, check_topics
 from occfm_worker.errors import WorkerError
 from occfm_worker.kafka.admin import Admin
@@ -36,6 +38,9 @@ class Checkup:
         self._decoders: dict[str, Decoder[Any]] = {"features": event_decoder(names.features, *coding)}
         if settings.labels.mode != "inline":
             self._decoders["labels"] = label_decoder(names.labels, *coding)
+        self._patient_s = 3 * timeout_s
+        """For what a cluster sets up at first use, and for a journal."""
+        self._next_offsets: dict[str, dict[int, int]] = {}
         self._partitions: dict[str, int] = {}
         self._samples: dict[str, list[Message]] = {}
 
@@ -45,15 +50,18 @@ class Checkup:
             f"application {settings.application}: {settings.task} with the {settings.model.solver} solver, "
             f"{settings.labels.mode} labels, {counted(settings.shards, 'shard')}"
         )
-        self._step("Settings", [Finding("ok", summary)])
+        self._step("Settings", [Finding("ok", summary), *check_endpoint(settings)])
+        is_usable = False
         if self._step("Brokers", check_brokers(admin, self._names.features)):
             self._step("Authentication", describe_sign_in(settings.kafka))
-            self._step("Topics", check_topics(admin, settings, self._partitions))
+            is_usable = self._step("Topics", check_topics(admin, settings, self._partitions))
             existing = {role: getattr(self._names, role) for role in self._partitions}
-            self._step("Permissions", check_rights(admin, settings.application, existing))
+            is_usable &= self._step("Permissions", self._permissions(existing))
             self._step("Retention", check_retention(admin, settings, existing))
         self._step("Schema Registry", check_registry(settings))
-        self._step("Checkpoint store", check_store(settings))
+        is_usable &= self._step("Checkpoint store", check_store(settings))
+        history = check_history(settings, self._partitions, self._patient_s, self._next_offsets)
+        self._step("Recovery", history if is_usable else [])
         self._step("Events", self._records("features"))
         if "labels" in self._decoders:
             self._step("Labels", self._records("labels"))
@@ -68,6 +76,11 @@ class Checkup:
             self._console.print(rendered(finding), soft_wrap=True)
         return self.tally["FAILED"] == failures
 
+    def _permissions(self, existing: dict[str, str]) -> Iterator[Finding]:
+        yield from check_rights(self._admin, self._settings.application, existing, self._patient_s)
+        yield from check_transactions(self._settings, self._patient_s)
+        yield from check_session(self._admin, self._settings)
+
     def _sampler(self, role: str) -> Sampler:
         cluster = Cluster(self._settings.kafka, self._settings.application)
         return Sampler(cluster, getattr(self._names, role), self._partitions[role])
@@ -79,6 +92,9 @@ class Checkup:
         messages = self._sampler(role).newest(_RECORDS_SAMPLED)
         yield from check_records(role, self._decoders[role], messages, self._settings)
         self._samples[role] = messages
+        if self._settings.breaker.enabled and role in self._next_offsets:
+            batches = self._sampler(role).following(self._next_offsets[role], self._settings.breaker.window)
+            yield from check_next_records(role, self._decoders[role], batches, self._settings)
 
     def _join(self) -> Iterator[Finding]:
         if len(self._samples) < 2:
@@ -86,6 +102,8 @@ class Checkup:
             return
         events = self._sampler("features")
         yield from check_room(events, self._settings)
+        if self._settings.labels.mode == "implicit":
+            yield from check_silence(self._samples["labels"], self._decoders["labels"], self._settings)
         yield from check_matching(
             events,
             self._decoders["features"],

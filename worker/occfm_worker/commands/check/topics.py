@@ -4,9 +4,13 @@ from collections.abc import Iterator
 
 from occfm_worker.commands.check.findings import Finding, counted, rough_duration
 from occfm_worker.kafka.admin import Admin, NotAllowed
+from occfm_worker.kafka.clients import producer_config
+from occfm_worker.kafka.cluster import BATCH_BYTES
 from occfm_worker.kafka.topics import INPUTS, missing_advice, needed_topics, partition_problem
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import millis
+
+_LARGEST_ENTRY_BYTES = 131_072
 
 
 def check_topics(admin: Admin, settings: Settings, found: dict[str, int]) -> Iterator[Finding]:
@@ -39,17 +43,18 @@ def check_topics(admin: Admin, settings: Settings, found: dict[str, int]) -> Ite
 
 
 def check_retention(admin: Admin, settings: Settings, existing: dict[str, str]) -> Iterator[Finding]:
-    for role in (*INPUTS, "journal", "dead_letters"):
-        if not (name := existing.get(role)):
-            continue
+    for role, name in existing.items():
         try:
             config = admin.topic_config(name)
         except NotAllowed:
-            yield Finding("warning", f"cannot see how {name} is configured", "grant DescribeConfigs on it")
+            if role not in ("models", "commands"):
+                yield Finding(
+                    "warning", f"cannot see how {name} is configured", "grant DescribeConfigs on it"
+                )
             continue
-        if role == "dead_letters":
-            yield from _room_for_dead_letters(name, config, settings)
-        else:
+        if role not in INPUTS:
+            yield from _takes_records(admin, role, name, config, settings)
+        if role in (*INPUTS, "journal"):
             yield _retention(name, config, settings, is_input=role in INPUTS)
             yield from _early_deletion(name, config, is_input=role in INPUTS)
 
@@ -89,11 +94,35 @@ def _early_deletion(name: str, config: dict[str, str], is_input: bool) -> Iterat
         )
 
 
-def _room_for_dead_letters(name: str, config: dict[str, str], settings: Settings) -> Iterator[Finding]:
-    accepted, largest = int(config["max.message.bytes"]), settings.limits.max_dead_letter_bytes
-    if accepted <= largest:
+def _takes_records(
+    admin: Admin, role: str, name: str, config: dict[str, str], settings: Settings
+) -> Iterator[Finding]:
+    accepted, producer = int(config["max.message.bytes"]), producer_config(settings.kafka)
+    takes = f"{name} takes messages of up to {accepted:,} bytes"
+    if role == "dead_letters":
+        largest = settings.limits.max_dead_letter_bytes
+        if accepted <= largest:
+            advice = f"raise its max.message.bytes above {largest}, or lower limits.max_dead_letter_bytes"
+            yield Finding("FAILED", f"{takes}, so a large dead letter would stop a shard", advice)
+        elif int(producer.get("message.max.bytes", 1_000_000)) <= largest:
+            advice = (
+                f"raise kafka.client.message.max.bytes above {largest}, or lower limits.max_dead_letter_bytes"
+            )
+            yield Finding("FAILED", "a large dead letter would be more than the client sends", advice)
+    batch_bytes = int(producer.get("batch.size", BATCH_BYTES))
+    if role in ("predictions", "dead_letters") and accepted < min(
+        batch_bytes, int(producer.get("message.max.bytes", 1_000_000))
+    ):
+        advice = f"raise its max.message.bytes to {batch_bytes}, or set kafka.client.batch.size = {accepted}"
+        yield Finding("FAILED", f"{takes}, less than a batch", advice)
+    if role == "journal" and accepted < _LARGEST_ENTRY_BYTES:
+        advice = f"raise its max.message.bytes to {_LARGEST_ENTRY_BYTES}"
+        yield Finding("FAILED", f"{takes}, so a step with many bad records would stop a shard", advice)
+    if role in ("dead_letters", "commands") and "compact" in config["cleanup.policy"]:
         yield Finding(
-            "FAILED",
-            f"{name} takes messages of up to {accepted:,} bytes, so a large dead letter would stop a shard",
-            f"raise its max.message.bytes above {largest}, or lower limits.max_dead_letter_bytes",
+            "FAILED", f"{name} is compacted, and its records have no key", "set its cleanup.policy to delete"
         )
+    in_sync = min(len(partition.isrs) for partition in admin.metadata(name).topics[name].partitions.values())
+    if in_sync < int(config.get("min.insync.replicas", 1)):
+        text = f"{name} has {counted(in_sync, 'replica')} in sync, so it takes no writes"
+        yield Finding("FAILED", text, "bring its replicas back, or lower its min.insync.replicas")
