@@ -121,10 +121,9 @@ def test_commands_freeze_resume_and_roll_back(simulate):
     assert then(Command("freeze"), 100) == before
     assert (later := then(Command("resume"), 200)) != before
     assert then(Command("rollback", 99_999)) == later
-    assert (
-        then(Command("rollback", early["model_version"]))
-        == fingerprint({"m": model_state(load_model(early["model"]))})["m"]
-    )
+    saved = load_model(early["model"])
+    saved.void_receipts()
+    assert then(Command("rollback", early["model_version"])) == fingerprint({"m": model_state(saved)})["m"]
     assert simulation.predicted_ids() == list(range(300))
     versions = [prediction["model_version"] for prediction in simulation.read("predictions")]
     assert versions == sorted(versions)
@@ -285,3 +284,11 @@ def test_events_that_go_unlearned_in_bulk_are_reported(simulate, caplog, lost, r
     simulation.run(shard := simulation.start(), polls=100)
     assert shard.status.statistics.join["expired"] == lost
     assert ("expired" in shard.status.unlearned_s) == ("got no label" in caplog.text) == reported
+
+
+def test_a_run_of_bad_records_does_not_pile_up_behind_a_time_that_awaits_witnesses(simulate):
+    simulation = simulate(partitions=1, model={"solver": "linear"}, breaker={"enabled": False})
+    simulation.feed(1, labelled=False)
+    simulation.cluster.append(simulation.names.features, [{"value": b"\xff" * 1000}] * 3000)
+    simulation.run(simulation.start(), polls=10)
+    assert simulation.predicted_ids() == [0]

@@ -216,6 +216,7 @@ def test_a_warm_start_survives_the_loss_of_its_file(simulate, tmp_path):
     simulation.change(model={"rank": None})
     simulation.run(simulation.start(), polls=1)
     file.unlink()
+    teacher.state.engine.learner.void_receipts()
     assert (
         fingerprint(simulation.start().state.engine.state())["model"]
         == fingerprint(teacher.state.engine.state())["model"]

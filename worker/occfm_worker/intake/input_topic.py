@@ -98,6 +98,8 @@ class InputTopic(Generic[R]):
 
     def _trusted_ms(self, number: int, now: Now | None) -> int:
         buffer = self.buffers[number]
+        if buffer.rejected_bulk > 2:  # Bad records are no witnesses, and must not pile up behind the wait.
+            return FOREVER
         if not buffer.tripped and not self.reader.caught_up(number):
             return 0
         if now is None or not buffer.reached_ms:

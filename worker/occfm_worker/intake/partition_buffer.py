@@ -93,7 +93,11 @@ class PartitionBuffer(Generic[R]):
 
     @property
     def held_bulk(self) -> float:
-        return float(self.bulk.sum() + self._rejected_bulk.sum())
+        return float(self.bulk.sum()) + self.rejected_bulk
+
+    @property
+    def rejected_bulk(self) -> float:
+        return float(self._rejected_bulk.sum())
 
     @property
     def front_ms(self) -> int:

@@ -48,7 +48,7 @@ class BreakerSettings(Section):
 
 class SharingSettings(Section):
     enabled: bool = True
-    """Whether shards merge what they learn. Only the `adaptive` solver can."""
+    """Whether shards merge what they learn. The `adaptive` and `hedged` solvers can."""
     interval: Duration = timedelta(seconds=2)
     """The least time between two shares of one shard."""
     examples: int = Field(1000, ge=1)

@@ -161,9 +161,8 @@ class Shard:
     def _step(self, cut: Cut, actions: list[Action], began_s: float) -> None:
         context, state = self._context, self.state
         # 1. Whatever the step takes in is already in the store. Describe the step.
-        is_new = (state.settings, state.logs) != (self._journaled, self._logs) or Action(
-            "accept_gap"
-        ) in actions
+        has_changed = (state.settings, state.logs) != (self._journaled, self._logs)
+        is_new = has_changed or Action("accept_gap") in actions
         entry = Entry(
             step=state.version + 1,
             build=build_name(),

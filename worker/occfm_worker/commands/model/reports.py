@@ -15,6 +15,7 @@ from occfm.features.rows import rows_of
 from occfm.solvers.losses import sigmoid
 from occfm_worker.avro.features import named_features
 from occfm_worker.avro.mapping import mapping_digest, sources_of
+from occfm_worker.avro.rejects import BadRecord
 from occfm_worker.commands.model.stored import StoredModel, store_of, warn
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
@@ -86,7 +87,7 @@ def explanation(settings: Settings, model: StoredModel, event_json: str) -> Repo
         features = named_features(json.loads(event_json), settings.input.features)
     except json.JSONDecodeError as error:
         raise UsageError(f"the event is not JSON: {error}") from None
-    except ValueError as error:
+    except BadRecord as error:
         raise UsageError(f"the event would be a dead letter: {error}") from None
     if not features:
         fields = ", ".join(".".join(source.path) for source in sources_of(settings.input.features))
