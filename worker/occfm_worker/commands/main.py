@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and how failures become exit statuses."""
 
+import io
 import os
 import sys
 from importlib import metadata
@@ -47,6 +48,9 @@ def main() -> None:
     # BLAS threads only spin on matrices this small, and their number would change the model's last bits.
     for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ.setdefault(variable, "1")
+    # Users' text may hold letters that the console's code page lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="occfm")
     except WorkerError as error:

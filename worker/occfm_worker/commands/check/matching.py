@@ -11,6 +11,7 @@ from confluent_kafka import Message
 
 from occfm_worker.avro.decoder import Decoder
 from occfm_worker.commands.check.findings import Finding, counted, rough_duration
+from occfm_worker.commands.check.leaks import OutcomeSample
 from occfm_worker.commands.check.records import decode_now
 from occfm_worker.commands.check.sample import Sampler
 from occfm_worker.engine.join_rules import NEAR_THE_CAP, USUAL_GAPS_IN_A_SILENCE
@@ -58,9 +59,13 @@ def check_matching(
     wanted = {label.id for label in labels}
     found: dict[bytes, Seen] = {}
     oldest, searched = None, 0
+    outcomes = OutcomeSample(
+        event_decoder, decode_now(label_decoder, label_messages, settings).records, settings
+    )
     for batch in events.batches(EVENTS_SEARCHED, max(message.timestamp()[1] for message in label_messages)):
         seen = _seen(event_decoder, batch, settings)
         searched += len(seen)
+        outcomes.add(batch)
         found = {event.id: event for event in reversed(seen) if event.id in wanted} | found
         oldest = min([*seen, oldest] if oldest else seen, key=lambda event: event.time_ms, default=None)
     if oldest is None:
@@ -101,6 +106,7 @@ def check_matching(
             f"{counted(apart, 'label')} would miss their event's shard: the topics are keyed differently",
             "produce both topics with the same key and partitioner, or set shards = 1",
         )
+    yield from outcomes.findings()
 
 
 def check_silence(

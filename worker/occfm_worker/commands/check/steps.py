@@ -12,6 +12,7 @@ from occfm_worker.commands.check.connection import check_brokers, describe_sign_
 from occfm_worker.commands.check.coordinators import check_session, check_transactions
 from occfm_worker.commands.check.findings import Finding, Level, counted, rendered
 from occfm_worker.commands.check.history import check_history
+from occfm_worker.commands.check.leaks import OutcomeSample
 from occfm_worker.commands.check.matching import check_matching, check_room, check_silence
 from occfm_worker.commands.check.records import check_next_records, check_records
 from occfm_worker.commands.check.rights import check_rights
@@ -95,6 +96,10 @@ class Checkup:
         if self._settings.breaker.enabled and role in self._next_offsets:
             batches = self._sampler(role).following(self._next_offsets[role], self._settings.breaker.window)
             yield from check_next_records(role, self._decoders[role], batches, self._settings)
+        if self._settings.labels.mode == "inline":
+            outcomes = OutcomeSample(self._decoders[role], None, self._settings)
+            outcomes.add(messages)
+            yield from outcomes.findings()
 
     def _join(self) -> Iterator[Finding]:
         if len(self._samples) < 2:

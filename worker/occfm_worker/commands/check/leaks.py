@@ -1,0 +1,52 @@
+"""Whether one feature of the newest events all but gives their label."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from confluent_kafka import Message
+
+from occfm.analysis.leaks import leak_warning, leaking_features
+from occfm.features.rows import Rows, concat_rows
+from occfm_worker.avro.decoder import Decoder
+from occfm_worker.commands.check.findings import Finding
+from occfm_worker.commands.check.records import decode_now
+from occfm_worker.engine.records import Events, Labels
+from occfm_worker.settings.root import Settings
+
+_MOST_NEGATIVES = 5000
+
+
+class OutcomeSample:
+    """The events whose outcome the newest `labels` show or, with none, that carry their own."""
+
+    def __init__(self, decoder: Decoder[Events], labels: Labels | None, settings: Settings) -> None:
+        self._decoder, self._labels, self._settings = decoder, labels, settings
+        self._known = {} if labels is None else dict(zip(labels.ids.tolist(), labels.value, strict=True))
+        self._messages: list[Message] = []
+        self._rows: list[Rows] = []
+        self._outcomes: list[float] = []
+
+    def add(self, messages: Sequence[Message]) -> None:
+        decoded = decode_now(self._decoder, messages, self._settings)
+        events, outcomes = decoded.records, decoded.records.label
+        if self._labels is not None:
+            outcomes = np.array([self._known.get(event, np.nan) for event in events.ids.tolist()])
+        if self._labels is not None and self._settings.labels.mode == "implicit":
+            # An older event's label may lie before the sample, and a newer one's may be still to come.
+            first_ms, last_ms = np.quantile(self._labels.time_ms, [0, 0.5])
+            silent = np.isnan(outcomes) & (events.time_ms >= first_ms) & (events.time_ms <= last_ms)
+            outcomes[np.flatnonzero(silent)[: max(0, _MOST_NEGATIVES - self._outcomes.count(0))]] = 0
+        kept = np.flatnonzero(~np.isnan(outcomes))
+        self._messages += [messages[place] for place in decoded.accepted[kept]]
+        self._rows.append(events.features.take(kept))
+        self._outcomes += outcomes[kept].tolist()
+
+    def findings(self) -> Iterator[Finding]:
+        def names(row: int) -> dict[int, str]:
+            return {key: name for key, name, _ in self._decoder.describe(self._messages[row]).features}
+
+        if self._outcomes and (
+            leaks := leaking_features(concat_rows(self._rows), np.array(self._outcomes), names)
+        ):
+            advice = "if it is not known when an event is scored, take it out of input.features"
+            yield Finding("warning", leak_warning(leaks), advice)
