@@ -1,4 +1,6 @@
-"""The memory of `occfm run` on backlogs of very large records, and on ten times as many."""
+"""The memory of `occfm run` while it drains backlogs of very large records."""
+
+import sys
 
 from confluent_kafka import Producer
 
@@ -11,14 +13,15 @@ from tests.support.deployment import now_ms
 
 _WIDE = {"numeric": {f"feature{number:04}": 1.0 + number % 7 for number in range(9200)}}
 _LONG = {"categorical": {"text": "a" * 200_000}}
+_TENTHS = (1, 2, 5, 10)
 _CASES = {
-    "9,200 features, with labels": (_WIDE, True, 3000),
-    "9,200 features, no labels": (_WIDE, False, 3000),
-    "one string of 200 kB, with labels": (_LONG, True, 10_000),
+    "9,200 features, with labels": (_WIDE, True, 30_000),
+    "9,200 features, no labels": (_WIDE, False, 30_000),
+    "one string of 200 kB, with labels": (_LONG, True, 100_000),
 }
 
 
-def measure(bootstrap: str, fields: dict, labelled: bool, count: int) -> str:
+def measure(bootstrap: str, fields: dict, labelled: bool, count: int) -> list[str]:
     """Compressed, which is hardest on the client and spares the disk. Ids and times are Kafka's own."""
     event, label = messages.event("", 0, **fields)["value"], messages.label("", 0, 1.0)["value"]
     keyed = [
@@ -38,19 +41,21 @@ def measure(bootstrap: str, fields: dict, labelled: bool, count: int) -> str:
                 producer.flush()
         producer.flush()
         worker = deployment.start("model.solver=linear", *keyed)
-        worker.wait_for(
-            lambda: worker.metric("occfm_predictions_total") >= count, "the backlog", 3600, every=1
-        )
-        return f"{memory_mb('VmHWM', worker.process.pid):,.0f}"
+        peaks = []
+        for tenths in _TENTHS:
+            wanted = count * tenths // 10
+            worker.wait_for(
+                lambda n=wanted: worker.metric("occfm_predictions_total") >= n, "records", 3600, 1
+            )
+            peaks.append(f"{memory_mb('VmHWM', worker.process.pid):,.0f}")
+            print(f"{wanted:,} records: {peaks[-1]} MB", file=sys.stderr)
+        return peaks
 
 
 def main() -> None:
     with any_broker() as bootstrap:
-        rows = [
-            [case, f"{count:,}", *(measure(bootstrap, fields, labelled, times * count) for times in (1, 10))]
-            for case, (fields, labelled, count) in _CASES.items()
-        ]
-    print_table(["Records", "Backlog", "Peak MB", "Peak MB at ten times the backlog"], rows)
+        rows = [[name, f"{case[2]:,}", *measure(bootstrap, *case)] for name, case in _CASES.items()]
+    print_table(["Records", "Backlog", *(f"Peak MB up to {10 * tenths}%" for tenths in _TENTHS)], rows)
 
 
 if __name__ == "__main__":
