@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from occfm.analysis.reservoir import Reservoir
-from occfm.features.rows import Rows
+from occfm.features.rows import Rows, bounds_of
 from occfm.kernels.arrays import Bools, Floats
 from occfm.kernels.jit import kernel
 from occfm.solvers.learner import Learner, Task
@@ -15,6 +15,8 @@ from occfm.storage.checked import array_in
 from occfm.storage.state import State, nest
 
 RESERVOIR_SIZE = 16_384
+_WIDEST_ROW = 256
+"""Wider rows are kept only by chance and weighted up, so that the sample's memory does not grow with them."""
 
 _WEIGHT, _MODEL_LOSS, _LINEAR_LOSS, _LABEL_MEAN, _LABEL_SPREAD = range(5)
 
@@ -58,9 +60,14 @@ class Regret:
         if len(chosen) != captured.size:
             raise ValueError(f"{len(chosen)} rows were wanted, but {captured.size} were captured")
         _accumulate(self._sums, self.task == "classification", labels, weights, published, linear)
-        self._reservoir.add(
-            slots, captured, np.column_stack([labels[chosen], weights[chosen], published[chosen]])
-        )
+        numbers = np.column_stack([labels[chosen], weights[chosen], published[chosen]])
+        if (chances := _chances(captured)).min(initial=1.0) < 1:
+            # Multiples of the golden ratio are evenly spread, and depend on the position alone.
+            kept = (self._reservoir.seen + chosen) * 0.6180339887498949 % 1 < chances
+            numbers[:, 1] *= kept / chances
+            rows = captured.take(np.flatnonzero(kept))
+            captured = rows._replace(bounds=bounds_of(np.diff(captured.bounds) * kept))
+        self._reservoir.add(slots, captured, numbers)
 
     def report(self, learner: Learner) -> RegretReport:
         online = self.loss["model"]
@@ -96,10 +103,17 @@ class Regret:
         labels, weights, published = numbers.T
         today = learner.predict(rows, scaled=True)
         excess = weights * (losses(self.task, published, labels) - losses(self.task, today, labels))
+        variance = seen / held * float(excess**2 @ (1.0 - _chances(rows)))
         if held == seen:
-            return float(excess.sum()), 0.0
-        error = seen * math.sqrt(excess.var(ddof=1) / held * (1.0 - held / seen))
-        return seen * float(excess.mean()), error
+            return float(excess.sum()), math.sqrt(variance)
+        variance += seen**2 * excess.var(ddof=1) / held * (1.0 - held / seen)
+        return seen * float(excess.mean()), math.sqrt(variance)
+
+
+def _chances(rows: Rows) -> Floats:
+    """That each row is kept."""
+    chances: Floats = _WIDEST_ROW / np.maximum(np.diff(rows.bounds), _WIDEST_ROW)
+    return chances
 
 
 @kernel

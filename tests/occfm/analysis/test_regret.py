@@ -5,7 +5,8 @@ import pytest
 from sklearn.metrics import log_loss, mean_squared_error
 
 from occfm.analysis.regret import Regret
-from occfm.features.rows import rows_of
+from occfm.features.keys import index_key
+from occfm.features.rows import Rows, rows_of
 from occfm.solvers.learner import Options
 from occfm.solvers.losses import losses, probabilities
 from occfm.solvers.registry import new_learner
@@ -99,3 +100,16 @@ def test_log_loss_is_accurate_for_huge_scores():
     scores = np.array([-1000.0, 1000.0, 1000.0])
     assert losses("classification", scores, np.array([1.0, 0.0, 1.0])).tolist() == [1000, 1000, 0]
     assert probabilities(scores).tolist() == [0, 1, 1]
+
+
+def test_wide_rows_are_thinned_and_the_estimate_stays_unbiased():
+    count, width = 2000, 1024
+    keys = np.tile(np.arange(index_key(0), index_key(width), dtype=np.uint64), count)
+    rows = Rows(np.arange(count + 1) * width, keys, np.ones(count * width, np.float32))
+    regret, published = Regret("regression"), np.random.default_rng(0).normal(size=count)
+    regret.update(np.zeros(count), np.ones(count), published, published, rows)
+    assert len(regret.state().arrays["reservoir/keys"]) == pytest.approx(256 * count, rel=0.02)
+    sums, error = regret.report(new_learner(Options("regression", solver="linear")))
+    assert abs(sums["hindsight"] - regret.loss["model"]) < 3 * error
+    # Each term is the square of a normal number, and is kept with a chance of a quarter.
+    assert error == pytest.approx(np.sqrt(count * 3 * (4 - 1)), rel=0.2)
