@@ -10,7 +10,6 @@ import numpy as np
 
 from occfm.kernels.arrays import Floats
 from occfm.kernels.jit import kernel
-from occfm.solvers.losses import loss_of
 
 WEIGHTS, REGRETS, VARIANCES, SCORES = range(4)
 """The rows of a hedge, whose columns are the experts. The last row is scratch space."""
@@ -27,11 +26,11 @@ def new_hedge(experts: int) -> Floats:
 @kernel(inline=True)
 def judge(hedge: Floats, logistic: bool, published: float, label: float, weight: float, lag: int) -> None:
     """Take in a label, given in `hedge[SCORES]` what the experts said `lag` events ago."""
-    favourite = loss_of(logistic, hedge[SCORES, FAVOURITE], label)
-    ours = favourite if published == hedge[SCORES, FAVOURITE] else loss_of(logistic, published, label)
+    favourite = _loss(logistic, hedge[SCORES, FAVOURITE], label)
+    ours = favourite if published == hedge[SCORES, FAVOURITE] else _loss(logistic, published, label)
     total = 0.0
     for expert in range(hedge.shape[1]):
-        theirs = favourite if expert == FAVOURITE else loss_of(logistic, hedge[SCORES, expert], label)
+        theirs = favourite if expert == FAVOURITE else _loss(logistic, hedge[SCORES, expert], label)
         hedge[REGRETS, expert] += weight * (ours - theirs)
         # Late evidence comes in runs. A lead that they could explain is no reason to leave the favourite.
         hedge[VARIANCES, expert] += (lag + 1) * (weight * (favourite - theirs)) ** 2
@@ -41,3 +40,11 @@ def judge(hedge: Floats, logistic: bool, published: float, label: float, weight:
         hedge[WEIGHTS, FAVOURITE] = total = 1.0
     for expert in range(hedge.shape[1]):
         hedge[WEIGHTS, expert] /= total
+
+
+@kernel(inline=True)
+def _loss(logistic: bool, score: float, label: float) -> float:
+    """`loss_of`, with `log` for the far slower `log1p`. Only differences matter here, not tiny losses."""
+    if logistic:
+        return max(score, 0.0) - label * score + math.log(1.0 + math.exp(-abs(score)))
+    return (score - label) * (score - label)

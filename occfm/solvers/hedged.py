@@ -15,7 +15,7 @@ from occfm.solvers.adaptive.target import FIRST_LABELS
 from occfm.solvers.checks import check_receipts, check_turns
 from occfm.solvers.convex.blocks import undone_at_limit
 from occfm.solvers.convex.pair_descent import PairDescent
-from occfm.solvers.convex.projected import SparingLeader
+from occfm.solvers.convex.projected import SparingDescent
 from occfm.solvers.factors import weighted_mean
 from occfm.solvers.hedge import FAVOURITE, SCORES, WEIGHTS, judge, new_hedge
 from occfm.solvers.learner import NO_RECEIPT, Factors, Options, Outcome, Receipts, Summary, Turns, no_receipts
@@ -33,7 +33,7 @@ class Hedged:
     """Publishes what `adaptive` does, unless the convex expert has clearly done better.
 
     That expert sees the features as `adaptive` scales them, less the bins, so the result is one CCFM. With
-    an automatic radius it is `PairDescent`. That can leave a fixed ball, so there it is `ftrl`.
+    an automatic radius it is `PairDescent`. That can leave a fixed ball, so there it is `ogd`.
     """
 
     receipt_bytes = Adaptive.receipt_bytes + _RECEIPT.itemsize
@@ -41,7 +41,7 @@ class Hedged:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._adaptive = Adaptive(options)
-        self._convex = PairDescent(options) if options.radius == "auto" else SparingLeader(options)
+        self._convex = PairDescent(options) if options.radius == "auto" else SparingDescent(options)
         self._hedge, self._targets, self._counts = new_hedge(2), new_targets(), np.zeros(2, np.int64)
 
     def run(self, rows: Rows, turns: Turns, receipts: Receipts | None = None) -> Outcome:
@@ -53,13 +53,13 @@ class Hedged:
         used, of_turn = used[1:], of_turn[1:] + NO_RECEIPT
         theirs, ours = (part.copy() for part in np.hsplit(receipts.table[used], [Adaptive.receipt_bytes]))
         every = np.arange(len(turns.row))
-        is_near_limit = isinstance(self._convex, SparingLeader) and self._convex.may_reach_limit(rows, turns)
+        is_near_limit = isinstance(self._convex, SparingDescent) and self._convex.may_reach_limit(rows, turns)
         with undone_at_limit(self, is_near_limit):
             scores, scaled = self._adaptive.run(
                 rows, turns._replace(capture=every >= 0), Receipts(theirs, of_turn, receipts.issues)
             )
             in_turn = turns._replace(row=every, capture=every < 0)
-            convex = self._convex.run(_without_bins(scaled), in_turn, scaled=True).scores
+            convex = self._convex.run(without_bins(scaled), in_turn, scaled=True).scores
         _hedge_turns(
             self._hedge,
             self._targets,
@@ -80,7 +80,7 @@ class Hedged:
         of_adaptive, of_convex = self._hedge[WEIGHTS]
         scores = self._adaptive.predict(rows, scaled=scaled)
         if of_convex > 0:
-            convex = self._convex.predict(_without_bins(rows if scaled else self.scale(rows)), scaled=True)
+            convex = self._convex.predict(without_bins(rows if scaled else self.scale(rows)), scaled=True)
             scores = of_adaptive * scores + of_convex * convex
         return scores
 
@@ -100,7 +100,7 @@ class Hedged:
         return first._replace(rank=rank, nuclear_norm=min(norm, radius), radius=radius)
 
     def state(self) -> State:
-        kind = {"in_a_ball": isinstance(self._convex, SparingLeader)}
+        kind = {"in_a_ball": isinstance(self._convex, SparingDescent)}
         own = State(kind, {"hedge": self._hedge, "targets": self._targets, "counts": self._counts})
         return nest(adaptive=self._adaptive.state(), convex=self._convex.state(), hedge=own)
 
@@ -127,7 +127,7 @@ class Hedged:
         self._adaptive.absorb(peer, share)
 
 
-def _without_bins(rows: Rows) -> Rows:
+def without_bins(rows: Rows) -> Rows:
     """Solvers take a zero for an absent feature."""
     return rows._replace(values=rows.values * (rows.keys >= FIRST_GIVEN))
 

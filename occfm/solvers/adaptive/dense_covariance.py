@@ -67,10 +67,13 @@ def find_direction(model: Model, example: Example, size: int) -> float:
     direction = dense.direction
     for slot in range(dense.size):
         direction[slot] = dense.covariance[0, slot]
-    for term in range(terms):
+    # Two terms at a time, to halve the passes over `direction`. An odd one is paired with nothing.
+    dense.term_slots[terms], dense.term_values[terms] = 0, 0.0
+    for term in range(0, terms, 2):
         line, value = dense.covariance[dense.term_slots[term]], dense.term_values[term]
+        next_line, next_value = dense.covariance[dense.term_slots[term + 1]], dense.term_values[term + 1]
         for slot in range(dense.size):
-            direction[slot] += value * line[slot]
+            direction[slot] += value * line[slot] + next_value * next_line[slot]
     spread: float = direction[0]
     for term in range(terms):
         spread += dense.term_values[term] * direction[dense.term_slots[term]]
@@ -82,7 +85,8 @@ def move_dense(model: Model, step: Lanes) -> None:
     """Move each slot's weight by `step` times its part of `direction`."""
     dense, members, cells = model.dense, model.members, model.cells
     store(members.bias, load(members.bias) + step * dense.direction[0])
-    growth = splat(0.0)
+    # Three sums take turns, since one would make each slot wait for the last.
+    growth = second = third = splat(0.0)
     for slot in range(1, dense.size):
         change = step * dense.direction[slot]
         if dense.is_square[slot]:
@@ -91,8 +95,8 @@ def move_dense(model: Model, step: Lanes) -> None:
             old = load(cells, dense.rows[slot], WEIGHT)
             new = old + change
             store(cells, dense.rows[slot], WEIGHT, new)
-            growth += (new - old) * (new + old)
-    accumulate(members.weight_square, growth)
+            growth, second, third = second, third, growth + (new - old) * (new + old)
+    accumulate(members.weight_square, growth + second + third)
 
 
 @kernel(inline=True)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.features.example import Example, admit
-from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index, slot_of
+from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index, home_slot, slot_of
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
+from occfm.kernels.prefetch import prefetch
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
 from occfm.solvers.convex.blocks import squared_norm
 from occfm.solvers.convex.pairs import PairEntries, PairSums, pairs_among, place_of
@@ -39,8 +40,10 @@ class _PairModel(NamedTuple):
     targets: Floats
     sums: Floats
     """Σ |weight|, and the mean of ‖x̂‖²."""
+    places: Keys
+    products: Floats
     found: Ints
-    """Scratch space: the entry of each pair of the example, or -1."""
+    """These three are scratch space. For each pair of an example: its place, x̂_i x̂_j, its entry or -1."""
 
 
 class PairDescent(TableLearner):
@@ -82,9 +85,12 @@ class PairDescent(TableLearner):
         return Summary(self._examples, table.count, table.evictions, table.count, norm, norm)
 
     def _take_turns(self, job: Job, start: int) -> int:
-        found, is_full = np.empty(pairs_among(len(job.example.keys)), np.int64), False
+        most, is_full = pairs_among(len(job.example.keys)), False
+        scratch = np.empty(most, np.uint64), np.empty(most), np.empty(most, np.int64)
         while True:
-            model = _PairModel(self._logistic, self._pairs.entries, is_full, self._targets, self._sums, found)
+            model = _PairModel(
+                self._logistic, self._pairs.entries, is_full, self._targets, self._sums, *scratch
+            )
             start, needs_pairs = _take_turns(model, self._table.index, job, start)
             if not needs_pairs:
                 return start
@@ -121,7 +127,8 @@ def _take_turns(model: _PairModel, index: Index, job: Job, start: int) -> tuple[
         if weight > 0:
             admit(index, example, size)
         centre, unit = standard_frame(model.targets, model.logistic)
-        output = _find_pairs(model, example, weight > 0)
+        count = _list_pairs(model, example)
+        output = _find_pairs(model, count, weight > 0)
         job.scores[turn] = score = centre + unit * output
         if weight == 0 or (not model.logistic and warm_up(model.targets, label)):
             continue
@@ -132,46 +139,53 @@ def _take_turns(model: _PairModel, index: Index, job: Job, start: int) -> tuple[
             observe(model.targets, label, weight)
             model.sums[_WIDTH] += (squared_norm(example) - model.sums[_WIDTH]) / index.counters[CLOCK]
         gradient = weight * gradient_of(model.logistic, score, label if model.logistic else label_in_units)
-        _descend(model, example, max(-_LARGEST_GRADIENT, min(gradient, _LARGEST_GRADIENT)))
+        _descend(model, count, max(-_LARGEST_GRADIENT, min(gradient, _LARGEST_GRADIENT)))
     return len(job.scores), False
 
 
 @kernel(inline=True)
-def _find_pairs(model: _PairModel, example: Example, adding: bool) -> float:
-    """Fill `model.found`, and return Σ weight · x̂_i x̂_j."""
-    pairs, total, count = model.pairs, 0.0, 0
+def _list_pairs(model: _PairModel, example: Example) -> int:
+    """Fill `places` and `products` with the pairs of known features, and return their count."""
+    count = 0
     for first in range(example.size[0] + 1):
         row, x = (example.rows[first - 1] + 1, example.values[first - 1]) if first else (0, 1.0)
-        for second in range(first + 1):
+        for second in range(first + 1 if row or not first else 0):
             column, y = (example.rows[second - 1] + 1, example.values[second - 1]) if second else (0, 1.0)
-            entry = -1
-            if (row > 0 or first == 0) and (column > 0 or second == 0):
-                place = place_of(row, column)
-                slot = slot_of(pairs.slots, pairs.places, place)
-                if pairs.slots[slot] == 0 and adding and pairs.filled[0] < len(pairs.places):
-                    pairs.places[pairs.filled[0]] = place
-                    pairs.filled[0] += 1
-                    pairs.slots[slot] = pairs.filled[0]
-                entry = pairs.slots[slot] - 1
-            if entry >= 0:
-                total += pairs.values[entry, _WEIGHT] * x * y
-            model.found[count] = entry
-            count += 1
+            model.places[count], model.products[count] = place_of(row, column), x * y
+            prefetch(model.pairs.slots, home_slot(model.pairs.slots, model.places[count]), 0)
+            count += column > 0 or second == 0
+    return count
+
+
+@kernel(inline=True)
+def _find_pairs(model: _PairModel, count: int, adding: bool) -> float:
+    """Fill `found`, and return Σ weight · x̂_i x̂_j."""
+    pairs, total = model.pairs, 0.0
+    for at in range(count):  # Each lookup misses the cache, so let them all miss at once.
+        likely = pairs.slots[home_slot(pairs.slots, model.places[at])] - 1
+        prefetch(pairs.places, likely, 0)
+        prefetch(pairs.values, likely, 0)
+    for at in range(count):
+        slot = slot_of(pairs.slots, pairs.places, model.places[at])
+        if pairs.slots[slot] == 0 and adding and pairs.filled[0] < len(pairs.places):
+            pairs.places[pairs.filled[0]] = model.places[at]
+            pairs.filled[0] += 1
+            pairs.slots[slot] = pairs.filled[0]
+        model.found[at] = pairs.slots[slot] - 1
+        if model.found[at] >= 0:
+            total += pairs.values[model.found[at], _WEIGHT] * model.products[at]
     return total
 
 
 @kernel(inline=True)
-def _descend(model: _PairModel, example: Example, gradient: float) -> None:
-    values, eta, growth, count = model.pairs.values, _ETA / model.sums[_WIDTH], 0.0, 0
-    for first in range(example.size[0] + 1):
-        x = gradient * example.values[first - 1] if first else gradient
-        for second in range(first + 1):
-            entry, part = model.found[count], x * example.values[second - 1] if second else x
-            count += 1
-            if entry >= 0:
-                values[entry, _GRADIENTS] += part
-                values[entry, _SQUARES] += part * part
-                new = -eta * values[entry, _GRADIENTS] / math.sqrt(1.0 + abs(values[entry, _SQUARES]))
-                growth += abs(new) - abs(values[entry, _WEIGHT])
-                values[entry, _WEIGHT] = new
+def _descend(model: _PairModel, count: int, gradient: float) -> None:
+    values, eta, growth = model.pairs.values, _ETA / model.sums[_WIDTH], 0.0
+    for at in range(count):
+        entry, part = model.found[at], gradient * model.products[at]
+        if entry >= 0:
+            values[entry, _GRADIENTS] += part
+            values[entry, _SQUARES] += part * part
+            new = -eta * values[entry, _GRADIENTS] / math.sqrt(1.0 + abs(values[entry, _SQUARES]))
+            growth += abs(new) - abs(values[entry, _WEIGHT])
+            values[entry, _WEIGHT] = new
     model.sums[_MASS] += growth

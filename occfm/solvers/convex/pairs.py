@@ -9,15 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.example import Example
-from occfm.features.table import UNSEEN, slot_of
+from occfm.features.table import UNSEEN, home_slot, slot_of
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
+from occfm.kernels.prefetch import prefetch
 from occfm.storage.checked import array_in, require_within
 from occfm.storage.state import State
 
 _SHIFT = np.uint64(32)
 _LOW_HALF = np.uint64(2**32 - 1)
 _FIRST_CAPACITY = 1024
+_FETCH_AHEAD = 16
 
 
 class TooManyPairs(ValueError):
@@ -102,8 +104,9 @@ class PairSums:
     def _fill(self, places: Keys, values: Floats, needed: int = 0) -> None:
         count = len(places)
         capacity = max(min(max(2 * count, needed, _FIRST_CAPACITY), self._most), count)
-        spare = np.zeros((capacity - count, *values.shape[1:]))
-        self._adopt(np.pad(places, (0, capacity - count)), np.concatenate([values, spare]), count)
+        more_places, more_values = np.zeros(capacity, np.uint64), np.zeros((capacity, *values.shape[1:]))
+        more_places[:count], more_values[:count] = places, values
+        self._adopt(more_places, more_values, count)
 
     def _adopt(self, places: Keys, values: Floats, count: int) -> None:
         slots = np.zeros(1 << (3 * len(places) // 2).bit_length(), np.int32)
@@ -156,4 +159,6 @@ def multiply(entries: PairEntries, vector: Floats, product: Floats) -> None:
 @kernel
 def _fill_slots(entries: PairEntries) -> None:
     for entry in range(entries.filled[0]):
+        ahead = entries.places[min(entry + _FETCH_AHEAD, entries.filled[0] - 1)]
+        prefetch(entries.slots, home_slot(entries.slots, ahead), 0)
         entries.slots[slot_of(entries.slots, entries.places, entries.places[entry])] = entry + 1

@@ -17,7 +17,7 @@ _AUTO_RADIUS = 30.0
 _DESCENT_FACTOR, _LEADER_FACTOR = 0.05, 0.2
 """The rates that suit the worst case are far too bold for real data."""
 _OPERATIONS_PER_EXAMPLE = 2_000_000
-_SPARING_BLOCK, _SPARING_OPERATIONS = 128, 10_000
+_SPARING_BLOCK, _SPARING_OPERATIONS = 64, 20_000
 _OVERHEAD = 700
 """A decomposition of side d takes time in proportion to d²(d + this)."""
 
@@ -51,13 +51,13 @@ class _Projected(ConvexLearner):
 class GradientDescent(_Projected):
     """Zinkevich (2003): C_{t+1} = Π(C_t − η/√t · ∇f_t)."""
 
+    _factor = _DESCENT_FACTOR
+
     def _end_block(self, last: Example) -> None:
         self._check_size()
         self._add_gradient(last)
         eta = self.options.eta
-        rate = (
-            _DESCENT_FACTOR * self._natural_rate() if eta is None else eta / math.sqrt(self._progress[BLOCKS])
-        )
+        rate = self._factor * self._natural_rate() if eta is None else eta / math.sqrt(self._progress[BLOCKS])
         target = self._matrix.dense(self._size) - rate * self._gradients.dense(self._size)
         self._matrix = project(target, self._radius)
         self._gradients.clear()
@@ -76,8 +76,13 @@ class RegularizedLeader(_Projected):
         self._matrix = project(-0.5 * eta * self._gradients.dense(self._size), self._radius)
 
 
-class SparingLeader(RegularizedLeader):
-    """The same, in blocks so long that it costs an example about as much as the default solver does."""
+class SparingDescent(GradientDescent):
+    """`ogd` in blocks so long that it costs an example about as much as the default solver does.
+
+    It takes few steps, so they are bolder.
+    """
+
+    _factor = 1.5
 
     def _affordable_block(self) -> int:
         return _SPARING_BLOCK + self._size**2 * (self._size + _OVERHEAD) // _SPARING_OPERATIONS
