@@ -40,6 +40,7 @@ kafka: ## Run a real Kafka broker on 127.0.0.1:9092, or on PORT, until interrupt
 bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.learner
 	$(BIN)/python -m benchmarks.learner_accuracy
+	$(BIN)/python -m benchmarks.learner_delays
 	$(BIN)/python -m benchmarks.learner_scale
 	$(BIN)/python -m benchmarks.learner_merging
 	$(BIN)/python -m benchmarks.worker

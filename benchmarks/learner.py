@@ -12,7 +12,7 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-from benchmarks.learner_peers import STREAMS, Result, Stream, measure, read_stream, write_vw_text
+from benchmarks.learner_peers import STREAMS, Result, Stream, measure, read_stream, vw_lines
 from benchmarks.measure import data_folder, print_table, run_child
 
 # Vowpal Wabbit's speed does not depend on its learning rate. `learner_accuracy` tunes that.
@@ -49,11 +49,14 @@ def compare(stream: Stream, folder: Path, repeats: int) -> None:
     source, text = data_folder() / stream.file, folder / "stream.vw"
     plain = folder / source.name.removesuffix(".gz")
     plain.write_bytes(gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes())
-    write_vw_text(stream.task, *read_stream(stream, plain), text)
+    text.write_text("".join(vw_lines(stream.task, *read_stream(stream, plain), buckets=True)))
     few, few_text = first_rows(plain, WARM_UP_ROWS), first_rows(text, WARM_UP_ROWS)
-    runs: dict[str, list[Result]] = {name: [] for name in ("occfm", *VW_MODELS, "occfm backtest")}
+    runs: dict[str, list[Result]] = {
+        name: [] for name in ("occfm", "occfm, hedged", *VW_MODELS, "occfm backtest")
+    }
     for _ in range(repeats):  # In turns, so that a busy spell of the machine falls on all alike.
         runs["occfm"].append(measure("occfm", stream, few, plain))
+        runs["occfm, hedged"].append(measure("occfm", stream, few, plain, "hedged"))
         for name, flags in VW_MODELS.items():
             runs[name].append(measure("vw", stream, few_text, text, flags))
         runs["occfm backtest"].append(backtest(stream, plain))

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.late_labels import late_by, late_order
 from benchmarks.learner_peers import STREAMS, read_stream
 from benchmarks.measure import data_folder, print_table
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats
 from occfm.solvers.adaptive.solver import Adaptive
-from occfm.solvers.learner import Options, Task, Turns
+from occfm.solvers.learner import Options, Receipts, Task, Turns
 from occfm.solvers.losses import losses
 
 
@@ -21,18 +22,30 @@ class Run(NamedTuple):
     merging_seconds: float
 
 
-def run_shards(task: Task, rows: Rows, labels: Floats, shards: int, every: int | None, late: int = 0) -> Run:
+def run_shards(
+    task: Task,
+    rows: Rows,
+    labels: Floats,
+    shards: int,
+    every: int | None,
+    late: int = 0,
+    label_delay: int = 0,
+) -> Run:
     """Shards share after `every` events in all, or never. Shares arrive `late` rounds afterwards."""
     learners = [Adaptive(Options(task)) for _ in range(shards)]
     for shard, learner in enumerate(learners if every else []):
         learner.join_shards(shard, shards)
     owners, scores = np.random.default_rng(0).integers(0, shards, rows.size), np.empty(rows.size)
-    rounds, learning, merging, length = [], 0.0, 0.0, every or 4000
-    for start in range(0, rows.size, length):
+    events, learns = late_order(late_by(label_delay, rows.size))
+    receipts = np.zeros((rows.size, Adaptive.receipt_bytes), np.uint8)
+    rounds, learning, merging = [], 0.0, 0.0
+    for turns in np.split(np.arange(len(events)), np.flatnonzero(~learns)[:: every or 4000][1:]):
         started = time.process_time()
         for shard, learner in enumerate(learners):
-            own = start + np.flatnonzero(owners[start : start + length] == shard)
-            scores[own] = learner.run(rows, Turns(own, labels[own], np.ones(len(own)), own < 0)).scores
+            own = turns[owners[events[turns]] == shard]
+            row, issues = events[own], ~learns[own]
+            work = Turns(row, labels[row], learns[own] * 1.0, own < 0)
+            scores[row[issues]] = learner.run(rows, work, Receipts(receipts, row, issues)).scores[issues]
         learned = time.process_time()
         if every:
             rounds.append([learner.share() for learner in learners])
@@ -51,15 +64,18 @@ def main() -> None:
             continue
         data = stream.task, *read_stream(stream, data_folder() / stream.file)
         run_shards(*data, 2, 20_000)  # Compiles or loads the kernels.
-        one, apart = run_shards(*data, 1, None), run_shards(*data, 4, None)
-        for every, late in (4000, 0), (4000, 1), (1000, 1):
-            merged = run_shards(*data, 4, every, late)
+        for delay, every, late in (0, 4000, 0), (0, 4000, 1), (0, 1000, 1), (1000, 4000, 1):
+            one, apart, merged = (
+                run_shards(*data, *layout, late, delay) for layout in ((1, None), (4, None), (4, every))
+            )
             closed = (apart.loss - merged.loss) / (apart.loss - one.loss)
             figures = [f"{run.loss:.4f}" for run in (one, apart, merged)]
             cost = merged.merging_seconds / len(data[2]) * 1e6
-            lines.append([stream.name, f"{every:,}", late, *figures, f"{closed:.0%}", f"{cost:.2f}"])
-    header = ["Stream", "Events a round", "Rounds late", "One", "Four apart", "Four merging", "Gap closed"]
-    print_table([*header, "Merging, µs an event"], lines)
+            lines.append(
+                [stream.name, f"{delay:,}", f"{every:,}", late, *figures, f"{closed:.0%}", f"{cost:.1f}"]
+            )
+    header = ["Stream", "Labels late", "Events a round", "Rounds late", "One", "Four apart", "Four merging"]
+    print_table([*header, "Gap closed", "Merging, µs an event"], lines)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The seven real streams, and each learner as a child process that goes from a file to a mean loss.
+"""The real streams, and each learner as a child process that goes from a file to a mean loss.
 
 A child first does the whole job on a few rows, and reports the CPU time of the full job alone. So for every
 learner alike, starting Python, imports and loading compiled code are left out of that figure.
@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from benchmarks.measure import Cost, run_child
+from benchmarks.measure import Cost, data_folder, run_child
 
 if TYPE_CHECKING:  # A peer's process must not pay for occfm's imports.
     from occfm.features.rows import Rows
-    from occfm.kernels.arrays import Floats
+    from occfm.kernels.arrays import Floats, Ints
 
 
 class Stream(NamedTuple):
@@ -24,6 +24,7 @@ class Stream(NamedTuple):
     file: str
     task: Literal["regression", "classification"]
     order: Literal["file", "time"] = "file"
+    label_time: str | None = None
 
 
 STREAMS = [
@@ -35,6 +36,12 @@ STREAMS = [
     Stream("a9a", "a9a.libsvm.gz", "classification"),
     Stream("Criteo", "criteo-10k.tsv.gz", "classification"),
 ]
+TIMED_STREAMS = [
+    Stream("Hotels", "hotels.csv.gz", "classification", label_time="label_time"),
+    Stream("Flights", "flights.csv.gz", "classification", label_time="label_time"),
+    Stream("Electricity", "elec.csv.gz", "classification"),
+]
+"""These change as they go, so late labels cost much more."""
 
 
 class Result(NamedTuple):
@@ -61,23 +68,41 @@ def read_stream(stream: Stream, path: Path) -> "tuple[Rows, Floats]":
     return concat_rows([rows for rows, _ in batches]), np.concatenate([labels for _, labels in batches])
 
 
-def write_vw_text(task: str, rows: "Rows", labels: "Floats", target: Path) -> None:
-    """Vowpal Wabbit's format, with short names. Named numbers (Criteo's counts) become log2 buckets."""
+def true_times(stream: Stream) -> "Ints | None":
+    """When each label is due, if the file says."""
+    import numpy as np
+
+    from benchmarks.late_labels import at_true_times
+    from occfm_worker.datafiles.options import DataOptions
+    from occfm_worker.datafiles.reader import open_data
+
+    if stream.label_time is None:
+        return None
+    data = open_data(data_folder() / stream.file, DataOptions(label_time=stream.label_time))
+    times = [(batch.events.time_ms, batch.events.label_time_ms) for batch in data.batches()]
+    return at_true_times(*map(np.concatenate, zip(*times, strict=True)))
+
+
+def vw_lines(task: str, rows: "Rows", labels: "Floats", buckets: bool) -> list[str]:
+    """Vowpal Wabbit's format, with short names. Named numbers pass through sign · log1p, or log2 buckets."""
     from occfm.features.keys import NUMERIC
 
     names: dict[int, int] = {}
 
     def feature(key: int, value: float) -> str:
         name = names.setdefault(key, len(names))
-        if key >> 62 == NUMERIC:
+        if key >> 62 == NUMERIC and buckets:
             return f"f{name}_{int(math.copysign(int(value).bit_length(), value))}"
+        if key >> 62 == NUMERIC:
+            value = math.copysign(math.log1p(abs(value)), value)
         return f"f{name}" if value == 1 else f"f{name}:{value:.6g}"
 
     bounds, keys, values = (array.tolist() for array in rows)
-    with target.open("w") as text:
-        for start, stop, label in zip(bounds[:-1], bounds[1:], labels.tolist(), strict=True):
-            features = " ".join(map(feature, keys[start:stop], values[start:stop]))
-            print(f"{label if task == 'regression' else 2 * label - 1:g} |a", features, file=text)
+    targets = labels if task == "regression" else 2 * labels - 1
+    return [
+        f"{target:g} |a {' '.join(map(feature, keys[start:stop], values[start:stop]))}\n"
+        for start, stop, target in zip(bounds[:-1], bounds[1:], targets.tolist(), strict=True)
+    ]
 
 
 def _batches(stream: Stream) -> "Iterator[tuple[Rows, Floats]]":
@@ -93,7 +118,7 @@ def _occfm(stream: Stream, flags: str) -> tuple[float, int]:
     from occfm.solvers.losses import losses
     from occfm.solvers.registry import new_learner
 
-    learner, total, events = new_learner(Options(stream.task)), 0.0, 0
+    learner, total, events = new_learner(Options(stream.task, flags or "adaptive")), 0.0, 0
     for rows, labels in _batches(stream):
         scores = learner.run(rows, in_order(labels)).scores
         total, events = total + float(losses(stream.task, scores, labels).sum()), events + len(labels)

@@ -1,9 +1,10 @@
-"""How regret against the best fixed matrix grows with T, for the published solver and the default one.
+"""How regret against the best fixed matrix grows with T, for three solvers.
 
 Writes docs/regret.svg. Regret is taken at its upper bound, so no error of the batch solver flatters it.
 """
 
 import argparse
+import functools
 import itertools
 from pathlib import Path
 
@@ -11,34 +12,49 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from benchmarks.late_labels import late_by, late_scores
 from benchmarks.measure import ROOT, print_table
 from occfm.analysis.best_fixed.solver import solve
-from occfm.analysis.synthetic import ClickStream
+from occfm.analysis.synthetic import Clicks, ClickStream
 from occfm.kernels.arrays import Floats
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.losses import losses
 from occfm.solvers.registry import new_learner
 
-HORIZONS = 2 ** np.arange(8, 16)
+HORIZONS = 2 ** np.arange(8, 18)
 FITTED = HORIZONS >= 2**11
 RADII = (10.0, 100.0)
 """The stream's true model lies far outside the first ball, and inside the second."""
-COLOURS = {"ocg": "#c2410c", "adaptive": "#1d4ed8"}
+COLOURS = {"ocg": "#c2410c", "adaptive": "#1d4ed8", "hedged": "#15803d"}
+LATE = 100
+OCG_BLOCK = 16
+"""Its theorem holds for blocks of any fixed length."""
 
 
-def regret_bounds(solver: str, radius: float, seed: int) -> Floats:
-    """The lower and the upper bound at each horizon."""
-    clicks = ClickStream(seed, users=10, items=8).take(HORIZONS[-1])
-    turns = in_order(clicks.labels)
-    learner = new_learner(Options("classification", solver, radius=radius, block=1))
-    scores, scaled = learner.run(clicks.rows, turns._replace(capture=~turns.capture))
-    online = losses("classification", scores, clicks.labels).cumsum()
-    bounds, best = [], None
+def clicks_of(seed: int) -> Clicks:
+    return ClickStream(seed, users=10, items=8).take(HORIZONS[-1])
+
+
+@functools.cache
+def least_losses(radius: float, seed: int) -> Floats:
+    """At each horizon, bounds from above and below on the best matrix's loss, over features without bins."""
+    clicks, bounds, best = clicks_of(seed), [], None
+    turns = in_order(clicks.labels)._replace(capture=np.ones(HORIZONS[-1], bool))
+    scaled = new_learner(Options("classification", "linear")).run(clicks.rows, turns).captured
     for horizon in HORIZONS.tolist():
         rows, labels = scaled.slice(0, horizon), clicks.labels[:horizon]
-        best, loss, bound = solve("classification", rows, labels, radius, start=best, iterations=200)
-        bounds.append((online[horizon - 1] - loss, online[horizon - 1] - bound))
+        best, *loss_and_bound = solve("classification", rows, labels, radius, start=best, iterations=100)
+        bounds.append(loss_and_bound)
     return np.array(bounds)
+
+
+def regret_bounds(solver: str, radius: float, seed: int, delay: int) -> Floats:
+    """The lower and the upper bound at each horizon."""
+    clicks = clicks_of(seed)
+    options = Options("classification", solver, radius=radius, block=OCG_BLOCK if solver == "ocg" else None)
+    scores = late_scores(new_learner(options), clicks.rows, clicks.labels, late_by(delay, HORIZONS[-1]))
+    online = losses("classification", scores, clicks.labels).cumsum()[HORIZONS - 1]
+    return online[:, None] - least_losses(radius, seed)
 
 
 def exponent(regrets: Floats) -> float:
@@ -49,12 +65,12 @@ def plot(curves: dict[tuple[float, str], Floats], path: Path) -> None:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     panels = figure.subplots(1, len(RADII), sharey=True)
     for radius, panel in zip(RADII, panels, strict=True):
-        for solver, colour in COLOURS.items():
-            upper = curves[radius, solver]
+        for solver in (solver for ball, solver in curves if ball == radius):
+            upper, colour = curves[radius, solver], COLOURS[solver]
             panel.loglog(
                 HORIZONS, upper, "o-", color=colour, label=f"{solver}: exponent {exponent(upper):.2f}"
             )
-        anchor = curves[radius, "ocg"][FITTED][0]
+        anchor = upper[FITTED][0]
         guide = anchor * (HORIZONS[FITTED] / HORIZONS[FITTED][0]) ** 0.75
         panel.loglog(HORIZONS[FITTED], guide, "--", color="gray", label="$T^{3/4}$")
         panel.set(title=f"radius {radius:g}", xlabel="examples, T")
@@ -72,13 +88,14 @@ def main() -> None:
     arguments = parser.parse_args()
     curves, table = {}, []
     for radius, solver in itertools.product(RADII, COLOURS):
-        runs = np.array([regret_bounds(solver, radius, seed) for seed in range(arguments.seeds)])
-        lower, upper = runs.mean(axis=0).T
-        curves[radius, solver] = upper
-        table.append(
-            (f"{radius:g}", solver, f"{lower[-1]:,.0f} to {upper[-1]:,.0f}", f"{exponent(upper):.2f}")
-        )
-    print_table(("Radius", "Solver", f"Regret at T = {HORIZONS[-1]:,}", "Exponent"), table)
+        table.append([f"{radius:g}", solver])
+        for delay in (0, LATE):
+            runs = np.array([regret_bounds(solver, radius, seed, delay) for seed in range(arguments.seeds)])
+            lower, upper = runs.mean(axis=0).T
+            curves.setdefault((radius, solver), upper)
+            table[-1] += [f"{lower[-1]:,.0f} to {upper[-1]:,.0f}", f"{exponent(upper):.2f}"]
+    at_end = f"Regret at T = {HORIZONS[-1]:,}"
+    print_table(("Radius", "Solver", at_end, "Exponent", f"With labels {LATE} late", "Exponent"), table)
     plot(curves, arguments.plot)
 
 

@@ -57,7 +57,6 @@ def main() -> None:
             )
             closed = (isolated - merging) / (isolated - one)
             rows.append([name, f"{one:.4f}", f"{isolated:.4f}", f"{merging:.4f}", f"{closed:.0%}"])
-    print("Target: half of the gap, on MovieLens in file order and on Frappe.\n")
     print_table(["Stream", "One learner", "Four isolated", "Four merging", "Gap closed"], rows)
 
 
