@@ -2,11 +2,17 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
+from benchmarks.late_labels import late_by, late_scores
+from occfm.features.rows import concat_rows
+from occfm.solvers.hedge import REGRETS
+from occfm.solvers.learner import Options
 from occfm.solvers.losses import probabilities
+from occfm.solvers.registry import new_learner
+from occfm.solvers.saving import learner_of
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.merge import merge_times
 from occfm_worker.engine.pending import ArrayQueue
-from occfm_worker.engine.records import StepInput
+from occfm_worker.engine.records import BASELINE, FIRST_CANDIDATE, MODEL, StepInput
 from occfm_worker.settings.engine import EngineSettings
 from tests.support.streams import events_of, fingerprint, labels_of
 
@@ -157,3 +163,41 @@ def test_a_column_behaves_as_a_queue():
         column.drop(dropped)
         expected = np.concatenate([expected, fresh])[dropped:]
         assert np.array_equal(column.items, expected)
+
+
+def late_steps(count, delay, step=500):
+    """Labels in long runs, each `delay` events late, with the labels themselves."""
+    labels = np.repeat(np.random.default_rng(0).integers(2, size=count // 100), 100).astype(float)
+    events = events_of(*((n, 2 * n) for n in range(count)))
+    late = labels_of(*((n, 2 * (n + delay) + 1, labels[n]) for n in range(count - delay)))
+    cuts = range(0, count, step)
+    return labels, [
+        StepInput({0: events.slice(at, at + step)}, {0: late.slice(max(at - delay, 0), at + step - delay)})
+        for at in cuts
+    ]
+
+
+def test_the_join_hands_each_receipt_back_with_its_label():
+    labels, steps = late_steps(3000, 300)
+    engine = Engine(EngineSettings(), candidates=[new_learner(Options("classification", "hedged"))])
+    scores = np.concatenate([engine.step(step).scores for step in steps])
+    rows = concat_rows([step.events[0].features for step in steps])
+    for column, solver in ((MODEL, "adaptive"), (BASELINE, "linear"), (FIRST_CANDIDATE, "hedged")):
+        expected = late_scores(
+            new_learner(Options("classification", solver)), rows, labels, late_by(300, 3000)
+        )
+        np.testing.assert_array_equal(scores[:, column], expected)
+
+
+def test_an_adopted_model_is_not_judged_by_its_predecessors_scores():
+    (_, steps), engine = late_steps(3000, 300, step=300), Engine(EngineSettings())
+    for step in steps[:5]:
+        engine.step(step)
+    engine.adopt(learner_of(engine.state()["model"].copy()))
+    model = engine.learner.ensemble.model
+    regrets = model.hedge[REGRETS].copy()
+    assert model.blend["open_count"] == 0
+    engine.step(steps[5])
+    np.testing.assert_array_equal(model.hedge[REGRETS], regrets)
+    engine.step(steps[6])
+    assert (model.hedge[REGRETS] != regrets).any()

@@ -18,6 +18,7 @@ from tests.support.learners import (
     capturing,
     dense_matrix,
     dense_rows,
+    fingerprint,
     mixed_stream,
     nuclear_norm,
     online_losses,
@@ -123,8 +124,11 @@ def test_ocg_moves_once_a_block():
 def test_data_that_is_too_wide_stops_with_a_way_forward(solver):
     rows = rows_of([(index_key(2 * row), 1.0), (index_key(2 * row + 1), 1.0)] for row in range(100))
     learner = new_learner(Options("classification", solver, max_pairs=200))
+    learner.run(rows.slice(0, 3), in_order(np.ones(3)))
+    before = fingerprint(learner)
     with pytest.raises(TooManyPairs, match=f"'{solver}'.*max_pairs = 200.*'adaptive'"):
         learner.run(rows, in_order(np.tile([0.0, 1.0], 50)))
+    assert fingerprint(learner) == before
 
 
 def test_eviction_leaves_the_rest_of_the_model_as_it_was():
