@@ -11,7 +11,15 @@ from tests.support.java import CHECKOUT, why_no_java
 from tests.support.kernels import compiling_kernels
 
 # Each of these is one long test or a few. Started last, it would leave the other workers idle.
-_LONGEST_FIRST = ("chaos/", "scale_out/", "test_end_to_end", "kafka/test_security", "test_packaging")
+_LONGEST_FIRST = (
+    "chaos/",
+    "scale_out/",
+    "formats/test_upgrade",
+    "shard/test_other_logs",
+    "test_end_to_end",
+    "kafka/test_security",
+    "test_packaging",
+)
 
 
 @pytest.hookimpl(optionalhook=True)

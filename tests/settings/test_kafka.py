@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from confluent_kafka import Consumer, Producer
 
@@ -135,3 +137,13 @@ def test_two_roles_cannot_share_a_topic():
 def test_an_illegal_topic_name_is_refused():
     with pytest.raises(UsageError, match=r"topics\.labels"):
         load_settings(None, ["topics.labels=my labels"])
+
+
+def test_msk_says_what_it_lacks(monkeypatch):
+    # Replaced, so that nothing is looked for.
+    monkeypatch.setattr("botocore.session.Session.get_credentials", lambda _: None)
+    with pytest.raises(UsageError, match="needs AWS credentials: none were found"):
+        admin_config(KafkaSettings(msk_iam_region="eu-north-1"))
+    monkeypatch.setitem(sys.modules, "aws_msk_iam_sasl_signer.MSKAuthTokenProvider", None)
+    with pytest.raises(UsageError, match=r"occfm\[msk\]"):
+        admin_config(KafkaSettings(msk_iam_region="eu-north-1"))
