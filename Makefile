@@ -55,7 +55,7 @@ bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.backtest
 	$(BIN)/python -m benchmarks.decode
 
-chaos: $(VENV)/.dev ## Kill, freeze and starve a worker on a real broker, then check that nothing was lost
+chaos: $(VENV)/.dev ## Strike workers, brokers, store and registry with faults, then check that nothing was lost
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 constraints: ## Pin every dependency at its newest version

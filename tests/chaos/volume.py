@@ -6,6 +6,7 @@ It is a tmpfs in a mount namespace of its own, held by one shell. Others reach i
 
 import errno
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def why_no_volume():
 
 
 class Volume:
-    def __init__(self, mount_point, megabytes=512):
+    def __init__(self, mount_point, megabytes=1024):
         mount_point.mkdir()
         self._mount_point = shlex.quote(str(mount_point))
         self._shell = subprocess.Popen(
@@ -33,10 +34,13 @@ class Volume:
             stderr=subprocess.DEVNULL,
             text=True,
         )
-        assert self._mount(f"-t tmpfs -o size={megabytes}m tmpfs"), "could not mount a tmpfs"
+        self._size = f"size={megabytes}m"
+        assert self._mount(f"-t tmpfs -o {self._size} tmpfs"), "could not mount a tmpfs"
         self.path = Path(f"/proc/{self._shell.pid}/root{mount_point.resolve()}")
 
     def fill(self):
+        # Shrinking it first leaves little to write. That fails, harmlessly, if a file has grown meanwhile.
+        self._mount(f"-o remount,size={shutil.disk_usage(self.path).used + 4096}")
         with (self.path / "ballast").open("ab", buffering=0) as ballast:
             try:
                 while True:
@@ -49,7 +53,7 @@ class Volume:
         wait_for(lambda: self._mount("-o remount,ro"), "a moment with no file open for writing")
 
     def mend(self):
-        assert self._mount("-o remount,rw")
+        assert self._mount(f"-o remount,rw,{self._size}")
         (self.path / "ballast").unlink(missing_ok=True)
 
     def _mount(self, arguments):

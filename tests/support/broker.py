@@ -16,6 +16,15 @@ from tests.support.waiting import free_port, wait_for
 
 _READY = "Kafka Server started"
 
+_FLAGS = (
+    "-Xms128m",
+    "-Xmx768m",
+    "-XX:+UnlockDiagnosticVMOptions",
+    "-XX:-BytecodeVerificationRemote",
+    "-Dorg.slf4j.simpleLogger.showDateTime=true",
+    "-Dorg.slf4j.simpleLogger.dateTimeFormat=HH:mm:ss.SSS",
+)
+
 _ONE_SMALL_NODE = {
     "process.roles": "broker,controller",
     "node.id": 1,
@@ -42,6 +51,10 @@ _ONE_SMALL_NODE = {
 }
 
 
+def new_cluster_id():
+    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+
+
 class Broker:
     """One KRaft node. It keeps its ports and its data in `folder` across restarts."""
 
@@ -55,6 +68,7 @@ class Broker:
         format_flags=(),
         jvm=LIGHT_JVM,
         classes=(),
+        cluster_id=None,
     ):
         """`listeners` adds to the plaintext one: it maps a security protocol to a port."""
         self.folder = Path(folder)
@@ -63,27 +77,25 @@ class Broker:
         self.process = None
         ports = {"PLAINTEXT": port or free_port(), **(listeners or {})}
         self.bootstrap = f"127.0.0.1:{ports['PLAINTEXT']}"
-        self._java = [
-            "java",
-            *jvm,
-            "-Xms128m",
-            "-Xmx768m",
-            "-cp",
-            ":".join([classpath(), *map(str, classes)]),
-        ]
+        self._java = ["java", *jvm, *_FLAGS, "-cp", ":".join([classpath(), *map(str, classes)])]
         self._properties = self.folder / "server.properties"
         self._write_properties(ports, properties or {})
-        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        storage_flags = [f"--cluster-id={cluster_id}", "--config", self._properties, *format_flags]
+        storage_flags = [
+            f"--cluster-id={cluster_id or new_cluster_id()}",
+            "--config",
+            self._properties,
+            *format_flags,
+        ]
         run_to_end([*self._java, "kafka.tools.StorageTool", "format", *storage_flags])
 
     def _write_properties(self, ports, extra):
-        controller = f"127.0.0.1:{free_port()}"
+        voters = extra.get("controller.quorum.voters") or f"1@127.0.0.1:{free_port()}"
+        controller = dict(voter.split("@") for voter in voters.split(","))[str(extra.get("node.id", 1))]
         advertised = ",".join(f"{protocol}://127.0.0.1:{port}" for protocol, port in ports.items())
         protocols = [f"{protocol}:{protocol}" for protocol in ports]
         properties = _ONE_SMALL_NODE | {
             "log.dirs": self.folder / "data",
-            "controller.quorum.voters": f"1@{controller}",
+            "controller.quorum.voters": voters,
             "listeners": f"{advertised},CONTROLLER://{controller}",
             "advertised.listeners": advertised,
             "listener.security.protocol.map": ",".join([*protocols, "CONTROLLER:PLAINTEXT"]),
@@ -92,7 +104,7 @@ class Broker:
             "".join(f"{key}={value}\n" for key, value in (properties | extra).items())
         )
 
-    def start(self):
+    def launch(self):
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*self._java, "kafka.Kafka", self._properties],
@@ -100,8 +112,13 @@ class Broker:
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
+
+    def start(self):
+        """Waits until it serves, launching it unless that has been done."""
+        if not self.process:
+            self.launch()
         try:
-            wait_for(self._has_started, "the broker to start", timeout=240, every=0.2)
+            wait_for(self._has_started, "the broker to start", timeout=600, every=0.2)
         except BaseException:
             self.stop()
             raise

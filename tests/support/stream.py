@@ -37,7 +37,7 @@ class Stream(threading.Thread):
     label learned twice from another that was lost.
     """
 
-    def __init__(self, deployment, examples, rate, seed=0):
+    def __init__(self, deployment, examples, rate, seed=0, linger_ms=5):
         super().__init__(daemon=True)
         self.events, self.broken_events, self.broken_labels = [], [], []
         self.labels = {}
@@ -52,6 +52,7 @@ class Stream(threading.Thread):
                 "enable.idempotence": True,
                 "partitioner": "murmur2_random",
                 "message.timeout.ms": 0,
+                "linger.ms": linger_ms,
                 "reconnect.backoff.max.ms": 500,
                 "log_level": 0,
                 "delivery.report.only.error": True,
@@ -93,20 +94,22 @@ class Stream(threading.Thread):
         event = messages.event(name, time_ms, indices=indices, values=[1.0] * len(indices))
         if draw < 0.005:
             self.broken_events.append(name)
-            return [(time_ms, topics.features, _truncated(event))]
+            return [(time_ms, topics.features, truncated(event))]
         self.events.append(name)
-        # Multiples of 2^-20 add up exactly, in any order.
-        weight = 1 + self._random.getrandbits(16) / 2**20
-        label_ms = time_ms + self._random.randint(-100, 2000)
+        weight, label_ms = self._weight_and_time(time_ms)
         label = messages.label(name, label_ms, value, weight=weight)
         if draw < 0.01:
             self.broken_labels.append(name)
-            return [(time_ms, topics.features, event), (label_ms, topics.labels, _truncated(label))]
+            return [(time_ms, topics.features, event), (label_ms, topics.labels, truncated(label))]
         self.labels[name] = value, weight
         labels = [(label_ms, topics.labels, label)]
         if draw < 0.02:
             labels.append((label_ms + 50, topics.labels, messages.label(name, label_ms + 50, 1 - value)))
         return [(time_ms, topics.features, event), *labels]
+
+    def _weight_and_time(self, event_ms):
+        # Multiples of 2^-20 add up exactly, in any order.
+        return 1 + self._random.getrandbits(16) / 2**20, event_ms + self._random.randint(-100, 2000)
 
     def is_consumed(self):
         """Whether the workers have committed the end of every input partition."""
@@ -139,5 +142,5 @@ def assert_same(what, found, expected):
     assert not lost and not extra, f"{what}: {len(lost)} lost {lost[:5]}, {len(extra)} too many {extra[:5]}"
 
 
-def _truncated(record):
+def truncated(record):
     return record | {"value": record["value"][:-3]}

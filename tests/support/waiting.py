@@ -1,5 +1,7 @@
+import random
 import socket
 import time
+from contextlib import suppress
 
 
 def wait_for(condition, what, timeout=120.0, every=0.05):
@@ -13,6 +15,8 @@ def wait_for(condition, what, timeout=120.0, every=0.05):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """One below the ports that outgoing connections get, so that none takes it before its server binds it."""
+    while True:
+        with socket.socket() as listener, suppress(OSError):
+            listener.bind(("127.0.0.1", random.SystemRandom().randrange(20_000, 32_768)))
+            return listener.getsockname()[1]
