@@ -229,7 +229,9 @@ def test_empty_rows_and_batches_work(options):
     assert learner.predict(rows_of([])).shape == (0,)
     assert learner.run(rows_of([]), in_order(np.zeros(0))).scores.shape == (0,)
     assert learner.predict(rows_of([[]])) == 0
-    learner.run(rows_of([[]] * 3000), in_order(np.tile([1.0, 1.0, 1.0, 0.0], 750)))
+    # Shuffled, since the default solver would learn the period.
+    labels = np.random.default_rng(0).permutation(np.tile([1.0, 1.0, 1.0, 0.0], 750))
+    learner.run(rows_of([[]] * 3000), in_order(labels))
     best = 0.75 if options.task == "regression" else np.log(3)
     assert learner.predict(rows_of([[]]))[0] == pytest.approx(best, rel=0.4)
 
