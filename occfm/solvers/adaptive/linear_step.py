@@ -18,7 +18,7 @@ from occfm.solvers.adaptive.gradient import (
 from occfm.solvers.adaptive.model import ATOMS, SELF, Model
 from occfm.solvers.adaptive.window import Window
 
-_CANDIDATES = 4
+_CANDIDATES = 6
 _PRIOR_CURVATURE = 5.0
 _ENTRIES_FOR_FREE_PLACES = 16384
 """These steps come thick and fast, and refinement makes up for a rough start."""
@@ -81,7 +81,7 @@ def _line_search(
     members = model.members
     width = members["width"] + members["bin_width"] * members["binned"].astype(np.float64)
     prior = members["atom_prior"] / width ** (1 + members["thinning"])
-    largest_entry = np.minimum(np.minimum(0.1, 0.15 / np.sqrt(width)), 0.5 * np.sqrt(prior))
+    largest_entry = np.minimum(np.minimum(0.1, 0.4 / np.sqrt(width)), 0.5 * np.sqrt(prior))
     limit = largest_entry**2 * len(vector) / np.maximum(square, 1e-30)
     steps = np.clip(-gradient / np.maximum(curvature, 1e-30), -limit, limit)
     return steps, 0.5 * gradient**2 / np.maximum(curvature, 1e-30) * (steps != 0)
