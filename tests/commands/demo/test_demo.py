@@ -74,3 +74,4 @@ def test_labels_at_their_own_times_all_count(demo, tmp_path, mode):
     )
     sent = 3000 if mode == "explicit" else columns["label"].sum()
     assert (report["examples"], report["labels"], report["join"]["matched"]) == (3000, sent, sent)
+    assert (report["events"], report["predictions"], report["open_events"]) == (3000, 3000, 0)

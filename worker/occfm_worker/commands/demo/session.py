@@ -85,17 +85,23 @@ class Session:
         status = self._worker.finished.get(0)
         if status is None or status.statistics is None:
             raise WorkerError("stopped before the first event")
-        counted = status.statistics
+        counted, closing_events = status.statistics, min(self._closing_labels, 1)
         join = counted.join | {"early_label": max(0, counted.join["early_label"] - self._closing_labels)}
         result = result_of_statistics(
             settings.task,
-            replace(counted, labels=counted.labels - self._closing_labels, join=join),
+            replace(
+                counted,
+                events=counted.events - closing_events,
+                open_events=max(0, counted.open_events - closing_events),
+                labels=counted.labels - self._closing_labels,
+                join=join,
+            ),
             status.regret,
             seconds=seconds,
             dead_letters=status.dead_letters.total(),
             hindsight_error=status.hindsight_error,
         )
-        return DemoResult(result, self._counter.count, status.checkpoint_path)
+        return DemoResult(result, self._counter.count - closing_events, status.checkpoint_path)
 
     def _feed(
         self, publisher: Publisher, batches: Iterable[FileBatch], limit: int | None, stop: threading.Event

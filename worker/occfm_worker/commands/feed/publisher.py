@@ -8,6 +8,7 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from occfm.kernels.arrays import Ints
 from occfm_worker.avro.decoder import event_decoder, label_decoder
+from occfm_worker.avro.encoders import Writer
 from occfm_worker.avro.framing import own_frame
 from occfm_worker.commands.feed.encoding import encode_events, encode_labels
 from occfm_worker.datafiles.batch import FileBatch, numbered_ids
@@ -15,7 +16,7 @@ from occfm_worker.datafiles.delay import DelayLine
 from occfm_worker.engine.records import Blobs, Labels, blobs_of
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.kafka.clients import producer_config
-from occfm_worker.settings.avro import InputSettings
+from occfm_worker.settings.avro import InputSettings, RegistrySettings
 from occfm_worker.settings.root import Settings
 
 _PATIENCE_S = 60.0
@@ -61,7 +62,15 @@ class Publisher:
             self.labels += len(labels)
 
     def close_windows(self, end_ms: int) -> int:
-        """A worker's time moves on only by a later label in every partition. Returns how many this sends."""
+        """A worker's time moves on only by a later event, and a later label in every partition.
+
+        This sends one such event, and returns how many labels it sends.
+        """
+        event = Writer("event", "raw", "", RegistrySettings()).encode(
+            {"event_id": "end", "event_time": int(end_ms)}
+        )
+        self._producer.produce(self._topics.features, self._event_frame + event)
+        self.events += 1
         topic = self._topics.labels
         partitions = self._producer.list_topics(topic, _PATIENCE_S).topics[topic].partitions
         for number in partitions:
