@@ -11,7 +11,7 @@ from occfm.features.keys import index_key
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats, Ints
 from occfm.solvers.learner import Task
-from occfm.solvers.losses import probabilities
+from occfm.solvers.losses import losses, probabilities
 
 
 class Case(NamedTuple):
@@ -21,6 +21,11 @@ class Case(NamedTuple):
     labels: Floats
     true_times: Ints | None = None
     """When each label is due, as `late_labels` counts it, if the data says."""
+
+    def loss(self, scores: Floats) -> float:
+        """RMSE, or log loss."""
+        loss = float(losses(self.task, scores, self.labels).mean())
+        return math.sqrt(loss) if self.task == "regression" else loss
 
 
 def table_rows(indices: Ints, values: Floats) -> Rows:

@@ -1,7 +1,6 @@
 """The default solver with instant and with late labels, beside its baselines and two tuned peers."""
 
 import argparse
-import math
 
 import numpy as np
 
@@ -10,26 +9,20 @@ from benchmarks.late_labels import late_by, late_scores, running_constant
 from benchmarks.learner_peers import STREAMS, TIMED_STREAMS, read_stream, true_times
 from benchmarks.measure import data_folder, print_table
 from benchmarks.tuned_peers import lightgbm_scores, vw_scores
-from occfm.kernels.arrays import Floats, Ints
+from occfm.kernels.arrays import Ints
 from occfm.solvers.learner import Options
-from occfm.solvers.losses import losses
 from occfm.solvers.registry import new_learner
 
 LATE = 1000
 """A stream shorter than ten times this gets a tenth of its length."""
 
 
-def loss_of(case: Case, scores: Floats) -> float:
-    loss = float(losses(case.task, scores, case.labels).mean())
-    return math.sqrt(loss) if case.task == "regression" else loss
-
-
 def line(case: Case, due: Ints, peers: bool) -> list[str]:
     solvers = [new_learner(Options(case.task, solver)) for solver in ("adaptive", "hedged", "linear")]
-    figures = [loss_of(case, late_scores(solver, case.rows, case.labels, due)) for solver in solvers]
-    figures.append(loss_of(case, running_constant(case.task, case.labels, due)))
+    figures = [case.loss(late_scores(solver, case.rows, case.labels, due)) for solver in solvers]
+    figures.append(case.loss(running_constant(case.task, case.labels, due)))
     for peer in (vw_scores, lightgbm_scores) if peers else ():
-        figures.append(np.nanmin([loss_of(case, scores) for scores in peer(case, due)]))
+        figures.append(np.nanmin([case.loss(scores) for scores in peer(case, due)]))
     return [f"{figure:.{4 if figure > 0.05 else 5}f}" for figure in figures]
 
 

@@ -66,7 +66,8 @@ def test_the_examples_in_its_docstring_run(kind):
 
 
 def test_the_worker_never_imports_scikit_learn():
-    script = "import sys, occfm.model_file, occfm.explain, occfm.optimal; sys.exit('sklearn' in sys.modules)"
+    modules = "occfm.solvers.saving, occfm.analysis.explain, occfm.analysis.optimal"
+    script = f"import sys, {modules}; sys.exit('sklearn' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT).returncode == 0
 
 

@@ -11,7 +11,8 @@ def test_the_examples_run_and_show_what_the_page_says(tmp_path, monkeypatch):
     printed = []
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL))
     exec(code, {"print": lambda *values: printed.append(values[0])})
-    chance, r_squared, pair, _ = printed
+    chance, forecast, r_squared, pair, _ = printed
+    assert forecast == chance
     assert chance > 0.9
     assert r_squared > 0.85
     assert set(pair[:2]) == {"user=ann", "ad=shoes"}

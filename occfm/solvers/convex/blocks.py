@@ -160,8 +160,9 @@ class ConvexLearner(TableLearner):
     def _make_room(self, rows: Ints) -> None:
         moves = self._table.make_room(rows)
         if moves is not None:
-            self._gradients.move(moves)
-            self._matrix = moved(self._matrix, moved_places(moves))
+            places = moved_places(moves)
+            self._gradients.move(places)
+            self._matrix = moved(self._matrix, places)
 
     def _own_state(self) -> State:
         return nest(

@@ -16,7 +16,7 @@ from occfm.kernels.jit import kernel
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
 from occfm.solvers.convex.blocks import squared_norm
-from occfm.solvers.convex.pairs import PairEntries, PairSums, pairs_among, place_of
+from occfm.solvers.convex.pairs import PairEntries, PairSums, moved_places, pairs_among, place_of
 from occfm.solvers.learner import Factors, Options, Summary
 from occfm.solvers.losses import gradient_of
 from occfm.solvers.targets import WEIGHT, guarded, new_targets, observe, standard_frame, warm_up
@@ -101,7 +101,7 @@ class PairDescent(TableLearner):
     def _make_room(self, rows: Ints) -> None:
         moves = self._table.make_room(rows)
         if moves is not None:
-            self._pairs.move(moves)
+            self._pairs.move(moved_places(moves))
             self._sums[_MASS] = math.fsum(np.abs(self._pairs.entries.values[: self._pairs.count, _WEIGHT]))
 
     def _own_state(self) -> State:

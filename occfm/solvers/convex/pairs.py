@@ -78,8 +78,8 @@ class PairSums:
         return matrix
 
     def move(self, moves: Ints) -> None:
-        """Follow an eviction from the feature table."""
-        rows, columns = (moved_places(moves)[places] for places in self.coordinates())
+        """Renumber the places, dropping those that move to a negative one."""
+        rows, columns = (moves[places] for places in self.coordinates())
         high, low = np.maximum(rows, columns), np.minimum(rows, columns)
         self._fill((high << 32 | low)[low >= 0].astype(np.uint64), self._in_use()[1][low >= 0])
 
