@@ -87,7 +87,7 @@ def flip_a_bit(data):
         ("engine.safetensors", lambda data: data[:100]),
         ("engine.safetensors", None),
         ("manifest.json", lambda data: data.replace(b'"journal_offset": 4', b'"journal_offset": 5')),
-        ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 9')),
+        ("manifest.json", lambda data: data.replace(b'"format": ', b'"format": 9')),
         ("manifest.json", lambda data: b""),
         ("manifest.json", lambda data: b"[]"),
     ],
@@ -111,10 +111,10 @@ def test_a_sound_file_of_another_checkpoint_is_noticed(store, files):
 def test_a_newer_format_is_refused_and_not_passed_over(store, files):
     store.write(checkpoint_of(1))
     written = store.write(checkpoint_of(2))
-    body = {"format": 2, "layout": "unheard of"}
+    body = {"format": 99, "layout": "unheard of"}
     body["checksum"] = zlib.crc32(json.dumps(body, sort_keys=True).encode())
     files.pipe_file(f"{written.url}/manifest.json", json.dumps(body).encode())
-    with pytest.raises(RefusedCheckpoint, match=f"{written.name} has format version 2.*upgrade"):
+    with pytest.raises(RefusedCheckpoint, match=f"{written.name} has format version 99.*upgrade"):
         newest(store)
 
 
