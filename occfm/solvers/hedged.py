@@ -84,6 +84,10 @@ class Hedged:
             scores = of_adaptive * scores + of_convex * convex
         return scores
 
+    def sole_expert(self) -> Adaptive | None:
+        """The default solver, while the scores are its alone."""
+        return None if self._hedge[WEIGHTS, _CONVEX] > 0 else self._adaptive
+
     def scale(self, rows: Rows) -> Rows:
         return self._adaptive.scale(rows)
 

@@ -12,6 +12,7 @@ from occfm.solvers.adaptive.bins import BINS, mark_slots
 from occfm.solvers.adaptive.blend import BLEND, start_blend
 from occfm.solvers.adaptive.dense_covariance import DENSE, check_slots, release_evicted, start_dense
 from occfm.solvers.adaptive.drift import DRIFT
+from occfm.solvers.adaptive.edits import Edits
 from occfm.solvers.adaptive.linear_step import Proposal, install
 from occfm.solvers.adaptive.members import rescale_cells
 from occfm.solvers.adaptive.mix import MIX, start_mix
@@ -76,6 +77,8 @@ class Ensemble:
         self.births = np.zeros((rank, LANES), np.int64)
         """When each atom was found, which tells it from an earlier one in its place. Zero for none, and
         negative for one that no other shard has."""
+        self.edits: Edits | None = None
+        """Kept only while the model is being published. No part of its state."""
         for name in Recipe._fields:
             model.members[name] = [getattr(recipe, name) for recipe in RECIPES]
         model.members["width"] = model.target["noise"] = model.forms["radius"] = 1.0
@@ -97,6 +100,11 @@ class Ensemble:
             mark_slots(self.model.bins, self.table)
             rescale_cells(self.model, self.table.count, self._ones())
 
+    def note_edited(self, rows: Ints) -> None:
+        """These rows change, though no example may have them."""
+        if self.edits is not None:
+            self.edits.keys.append(self.table.keys[rows])
+
     def add_atoms(self, proposals: list[Proposal], private: Bools) -> None:
         places = np.any([proposal.signs for proposal in proposals], axis=0)
         self.drop_atoms(places)
@@ -104,6 +112,7 @@ class Ensemble:
         self.births[places & private] = -self.examples
         for proposal in proposals:
             install(self.model, proposal)
+            self.note_edited(proposal.rows)
 
     def drop_atoms(self, places: Bools) -> None:
         if self.model.signs[places].any():
@@ -229,3 +238,5 @@ class Ensemble:
         rescale_cells(self.model, self.table.count, factors)
         if BASE in self.table.columns:
             self.table.column(BASE)[:] *= factors
+        if self.edits is not None:
+            self.edits.factors *= factors

@@ -183,6 +183,7 @@ class Adaptive:
         if examples >= schedule.next_assignment:
             frequent = window.frequent(min(window.size, _ASSIGNMENT_SAMPLE), ensemble.table.keys)
             assign_slots(model, frequent)
+            ensemble.note_edited(model.dense["rows"][1 : model.dense["size"]])
             if ensemble.table.limit >= _SMALLEST_TABLE_FOR_BINS:
                 choose_binned(model.bins, ensemble.table, frequent)
             schedule.next_assignment = examples + min(2 * examples, _LONGEST_ASSIGNMENT)
