@@ -8,6 +8,7 @@ import functools
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -15,8 +16,9 @@ from uuid import UUID
 import numpy as np
 
 from occfm.features.keys import MAX_INDEX, category_key, index_key, numeric_key
-from occfm.features.mapping import FieldNames, MappedField
+from occfm.features.mapping import FieldNames, MappedField, child_name
 from occfm.features.rows import LARGEST, Rows, rows_of
+from occfm.features.timestamps import part_of
 
 Features = Mapping[Any, Any]
 Leaf = tuple[str | int, Any]
@@ -65,11 +67,11 @@ def leaves(name: str, value: Any, field: MappedField) -> Iterator[Leaf]:
     """The single values within `value`, which is called `name` and lies in `field`."""
     if isinstance(value, str | int | float):
         yield name, value
-    elif isinstance(value, Mapping):
+    elif isinstance(value := unwrapped(value), Mapping):
         for key, item in value.items():
             yield from leaves(child_name(name, key), item, field)
     elif isinstance(value, _ARRAYS):
-        for position, item in enumerate(value):
+        for position, item in enumerate(map(unwrapped, value)):
             if isinstance(item, Mapping) and (key := pair_key(item, field)):
                 yield from _paired(name, item[key], item[field.pair_value], field)
             elif not field.categorical and (is_number(item) or isinstance(item, _ARRAYS)):
@@ -80,8 +82,22 @@ def leaves(name: str, value: Any, field: MappedField) -> Iterator[Leaf]:
         yield name, value
 
 
-def child_name(parent: str, child: object) -> str:
-    return f"{parent}.{child}" if parent else str(child)
+def unwrapped(value: Any) -> Any:
+    """The number, if the value is Debezium's variable-scale decimal. Any other value, as it is.
+
+    It is known by its shape, an integer `scale` and the bytes `value`, since a dictionary has no schema.
+    """
+    if not (isinstance(value, dict) and len(value) == 2 and isinstance(value.get("value"), bytes)):
+        return value
+    return decimal_of(value["value"], value["scale"]) if type(value.get("scale")) is int else value
+
+
+def decimal_of(unscaled: bytes, scale: int) -> Decimal:
+    """From a big-endian integer and a number of decimal places. NaN if either is absurdly large."""
+    try:
+        return Decimal(f"{int.from_bytes(unscaled, signed=True)}e{-scale}")
+    except (ArithmeticError, ValueError):
+        return Decimal("NaN")
 
 
 def pair_key(names: Iterable[str], field: MappedField) -> str | None:
@@ -94,7 +110,14 @@ def pair_key(names: Iterable[str], field: MappedField) -> str | None:
 def value_at(record: Any, path: FieldNames) -> Any:
     for name in path:
         record = record.get(name) if isinstance(record, Mapping) else None
-    return record
+    return unwrapped(record)
+
+
+def array_at(record: Any, path: FieldNames) -> Any:
+    array = value_at(record, path)
+    if not (array is None or isinstance(array, _ARRAYS)):
+        raise FeatureError(f"{'.'.join(path)} is not an array")
+    return () if array is None else array
 
 
 def is_number(value: Any) -> bool:
@@ -140,14 +163,30 @@ def _finite(name: str | int, number: Any) -> float:
 def _leaves_of_field(record: Any, field: MappedField) -> Iterator[Leaf]:
     if field.keyed_by is None:
         for value in _values_at(record, field.path):
-            yield from leaves(field.name, value, field)
+            yield from _part(value, field) if field.part else leaves(field.name, value, field)
         return
-    keys, values = _array_at(record, field.keyed_by), _array_at(record, field.path)
+    keys, values = array_at(record, field.keyed_by), array_at(record, field.path)
     if len(keys) != len(values):
         first, second = ".".join(field.keyed_by), ".".join(field.path)
         raise FeatureError(f"{first} has {len(keys)} items but {second} has {len(values)}")
     for key, value in zip(keys, values, strict=True):
         yield from _paired(field.name, key, value, field)
+
+
+def _part(value: Any, field: MappedField) -> Iterator[Leaf]:
+    if (value := unwrapped(value)) is None or field.part is None:
+        return
+    if is_number(value) and not isinstance(value, numbers.Integral):
+        value = as_float(value)
+    try:
+        if not (is_number(value) or isinstance(value, str | datetime)):
+            raise ValueError
+        if (part := part_of(value, field.part, field.zone)) is not None:
+            yield field.name, part
+    except (ValueError, OverflowError):
+        raise FeatureError(
+            f"{'.'.join(field.path)} is not a time after 1973, as a timestamp, a number or ISO 8601 text"
+        ) from None
 
 
 def _paired(name: str, key: Any, value: Any, field: MappedField) -> Iterator[Leaf]:
@@ -159,7 +198,7 @@ def _paired(name: str, key: Any, value: Any, field: MappedField) -> Iterator[Lea
         raise FeatureError(f"an item of {place} has neither a name nor an index")
     if not 0 <= key <= MAX_INDEX:
         raise FeatureError(f"an index for {place} is outside 0 to 2^62 - 1")
-    if is_number(value):
+    if is_number(value := unwrapped(value)):
         yield int(key), value
     elif value is not None:
         raise FeatureError(f"the value of feature {key} in {place} is not a number")
@@ -174,10 +213,3 @@ def _values_at(record: Any, path: FieldNames) -> Iterator[Any]:
     elif isinstance(record, _ARRAYS):
         for item in record:
             yield from _values_at(item, path)
-
-
-def _array_at(record: Any, path: FieldNames) -> Any:
-    array = value_at(record, path)
-    if not (array is None or isinstance(array, _ARRAYS)):
-        raise FeatureError(f"{'.'.join(path)} is not an array")
-    return () if array is None else array

@@ -8,6 +8,8 @@ from uuid import UUID
 import fastavro
 from fastavro.read import LOGICAL_READERS
 
+from occfm.features.named import decimal_of
+
 
 def add_logical_types() -> None:
     LOGICAL_READERS["bytes-big-decimal"] = _big_decimal
@@ -21,9 +23,9 @@ def _big_decimal(data: bytes, *_: Any) -> Decimal:
         length: Any = fastavro.schemaless_reader(source, "long", None)
         if not 0 <= length < len(data):
             return Decimal("NaN")
-        unscaled = int.from_bytes(source.read(length), signed=True)
+        unscaled = source.read(length)
         scale: Any = fastavro.schemaless_reader(source, "int", None)
-        return Decimal("NaN" if source.read() else f"{unscaled}e{-scale}")
+        return Decimal("NaN") if source.read() else decimal_of(unscaled, scale)
     except (ArithmeticError, ValueError, EOFError, IndexError):
         return Decimal("NaN")
 

@@ -37,11 +37,15 @@ class Decoder(Generic[R]):
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[R]:
         """Messages of one topic, from any partitions. A time past `latest_ms` is a reject."""
         decoded = self._reader.decode(messages, latest_ms)
-        return Decoded(self._shaped(decoded.records), decoded.accepted, decoded.rejects)
+        return Decoded(self._shaped(decoded.records), decoded.accepted, decoded.rejects, decoded.skipped)
 
     def describe(self, message: Message, latest_ms: int = LATEST_MS) -> Record:
         """One record with its features named. Raises `BadRecord` where `decode` would reject."""
         return self._reader.describe(message, latest_ms)
+
+    def names(self, message: Message) -> dict[int, str]:
+        """By key, the names of the features in all of a message's records."""
+        return {key: name for key, name, _ in self.describe(message).features}
 
     def misfits(self) -> list[str]:
         """A message for each mapped path that is in none of the schemas met so far."""
@@ -60,6 +64,7 @@ def event_decoder(
     limits: LimitSettings,
     task: Task,
     mode: LabelMode,
+    copy: Sequence[str] = (),
 ) -> Decoder[Events]:
     own, section = settings.features, "input.features"
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from occfm.features.mapping import FieldNames, MappedField, mapped_fields
 from occfm.solvers.learner import Task
@@ -76,12 +76,18 @@ def label_mapping(settings: TopicInput, task: Task, mode: LabelMode, schema_name
 
 
 def key_mapping(section: str, settings: TopicInput) -> Mapping:
-    return Mapping(section, id=_split(settings.id or KEY)[1:], is_key=True)
+    return Mapping(section, id=_split(next(iter(settings.id_paths), KEY))[1:], is_key=True)
 
 
 def sources_of(settings: EventInput) -> tuple[MappedField, ...]:
     """With no field listed, those of our own schema."""
     return mapped_fields(map(dict, settings.fields), map(dict, settings.categorical))
+
+
+def feature_mapping(settings: InputSettings) -> dict[str, Any]:
+    """All that decides a record's features, as the JSON that the library's `RecordFeatures` takes."""
+    wanted = {"fields", "categorical", "explode"}
+    return settings.features.model_dump(mode="json", include=wanted, exclude_defaults=True)
 
 
 def mapping_digest(settings: InputSettings) -> str:
@@ -104,5 +110,5 @@ def _path(setting: str | None, own_field: str, own: bool) -> FieldNames | None:
 
 
 def _id_path(settings: TopicInput, own: bool) -> FieldNames | None:
-    path = _path(settings.id, "event_id", own and settings.key_format == "text")
+    path = _path(next(iter(settings.id_paths), None), "event_id", own and settings.key_format == "text")
     return None if path is None or path[0] == KEY else path

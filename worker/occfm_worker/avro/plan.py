@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from occfm.features.mapping import MappedField
-from occfm.features.named import child_name, pair_key
+from occfm.features.mapping import MappedField, child_name
+from occfm.features.named import pair_key
 from occfm_worker.avro import program as op
 from occfm_worker.avro.program import Program, real
 from occfm_worker.avro.scalar_ops import Scalars, seed_of

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Generic, Protocol, TypeVar
 
@@ -32,11 +32,21 @@ _UNREADABLE = (Reason.TRUNCATED, Reason.TRAILING_BYTES, Reason.MALFORMED)
 
 @dataclass(frozen=True)
 class Decoded(Generic[R]):
+    """Each message of a batch gave one or more records, or is a reject, or was skipped."""
+
     records: R
     accepted: Ints
-    """Each record's place in the batch, rising."""
+    """The place in the batch of each record's message. It never falls, and repeats for a message's items."""
     rejects: list[Reject]
-    """The other places, rising too."""
+    """By rising place. One bad item makes its whole message a reject."""
+    skipped: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    """The rising places of the messages that `where` left out, or that had no item to explode."""
+
+    @property
+    def counts(self) -> Ints:
+        """How many records each message gave."""
+        last = [*self.accepted[-1:], *self.skipped[-1:], *(reject.index for reject in self.rejects[-1:])]
+        return np.bincount(self.accepted, minlength=max(last, default=-1) + 1)
 
 
 class KeyIds(Protocol):

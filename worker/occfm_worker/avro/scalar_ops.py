@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from occfm.features import keys
-from occfm.features.named import child_name
+from occfm.features.mapping import child_name
 from occfm_worker.avro import program as op
 from occfm_worker.avro.mapping import Mapping
 from occfm_worker.avro.program import Program, real, signed

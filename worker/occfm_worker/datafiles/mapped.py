@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from occfm.features.keys import CATEGORY, INDEXED
-from occfm.features.mapping import MappedField, mapped_fields
-from occfm.features.named import FeatureError, child_name, features_of
+from occfm.features.mapping import MappedField, child_name, mapped_fields
+from occfm.features.named import FeatureError, features_of
 from occfm.features.rows import rows_of
 from occfm_worker.datafiles.batch import Vocabulary, vocabulary_of
 from occfm_worker.datafiles.chunks import Chunk, Column, Features
@@ -44,7 +44,7 @@ def with_mapped_roles(
         # The unit is that of plain numbers. Text is ISO 8601 all the same.
         numbers = columns[found["time"]].cells.numbers()
         found |= {} if np.isnan(numbers).all() else {"time_format": events.time_unit}
-    ids = [events.id] if events.id and events.id in columns else []
+    ids = [path for path in events.id_paths if path in columns]
     return replace(options, **found, ignore=(*options.ignore, *ids)), warnings  # type: ignore[arg-type]
 
 

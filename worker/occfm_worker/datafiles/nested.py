@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from occfm.features.keys import INDEXED
-from occfm.features.mapping import MappedField
-from occfm.features.named import FeatureError, as_float, as_text, child_name, leaves
+from occfm.features.mapping import MappedField, child_name
+from occfm.features.named import FeatureError, as_float, as_text, leaves
 from occfm.features.rows import LARGEST, Rows, bounds_of
 from occfm.kernels.arrays import Ints
 from occfm_worker.datafiles.cells import cells_of

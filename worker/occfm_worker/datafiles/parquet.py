@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from occfm.features.keys import INDEXED
-from occfm.features.named import as_text, child_name
+from occfm.features.mapping import child_name
+from occfm.features.named import as_text
 from occfm.features.rows import LARGEST, Rows, bounds_of
 from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.datafiles.cells import Cells, cells_of

@@ -1,7 +1,7 @@
 """What goes into a step and what comes out, as columns."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -52,23 +52,25 @@ class Records:
         return len(self.time_ms)
 
     def slice(self, start: int, stop: int) -> Self:
-        columns: list[Any] = [
-            column[start:stop] if isinstance(column, np.ndarray) else column.slice(start, stop)
-            for column in self._columns()
-        ]
-        return type(self)(*columns)
+        columns: dict[str, Any] = {
+            name: column[start:stop] if isinstance(column, np.ndarray) else column.slice(start, stop)
+            for name, column in self._columns().items()
+        }
+        return type(self)(**columns)
 
     def take(self, chosen: Ints) -> Self:
-        return type(self)(*(column.take(chosen) for column in self._columns()))
+        return type(self)(**{name: column.take(chosen) for name, column in self._columns().items()})
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
+        # An empty part may lack an optional column that the others have.
+        parts = [part for part in parts if len(part)] or parts[:1]
         if len(parts) == 1:
             return parts[0]
-        return cls(*map(_concat, zip(*(part._columns() for part in parts), strict=True)))
+        return cls(**{name: _concat([getattr(part, name) for part in parts]) for name in parts[0]._columns()})
 
-    def _columns(self) -> list[Any]:
-        return [getattr(self, field.name) for field in fields(self)]
+    def _columns(self) -> dict[str, Any]:
+        return {name: column for name, column in vars(self).items() if column is not None}
 
 
 def _concat(parts: Sequence[Any]) -> Any:
@@ -88,6 +90,8 @@ class Events(Records):
     """NaN unless the event carries its own label. For classification it lies in [0, 1]."""
     incumbent: Floats
     """What the model in production predicted (a probability, for classification), or NaN."""
+    copied: Blobs | None = field(default=None, kw_only=True)
+    """With `output.copy`: what each event's prediction carries, as an Avro map of strings."""
 
     @classmethod
     def empty(cls) -> "Events":
@@ -132,6 +136,7 @@ class Predictions(Records):
     score: Floats
     """The target's estimate, or the log-odds."""
     warming_up: Bools
+    copied: Blobs | None = None
 
 
 class Examples(NamedTuple):

@@ -1,13 +1,18 @@
 """How the topics' bytes are framed, and which of their fields mean what."""
 
 import itertools
+import warnings
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from occfm.features.mapping import INDEX
+from occfm.features.timestamps import TimePart
 from occfm_worker.settings.secret import Secret
 from occfm_worker.settings.section import Duration, Section
 
@@ -16,6 +21,8 @@ TimeUnit = Literal["s", "ms", "us", "ns"]
 
 KEY = "@key"
 TIMESTAMP = "@timestamp"
+TYPE = "@type"
+HEADER = "@header"
 
 
 def _checked_path(path: str) -> str:
@@ -36,7 +43,21 @@ def _within(inner: str, outer: str) -> bool:
     return f"{inner}.".startswith(f"{outer}.")
 
 
+def _by_path(given: object, prefix: str = "") -> Iterator[tuple[str, object]]:
+    if isinstance(given, dict) and given:
+        for name, inner in given.items():
+            yield from _by_path(inner, f"{prefix}.{name}" if prefix else name)
+    else:
+        yield prefix, given
+
+
+def _flattened(given: object) -> object:
+    """TOML makes nested tables of `after.status = "paid"`, unless the path is in quotes."""
+    return dict(_by_path(given)) if isinstance(given, dict) and given else given
+
+
 FieldPath = Annotated[str, AfterValidator(_checked_path)]
+Texts = Annotated[tuple[Annotated[str, BeforeValidator(_as_text)], ...], BeforeValidator(_listed)]
 Files = Annotated[tuple[Path, ...], BeforeValidator(_listed)]
 
 
@@ -53,11 +74,28 @@ class FeatureField(Section):
     """For an array of pairs: the field that has each value."""
     keyed_by: FieldPath | None = None
     """For an array of values: the path of a parallel array of their indices or names."""
+    parts: Annotated[tuple[TimePart, ...], BeforeValidator(_listed)] = ()
+    """For a timestamp: which of `hour`, `weekday`, `day` and `month` become categories."""
+    zone: str = "UTC"
+    """The time zone of those parts, as in `Europe/Oslo`."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, given: object) -> object:
         return {"path": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _fits_a_timestamp(self) -> Self:
+        if not self.parts and (self.zone != "UTC" or self.path == TIMESTAMP):
+            raise ValueError(f'{self.path} needs parts, such as ["hour", "weekday"]')
+        if self.parts and (self.keyed_by or len(set(self.parts)) < len(self.parts)):
+            raise ValueError(f"{self.path} can have each of its parts once, and no keyed_by beside them")
+        if self.parts:
+            try:
+                ZoneInfo(self.zone)
+            except (ZoneInfoNotFoundError, ValueError, OSError):
+                raise ValueError(f"{self.zone} is no time zone; give a name such as Europe/Oslo") from None
+        return self
 
 
 FeatureFields = Annotated[tuple[FeatureField, ...], BeforeValidator(_listed)]
@@ -70,8 +108,14 @@ class TopicInput(Section):
     """`raw`, `confluent` (Schema Registry, with the id in a prefix or a header) or `single-object`."""
     schema_file: Files = ()
     """The writer's `.avsc` file, if not ours. For `single-object`, a list of every version in the topic."""
-    id: FieldPath | None = None
-    """The path of the event's id, or `@key` (the default), or `@key.PATH` within an Avro key."""
+    where: Annotated[dict[FieldPath, Texts], BeforeValidator(_flattened)] = Field(default_factory=dict)
+    """Keeps only the records that have one of the listed values at each path, as in `{ kind = ["buy"] }`.
+    `@type` is the record's full name, and `@header.NAME` a Kafka header."""
+    explode: FieldPath | None = None
+    """The path of an array, each item of which is then one event or label. `@index` is its position."""
+    id: FieldPath | Annotated[tuple[FieldPath, ...], Field(min_length=1)] | None = None
+    """The path of the event's id, or `@key` (the default), or `@key.PATH` within an Avro key.
+    A list of them is joined into one id."""
     key_format: Literal["text", "integer", "avro"] = "text"
     """How a key that holds the id is written: UTF-8, big-endian, or Avro framed like the value."""
     key_schema_file: Files = ()
@@ -82,10 +126,20 @@ class TopicInput(Section):
     """The unit of a time that is a plain number: `s`, `ms`, `us` or `ns`. A logical type has its own."""
     label: FieldPath | None = None
     """The path of the outcome. Events need it in `inline` mode, and labels in `explicit` mode."""
-    positive: Annotated[tuple[Annotated[str, BeforeValidator(_as_text)], ...], BeforeValidator(_listed)] = ()
+    positive: Texts = ()
     """The strings, symbols or integers that make the label 1. Any other value then makes it 0."""
     weight: FieldPath | None = None
     """The path of the sample weight."""
+
+    @property
+    def id_paths(self) -> tuple[str, ...]:
+        return (self.id,) if isinstance(self.id, str) else self.id or ()
+
+    def is_of_item(self, path: str) -> bool:
+        return self.explode is not None and (path == INDEX or _within(path, self.explode))
+
+    def _paths(self) -> list[str | None]:
+        return [*self.where, *self.id_paths, self.time, self.label, self.weight]
 
     @model_validator(mode="after")
     def _has_one_source_of_schemas(self) -> Self:
@@ -95,10 +149,27 @@ class TopicInput(Section):
             raise ValueError("raw bytes do not say which schema wrote them, so there can be only one file")
         if self.key_format == "avro" and self.framing != "confluent" and not self.key_schema_file:
             raise ValueError('key_format = "avro" needs key_schema_file')
-        if self.key_format != "avro" and (self.id or "").startswith(f"{KEY}."):
-            raise ValueError(f'id = "{self.id}" needs key_format = "avro"')
-        if self.key_format != "text" and not _within(self.id or KEY, KEY):
+        for path in self.id_paths:
+            if self.key_format != "avro" and path.startswith(f"{KEY}."):
+                raise ValueError(f'id = "{path}" needs key_format = "avro"')
+        if self.key_format != "text" and not any(_within(path, KEY) for path in self.id_paths or [KEY]):
             raise ValueError(f'key_format has no use unless id is "{KEY}" or a path within it')
+        return self
+
+    @model_validator(mode="after")
+    def _tells_records_apart(self) -> Self:
+        for path, values in self.where.items():
+            if not values:
+                raise ValueError(f"where lists no value for {path}, so it would keep nothing")
+            if path in (HEADER, TIMESTAMP) or _within(path, KEY):
+                raise ValueError(f"where takes a field's path, {TYPE} or {HEADER}.NAME, and not {path}")
+        if self.explode is None and INDEX in self._paths():
+            raise ValueError(f"{INDEX} is an item's position, so it needs explode")
+        if self.explode and not any(map(self.is_of_item, self.id_paths)):
+            raise ValueError(
+                f"the items of {self.explode} would all have one id: add a part that tells them apart, as in "
+                f'id = ["{next(iter(self.id_paths), KEY)}", "{INDEX}"] or a path within {self.explode}'
+            )
         return self
 
 
@@ -110,17 +181,34 @@ class EventInput(TopicInput):
     incumbent: FieldPath | None = None
     """The path of another model's logged prediction, which backtests compare with."""
 
+    def _paths(self) -> list[str | None]:
+        return [*super()._paths(), self.incumbent, *(field.path for field in self.fields + self.categorical)]
+
+    @model_validator(mode="after")
+    def _keeps_items_apart(self) -> Self:
+        for field in self.fields + self.categorical if self.explode else ():
+            if field.path != self.explode and _within(self.explode or "", field.path):
+                raise ValueError(f"{field.path} contains {self.explode}, which is exploded: list its fields")
+            if field.keyed_by and self.is_of_item(field.keyed_by) and not self.is_of_item(field.path):
+                raise ValueError(f"{field.path} is shared, so it cannot be keyed by an item's field")
+        return self
+
     @model_validator(mode="after")
     def _lists_each_feature_once(self) -> Self:
-        paths = [field.path for field in self.fields + self.categorical]
+        timestamps = [(field.name, field.path) for field in self.fields + self.categorical if field.parts]
+        if len(set(timestamps)) < len(timestamps):
+            raise ValueError("a timestamp is listed twice with parts: give one of them a name")
+        paths = [field.path for field in self.fields + self.categorical if not field.parts]
         paths += [field.keyed_by for field in self.fields + self.categorical if field.keyed_by]
         for inner, outer in itertools.permutations(paths, 2):
             if inner == outer:
                 raise ValueError(f"{inner} is listed twice among fields and categorical")
             if _within(inner, outer):
                 raise ValueError(f"{inner} is listed, and so is {outer}, which contains it")
-        for role, path in itertools.product(("id", "label"), paths):
-            if _within(getattr(self, role) or "", path):
+        # One part of an id, such as the ad's, is a fine feature.
+        secrets = {"id": self.id_paths[0] if len(self.id_paths) == 1 else "", "label": self.label or ""}
+        for role, path in itertools.product(secrets, paths):
+            if _within(secrets[role], path):
                 raise ValueError(f"the feature {path} would give the {role} away to the model")
         return self
 
@@ -130,9 +218,15 @@ class InputSettings(Section):
     labels: TopicInput = TopicInput()
 
 
+# The setting hides a method that pydantic has deprecated.
+warnings.filterwarnings("ignore", 'Field name "copy" in "OutputSettings"')
+
+
 class OutputSettings(Section):
     framing: Framing = "raw"
     """How predictions, dead letters and announcements are framed: `raw`, `confluent` or `single-object`."""
+    copy: Annotated[tuple[FieldPath, ...], BeforeValidator(_listed)] = ()  # type: ignore[assignment]
+    """Paths in the features topic whose values each prediction carries, as text, in its field `copied`."""
 
 
 class RegistrySettings(Section):
@@ -203,6 +297,8 @@ class LimitSettings(Section):
     """The largest value of an input record."""
     max_features: int = Field(10_000, ge=1, le=1_000_000)
     """The most features in one event."""
+    max_items: int = Field(1000, ge=1, le=100_000)
+    """The most items in an array that is exploded."""
     max_id_bytes: int = Field(1024, ge=1)
     """The longest id."""
     max_depth: int = Field(64, ge=4, le=128)
