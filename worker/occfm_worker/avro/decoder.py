@@ -1,6 +1,7 @@
 """Batches of messages from the features topic or the labels topic, as columns."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Generic
 
 from confluent_kafka import Message
@@ -16,7 +17,7 @@ from occfm_worker.avro.rejects import BadRecord
 from occfm_worker.avro.schema_check import Fit, fit
 from occfm_worker.avro.schemas import schema_path
 from occfm_worker.avro.writer_schema import WriterSchema
-from occfm_worker.engine.records import Events, Labels
+from occfm_worker.engine.records import Events, Fields, Labels
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.avro import InputSettings, LimitSettings, RegistrySettings, TopicInput
 
@@ -37,7 +38,14 @@ class Decoder(Generic[R]):
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[R]:
         """Messages of one topic, from any partitions. A time past `latest_ms` is a reject."""
         decoded = self._reader.decode(messages, latest_ms)
-        return Decoded(self._shaped(decoded.records), decoded.accepted, decoded.rejects, decoded.skipped)
+        events = decoded.records
+
+        def names(row: int) -> dict[int, str]:
+            return self.names(messages[decoded.accepted[row]])
+
+        if events.fields:
+            events = replace(events, fields=Fields.of(events.fields.bounds, events.fields.tags, names))
+        return Decoded(self._shaped(events), decoded.accepted, decoded.rejects, decoded.skipped)
 
     def describe(self, message: Message, latest_ms: int = LATEST_MS) -> Record:
         """One record with its features named. Raises `BadRecord` where `decode` would reject."""

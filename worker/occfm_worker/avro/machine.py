@@ -18,6 +18,7 @@ from occfm_worker.avro.iso_time import read_iso_time
 from occfm_worker.avro.names import Names, hash_name, is_new_key, new_names
 from occfm_worker.avro.program import Tables
 from occfm_worker.avro.record import EARLIEST_MS, LATEST_MS
+from occfm_worker.engine.records import Tags
 
 ACCEPTED, DEFERRED, UNKNOWN_FRAME = 0, 1, 2
 # The faults carry on from those of `wire`.
@@ -65,6 +66,7 @@ class Columns(NamedTuple):
     feature_bounds: Ints
     keys: Keys
     values: Floats32
+    tags: Tags
     numbers: Floats
     """Shape (3, messages): weight, label and incumbent."""
 
@@ -286,6 +288,7 @@ def _run(
                 return TOO_MANY
             out.keys[np.uint64(filled)] = tagged(code[at, 2], np.uint64(a) if a else name)
             out.values[np.uint64(filled)] = number
+            out.tags[np.uint64(filled)] = np.uint64(a) if a else name
             filled += 1
             sound &= abs(number) <= LARGEST
         elif operation == op.CATEGORY:
@@ -294,6 +297,7 @@ def _run(
             bits = hash_bytes(np.uint64(a) if a else name, data, start, stop)
             out.keys[np.uint64(filled)] = tagged(code[at, 2], bits)
             out.values[np.uint64(filled)] = 1.0
+            out.tags[np.uint64(filled)] = np.uint64(a) if a else name
             filled += 1
         elif operation == op.ID:
             if stop - start <= limits.id_bytes:

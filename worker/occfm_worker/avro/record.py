@@ -13,7 +13,8 @@ from occfm.features.rows import LARGEST, rows_of
 from occfm_worker.avro.features import features_of
 from occfm_worker.avro.mapping import Mapping
 from occfm_worker.avro.rejects import BadRecord, Reason
-from occfm_worker.engine.records import Events, blobs_of
+from occfm_worker.engine.records import Events, Fields, blobs_of
+from occfm_worker.engine.tags import tag_of_feature
 from occfm_worker.settings.avro import LimitSettings
 
 # A recent time in seconds falls below this range, and one in microseconds above it.
@@ -56,13 +57,16 @@ def record_of(
 
 
 def events_of(records: Sequence[Record]) -> Events:
+    rows = rows_of(((key, value) for key, _, value in record.features) for record in records)
+    tags = [tag_of_feature(key, name) for record in records for key, name, _ in record.features]
     return Events(
         ids=blobs_of(record.id.encode() for record in records),
         time_ms=np.array([record.time_ms for record in records], np.int64),
-        features=rows_of(((key, value) for key, _, value in record.features) for record in records),
+        features=rows,
         weight=np.array([record.weight for record in records], np.float64),
         label=np.array([record.label for record in records], np.float64),
         incumbent=np.array([record.incumbent for record in records], np.float64),
+        fields=Fields.of(rows.bounds, np.array(tags, np.uint32)),
     )
 
 

@@ -11,7 +11,7 @@ from occfm_worker.avro.machine import Batch, Columns, Limits
 from occfm_worker.avro.program import INCUMBENT, LABEL, WEIGHT, Program
 from occfm_worker.avro.record import too_many_features
 from occfm_worker.avro.rejects import BadRecord, Reason
-from occfm_worker.engine.records import Blobs, Events
+from occfm_worker.engine.records import Blobs, Events, Fields
 from occfm_worker.settings.avro import LimitSettings
 
 _FAULTS = {
@@ -49,6 +49,7 @@ class Scanner:
         self._ids = np.empty(2 * limits.max_id_bytes, np.uint8)
         self._keys = np.empty(2 * limits.max_features, np.uint64)
         self._values = np.empty(len(self._keys), np.float32)
+        self._tags = np.empty(len(self._keys), np.uint32)
 
     def scan(self, payloads: list[bytes], keys: list[bytes], timestamps: Ints, latest_ms: int) -> Scan:
         """`keys` and `timestamps` may be empty if no plan uses them."""
@@ -60,7 +61,9 @@ class Scanner:
         id_bounds, bounds = np.empty(count + 1, np.int64), np.empty(count + 1, np.int64)
         numbers = np.empty((3, count))
         while True:
-            out = Columns(status, id_bounds, self._ids, time_ms, bounds, self._keys, self._values, numbers)
+            out = Columns(
+                status, id_bounds, self._ids, time_ms, bounds, self._keys, self._values, self._tags, numbers
+            )
             size = machine.run_batch(self.program.tables, batch, self._limits, self._scratch, out)
             if size >= 0:
                 break
@@ -69,6 +72,7 @@ class Scanner:
             else:
                 self._keys = np.empty(2 * len(self._keys), np.uint64)
                 self._values = np.empty(len(self._keys), np.float32)
+                self._tags = np.empty(len(self._keys), np.uint32)
         features = bounds[size]
         events = Events(
             ids=Blobs(id_bounds[: size + 1], self._ids[: id_bounds[size]].copy()),
@@ -77,6 +81,7 @@ class Scanner:
             weight=numbers[WEIGHT, :size],
             label=numbers[LABEL, :size],
             incumbent=numbers[INCUMBENT, :size],
+            fields=Fields.of(bounds[: size + 1], self._tags[:features].copy()),
         )
         return Scan(events, status)
 

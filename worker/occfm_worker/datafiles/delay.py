@@ -84,7 +84,9 @@ class DelayLine:
             labels = replace(labels, time_ms=followed[np.searchsorted(clock, labels.time_ms, "right")])
             self._last_stamp = int(stamps[-1])
         times, unknown = rows.time_ms if stamps is None else stamps, np.full(len(rows), np.nan)
-        return Events(rows.ids, times, rows.features, rows.weight, unknown, rows.incumbent), labels
+        return Events(
+            rows.ids, times, rows.features, rows.weight, unknown, rows.incumbent, fields=rows.fields
+        ), labels
 
     def flush(self) -> Labels:
         """The labels still held when the events end."""

@@ -1,13 +1,11 @@
 """The engine that live runs, recovery, backtests and the demo all drive."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from occfm.analysis.regret import Regret, RegretReport
-from occfm.features.example import in_key_order
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bools, Floats, Ints
 from occfm.solvers.learner import Learner, Options, Turns
@@ -27,6 +25,7 @@ from occfm_worker.engine.records import (
 )
 from occfm_worker.engine.scoreboard import Scoreboard
 from occfm_worker.engine.statistics import Join, Statistics
+from occfm_worker.engine.tags import in_key_order
 from occfm_worker.settings.engine import EngineSettings
 
 _INCUMBENT = -1
@@ -64,7 +63,7 @@ class Engine:
 
     def step(self, given: StepInput) -> StepOutput:
         merged = self.merger.merge(given)
-        events = replace(merged.events, features=in_key_order(merged.events.features))
+        events = in_key_order(merged.events)
         plan = self._join.plan(merged._replace(events=events), given.marks, self.settings.labels)
         outcomes = plan.outcomes
         wanted = self._regret.wanted(len(outcomes.label))
@@ -74,11 +73,11 @@ class Engine:
 
         scores = np.empty((len(events), FIRST_CANDIDATE + len(self._candidates) + 1))
         receipts = None if self.frozen else plan.receipts[MODEL]
-        model_scores, captured = self.learner.run(plan.rows, model_turns, receipts)
+        model_scores, captured = self.learner.run(plan.features.rows, model_turns, receipts)
         scores[:, MODEL] = model_scores[plan.event_turns]
         uncaptured = turns._replace(capture=np.zeros(len(turns.row), bool))
         for column, learner in enumerate(self._learners()[BASELINE:], BASELINE):
-            outcome = learner.run(plan.rows, uncaptured, plan.receipts[column])
+            outcome = learner.run(plan.features.rows, uncaptured, plan.receipts[column])
             scores[:, column] = outcome.scores[plan.event_turns]
         scores[:, _INCUMBENT] = events.incumbent
 

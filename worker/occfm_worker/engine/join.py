@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from occfm.features.rows import Rows, concat_rows
 from occfm.kernels.arrays import Floats, Ints
 from occfm.solvers.learner import NO_RECEIPT, Receipts
 from occfm.storage.state import State, nest
@@ -16,6 +15,7 @@ from occfm_worker.engine.merge import Merged
 from occfm_worker.engine.pending import Pending
 from occfm_worker.engine.records import Events, Marks, Records
 from occfm_worker.engine.statistics import Join
+from occfm_worker.engine.tags import TaggedRows, concat_tagged, tagged_rows
 from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.section import millis
 
@@ -36,7 +36,7 @@ class Outcomes(NamedTuple):
 class Plan(NamedTuple):
     """What the learners are to do in a step. The join is whole again only once `finish` has been called."""
 
-    rows: Rows
+    features: TaggedRows
     turn_rows: Ints
     event_turns: Ints
     """For each event, the turn that scores it."""
@@ -70,8 +70,10 @@ class LabelJoin:
         events = merged.events
         join, closed, admitted = self._apply_rules(merged, marks, settings)
         kept = np.flatnonzero(join.places >= 0)
-        features = events.features if len(kept) == len(events) else events.features.take(kept)
-        self.pending.admit(admitted, join.places[kept], features)
+        features = tagged_rows(events)
+        self.pending.admit(
+            admitted, join.places[kept], features if len(kept) == len(events) else features.take(kept)
+        )
 
         known = join.entries.take(join.examples)
         delay_ms = np.where(known["delay_ms"] == join_rules.NO_DELAY, np.nan, known["delay_ms"])
@@ -81,7 +83,7 @@ class LabelJoin:
         is_event = join.turns < len(events)
         of_turn = np.append(np.maximum(join.places, NO_RECEIPT), join.examples)[join.turns]
         return Plan(
-            concat_rows([events.features, self.pending.features(join.examples)]),
+            concat_tagged([features, self.pending.features(join.examples)]),
             join.turns,
             np.flatnonzero(is_event),
             np.flatnonzero(~is_event),
@@ -102,7 +104,7 @@ class LabelJoin:
         fresh = np.ones(len(events), bool)
         if settings.window or len(self.pending):
             join, closed, admitted = self._apply_rules(merged, marks, settings)
-            self.pending.admit(admitted, np.empty(0, np.int64), Events.empty().features)
+            self.pending.admit(admitted, np.empty(0, np.int64), tagged_rows(Events.empty()))
             self.pending.drop(closed)
             fresh = join.places != join_rules.REPEATED
         else:
@@ -120,7 +122,9 @@ class LabelJoin:
         )
         every = np.arange(len(events))
         no_receipts = [None] * len(self._learners)
-        return Plan(events.features, every, every, known, outcomes, no_receipts, lambda scores: scores[known])
+        return Plan(
+            tagged_rows(events), every, every, known, outcomes, no_receipts, lambda scores: scores[known]
+        )
 
     def _apply_rules(self, merged: Merged, marks: Marks, settings: LabelSettings) -> _Applied:
         events, labels, held = merged.events, merged.labels, len(self.pending)

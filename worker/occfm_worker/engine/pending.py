@@ -1,18 +1,19 @@
 """The queue of events, early labels and remembered ids that wait out their window."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.rows import Rows, rows_in
-from occfm.kernels.arrays import Bytes, Floats, Floats32, Ints, Keys
+from occfm.kernels.arrays import Bools, Bytes, Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in, require, require_within
 from occfm.storage.state import State
 from occfm_worker.engine import id_index
-from occfm_worker.engine.records import MODEL
+from occfm_worker.engine.records import Tags
+from occfm_worker.engine.tags import TaggedRows, tags_in
 
 OPEN, CLICKED, BLIND, SETTLED, EARLY = range(5)
 """An entry's kind: an event that awaits its label; one that has it, and awaits the end of its window; one
@@ -104,6 +105,7 @@ class Pending:
         self._bounds = ArrayQueue(np.zeros(1, np.int64))
         self._keys = ArrayQueue(np.empty(0, np.uint64))
         self._values = ArrayQueue(np.empty(0, np.float32))
+        self._tags = ArrayQueue(np.empty(0, np.uint32))
         self._values_after_sweep = 0
 
     def __len__(self) -> int:
@@ -119,23 +121,39 @@ class Pending:
             id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
         return self.entries.with_room(extra)
 
-    def admit(self, count: int, places: Ints, features: Rows) -> None:
+    def admit(self, count: int, places: Ints, features: TaggedRows) -> None:
         """Claim `count` entries that the join has filled in. Those at `places` (rising) have features."""
         lengths = np.zeros(count, np.int64)
-        lengths[places - len(self)] = np.diff(features.bounds)
-        span = slice(features.bounds[0], features.bounds[-1])
+        lengths[places - len(self)] = np.diff(features.rows.bounds)
+        span = slice(features.rows.bounds[0], features.rows.bounds[-1])
         self._bounds.append(self._bounds.items[-1] + np.cumsum(lengths))
-        self._keys.append(features.keys[span])
-        self._values.append(features.values[span])
+        self._keys.append(features.rows.keys[span])
+        self._values.append(features.rows.values[span])
+        self._tags.append(features.tags[span])
         for queue in (self._scores, *self._receipts):
             queue.append(np.zeros((count, queue.items.shape[1]), queue.items.dtype))
         self.entries.grow(count)
 
-    def features(self, places: Ints) -> Rows:
+    def features(self, places: Ints) -> TaggedRows:
         bounds = self._bounds.items
         # Each row's two ends, as rows 0, 2, 4, ... of a ragged array, to shift no more bounds than needed.
         ends = np.column_stack([bounds[places], bounds[places + 1]]).reshape(-1) - bounds[0]
-        return Rows(ends, self._keys.items, self._values.items).take(np.arange(0, len(ends), 2))
+        rows = TaggedRows(Rows(ends, self._keys.items, self._values.items), self._tags.items)
+        return rows.take(np.arange(0, len(ends), 2))
+
+    def forget(self, chosen: Callable[[Keys, Tags], Bools]) -> None:
+        """Solvers take a zero for an absent feature."""
+        self._values.items[chosen(self._keys.items, self._tags.items)] = 0
+
+    def regroup(
+        self, score_columns: Sequence[int], receipts: Sequence[int | None], sizes: Sequence[int]
+    ) -> None:
+        """Each column and learner takes over from the one that is named. With None, its receipts are void."""
+        self._scores = ArrayQueue(np.take(self._scores.items, score_columns, axis=1))
+        self._receipts = [
+            ArrayQueue(np.zeros((len(self), size), np.uint8)) if source is None else self._receipts[source]
+            for source, size in zip(receipts, sizes, strict=True)
+        ]
 
     def receipts(self, learner: int) -> Bytes:
         return self._receipts[learner].items
@@ -151,17 +169,18 @@ class Pending:
         values = int(self._bounds.items[count] - self._bounds.items[0])
         for queue in (self.entries, self._scores, self._bounds, *self._receipts):
             queue.drop(count)
-        self._keys.drop(values)
-        self._values.drop(values)
+        for queue in (self._keys, self._values, self._tags):
+            queue.drop(values)
         self.first_serial += count
         if len(self._keys.items) > 2 * self._values_after_sweep + _VALUES_BETWEEN_SWEEPS:
             self._sweep()
 
     def _sweep(self) -> None:
         """Labels mostly come long before the window ends, and from then on only the id is needed."""
-        kept = _keep_unlearned(self.entries.items, self._bounds.items, self._keys.items, self._values.items)
-        self._keys.truncate(kept)
-        self._values.truncate(kept)
+        features = (self._keys, self._values, self._tags)
+        kept = _keep_unlearned(self.entries.items, self._bounds.items, *(queue.items for queue in features))
+        for queue in features:
+            queue.truncate(kept)
         self._values_after_sweep = kept
 
     def state(self) -> State:
@@ -171,15 +190,16 @@ class Pending:
             {
                 "entries": _flat_bytes(self.entries.items),
                 "scores": self._scores.items,
-                "receipts": self.receipts(MODEL),
+                **{f"receipts/{learner}": queue.items for learner, queue in enumerate(self._receipts)},
                 "bounds": self._bounds.items,
                 "keys": self._keys.items,
                 "values": self._values.items,
+                "tags": self._tags.items,
             },
         )
 
     def restore(self, state: State) -> None:
-        """Only the model's receipts are stored. Format 1 has none, so its open events get void ones."""
+        """Format 1 has no receipts, so its open events get void ones."""
         scores = array_in(state, "scores", np.float64, (None, self._scores.items.shape[1]))
         count, self._scores = len(scores), ArrayQueue(scores)
         self.entries = ArrayQueue(array_in(state, "entries", np.uint8, (count * ENTRY.itemsize,)).view(ENTRY))
@@ -190,14 +210,17 @@ class Pending:
         self._keys, self._values = ArrayQueue(rows.keys), ArrayQueue(rows.values)
         receipts = [np.zeros((count, queue.items.shape[1]), np.uint8) for queue in self._receipts]
         if state.version > 1:
-            receipts[MODEL] = array_in(state, "receipts", np.uint8, receipts[MODEL].shape)
+            receipts = [
+                array_in(state, f"receipts/{n}", np.uint8, each.shape) for n, each in enumerate(receipts)
+            ]
+        self._tags = ArrayQueue(tags_in(state, rows.keys))
         self._receipts = [ArrayQueue(table) for table in receipts]
         self.index = id_index.new_index(len(self))
         id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
 
 
 @kernel
-def _keep_unlearned(entries: Entries, bounds: Ints, keys: Keys, values: Floats32) -> int:
+def _keep_unlearned(entries: Entries, bounds: Ints, keys: Keys, values: Floats32, tags: Tags) -> int:
     """Pack the rows of open entries at the front, in place, and return how many values they have."""
     first = bounds[0]
     start = kept = bounds[0] = 0
@@ -206,6 +229,7 @@ def _keep_unlearned(entries: Entries, bounds: Ints, keys: Keys, values: Floats32
         if entries[place].kind <= CLICKED:
             for offset in range(stop - start if kept < start else 0):
                 keys[kept + offset], values[kept + offset] = keys[start + offset], values[start + offset]
+                tags[kept + offset] = tags[start + offset]
             kept += stop - start
         start, bounds[place + 1] = stop, kept
     return int(kept)

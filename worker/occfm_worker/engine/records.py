@@ -1,10 +1,11 @@
 """What goes into a step and what comes out, as columns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from occfm.features.rows import Rows, bounds_of, concat_bounds, concat_rows, concat_spans, take_spans
 from occfm.kernels.arrays import Bools, Bytes, Floats, Ints
@@ -41,6 +42,39 @@ def blobs_of(items: Iterable[bytes]) -> Blobs:
     return Blobs(bounds_of(lengths), np.frombuffer(bytearray().join(listed), np.uint8))
 
 
+Tags = NDArray[np.uint32]
+"""For each feature, the tag of its field. See `fields.py`."""
+
+Namer = Callable[[int], dict[int, str]]
+"""The names of one row's features, by key. It is slow, so it is asked rarely."""
+
+
+class Fields(NamedTuple):
+    """What keys do not tell. Row i has the tags `tags[bounds[i]:bounds[i + 1]]`, in its features' order."""
+
+    bounds: Ints
+    tags: Tags
+    namers: NDArray[np.object_]
+    places: Ints
+    """Each row's place in the batch that its namer knows."""
+
+    @classmethod
+    def of(cls, bounds: Ints, tags: Tags, namer: Namer | None = None) -> "Fields":
+        return cls(bounds, tags, np.full(len(bounds) - 1, namer, object), np.arange(len(bounds) - 1))
+
+    def names(self, row: int) -> dict[int, str]:
+        namer: Namer | None = self.namers[row]
+        return namer(int(self.places[row])) if namer else {}
+
+    def slice(self, start: int, stop: int) -> "Fields":
+        return Fields(
+            self.bounds[start : stop + 1], self.tags, self.namers[start:stop], self.places[start:stop]
+        )
+
+    def take(self, chosen: Ints) -> "Fields":
+        return Fields(*take_spans(self.bounds, self.tags, chosen), self.namers[chosen], self.places[chosen])
+
+
 @dataclass(frozen=True)
 class Records:
     """Columns of equal length. Ids are non-empty UTF-8, and times are milliseconds since 1970."""
@@ -74,11 +108,14 @@ class Records:
 
 
 def _concat(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], Fields):
+        bounds, tags, namers, places = zip(*parts, strict=True)
+        return Fields(concat_bounds(bounds), concat_spans(bounds, tags), _concat(namers), _concat(places))
     if isinstance(parts[0], Rows):
         return concat_rows(parts)
     if isinstance(parts[0], Blobs):
-        bounds = [part.bounds for part in parts]
-        return Blobs(concat_bounds(bounds), concat_spans(bounds, [part.data for part in parts]))
+        bounds, data = zip(*parts, strict=True)
+        return Blobs(concat_bounds(bounds), concat_spans(bounds, data))
     return np.concatenate(parts)
 
 
@@ -92,6 +129,8 @@ class Events(Records):
     """What the model in production predicted (a probability, for classification), or NaN."""
     copied: Blobs | None = field(default=None, kw_only=True)
     """With `output.copy`: what each event's prediction carries, as an Avro map of strings."""
+    fields: Fields | None = field(default=None, kw_only=True)
+    """None if the source does not say which field each category is of."""
 
     @classmethod
     def empty(cls) -> "Events":
