@@ -144,7 +144,7 @@ def test_features_are_let_go_once_their_event_is_learned(monkeypatch):
 
     def rows_held(engine):
         pending = engine._join.pending
-        return np.count_nonzero(np.diff(pending.features(np.arange(len(pending))).bounds))
+        return np.count_nonzero(np.diff(pending.features(np.arange(len(pending))).rows.bounds))
 
     assert rows_held(swept) <= 21 < rows_held(unswept) == 300
     assert fingerprint(swept.state()) == fingerprint(unswept.state())
