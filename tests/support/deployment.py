@@ -58,7 +58,7 @@ class Deployment(ExitStack):
         needed = needed_topics(self.topics, self.settings.get("shards", 1))
         counts = {topic.name: topic.partitions for topic in needed}
         if input_partitions:
-            counts |= dict.fromkeys([self.topics.features, self.topics.labels], input_partitions)
+            counts |= {name: input_partitions for each in self.topics.inputs.values() for name in each.names}
         create_topics(self.bootstrap, counts)
         return self
 

@@ -107,6 +107,8 @@ class FakeCluster:
                 "timestamp": (1, record.get("timestamp", 0)),
                 "leader_epoch": log.epoch,
             }
+            if record.get("headers"):
+                fields["headers"] = record["headers"]
             log.slots.append(Slot(fields, transaction or Transaction("committed")))
 
     def delete_before(self, topic, partition, offset):
@@ -204,7 +206,7 @@ class FakeProducer:
         self._cluster.at("before begin")
         self._transaction, self._places, self._offsets, self._callbacks = Transaction(), set(), [], []
 
-    def produce(self, topic, value, key=None, partition=0, on_delivery=None):
+    def produce(self, topic, value, key=None, partition=0, on_delivery=None, headers=None):
         if (topic, partition) not in self._places:
             self._cluster.at(f"before producing to {topic.rpartition('.')[2]}")
         if self._cluster.owners[self._name] is not self:
@@ -213,7 +215,8 @@ class FakeProducer:
         if on_delivery:
             offset = len(self._cluster.logs[topic, partition].slots)
             self._callbacks.append(lambda: on_delivery(None, Message(topic=topic, offset=offset)))
-        self._cluster.append(topic, [{"key": key, "value": value, "partition": partition}], self._transaction)
+        record = {"key": key, "value": value, "partition": partition, "headers": headers}
+        self._cluster.append(topic, [record], self._transaction)
 
     def send_offsets_to_transaction(self, offsets, group, timeout):
         self._cluster.at("before offsets")

@@ -87,7 +87,7 @@ class Simulation:
 
     def start(self, number=0, **options):
         context = self.context(number)
-        shard = Shard(context, dict.fromkeys(("features", "labels"), self.partitions), **options)
+        shard = Shard(context, dict.fromkeys(self.names.by_role, self.partitions), **options)
         shard.status = context.status
         return shard
 

@@ -11,10 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 from occfm_worker.engine.records import Marks
 from occfm_worker.errors import UsageError
+from occfm_worker.settings.kafka import InputRole as InputRole
 
 FORMAT_VERSION = 2
-
-InputRole = Literal["features", "labels"]
 
 
 class RecordId(NamedTuple):
@@ -48,6 +47,7 @@ class Span(NamedTuple):
     start: int
     end: int
     accepted: int
+    """How many records its messages gave. One message may give none, or many."""
     dead: list[int]
     """The offsets that became dead letters."""
     last: RecordId | None = None
@@ -56,6 +56,7 @@ class Span(NamedTuple):
 
 
 Spans = dict[InputRole, dict[int, Span]]
+"""By the partition's number in its role's `TopicList`."""
 
 
 class Action(NamedTuple):

@@ -16,7 +16,9 @@ from occfm_worker.errors import UsageError
 from occfm_worker.formats.journal import InputRole
 from occfm_worker.settings.avro import InputSettings, LimitSettings, TopicInput
 from occfm_worker.settings.engine import EngineSettings
+from occfm_worker.settings.kafka import OneOrMoreTopics
 from occfm_worker.settings.root import Settings
+from occfm_worker.settings.topic_list import TopicList
 
 MODEL_SHAPE = ("task", "solver", "rank", "block")
 """The options that a model keeps for life."""
@@ -27,7 +29,7 @@ NEW_APPLICATION = "start a new `application` from an exported model (`model.warm
 
 class JournaledSettings(EngineSettings):
     shards: int
-    topics: dict[InputRole, str]
+    topics: dict[InputRole, OneOrMoreTopics]
     input: InputSettings
     limits: LimitSettings
     schemas: str = ""
@@ -35,21 +37,21 @@ class JournaledSettings(EngineSettings):
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        names = settings.topic_names
-        topics: dict[InputRole, str] = {"features": names.features}
-        if settings.labels.mode != "inline":
-            topics["labels"] = names.labels
         return cls(
             task=settings.task,
             # A warm start is journaled as the model that it brought in, and its URL may be signed.
             model=settings.model.model_copy(update={"warm_start": None}),
             labels=settings.labels,
             shards=settings.shards,
-            topics=topics,
+            topics={role: topics.names for role, topics in settings.inputs.items()},
             input=settings.input,
             limits=settings.limits,
             schemas=_packed_schemas(settings.input),
         )
+
+    @property
+    def inputs(self) -> dict[InputRole, TopicList]:
+        return {role: TopicList(names, role) for role, names in self.topics.items()}
 
     @classmethod
     def stored(cls, values: dict[str, Any], place: str) -> Self:
@@ -87,11 +89,17 @@ class JournaledSettings(EngineSettings):
     def require_successor(self, later: "JournaledSettings") -> None:
         """Refuse a change that would give the saved state another meaning."""
         require_same_shards(self.shards, later.shards)
-        fixed = ("task", "model.solver", "model.rank", "model.block", "labels.mode", "topics")
+        fixed = ("task", "model.solver", "model.rank", "model.block", "labels.mode")
         if change := first_change(self, later, fixed):
             raise UsageError(
                 f"{change[0]} was {change[1]} and is now {change[2]}: set it back, or {NEW_APPLICATION}"
             )
+        for role, names in self.topics.items():
+            if later.topics[role][: len(names)] != names:
+                raise UsageError(
+                    f"topics.{role} was {self.inputs[role]} and is now {later.inputs[role]}. Topics can only "
+                    f"be added, at the end of the list: set it back, or {NEW_APPLICATION}"
+                )
 
 
 def _packed_schemas(settings: InputSettings) -> str:

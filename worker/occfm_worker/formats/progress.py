@@ -7,7 +7,9 @@ from occfm_worker.formats.checkpoint import Checkpoint, Manifest
 from occfm_worker.formats.journal import UNKNOWN_LOGS, Entry, InputRole, LogIds, RecordId
 from occfm_worker.formats.journaled_settings import JournaledSettings
 
-_NOTE = re.compile(r"step=(\d+) shards=(\d+)(?: topic=(\S*))?(?: last=(\d+),(-?\d+),(\d+))?")
+_NOTE = re.compile(
+    r"step=(\d+) shards=(\d+)(?: topic=(\S*))?(?: last=(\d+),(-?\d+),(\d+))?(?: labels=(\d+))?"
+)
 
 
 class Position(NamedTuple):
@@ -80,15 +82,18 @@ class OffsetNote(NamedTuple):
     shards: int
     topic_id: str = ""
     last: RecordId | None = None
+    labels: int | None = None
+    """A group has one offset for a partition. If that holds labels beside its events, this is theirs."""
 
     def encode(self) -> str:
         last = " last={},{},{}".format(*self.last) if self.last else ""
-        return f"step={self.step} shards={self.shards} topic={self.topic_id}{last}"
+        labels = "" if self.labels is None else f" labels={self.labels}"
+        return f"step={self.step} shards={self.shards} topic={self.topic_id}{last}{labels}"
 
     @classmethod
     def decode(cls, text: str) -> Self | None:
         """None for an offset that no worker committed."""
         if not (match := _NOTE.match(text)):
             return None
-        last = RecordId(*map(int, match.groups()[3:])) if match[4] else None
-        return cls(int(match[1]), int(match[2]), match[3] or "", last)
+        last = RecordId(*map(int, match.groups()[3:6])) if match[4] else None
+        return cls(int(match[1]), int(match[2]), match[3] or "", last, int(match[7]) if match[7] else None)

@@ -1,6 +1,6 @@
-"""One input topic: fetched, decoded, and sorted into a buffer for each partition."""
+"""The topics of one role: fetched, decoded, and sorted into a buffer for each partition."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Generic, NamedTuple
 
@@ -8,14 +8,17 @@ import numpy as np
 from confluent_kafka import Message
 
 from occfm_worker.avro.decoder import Decoded
+from occfm_worker.avro.rejects import Reason
 from occfm_worker.engine.records import FOREVER, Events
 from occfm_worker.intake.partition_buffer import Batch, Breaker, PartitionBuffer, Rejected
 from occfm_worker.intake.wrong_clocks import R, TimeLimits, tolerance_ms
 from occfm_worker.kafka.reader import FETCH_RECORDS, Fetched, TopicReader
 from occfm_worker.settings.root import Settings
+from occfm_worker.settings.topic_list import TOPIC_STRIDE
 
 Decode = Callable[[Sequence[Message]], Decoded[Any]]
 
+_FEWEST_FETCHED = 16
 _WITNESS_WAIT_S = 0.25
 """How long a record at the end of a live partition waits for others, if it jumps further than the clock."""
 
@@ -30,7 +33,7 @@ class InputTopic(Generic[R]):
         self,
         kind: type[R],
         reader: TopicReader,
-        decode: Decode,
+        decoder_of: Callable[[str], Decode],
         settings: Settings,
         reached_ms: Mapping[int, int] | None = None,
         new_breaker: Callable[[], Breaker | None] = lambda: None,
@@ -40,21 +43,28 @@ class InputTopic(Generic[R]):
             number: PartitionBuffer(kind, start, (reached_ms or {}).get(number, 0), new_breaker())
             for number, start in sorted(reader.positions.items())
         }
-        self._decode = decode
+        self._decoders = {topic: decoder_of(topic) for topic in reader.topics.names}
         self._step = settings.step
         self._tolerance_ms = tolerance_ms(settings.labels)
         self._may_outrun_clock = settings.merge.max_future >= timedelta(days=1)
         self._waiting_since_s: dict[int, float] = {}
+        self._ends_before: dict[int, int] = {}
+        self._most_messages = FETCH_RECORDS
 
     def fill(self, now: Now | None) -> None:
         """Fetch until a step's worth is held and no buffer is starved, or nothing more has arrived.
 
-        Only a live shard gives the time.
+        A step's worth of skipped messages ends it too. Only a live shard gives the time.
         """
         self.reader.drained = False
         most_records = max(2 * self._step.max_records // len(self.buffers), FETCH_RECORDS)
         most_bulk = max(2 / len(self.buffers), 0.25)
-        while not self.reader.drained and (not self._holds_a_step() or self._starved()):
+        if now:
+            self._ends_before = {
+                n: self.reader.heard_end(n) for n, b in self.buffers.items() if b.has_skipped
+            }
+        skipped = 0.0
+        while not self.reader.drained and skipped < 1 and (not self._holds_a_step() or self._starved()):
             fullness = {
                 number: max(
                     len(buffer) / most_records, buffer.held_bulk / most_bulk, 2 * bool(buffer.tripped)
@@ -64,16 +74,34 @@ class InputTopic(Generic[R]):
                 for number, buffer in self.buffers.items()
             }
             self.reader.throttle(fullness)
-            fetched = self.reader.fetch()
-            if fetched.messages:
-                self._sort(fetched, now.monotonic_s if now else 0.0)
+            for topic, fetched in self._by_topic(self.reader.fetch(self._most_messages)):
+                decoded = self._decoders[topic](fetched.messages)
+                self._sort(fetched, decoded, now.monotonic_s if now else 0.0)
+                skipped += len(decoded.skipped) / self._step.max_records
             self._judge_times(now)
         self._judge_times(now)
 
     def is_open(self, number: int) -> bool:
         """Whether the partition has records that are not ready yet."""
         buffer = self.buffers[number]
-        return buffer.tripped is not None or buffer.unjudged > 0 or not self.reader.caught_up(number)
+        return buffer.tripped is not None or buffer.unjudged > 0 or not self._is_caught_up(number)
+
+    def rejects_too(self, rejected: Sequence[Rejected]) -> list[bool]:
+        """For messages that the other role refuses: whether this one reads them too, and fails alike."""
+        alike = [False] * len(rejected)
+        for topic, decode in self._decoders.items():
+            places = [at for at, bad in enumerate(rejected) if bad.message.topic() == topic]
+            for reject in decode([rejected[at].message for at in places]).rejects if places else ():
+                # Whether a time is too far ahead depends on when each role gets there.
+                at = places[reject.index]
+                alike[at] = reject.reason == rejected[at].reject.reason != Reason.BAD_TIME
+        return alike
+
+    def _is_caught_up(self, number: int) -> bool:
+        """Skipped messages do not move a partition's time, so a steady flow of them would hold all others
+        back for ever. Such a partition need only get as far as it reached when this fill began."""
+        reader = self.reader
+        return 0 <= self._ends_before.get(number, -1) <= reader.positions[number] or reader.caught_up(number)
 
     def _holds_a_step(self) -> bool:
         buffers = self.buffers.values()
@@ -100,7 +128,7 @@ class InputTopic(Generic[R]):
         buffer = self.buffers[number]
         if buffer.rejected_bulk > 2:  # Bad records are no witnesses, and must not pile up behind the wait.
             return FOREVER
-        if not buffer.tripped and not self.reader.caught_up(number):
+        if not buffer.tripped and not self._is_caught_up(number):
             return 0
         if now is None or not buffer.reached_ms:
             return FOREVER
@@ -109,26 +137,36 @@ class InputTopic(Generic[R]):
         passed_s = 0.0 if buffer.reached_s is None else now.monotonic_s - buffer.reached_s
         return buffer.reached_ms + int(1000 * passed_s) + self._tolerance_ms
 
-    def _sort(self, fetched: Fetched, now_s: float) -> None:
-        decoded = self._decode(fetched.messages)
+    def _by_topic(self, fetched: Fetched) -> Iterator[tuple[str, Fetched]]:
+        topics = fetched.partitions // TOPIC_STRIDE
+        for topic in np.flatnonzero(np.bincount(topics)).tolist():
+            yield self.reader.topics.names[topic], fetched.only(topics == topic)
+
+    def _sort(self, fetched: Fetched, decoded: Decoded[R], now_s: float) -> None:
         records, accepted = decoded.records, decoded.accepted
         bulk = fetched.sizes / self._step.max_bytes
+        record_bulk = bulk[accepted] / np.bincount(accepted)[accepted]
         if isinstance(records, Events):
-            bulk[accepted] = np.maximum(
-                bulk[accepted], np.diff(records.features.bounds) / self._step.max_features
-            )
+            record_bulk = np.maximum(record_bulk, np.diff(records.features.bounds) / self._step.max_features)
+        # Items share their message's other features, so a few bytes can decode to very many.
+        filled = max(float(record_bulk.sum()), 1e-9)
+        self._most_messages = min(FETCH_RECORDS, max(_FEWEST_FETCHED, int(len(fetched.messages) / filled)))
         rejected: dict[int, list[Rejected]] = {}
         for reject in decoded.rejects:
             bad = Rejected(int(fetched.offsets[reject.index]), fetched.messages[reject.index], reject)
             rejected.setdefault(int(fetched.partitions[reject.index]), []).append(bad)
-        partitions = fetched.partitions[accepted]
-        for number in np.flatnonzero(np.bincount(fetched.partitions)).tolist():
+        partitions, lowest = fetched.partitions[accepted], int(fetched.partitions.min())
+        for number in (lowest + np.flatnonzero(np.bincount(fetched.partitions - lowest))).tolist():
             places, mine = np.flatnonzero(fetched.partitions == number), np.flatnonzero(partitions == number)
             if places[-1] - places[0] == len(places) - 1 and len(mine):
                 messages = fetched.messages[places[0] : places[-1] + 1]
-                part = records.slice(int(mine[0]), int(mine[-1]) + 1)
+                part, sources = records.slice(int(mine[0]), int(mine[-1]) + 1), accepted[mine] - places[0]
             else:
-                messages, part = [fetched.messages[place] for place in places.tolist()], records.take(mine)
-            buffer = self.buffers[number]
-            buffer.add(Batch(messages, fetched.offsets[places], bulk[places], part, rejected.get(number, [])))
-            buffer.heard_s, buffer.excused = now_s, False
+                messages = [fetched.messages[place] for place in places.tolist()]
+                part, sources = records.take(mine), np.searchsorted(places, accepted[mine])
+            buffer, bads = self.buffers[number], rejected.get(number, [])
+            buffer.add(
+                Batch(messages, fetched.offsets[places], bulk[places], part, sources, record_bulk[mine], bads)
+            )
+            if len(mine) or bads:
+                buffer.heard_s, buffer.excused = now_s, False

@@ -12,6 +12,7 @@ from confluent_kafka import Message
 from occfm.kernels.arrays import Floats
 from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
 from occfm_worker.formats.journal import InputRole, Span, Spans
+from occfm_worker.formats.letters import Roles
 from occfm_worker.intake.input_topic import InputTopic, Now
 from occfm_worker.intake.partition_buffer import PartitionBuffer, Rejected
 
@@ -24,21 +25,32 @@ class Cut(NamedTuple):
     given: StepInput
     """The records have the times that they came with, and `spans` has any corrections."""
     spans: Spans
-    rejected: list[Rejected]
+    letters: dict[Roles, list[Rejected]]
+    """The dead letters, by what they could not be read as."""
     messages: dict[int, list[Message]]
-    """Those of the features topic, the rejected too, by partition."""
+    """Of each event, by partition."""
+    skipped: dict[str, int]
+    """By role: how many messages gave no record, and are no dead letters."""
     fullness: float
     """The fraction of a step that it fills."""
 
     @property
+    def rejected(self) -> list[Rejected]:
+        return [bad for letters in self.letters.values() for bad in letters]
+
+    @property
+    def records(self) -> int:
+        """The bad ones too."""
+        return sum(span.accepted + len(span.dead) for spans in self.spans.values() for span in spans.values())
+
+    @property
     def size(self) -> int:
-        return len(self.rejected) + sum(
-            span.accepted for spans in self.spans.values() for span in spans.values()
-        )
+        return self.records + sum(self.skipped.values())
 
 
 class Intake:
     """With no `max_wait_s` it is strict, as a backtest needs: the order of records is then fixed.
+    Otherwise a message's records always go into one step, since the journal knows only offsets.
 
     Its cuts have no marks: whoever drives it knows how far windows may close.
     """
@@ -69,19 +81,26 @@ class Intake:
         counts = self._counts(min(limits, default=_UNBOUNDED), self._max_records)
         if now and self._max_wait_s is not None:
             counts |= self._overdue_events(counts, limits, now.monotonic_s, self._max_wait_s)
+            counts = {(role, n): buffer.whole(counts[role, n]) for role, n, buffer in buffers}
 
         records: dict[InputRole, dict[int, Any]] = {"features": {}, "labels": {}}
         spans: Spans = {role: {} for role in self.topics}
-        rejected, messages, load = [], {}, 0.0
+        letters: dict[Roles, list[Rejected]] = {}
+        messages, load = {}, 0.0
+        skipped: dict[str, int] = dict.fromkeys(self.topics, 0)
         for role, number, buffer in buffers:
             count, position = counts[role, number], self.topics[role].reader.positions[number]
             load += self._loads(buffer, count).sum()
-            records[role][number], spans[role][number], bad, taken = buffer.take(count, position)
-            rejected += bad
+            taken = buffer.take(count, position)
+            records[role][number], spans[role][number] = taken.records, taken.span
+            load += len(taken.rejected) + taken.skipped
+            skipped[role] += taken.skipped
+            for roles, bad in self._dead_letters(role, taken.rejected):
+                letters.setdefault(roles, []).append(bad)
             if role == "features":
-                messages[number] = taken
+                messages[number] = taken.messages
         given = StepInput(records["features"], records["labels"])
-        return Cut(given, spans, rejected, messages, (load + len(rejected)) / self._max_records)
+        return Cut(given, spans, letters, messages, skipped, load / self._max_records)
 
     def nothing(self) -> Cut:
         """A cut that takes no record and closes no window."""
@@ -91,7 +110,7 @@ class Intake:
             }
             for role, topic in self.topics.items()
         }
-        return Cut(StepInput({}, {}, Marks(0, 0)), spans, [], {}, 0.0)
+        return Cut(StepInput({}, {}, Marks(0, 0)), spans, {}, {}, {}, 0.0)
 
     def buffers(self) -> Iterator[tuple[InputRole, int, PartitionBuffer[Any]]]:
         for role, topic in self.topics.items():
@@ -109,6 +128,16 @@ class Intake:
         return next(
             (buffer.tripped for _, _, buffer in self.buffers() if buffer.tripped and not len(buffer)), None
         )
+
+    def _dead_letters(self, role: InputRole, rejected: list[Rejected]) -> list[tuple[Roles, Rejected]]:
+        """A message that fails alike as an event and as a label becomes one letter, when its event is due."""
+        other: InputRole = "labels" if role == "features" else "features"
+        alike = self.topics[other].rejects_too(rejected) if other in self.topics else [False] * len(rejected)
+        return [
+            ((role, other) if twice else (role,), bad)
+            for bad, twice in zip(rejected, alike, strict=True)
+            if role == "features" or not twice
+        ]
 
     def _loads(self, buffer: PartitionBuffer[Any], count: int) -> Floats:
         """How many of a step's `max_records` each of the first records counts for."""

@@ -23,6 +23,14 @@ class Rejected(NamedTuple):
     reject: Reject
 
 
+class _Skipped(NamedTuple):
+    """A run of messages that gave no record. Only its last is kept, so any number of them fit in memory."""
+
+    offset: int
+    message: Message
+    length: int
+
+
 class Breaker:
     """Spots a run in which more than `max_fraction` of the last `window` records are bad."""
 
@@ -48,15 +56,32 @@ class Batch(NamedTuple, Generic[R]):
 
     messages: list[Message]
     offsets: Ints
-    """Of each message, the rejected too."""
     bulk: Floats
-    """Of each message: the fraction of a step's bytes or features that it takes, whichever is more."""
+    """Of each message: the fraction of a step's bytes that it takes."""
     records: R
+    sources: Ints
+    """Of each record: its message's place. A message may give none, or many."""
+    record_bulk: Floats
+    """Of each record: the fraction of a step's bytes or features that it takes, whichever is more."""
     rejected: list[Rejected]
 
 
+class Taken(NamedTuple, Generic[R]):
+    records: R
+    """With the times that they came with."""
+    messages: list[Message]
+    """Of each record."""
+    span: Span
+    rejected: list[Rejected]
+    skipped: int
+
+
 class PartitionBuffer(Generic[R]):
-    """A record is *ready* once its time has been judged. Only the first records can be, and then in order."""
+    """A record is *ready* once its time has been judged, and that of all others from its message.
+
+    Only the first records can be, and then in order. Messages that give no record take no room and have no
+    time: they are as if they were not in the partition.
+    """
 
     def __init__(self, kind: type[R], start: int, reached_ms: int, breaker: Breaker | None) -> None:
         self.start = start
@@ -75,11 +100,14 @@ class PartitionBuffer(Generic[R]):
         """The record at which the breaker stopped this buffer."""
         self.heard_s: float | None = None
         self.excused = False
+        self.has_skipped = False
         self._kind: type[R] = kind
         self._chunks: list[R] = []
         self._offsets: Ints = np.empty(0, np.int64)
         self._times_ms: Ints = np.empty(0, np.int64)
         self._messages: list[Message] = []
+        """With `_offsets` and `_times_ms`: of each record."""
+        self._skipped: list[_Skipped] = []
         self._rejected: list[Rejected] = []
         self._rejected_bulk: Floats = np.empty(0)
         self._breaker = breaker
@@ -107,59 +135,78 @@ class PartitionBuffer(Generic[R]):
     def add(self, batch: Batch[R]) -> None:
         if self.tripped:
             return
-        messages, offsets, bulk, records, rejected = batch
-        bad_offsets = np.array([each.offset for each in rejected], np.int64)
-        good = np.ones(len(offsets), bool)
-        good[np.searchsorted(offsets, bad_offsets)] = False
-        if self._breaker and (first := self._breaker.first_to_hold(offsets[good], bad_offsets)) is not None:
-            self.tripped, rejected = rejected[first], rejected[:first]
-            stop = np.searchsorted(offsets, self.tripped.offset)
-            messages, offsets, bulk, good = messages[:stop], offsets[:stop], bulk[:stop], good[:stop]
-            records = records.slice(0, int(good.sum()))
-        self._messages += messages
+        messages, offsets, bulk, records, sources, record_bulk, rejected = batch
+        bad = np.searchsorted(offsets, [each.offset for each in rejected])
+        if self._breaker and (
+            (first := self._breaker.first_to_hold(np.delete(offsets, bad), offsets[bad])) is not None
+        ):
+            count = int(np.searchsorted(sources, bad[first]))
+            self.tripped, offsets = rejected[first], offsets[: bad[first]]
+            records, sources, record_bulk = records.slice(0, count), sources[:count], record_bulk[:count]
+            rejected, bad = rejected[:first], bad[:first]
         self._rejected += rejected
-        self._rejected_bulk = np.concatenate([self._rejected_bulk, np.maximum(bulk[~good], _JOURNALED_BULK)])
+        self._rejected_bulk = np.concatenate([self._rejected_bulk, np.maximum(bulk[bad], _JOURNALED_BULK)])
+        skipped = np.ones(len(offsets), bool)
+        skipped[sources] = skipped[bad] = False
+        edges = np.flatnonzero(np.diff(skipped, prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2).tolist():
+            self._skipped.append(_Skipped(int(offsets[stop - 1]), messages[stop - 1], stop - start))
+            self.has_skipped = True
         if len(records):
+            is_plain = len(sources) == len(messages) and not len(edges) and not rejected and not self.tripped
+            self._messages += messages if is_plain else [messages[place] for place in sources.tolist()]
             self._chunks.append(records)
-            self._offsets = np.concatenate([self._offsets, offsets[good]])
+            self._offsets = np.concatenate([self._offsets, offsets[sources]])
             self._times_ms = np.concatenate([self._times_ms, records.time_ms])
-            self.bulk = np.concatenate([self.bulk, bulk[good]])
+            self.bulk = np.concatenate([self.bulk, record_bulk])
 
     def judge_times(self, limits: TimeLimits, now_s: float) -> None:
         """Make ready as many records as can be."""
-        times_ms, bulk = self._times_ms[len(self.merge_ms) :], self.bulk[len(self.merge_ms) :]
+        ready = len(self.merge_ms)
+        times_ms, bulk = self._times_ms[ready:], self.bulk[ready:]
         stamps_ms = times_ms.copy()
-        if count := judge(times_ms, bulk, self.reached_ms, limits):
+        count = judge(times_ms, bulk, self.reached_ms, limits)
+        if count < len(times_ms):
+            count = int(np.searchsorted(self._offsets, self._offsets[ready + count])) - ready
+            times_ms[count:] = stamps_ms[count:]
+        if count:
             np.maximum(bulk, _JOURNALED_BULK, out=bulk, where=times_ms != stamps_ms)
             merge_ms = merge_times(times_ms[:count], self.reached_ms)
             self.confirmed_ms = confirmed_ms(merge_ms, self.reached_ms, limits)
             self.merge_ms = np.concatenate([self.merge_ms, merge_ms])
             self.reached_ms, self.reached_s = int(self.merge_ms[-1]), now_s
 
-    def take(self, count: int, position: int) -> tuple[R, Span, list[Rejected], list[Message]]:
-        """The next `count` records, the bad ones around them, and the messages of both.
+    def whole(self, count: int) -> int:
+        """The count of the first records, together with the others from the last one's message."""
+        return int(np.searchsorted(self._offsets, self._offsets[count - 1], "right")) if count else 0
 
-        `position` is the reader's. The records have the times that they came with.
+    def take(self, count: int, position: int) -> Taken[R]:
+        """The next `count` records, and the bad and skipped messages around them.
+
+        `position` is the reader's.
         """
         end = self.tripped.offset if self.tripped else position
         if count < len(self._offsets):
             end = int(self._offsets[count])
         bad = bisect.bisect_left(self._rejected, end, key=lambda each: each.offset)
-        records, rejected, messages = self._pop(count), self._rejected[:bad], self._messages[: count + bad]
+        runs = bisect.bisect_left(self._skipped, end, key=lambda run: run.offset)
+        records, messages = self._pop(count), self._messages[:count]
+        rejected, skipped = self._rejected[:bad], self._skipped[:runs]
+        lasts = messages[-1:] + [bad.message for bad in rejected[-1:]] + [run.message for run in skipped[-1:]]
         places = np.flatnonzero(records.time_ms != self._times_ms[:count])
         span = Span(
             self.start,
             end,
             count,
             [each.offset for each in rejected],
-            record_id(messages[-1]) if messages else None,
+            max(map(record_id, lasts), default=None),
             tuple(zip(places.tolist(), self._times_ms[places].tolist(), strict=True)),
         )
-        del self._rejected[:bad], self._messages[: count + bad]
+        del self._rejected[:bad], self._skipped[:runs], self._messages[:count]
         self.start, self._offsets, self.merge_ms = end, self._offsets[count:], self.merge_ms[count:]
         self._times_ms, self.bulk = self._times_ms[count:], self.bulk[count:]
         self._rejected_bulk = self._rejected_bulk[bad:]
-        return records, span, rejected, messages
+        return Taken(records, messages, span, rejected, sum(run.length for run in skipped))
 
     def _pop(self, count: int) -> R:
         parts = []

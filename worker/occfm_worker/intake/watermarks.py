@@ -19,11 +19,12 @@ class LiveWatermark:
         self._settings = settings
         self._started_s = self._last_record_s = now_s
         self._held_since_s: dict[tuple[int, int], float] = {}
+        self._earlier_ends: Mapping[int, int] = {}
 
     def marks(self, cut: Cut, now: Now, *, connected: bool) -> Marks:
         """For the cut that was made last."""
         intake, quiet_until_ms = self._intake, 0
-        if cut.size:
+        if cut.records:
             self._last_record_s = now.monotonic_s
         elif intake.is_drained() and connected:
             # Event time may lie far behind the wall clock, so it moves on only by the time that has passed.
@@ -44,7 +45,10 @@ class LiveWatermark:
                 if buffer.heard_s is None:
                     buffer.heard_s = now_s
                 idle = now_s - buffer.heard_s >= self._settings.labels.idle.total_seconds()
-                buffer.excused = idle and buffer.start >= ends.get(number, FOREVER)
+                # Under a steady flow of skipped messages, a partition is never quite at its newest end.
+                end = (self._earlier_ends if buffer.has_skipped and ends else ends).get(number, FOREVER)
+                buffer.excused = idle and not len(buffer) and buffer.start >= end
+        self._earlier_ends = ends
 
     def _events_reached_ms(self, now_s: float) -> int:
         """The newest event, plus the time since it came: labels alone, by any clock, close nothing."""

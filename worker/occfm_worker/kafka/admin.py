@@ -103,7 +103,9 @@ class Admin:
             return {topic: Described("", count) for topic in topics if (count := self.partitions(topic))}
         self.client.poll(0)
         found = {}
-        answers = self.client.describe_topics(TopicCollection(list(topics)), request_timeout=self.timeout_s)
+        answers = self.client.describe_topics(
+            TopicCollection(list(set(topics))), request_timeout=self.timeout_s
+        )
         for topic, answer in answers.items():
             try:
                 described = self.ask(f"describe topic {topic}", lambda: answer)  # noqa: B023

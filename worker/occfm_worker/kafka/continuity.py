@@ -13,10 +13,11 @@ from occfm_worker.formats.journal import RecordId
 from occfm_worker.formats.progress import Position
 from occfm_worker.kafka.reader import TopicReader, record_id
 from occfm_worker.retrier import Retrier
+from occfm_worker.settings.topic_list import Topics
 
 
 def first_messages(
-    consumer: Consumer, topic: str, starts: Mapping[int, int], ends: Mapping[int, int], retrier: Retrier
+    consumer: Consumer, topic: Topics, starts: Mapping[int, int], ends: Mapping[int, int], retrier: Retrier
 ) -> dict[int, Message]:
     """Each partition's first committed record in a range, if it has one."""
     reader, found = TopicReader(consumer, topic, starts, ends), dict[int, Message]()
@@ -34,7 +35,7 @@ def first_messages(
 
 def truncations(
     consumer: Consumer,
-    topic: str,
+    topic: Topics,
     positions: Mapping[int, Position],
     kept: Mapping[int, int],
     ends: Mapping[int, int],

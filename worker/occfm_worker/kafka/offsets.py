@@ -8,6 +8,7 @@ from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaExcepti
 
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.cluster import raise_if_forbidden
+from occfm_worker.settings.topic_list import TopicList, Topics, as_list
 
 
 class Committed(NamedTuple):
@@ -22,32 +23,36 @@ class Offsets:
         self._consumer = consumer
         self._timeout_s = timeout_s
 
-    def starts(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+    def starts(self, topic: Topics, partitions: Iterable[int]) -> dict[int, int]:
         return self._list(topic, partitions, OFFSET_BEGINNING)
 
-    def ends(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+    def ends(self, topic: Topics, partitions: Iterable[int]) -> dict[int, int]:
         """High watermarks for a surveyor. For a reader, the starts of any open transactions."""
         return self._list(topic, partitions, OFFSET_END)
 
-    def at_time(self, topic: str, partitions: Iterable[int], time_ms: int) -> dict[int, int]:
+    def at_time(self, topic: Topics, partitions: Iterable[int], time_ms: int) -> dict[int, int]:
         """The first offset stamped at or after the time, or else the end."""
         ends = self.ends(topic, partitions)
         found = self._list(topic, ends, time_ms)
         return {number: offset if offset >= 0 else ends[number] for number, offset in found.items()}
 
-    def committed(self, topic: str, partitions: Iterable[int]) -> dict[int, Committed]:
-        asked = [TopicPartition(topic, number) for number in partitions]
-        found = self._ask(topic, lambda: self._consumer.committed(asked, self._timeout_s))
+    def committed(self, topic: Topics, partitions: Iterable[int]) -> dict[int, Committed]:
+        topics = as_list(topic)
+        asked = [TopicPartition(*topics.locate(number)) for number in partitions]
+        found = self._ask(topics, lambda: self._consumer.committed(asked, self._timeout_s))
         return {
-            each.partition: Committed(each.offset, each.metadata or "") for each in found if each.offset >= 0
+            n: Committed(each.offset, each.metadata or "") for n, each in found.items() if each.offset >= 0
         }
 
-    def _list(self, topic: str, partitions: Iterable[int], when: int) -> dict[int, int]:
-        asked = [TopicPartition(topic, number, when) for number in partitions]
-        found = self._ask(topic, lambda: self._consumer.offsets_for_times(asked, self._timeout_s))
-        return {each.partition: each.offset for each in found}
+    def _list(self, topic: Topics, partitions: Iterable[int], when: int) -> dict[int, int]:
+        topics = as_list(topic)
+        asked = [TopicPartition(*topics.locate(number), when) for number in partitions]
+        found = self._ask(topics, lambda: self._consumer.offsets_for_times(asked, self._timeout_s))
+        return {number: each.offset for number, each in found.items()}
 
-    def _ask(self, topic: str, request: Callable[[], list[TopicPartition]]) -> list[TopicPartition]:
+    def _ask(
+        self, topic: TopicList, request: Callable[[], list[TopicPartition]]
+    ) -> dict[int, TopicPartition]:
         self._consumer.poll(0)  # Serves the client's log, which would otherwise pile up.
         try:
             found = request()
@@ -58,6 +63,7 @@ class Offsets:
             raise_if_forbidden(error, f"look up offsets of topic {topic}")
             # A client that reads nothing would go on asking a dead leader.
             with suppress(KafkaException):
-                self._consumer.list_topics(topic, timeout=1.0)
+                for name in topic.names:
+                    self._consumer.list_topics(name, timeout=1.0)
             raise BrokerUnavailable(f"could not look up offsets of topic {topic}: {error.str()}")
-        return found
+        return {topic.number(each.topic, each.partition): each for each in found}

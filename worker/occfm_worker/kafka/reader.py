@@ -1,4 +1,4 @@
-"""Reads chosen partitions of one topic, and knows which of them are caught up."""
+"""Reads chosen partitions of a topic, or of a list of topics, and knows which of them are caught up."""
 
 import gc
 import logging
@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
-from occfm.kernels.arrays import Ints
+from occfm.kernels.arrays import Bools, Ints
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.journal import RecordId
 from occfm_worker.kafka.cluster import raise_if_forbidden
+from occfm_worker.settings.topic_list import Topics, as_list
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,12 @@ class Fetched(NamedTuple):
     sizes: Ints
     """The bytes of each value."""
 
+    def only(self, keep: Bools) -> "Fetched":
+        if keep.all():
+            return self
+        messages = [self.messages[at] for at in np.flatnonzero(keep).tolist()]
+        return Fetched(messages, self.partitions[keep], self.offsets[keep], self.sizes[keep])
+
 
 def record_id(message: Message) -> RecordId:
     epoch = message.leader_epoch()
@@ -49,9 +56,14 @@ class TopicReader:
     """With `ends`, a partition stops before that offset, and is caught up only there."""
 
     def __init__(
-        self, consumer: Consumer, topic: str, starts: Mapping[int, int], ends: Mapping[int, int] | None = None
+        self,
+        consumer: Consumer,
+        topic: Topics,
+        starts: Mapping[int, int],
+        ends: Mapping[int, int] | None = None,
     ) -> None:
-        self.topic = topic
+        self.topics = as_list(topic)
+        self.topic = str(topic)
         self.positions = dict(starts)
         """The next offset of each partition. It also moves past transaction markers and aborted records."""
         self.drained = False
@@ -66,7 +78,9 @@ class TopicReader:
         self._at_eof: set[int] = set()
         self._paused: set[int] = set()
         self._assigned = {number for number in starts if ends is None or starts[number] < ends[number]}
-        assignment = [TopicPartition(topic, number, starts[number]) for number in self._assigned]
+        assignment = [
+            TopicPartition(*self.topics.locate(number), starts[number]) for number in self._assigned
+        ]
         consumer.assign(assignment)
         consumer.resume(assignment)  # An earlier reader's pause outlives its assignment.
 
@@ -80,7 +94,7 @@ class TopicReader:
         if KafkaError in set(map(type, errors)):  # Comparing a KafkaError with None raises.
             notices = [messages[at] for at, error in enumerate(errors) if error is not None]
             messages = [messages[at] for at, error in enumerate(errors) if error is None]
-        fetched = self._locate(messages)
+        fetched = self._fetched(messages)
         if messages:  # The next are likely to be of the same size.
             self._affordable = max(1, FETCH_BYTES * len(messages) // max(int(fetched.sizes.sum()), 1))
         for notice in notices:
@@ -95,15 +109,15 @@ class TopicReader:
         if self.drained and partition in self._at_eof:
             return True
         # Under steady traffic no fetch comes back empty, so there is never an EOF.
-        _, end = self._consumer.get_watermark_offsets(TopicPartition(self.topic, partition), cached=True)
-        return 0 <= end <= position
+        return 0 <= self.heard_end(partition) <= position
+
+    def heard_end(self, partition: int) -> int:
+        """The high watermark when the broker was last heard from, or a negative number."""
+        return self._consumer.get_watermark_offsets(self._located(partition), cached=True)[1]
 
     def is_held_back(self, partition: int) -> bool:
         """Whether the partition has more records, behind a transaction that is still open."""
-        if partition not in self._at_eof:
-            return False
-        _, end = self._consumer.get_watermark_offsets(TopicPartition(self.topic, partition), cached=True)
-        return end > self.positions[partition]
+        return partition in self._at_eof and self.heard_end(partition) > self.positions[partition]
 
     def throttle(self, fullness: Mapping[int, float]) -> None:
         """Pause partitions whose buffers are fuller than 1, so that waiting on another is bounded."""
@@ -114,18 +128,26 @@ class TopicReader:
             or (self._ends is not None and self.caught_up(number))
         }
         if fresh := wanted - self._paused:
-            self._consumer.pause([TopicPartition(self.topic, number) for number in fresh])
+            self._consumer.pause(list(map(self._located, fresh)))
         if freed := self._paused - wanted:
-            self._consumer.resume([TopicPartition(self.topic, number) for number in freed])
+            self._consumer.resume(list(map(self._located, freed)))
         self._at_eof -= wanted
         self._paused = wanted
 
-    def _locate(self, messages: list[Message]) -> Fetched:
+    def _located(self, number: int) -> TopicPartition:
+        return TopicPartition(*self.topics.locate(number))
+
+    def _fetched(self, messages: list[Message]) -> Fetched:
         offsets = np.fromiter(map(Message.offset, messages), np.int64, len(messages))
         if len(self.positions) == 1:
             partitions = np.full(len(messages), next(iter(self.positions)))
         else:
             partitions = np.fromiter(map(Message.partition, messages), np.int64, len(messages))
+            if len(self.topics.names) > 1:
+                firsts: dict[str | None, int] = {
+                    name: self.topics.number(name, 0) for name in self.topics.names
+                }
+                partitions += np.array([firsts[message.topic()] for message in messages], np.int64)
         first = 0
         for last in np.flatnonzero(np.diff(partitions, append=-1)).tolist():
             number = int(partitions[last])
@@ -148,13 +170,15 @@ class TopicReader:
     def _on_notice(self, notice: Message) -> None:
         error, number, offset = notice.error(), notice.partition(), notice.offset()
         assert error is not None
+        if number is not None and len(self.topics.names) > 1:
+            number = self.topics.number(notice.topic(), number) if notice.topic() else None
         if error.code() == KafkaError._PARTITION_EOF and number is not None and offset is not None:
             if offset >= self.positions[number]:
                 self.positions[number] = offset
                 self._at_eof.add(number)
         elif error.code() in _OUT_OF_RANGE and number is not None:
             raise Gap(
-                f"topic {self.topic}, partition {number}, no longer has offset {self.positions[number]}: "
+                f"{self.topics.place(number)}, no longer has offset {self.positions[number]}: "
                 "retention has removed it, or the log was truncated"
             )
         elif error.fatal():
@@ -169,7 +193,4 @@ class TopicReader:
             if self.positions[number] > end:
                 self.positions[number] = end
                 keep &= (fetched.partitions != number) | (fetched.offsets < end)
-        if keep.all():
-            return fetched
-        messages = [fetched.messages[at] for at in np.flatnonzero(keep).tolist()]
-        return Fetched(messages, fetched.partitions[keep], fetched.offsets[keep], fetched.sizes[keep])
+        return fetched.only(keep)

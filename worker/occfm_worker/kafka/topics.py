@@ -13,6 +13,7 @@ from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.kafka.admin import Admin, BrokerUnavailable, Described, code_of
 from occfm_worker.settings.kafka import KafkaSettings, TopicNames
 from occfm_worker.settings.section import millis
+from occfm_worker.settings.topic_list import base_role
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +40,18 @@ def needed_topics(
     # Recovery reads the journal from a checkpoint onwards, perhaps after days of downtime.
     journal_retention = timedelta(days=7) + checkpoint_span
     wanted = [
-        ("features", shards, {}),
-        *([("labels", shards, {})] if labels else []),
+        *((role, shards, {}) for role in input_roles(names, labels=labels)),
         ("predictions", shards, {}),
         ("dead_letters", 1, _kept_for(timedelta(days=30))),
         ("journal", shards, _kept_for(journal_retention)),
         ("models", 1, _kept_for(None)),
         ("commands", 1, _kept_for(None)),
     ]
-    return [Needed(role, getattr(names, role), partitions, config) for role, partitions, config in wanted]
+    return [Needed(role, names.by_role[role], partitions, config) for role, partitions, config in wanted]
+
+
+def input_roles(names: TopicNames, *, labels: bool) -> list[str]:
+    return [*names.inputs["features"].by_role, *(names.inputs["labels"].by_role if labels else ())]
 
 
 def _kept_for(retention: timedelta | None) -> dict[str, str]:
@@ -82,13 +86,16 @@ def ensure_inputs(
 def partition_problem(names: TopicNames, counts: dict[str, int], shards: int) -> str | None:
     """Why these topics cannot serve this many shards, and the way forward."""
     features = counts["features"]
-    if shards > 1 and counts.get("labels", features) != features:
-        return (
-            f"topic {names.features} has {features} partitions and {names.labels} has {counts['labels']}, so "
-            "an event and its label could reach different shards: give both the same count, or set shards = 1"
-        )
-    if features < shards:
-        return f"{shards} shards cannot share the {features} partition(s) of {names.features}: lower shards"
+    inputs = {names.by_role[role]: count for role, count in counts.items() if base_role(role) in INPUTS}
+    for name, count in inputs.items():
+        if shards > 1 and "labels" in counts and count != features:
+            return (
+                f"topic {names.features} has {features} partitions and {name} has {count}, so an event and "
+                "its label could reach different shards: give both the same count, or set shards = 1"
+            )
+    for name, count in inputs.items():
+        if count < shards:
+            return f"{shards} shards cannot share the {count} partition(s) of {name}: lower shards"
     if counts["journal"] < shards:
         return (
             f"topic {names.journal} has {counts['journal']} partition(s), and each of {shards} shards needs "
@@ -115,7 +122,7 @@ def describe_existing(
 
 def missing_advice(topic: Needed, foreign: frozenset[str]) -> str:
     if topic.name in foreign:
-        return f"mend topics.{topic.role}, or create it"
+        return f"mend topics.{base_role(topic.role)}, or create it"
     config = "".join(f" --config {key}={value}" for key, value in topic.config.items())
     return (
         "set kafka.create_topics = true, or run kafka-topics.sh "
@@ -130,7 +137,7 @@ def _ensure(kafka: KafkaSettings, needed: Sequence[Needed], foreign: frozenset[s
     for topic in missing:
         if topic.name in foreign or not kafka.create_topics:
             raise UsageError(f"topic {topic.name} does not exist: {missing_advice(topic, foreign)}")
-    for topic in missing:
+    for topic in {topic.name: topic for topic in missing}.values():
         _create(admin, topic, kafka.replication_factor)
     return counts | {topic.role: _await_partitions(admin, topic.name) for topic in missing}
 

@@ -1,10 +1,11 @@
 """Commits a step's records and offsets together, or not at all."""
 
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
@@ -42,6 +43,8 @@ class Outgoing(NamedTuple):
     topic: str
     keys: Sequence[bytes | None]
     values: Sequence[bytes]
+    options: Mapping[str, Any] = {}
+    """More arguments of `produce` for all of them: `headers`, `partition`."""
 
 
 class Transactions:
@@ -90,7 +93,10 @@ class Transactions:
         self._call(lambda: producer.commit_transaction(_CALL_TIMEOUT_S))
 
     def _send(self, records: Outgoing) -> None:
-        produce, topic = self._producer.produce, records.topic
+        produce: Callable[..., None] = self._producer.produce
+        topic = records.topic
+        if records.options:
+            produce = functools.partial(produce, **records.options)
         for key, value in zip(records.keys, records.values, strict=True):
             try:
                 produce(topic, value, key)

@@ -6,6 +6,7 @@ import time
 from occfm_worker.kafka.admin import Admin, BrokerUnavailable
 from occfm_worker.kafka.topics import INPUTS, describe_existing, partition_problem
 from occfm_worker.settings.kafka import TopicNames
+from occfm_worker.settings.topic_list import base_role
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +30,12 @@ class TopicWatch:
         """Raises `TopicDeleted`."""
         if time.monotonic() < self._asked_s + _PAUSE_S:
             return
-        topics = {role: getattr(self._names, role) for role in self.counts}
+        topics = {role: self._names.by_role[role] for role in self.counts}
         try:
             found = describe_existing(self._admin, topics.values(), time.sleep)
-            self._update({role: found[topics[role]].partitions for role in INPUTS if role in topics})
+            self._update(
+                {role: found[topics[role]].partitions for role in topics if base_role(role) in INPUTS}
+            )
             self.reachable = True
         except BrokerUnavailable:
             self.reachable = False
@@ -44,7 +47,7 @@ class TopicWatch:
             return
         self.counts = self.counts | grown
         for role, count in grown.items():
-            log.info("topic %s now has %d partitions", getattr(self._names, role), count)
+            log.info("topic %s now has %d partitions", self._names.by_role[role], count)
         # New partitions are read all the same: their events must be scored, and many still meet their labels.
         problem = partition_problem(self._names, self.counts, self._shards)
         self.misaligned = problem is not None

@@ -2,16 +2,18 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, field_validator
 
 from occfm_worker.settings.secret import Secret
 from occfm_worker.settings.section import Section
+from occfm_worker.settings.topic_list import TopicList, base_role
 
 _OFFSETS = "offsets are committed in the same transaction as the predictions"
 _DURABLE = "a prediction must be stored once, by every replica in sync"
 _GROUP = "shards move between workers by the classic protocol, with cooperative assignment"
+_MOST_LISTED = 100
 _REFUSED = {
     "bootstrap.servers": "use kafka.bootstrap_servers",
     "metadata.broker.list": "use kafka.bootstrap_servers",
@@ -92,14 +94,32 @@ def _legal_topic(name: str) -> str:
     return name
 
 
+def _listed(names: object) -> object:
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+
+
+def _each_once(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not 1 <= len(names) <= _MOST_LISTED:
+        raise ValueError(f"a list has 1 to {_MOST_LISTED} topics")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{twice[0]} is listed twice")
+    return names
+
+
 Topic = Annotated[str, AfterValidator(_legal_topic)]
+OneOrMoreTopics = Annotated[
+    tuple[Topic, ...], BeforeValidator(_listed), AfterValidator(_each_once), PlainSerializer(", ".join, str)
+]
+InputRole = Literal["features", "labels"]
 
 
 class TopicSettings(Section):
-    features: Topic | None = None
-    """The events to score. Each topic is called `<application>.<key>` unless it is named here."""
-    labels: Topic | None = None
-    """Their outcomes. Not read when `labels.mode` is `inline`."""
+    features: OneOrMoreTopics | None = None
+    """The events to score: one topic, or a list, to whose end more can be added later. Each topic is called
+    `<application>.<key>` unless it is named here."""
+    labels: OneOrMoreTopics | None = None
+    """Their outcomes, likewise. A topic may hold both, if `where` tells them apart. Not read when
+    `labels.mode` is `inline`."""
     predictions: Topic | None = None
     """One prediction for each event."""
     dead_letters: Topic | None = None
@@ -116,20 +136,32 @@ class TopicSettings(Section):
 class TopicNames:
     features: str
     labels: str
+    """With `features`: the first of its list, to which `occfm feed` writes."""
     predictions: str
     dead_letters: str
     journal: str
     models: str
     commands: str
+    inputs: dict[InputRole, TopicList]
+    by_role: dict[str, str]
+    """Every topic, under the roles that `TopicList` gives."""
     foreign: frozenset[str]
     """The input topics that the settings name. They belong to whoever produces to them."""
 
 
 def topic_names(topics: TopicSettings, application: str) -> TopicNames:
-    """Raises ValueError if two roles share a topic, since the worker would then read its own output."""
-    names = {role: name or f"{application}.{role}" for role, name in topics}
-    roles: dict[str, str] = {}
-    for role, name in names.items():
+    """Raises ValueError if a topic that the worker writes has a second role."""
+    inputs: dict[InputRole, TopicList] = {
+        "features": TopicList(topics.features or (f"{application}.features",), "features"),
+        "labels": TopicList(topics.labels or (f"{application}.labels",), "labels"),
+    }
+    own = {role: name or f"{application}.{role}" for role, name in topics if role not in inputs}
+    read = inputs["features"].by_role | inputs["labels"].by_role
+    roles = {name: base_role(role) for role, name in read.items()}
+    for role, name in own.items():
         if roles.setdefault(name, role) != role:
             raise ValueError(f"topics.{roles[name]} and topics.{role} are both {name}; each needs its own")
-    return TopicNames(**names, foreign=frozenset(filter(None, (topics.features, topics.labels))))
+    foreign = frozenset([*(topics.features or ()), *(topics.labels or ())])
+    return TopicNames(
+        read["features"], read["labels"], **own, inputs=inputs, by_role=read | own, foreign=foreign
+    )

@@ -9,11 +9,12 @@ from pydantic import AwareDatetime, Field, field_validator, model_validator
 
 from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
 from occfm_worker.settings.engine import EngineSettings
-from occfm_worker.settings.kafka import KafkaSettings, TopicNames, TopicSettings, topic_names
+from occfm_worker.settings.kafka import InputRole, KafkaSettings, TopicNames, TopicSettings, topic_names
 from occfm_worker.settings.monitoring import LogSettings, MetricsSettings
 from occfm_worker.settings.section import Duration, Section
 from occfm_worker.settings.sources import gather, validate
 from occfm_worker.settings.store import CheckpointSettings
+from occfm_worker.settings.topic_list import TopicList
 
 
 class MergeSettings(Section):
@@ -95,8 +96,22 @@ class Settings(EngineSettings):
 
     @model_validator(mode="after")
     def _has_distinct_topics(self) -> Self:
-        topic_names(self.topics, self.application)
+        shared = [
+            name for name in self.inputs["features"].names if name in self.topic_names.inputs["labels"].names
+        ]
+        if shared and "labels" in self.inputs and not (self.input.features.where or self.input.labels.where):
+            raise ValueError(
+                f"topics.features and topics.labels both have {shared[0]}, so every record would be its own "
+                "label. Tell events from labels with input.features.where and input.labels.where, or set "
+                'labels.mode = "inline" if events carry their label'
+            )
         return self
+
+    @property
+    def inputs(self) -> dict[InputRole, TopicList]:
+        """The topics that are read."""
+        inputs = self.topic_names.inputs
+        return {"features": inputs["features"]} if self.labels.mode == "inline" else inputs
 
     @property
     def topic_names(self) -> TopicNames:

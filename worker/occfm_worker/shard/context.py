@@ -1,5 +1,6 @@
 """The outside systems of one shard, each behind the retries that it needs."""
 
+import functools
 import logging
 import math
 import threading
@@ -9,8 +10,9 @@ from typing import Any, Self, TypeVar
 
 from confluent_kafka import Consumer, Message
 
-from occfm_worker.avro.decoder import Decoded, event_decoder, label_decoder
+from occfm_worker.avro.decoder import Decoded, Decoder, event_decoder, label_decoder
 from occfm_worker.avro.registry import RegistryUnavailable
+from occfm_worker.engine.records import FOREVER
 from occfm_worker.formats.errors import StoreUnavailable
 from occfm_worker.formats.journal import InputRole, LogIds
 from occfm_worker.formats.journaled_settings import JournaledSettings
@@ -20,10 +22,12 @@ from occfm_worker.kafka.admin import BrokerUnavailable, Described
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.continuity import truncations
 from occfm_worker.kafka.offsets import Offsets
-from occfm_worker.kafka.topics import describe_existing
+from occfm_worker.kafka.topics import describe_existing, input_roles
 from occfm_worker.monitoring.status import ShardStatus
 from occfm_worker.retrier import Retrier
 from occfm_worker.settings.root import Settings
+from occfm_worker.settings.section import millis
+from occfm_worker.settings.topic_list import Topics
 from occfm_worker.store.store import CheckpointStore
 
 T = TypeVar("T")
@@ -85,35 +89,38 @@ class ShardContext:
     def from_registry(self, ask: Callable[[], T]) -> T:
         return self.retrier.retry("registry", RegistryUnavailable, ask)
 
-    def starts(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+    def starts(self, topic: Topics, partitions: Iterable[int]) -> dict[int, int]:
         return self.from_broker(lambda: self.offsets.starts(topic, partitions))
 
-    def ends(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+    def ends(self, topic: Topics, partitions: Iterable[int]) -> dict[int, int]:
         return self.from_broker(lambda: self.offsets.ends(topic, partitions))
 
     def describe(self, roles: Iterable[str]) -> dict[str, Described]:
         """The topics of these roles. Raises `BrokerUnavailable` and `TopicDeleted`."""
-        topics = {role: getattr(self.names, role) for role in roles}
+        topics = {role: self.names.by_role[role] for role in roles}
         found = describe_existing(self._admin, topics.values(), self._pause)
         return {role: found[topic] for role, topic in topics.items()}
 
     def logs(self) -> LogIds:
         """Those that the shard keeps offsets in, as they are now."""
-        roles = ["features", *["labels"] * (self.settings.labels.mode != "inline"), "journal", "commands"]
+        roles = [*input_roles(self.names, labels="labels" in self.settings.inputs), "journal", "commands"]
         found = self.from_broker(lambda: self.describe(roles))
         cluster = self.from_broker(lambda: self._admin.cluster_id(self.names.journal))
         return LogIds(cluster, {role: topic.topic_id for role, topic in found.items()})
 
-    def truncations(self, topic: str, positions: Mapping[int, Position]) -> dict[int, int]:
+    def truncations(self, topic: Topics, positions: Mapping[int, Position]) -> dict[int, int]:
         """For each partition that has lost records that were read: the first offset known to be unread."""
         kept, ends = self.starts(topic, positions), self.ends(topic, positions)
         with closing(self.cluster.reader()) as consumer:
             return truncations(consumer, topic, positions, kept, ends, self.retrier)
 
-    def decoder(self, journaled: JournaledSettings, role: InputRole, latest_ms: Callable[[], int]) -> Decode:
-        make = event_decoder if role == "features" else label_decoder
+    def decoder(self, journaled: JournaledSettings, role: InputRole, topic: str, *, live: bool) -> Decode:
+        """Unless `live`, no time is too far ahead: the journal says which were, at the time."""
+        make: Callable[..., Decoder[Any]] = label_decoder
+        if role == "features":
+            make = functools.partial(event_decoder, copy=self.settings.output.copy if live else ())
         decoder = make(
-            journaled.topics[role],
+            topic,
             journaled.input,
             self.settings.registry,
             journaled.limits,
@@ -122,7 +129,10 @@ class ShardContext:
         )
 
         def decode(messages: Sequence[Message]) -> Decoded[Any]:
-            return self.from_registry(lambda: decoder.decode(messages, latest_ms()))
+            ahead_ms = millis(self.settings.merge.max_future)
+            return self.from_registry(
+                lambda: decoder.decode(messages, self.clock.now_ms() + ahead_ms if live else FOREVER)
+            )
 
         return decode
 

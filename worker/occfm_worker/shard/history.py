@@ -7,6 +7,7 @@ from occfm_worker.formats.journal import Entry
 from occfm_worker.formats.progress import Progress
 from occfm_worker.kafka.journal import read_journal
 from occfm_worker.kafka.reader import Gap
+from occfm_worker.settings.topic_list import TopicList
 from occfm_worker.shard.context import ShardContext
 
 GAP_CURE = "To go on without what is missing, and without repeating a prediction, run once with --accept-gap"
@@ -62,8 +63,8 @@ def replaced(topic: str) -> str:
     return f"topic {topic} was deleted and created again, so the offsets that were read mean nothing in it"
 
 
-def truncated(topic: str, partition: int, position: int) -> str:
+def truncated(topics: TopicList, number: int, position: int) -> str:
     return (
-        f"topic {topic}, partition {partition}, was read up to offset {position}, but has been truncated "
+        f"{topics.place(number)}, was read up to offset {position}, but has been truncated "
         "since, as an unclean leader election does"
     )

@@ -15,7 +15,8 @@ from occfm_worker.intake.partition_buffer import Breaker
 from occfm_worker.intake.watermarks import LiveWatermark
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.reader import Gap, TopicReader, record_id
-from occfm_worker.settings.section import format_duration, millis
+from occfm_worker.settings.section import format_duration
+from occfm_worker.settings.topic_list import base_role
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.history import replaced, truncated
 from occfm_worker.shard.state import ShardState
@@ -82,7 +83,7 @@ class LiveInputs:
         try:
             self._require_same_topics()
             ends = {
-                role: context.offsets.ends(topic.reader.topic, topic.buffers)
+                role: context.offsets.ends(topic.reader.topics, topic.buffers)
                 for role, topic in self.intake.topics.items()
             }
             context.retrier.succeeded("broker")
@@ -95,7 +96,7 @@ class LiveInputs:
             limit = format_duration(context.settings.merge.max_open_transaction)
             context.warn(
                 "transaction",
-                f"a transaction on topic {context.names.features}, partition {min(abandoned)}, has been "
+                f"a transaction on {context.names.inputs['features'].place(min(abandoned))}, has been "
                 f"open for over {limit}. Windows close without its events, and those behind it: end the "
                 "transaction, or raise merge.max_open_transaction",
             )
@@ -107,10 +108,12 @@ class LiveInputs:
         now = self._logs._replace(topics={role: topic.topic_id for role, topic in found.items()})
         for role in found:
             if self._logs.replaced(now, role):
-                what = replaced(getattr(context.names, role))
+                what = replaced(context.names.by_role[role])
                 raise WorkerError(f"{what}: restart the worker") if role == "commands" else Gap(what)
         self._has_grown = any(
-            found[role].partitions > self._partition_counts[role] for role in self.intake.topics
+            found[role].partitions > self._partition_counts[role]
+            for role in found
+            if base_role(role) in self.intake.topics
         )
         self._ids_s = asked_s
 
@@ -127,8 +130,8 @@ class LiveInputs:
                 last = record_id(message)
                 doubted[number] = Position(last.offset + 1, last)
             topic.reader.new_leaders.clear()
-            for number in context.truncations(topic.reader.topic, doubted) if doubted else ():
-                raise Gap(truncated(topic.reader.topic, number, doubted[number].offset))
+            for number in context.truncations(topic.reader.topics, doubted) if doubted else ():
+                raise Gap(truncated(topic.reader.topics, number, doubted[number].offset))
 
     def _room(self, statistics: Statistics | None) -> int:
         """How many records the join has memory for, if they are as wide as those that it holds."""
@@ -139,13 +142,12 @@ class LiveInputs:
 
     def _input_topic(self, role: InputRole, kind: type[Any], reached_ms: dict[int, int]) -> InputTopic[Any]:
         context, breaker = self._context, self._context.settings.breaker
-        max_future_ms = millis(context.settings.merge.max_future)
         positions = self._state.positions[role]
         starts = {number: position.offset for number, position in positions.items()}
         return InputTopic(
             kind,
-            TopicReader(context.reader(), self._settings.topics[role], starts),
-            context.decoder(self._settings, role, lambda: context.clock.now_ms() + max_future_ms),
+            TopicReader(context.reader(), self._settings.inputs[role], starts),
+            lambda topic: context.decoder(self._settings, role, topic, live=True),
             context.settings,
             reached_ms,
             lambda: Breaker(breaker.window, breaker.max_share) if breaker.enabled else None,

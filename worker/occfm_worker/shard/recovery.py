@@ -62,7 +62,8 @@ def rehearse_recovery(context: ShardContext, partition_counts: Mapping[str, int]
         progress = Progress.of(manifest)
         _require_fit(progress.settings, settings)
     kept = {
-        role: context.starts(topic, range(partition_counts[role])) for role, topic in settings.topics.items()
+        role: context.starts(topics, topics.numbers(partition_counts))
+        for role, topics in settings.inputs.items()
     }
     for _, entry in history.after(progress):
         progress = progress or Progress(settings)
@@ -72,14 +73,12 @@ def rehearse_recovery(context: ShardContext, partition_counts: Mapping[str, int]
             )
         progress.advance(entry)
         for role, spans in entry.spans.items():
-            topic = settings.topics[role]
+            topics = settings.inputs[role]
             for number, span in spans.items():
-                if span.accepted and progress.logs.replaced(history.logs, role):
-                    history.gap(replaced(topic))
+                if span.accepted and progress.logs.replaced(history.logs, topics.role_of(number)):
+                    history.gap(replaced(topics.locate(number)[0]))
                 if span.accepted and span.start < kept[role].get(number, 0):
-                    history.gap(
-                        f"topic {topic}, partition {number}, no longer has the records of step {entry.step}"
-                    )
+                    history.gap(f"{topics.place(number)}, no longer has the records of step {entry.step}")
     progress = progress or Progress(settings)
     resumption.place(progress)
     return progress

@@ -1,6 +1,6 @@
 """Repeats journaled steps from the input topics. It publishes nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from confluent_kafka import Message
 
 from occfm.storage.state import State
-from occfm_worker.engine.records import FOREVER, StepInput, StepOutput
+from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.errors import CorruptCheckpoint
 from occfm_worker.formats.journal import Entry, InputRole, LogIds, Span
@@ -16,6 +16,7 @@ from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.input_topic import Decode
 from occfm_worker.kafka.ranges import RangeReader
 from occfm_worker.kafka.reader import TopicReader, record_id
+from occfm_worker.settings.topic_list import TopicList
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.history import History, replaced
 from occfm_worker.shard.state import ShardState, digest_of
@@ -41,7 +42,7 @@ class Replay:
         self._history = history or History(context)
         self._clients = ExitStack()
         self._readers: dict[InputRole, tuple[set[int], RangeReader]] = {}
-        self._decoders: dict[InputRole, Decode] = {}
+        self._decoders: dict[tuple[InputRole, str], Decode] = {}
 
     def __iter__(self) -> Iterator[Repeated]:
         with self._clients:
@@ -81,40 +82,48 @@ class Replay:
     def _input(self, entry: Entry, settings: JournaledSettings, logs: LogIds) -> StepInput:
         records: dict[InputRole, dict[int, Any]] = {"features": {}, "labels": {}}
         for role, spans in entry.spans.items():
-            topic, taken = settings.topics[role], {n: span for n, span in spans.items() if span.accepted}
-            if taken and logs.replaced(self._history.logs, role):
-                self._history.gap(replaced(topic))
-                continue
-            for number, span in taken.items():
-                place = f"topic {topic}, partition {number}, offsets {span.start} to {span.end - 1}"
-                messages = self._as_taken(
-                    self._reader(role, topic, spans).read(number, span.start, span.end), span, place
+            topics = settings.inputs[role]
+            for number, span in spans.items():
+                if not span.accepted:
+                    continue
+                if logs.replaced(self._history.logs, topics.role_of(number)):
+                    self._history.gap(replaced(topics.locate(number)[0]))
+                    continue
+                place = f"{topics.place(number)}, offsets {span.start} to {span.end - 1}"
+                batches = self._as_taken(
+                    self._reader(role, topics, spans).read(number, span.start, span.end), span, place
                 )
                 try:
-                    records[role][number] = found = self._decoder(settings, role)(messages).records
+                    decode = self._decoder(settings, role, topics.locate(number)[0])
+                    parts = [decode(messages).records for messages in batches if messages]
                 except UsageError as error:
                     self._history.gap(f"the records of step {entry.step} can no longer be decoded: {error}")
                     continue
-                if len(found) != span.accepted:
+                if parts:
+                    records[role][number] = parts[0].concat(parts)
+                if (found := sum(map(len, parts))) != span.accepted:
                     self._history.gap(
-                        f"step {entry.step} took {span.accepted} records from {place}, and {len(found)} are "
-                        "left"
+                        f"step {entry.step} took {span.accepted} records from {place}, and {found} are left"
                     )
         return StepInput(records["features"], records["labels"], entry.marks)
 
-    def _as_taken(self, messages: list[Message], span: Span, place: str) -> list[Message]:
+    def _as_taken(self, batches: Iterable[list[Message]], span: Span, place: str) -> Iterator[list[Message]]:
         """Without the dead letters, and without records that have taken the place of truncated ones."""
-        if span.last and messages:
-            last = record_id(messages[-1])
-            if last != span.last and (last.offset >= span.last.offset or last.epoch > span.last.epoch):
+        dead = set(span.dead)
+        for messages in batches:
+            kept, last = messages, record_id(messages[-1])
+            if (
+                span.last
+                and last != span.last
+                and (last.offset >= span.last.offset or last.epoch > span.last.epoch)
+            ):
                 self._history.gap(
                     f"{place}: the log has been truncated, and other records have taken their place"
                 )
-                messages = [message for message in messages if record_id(message).epoch < last.epoch]
-        dead = set(span.dead)
-        return [message for message in messages if message.offset() not in dead] if dead else messages
+                kept = [message for message in messages if record_id(message).epoch < last.epoch]
+            yield [message for message in kept if message.offset() not in dead] if dead else kept
 
-    def _reader(self, role: InputRole, topic: str, spans: dict[int, Span]) -> RangeReader:
+    def _reader(self, role: InputRole, topic: TopicList, spans: dict[int, Span]) -> RangeReader:
         """An entry lists all of its shard's partitions, so only added ones call for a new reader."""
         if role not in self._readers or not self._readers[role][0] >= set(spans):
             context = self._context
@@ -127,9 +136,8 @@ class Replay:
             )
         return self._readers[role][1]
 
-    def _decoder(self, settings: JournaledSettings, role: InputRole) -> Decode:
-        if role not in self._decoders:
+    def _decoder(self, settings: JournaledSettings, role: InputRole, topic: str) -> Decode:
+        if (role, topic) not in self._decoders:
             with settings.with_schemas_on_disk(self._context.settings.input) as readable:
-                # The journal says which records were too far in the future at the time.
-                self._decoders[role] = self._context.decoder(readable, role, lambda: FOREVER)
-        return self._decoders[role]
+                self._decoders[role, topic] = self._context.decoder(readable, role, topic, live=False)
+        return self._decoders[role, topic]

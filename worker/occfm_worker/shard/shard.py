@@ -11,7 +11,7 @@ from occfm_worker.avro.encoders import Encoders
 from occfm_worker.engine.records import Predictions
 from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
-from occfm_worker.formats.progress import OffsetNote
+from occfm_worker.formats.letters import letter_headers
 from occfm_worker.intake.intake import Cut
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.reader import Gap
@@ -24,6 +24,7 @@ from occfm_worker.shard.inputs import LiveInputs
 from occfm_worker.shard.operator import Operator
 from occfm_worker.shard.recovery import recover
 from occfm_worker.shard.reporting import Reporting
+from occfm_worker.shard.resumption import offsets_to_commit
 from occfm_worker.shard.sharing import Sharing
 from occfm_worker.shard.state import digest_of
 
@@ -182,7 +183,7 @@ class Shard:
         # 3. Commit its outputs, its input offsets and its entry in one transaction.
         outgoing = self._outgoing(entry.step, cut, output.predictions)
         offset_before = state.journal_offset
-        state.journal_offset = self._transactions.commit(outgoing, self._offsets(), entry.encode())
+        state.journal_offset = self._transactions.commit(outgoing, offsets_to_commit(state), entry.encode())
         # 4. Only now may anything else depend on it: pruning, metrics, shares and the next checkpoint.
         self._is_committed = True
         self._checkpointing.announced()
@@ -200,22 +201,18 @@ class Shard:
         with suppress(BrokerUnavailable):
             self._context.describe(["predictions", "dead_letters", "journal", "models"])
 
-    def _offsets(self) -> list[TopicPartition]:
-        state, offsets = self.state, []
-        for role, positions in state.positions.items():
-            for number, (offset, last) in positions.items():
-                note = OffsetNote(state.version, state.settings.shards, state.logs.topics[role], last)
-                offsets.append(TopicPartition(state.settings.topics[role], number, offset, note.encode()))
-        return offsets
-
     def _outgoing(self, version: int, cut: Cut, predictions: Predictions) -> list[Outgoing]:
         encoders, names = self._encoders, self._context.names
-        letters = [encoders.dead_letter(bad.message, bad.reject, version) for bad in cut.rejected]
         outgoing = [
             Outgoing(names.predictions, *encoders.predictions(predictions, self._journaled.task, version)),
-            # The original key is inside the letter: it may be too large to send twice.
-            Outgoing(names.dead_letters, [None] * len(letters), letters),
         ]
+        for roles, rejected in cut.letters.items():
+            letters = [encoders.dead_letter(bad.message, bad.reject, version) for bad in rejected]
+            headers = letter_headers(self._context.settings.application, roles)
+            # The original key is inside the letter: it may be too large to send twice.
+            outgoing.append(
+                Outgoing(names.dead_letters, [None] * len(letters), letters, {"headers": headers})
+            )
         if manifest := self._checkpointing.unannounced:
             key = f"{self._context.settings.application}-{self._context.number}".encode()
             outgoing.append(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from occfm_worker.commands.check.findings import Finding
 from occfm_worker.kafka.reader import Gap
+from occfm_worker.kafka.topics import input_roles
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.history import GAP_CURE
@@ -21,10 +22,8 @@ def check_history(
     settings: Settings, partitions: dict[str, int], timeout_s: float, next_offsets: dict[str, dict[int, int]]
 ) -> Iterator[Finding]:
     """`partitions` has the topics that exist. Puts each input partition's next offset into `next_offsets`."""
-    if (
-        not {"features", "journal", "commands", *["labels"] * (settings.labels.mode != "inline")}
-        <= partitions.keys()
-    ):
+    inputs = input_roles(settings.topic_names, labels="labels" in settings.inputs)
+    if not {*inputs, "journal", "commands"} <= partitions.keys():
         if CheckpointStore(settings.checkpoint, settings.application, 0).manifests():
             text = "the store has checkpoints, but this cluster lacks topics that go with them"
             yield Finding("FAILED", text, f"if they were deleted, create them and check again. {OWN_STORE}")
@@ -49,6 +48,8 @@ def check_history(
             )
         else:
             for role, positions in progress.positions.items():
-                next_offsets.setdefault(role, {}).update({n: each.offset for n, each in positions.items()})
+                topics = settings.inputs[role]
+                for number, (offset, _) in positions.items():
+                    next_offsets.setdefault(topics.role_of(number), {})[topics.locate(number)[1]] = offset
             state = f"goes on from version {progress.version}" if progress.version else "has no history yet"
             yield Finding("ok", f"shard {shard} {state}")

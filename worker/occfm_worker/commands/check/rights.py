@@ -9,6 +9,7 @@ from confluent_kafka import TopicCollection
 
 from occfm_worker.commands.check.findings import Finding
 from occfm_worker.kafka.admin import Admin, BrokerUnavailable, NotAllowed
+from occfm_worker.settings.topic_list import base_role
 
 _TOPIC_RIGHTS = {
     "features": {"READ"},
@@ -54,7 +55,7 @@ def _lacking(admin: Admin, application: str, existing: dict[str, str]) -> dict[s
     }
     for role, name in existing.items():
         answer = admin.client.describe_topics(TopicCollection([name]), **options)[name]
-        answers[f"topic {name}"] = (_TOPIC_RIGHTS[role], answer)
+        answers[f"topic {name}"] = (_TOPIC_RIGHTS[base_role(role)], answer)
     return {what: needed - _granted(admin, what, answer) for what, (needed, answer) in answers.items()}
 
 

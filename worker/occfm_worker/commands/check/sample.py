@@ -1,7 +1,7 @@
 """Reads bounded stretches of a topic, without joining a group or committing an offset."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from confluent_kafka import Message
@@ -10,18 +10,19 @@ from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.offsets import Offsets
 from occfm_worker.kafka.reader import TopicReader
+from occfm_worker.settings.topic_list import Topics
 
 _SILENCE_S = 15.0
 _ASK_TIMEOUT_S = 10.0
 
 
 class Sampler:
-    def __init__(self, cluster: Cluster, topic: str, partitions: int) -> None:
+    def __init__(self, cluster: Cluster, topic: Topics, partitions: Sequence[int]) -> None:
         self.topic = topic
         self.cut_short = False
         """Whether the last reading left out older records."""
         self._cluster = cluster
-        self._partitions = range(partitions)
+        self._partitions = partitions
 
     def newest(self, count: int) -> list[Message]:
         return [message for batch in self.batches(count) for message in batch]

@@ -22,7 +22,9 @@ from occfm_worker.commands.check.topics import check_retention, check_topics
 from occfm_worker.errors import WorkerError
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
+from occfm_worker.kafka.topics import input_roles
 from occfm_worker.settings.root import Settings
+from occfm_worker.settings.topic_list import base_role
 
 _RECORDS_SAMPLED = 1000
 
@@ -36,9 +38,12 @@ class Checkup:
         self._names = names = settings.topic_names
         self._admin = Admin(settings.kafka, timeout_s)
         coding = (settings.input, settings.registry, settings.limits, settings.task, settings.labels.mode)
-        self._decoders: dict[str, Decoder[Any]] = {"features": event_decoder(names.features, *coding)}
-        if settings.labels.mode != "inline":
-            self._decoders["labels"] = label_decoder(names.labels, *coding)
+        self._decoders: dict[str, Decoder[Any]] = {
+            role: (event_decoder if base_role(role) == "features" else label_decoder)(
+                names.by_role[role], *coding
+            )
+            for role in input_roles(names, labels="labels" in settings.inputs)
+        }
         self._patient_s = 3 * timeout_s
         """For what a cluster sets up at first use, and for a journal."""
         self._next_offsets: dict[str, dict[int, int]] = {}
@@ -56,16 +61,17 @@ class Checkup:
         if self._step("Brokers", check_brokers(admin, self._names.features)):
             self._step("Authentication", describe_sign_in(settings.kafka))
             is_usable = self._step("Topics", check_topics(admin, settings, self._partitions))
-            existing = {role: getattr(self._names, role) for role in self._partitions}
+            existing = {role: self._names.by_role[role] for role in self._partitions}
             is_usable &= self._step("Permissions", self._permissions(existing))
             self._step("Retention", check_retention(admin, settings, existing))
         self._step("Schema Registry", check_registry(settings))
         is_usable &= self._step("Checkpoint store", check_store(settings))
         history = check_history(settings, self._partitions, self._patient_s, self._next_offsets)
         self._step("Recovery", history if is_usable else [])
-        self._step("Events", self._records("features"))
+        for title, topics in zip(("Events", "Labels"), settings.inputs.values(), strict=False):
+            for role, name in topics.by_role.items():
+                self._step(f"{title} in {name}" if topics.names[1:] else title, self._records(role))
         if "labels" in self._decoders:
-            self._step("Labels", self._records("labels"))
             self._step("Join", self._join())
 
     def _step(self, title: str, findings: Iterable[Finding]) -> bool:
@@ -84,35 +90,38 @@ class Checkup:
 
     def _sampler(self, role: str) -> Sampler:
         cluster = Cluster(self._settings.kafka, self._settings.application)
-        return Sampler(cluster, getattr(self._names, role), self._partitions[role])
+        return Sampler(cluster, self._names.by_role[role], range(self._partitions[role]))
 
     def _records(self, role: str) -> Iterator[Finding]:
         if role not in self._partitions:
             yield Finding("skipped", "the topic cannot be read yet")
             return
         messages = self._sampler(role).newest(_RECORDS_SAMPLED)
-        yield from check_records(role, self._decoders[role], messages, self._settings)
+        yield from check_records(base_role(role), self._decoders[role], messages, self._settings)
         self._samples[role] = messages
         if self._settings.breaker.enabled and role in self._next_offsets:
             batches = self._sampler(role).following(self._next_offsets[role], self._settings.breaker.window)
-            yield from check_next_records(role, self._decoders[role], batches, self._settings)
+            yield from check_next_records(base_role(role), self._decoders[role], batches, self._settings)
         if self._settings.labels.mode == "inline":
             outcomes = OutcomeSample(self._decoders[role], None, self._settings)
             outcomes.add(messages)
             yield from outcomes.findings()
 
     def _join(self) -> Iterator[Finding]:
-        if len(self._samples) < 2:
+        if len(self._samples) < len(self._decoders):
             yield Finding("skipped", "it needs records from both topics")
             return
-        events = self._sampler("features")
+        inputs = self._settings.inputs
+        cluster = Cluster(self._settings.kafka, self._settings.application)
+        events = Sampler(cluster, inputs["features"], inputs["features"].numbers(self._partitions))
+        labels = [message for role in inputs["labels"].by_role for message in self._samples[role]]
         yield from check_room(events, self._settings)
         if self._settings.labels.mode == "implicit":
-            yield from check_silence(self._samples["labels"], self._decoders["labels"], self._settings)
+            yield from check_silence(labels, self._decoders["labels"], self._settings)
         yield from check_matching(
             events,
             self._decoders["features"],
-            self._samples["labels"],
+            labels,
             self._decoders["labels"],
             self._settings,
         )

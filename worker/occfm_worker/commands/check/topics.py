@@ -9,6 +9,7 @@ from occfm_worker.kafka.cluster import BATCH_BYTES
 from occfm_worker.kafka.topics import INPUTS, missing_advice, needed_topics, partition_problem
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import millis
+from occfm_worker.settings.topic_list import base_role
 
 _LARGEST_ENTRY_BYTES = 131_072
 
@@ -23,7 +24,7 @@ def check_topics(admin: Admin, settings: Settings, found: dict[str, int]) -> Ite
         checkpoint_span=settings.checkpoint.keep * settings.checkpoint.interval,
     )
     for topic in needed:
-        what = f"{topic.role}: {topic.name}"
+        what = f"{base_role(topic.role)}: {topic.name}"
         try:
             partitions = admin.partitions(topic.name)
         except NotAllowed:
@@ -43,7 +44,7 @@ def check_topics(admin: Admin, settings: Settings, found: dict[str, int]) -> Ite
 
 
 def check_retention(admin: Admin, settings: Settings, existing: dict[str, str]) -> Iterator[Finding]:
-    for role, name in existing.items():
+    for name, role in {name: base_role(role) for role, name in existing.items()}.items():
         try:
             config = admin.topic_config(name)
         except NotAllowed:

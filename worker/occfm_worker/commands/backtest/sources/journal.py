@@ -1,6 +1,6 @@
 """Repeats a live shard's steps with the code that recovery uses, and checks what it published."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -88,6 +88,7 @@ class JournalRun:
         last_offset = context.ends(topics.journal, [self._shard])[self._shard]
         replay = Replay(context, first if self._resumed else None)
         published, builds, strayed = None, set(), 0
+        dead: set[object] = set()  # A topic with both roles lists a bad message twice.
         for repeated in replay:
             self._state = state = replay.state or first
             if state.settings.task != task:
@@ -99,8 +100,10 @@ class JournalRun:
             published.check(repeated.entry.step, repeated.output.predictions, task)
             builds.add(repeated.entry.build)
             strayed += not repeated.matches
-            spans = (span for buffers in repeated.entry.spans.values() for span in buffers.values())
-            self.origin.dead_letters += sum(len(span.dead) for span in spans)
+            for role, spans in repeated.entry.spans.items():
+                locate = state.settings.inputs[role].locate
+                dead.update((locate(n), offset) for n, span in spans.items() for offset in span.dead)
+            self.origin.dead_letters = len(dead)
             self.origin.progress = (state.journal_offset - first_offset) / (last_offset - first_offset)
             yield repeated.output
         if published is None:
@@ -140,8 +143,8 @@ class _Context(ShardContext):
 
     sample: Sample | None = None
 
-    def decoder(self, journaled: JournaledSettings, role: InputRole, latest_ms: Callable[[], int]) -> Decode:
-        decode, sample = super().decoder(journaled, role, latest_ms), self.sample
+    def decoder(self, journaled: JournaledSettings, role: InputRole, topic: str, *, live: bool) -> Decode:
+        decode, sample = super().decoder(journaled, role, topic, live=live), self.sample
         if role == "labels" or sample is None:
             return decode
         reading = (
@@ -151,13 +154,13 @@ class _Context(ShardContext):
             journaled.task,
             journaled.labels.mode,
         )
-        describe = event_decoder(journaled.topics[role], *reading).describe
+        names_in = event_decoder(topic, *reading).names
 
         def decode_and_show(messages: Sequence[Message]) -> Decoded[Any]:
             decoded = decode(messages)
 
             def names(_: int, row: int) -> dict[int, str]:
-                return {each.key: each.name for each in describe(messages[decoded.accepted[row]]).features}
+                return names_in(messages[decoded.accepted[row]])
 
             if messages:
                 sample.add(Step(StepInput({messages[0].partition() or 0: decoded.records}, {}), names))

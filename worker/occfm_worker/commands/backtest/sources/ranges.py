@@ -1,5 +1,6 @@
 """Fixes the offsets of a backtest before it starts, so that it ends by itself and can be repeated."""
 
+import itertools
 from contextlib import closing
 from typing import NamedTuple
 
@@ -12,19 +13,27 @@ from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.continuity import first_messages
 from occfm_worker.kafka.offsets import Offsets
 from occfm_worker.retrier import Retrier
+from occfm_worker.settings.topic_list import as_list
 
 
 class Range(NamedTuple):
     topic: str
+    """Or several, as their list prints."""
     starts: dict[int, int]
     ends: dict[int, int]
     """The first offset of each partition that is left out."""
 
     def __str__(self) -> str:
+        return "; ".join(map(self._described, as_list(self.topic).names))
+
+    def _described(self, name: str) -> str:
+        places = {n: as_list(self.topic).locate(n) for n in self.starts}
+        own = {n: partition for n, (topic, partition) in places.items() if topic == name}
         first, last = (
-            ", ".join(f"{n}:{offset}" for n, offset in side.items()) for side in (self.starts, self.ends)
+            ", ".join(f"{partition}:{side[n]}" for n, partition in own.items())
+            for side in (self.starts, self.ends)
         )
-        return f"{self.topic}, offsets {first} to {last}"
+        return f"{name}, offsets {first} to {last}"
 
 
 class Survey:
@@ -34,8 +43,7 @@ class Survey:
         self.warnings: list[str] = []
         self._cluster, self._offsets, self._high_watermarks = cluster, offsets, high_watermarks
 
-    def range_of(self, role: InputRole, topic: str, partitions: int, start: Bound, end: Bound) -> Range:
-        numbers = range(partitions)
+    def range_of(self, role: InputRole, topic: str, numbers: list[int], start: Bound, end: Bound) -> Range:
         whole = Range(topic, self._offsets.starts(topic, numbers), self._offsets.ends(topic, numbers))
         asked = self._resolve(role, whole, start, whole.starts)
         starts, ends = _within(whole, asked), _within(whole, self._resolve(role, whole, end, whole.ends))
@@ -48,7 +56,7 @@ class Survey:
             self.warnings.append(f"Topic {topic} is read only up to a transaction that may still be open.")
         return Range(topic, starts, {number: max(starts[number], ends[number]) for number in numbers})
 
-    def labels_range(self, topic: str, partitions: int, events: Range, start: Bound, end: Bound) -> Range:
+    def labels_range(self, topic: str, numbers: list[int], events: Range, start: Bound, end: Bound) -> Range:
         first_ms = min(self._first_times(events), default=None) if start.time_ms is None else None
         if "features" in start.offsets:
             start = start._replace(time_ms=first_ms)
@@ -58,7 +66,7 @@ class Survey:
             # A partition that was read to its end may have labels up to the end of theirs.
             if len(later_ms) >= sum(events.ends[n] > 0 or rest.ends[n] > 0 for n in events.ends):
                 end = end._replace(time_ms=max(later_ms, default=None))
-        found = self.range_of("labels", topic, partitions, start, end)
+        found = self.range_of("labels", topic, numbers, start, end)
         if first_ms is not None and not start.offsets:
             self._check_retention(found, first_ms)
         return found
@@ -73,6 +81,8 @@ class Survey:
                 if bound.time_ms is None
                 else self._offsets.at_time(whole.topic, default, bound.time_ms)
             )
+        if len(as_list(whole.topic).names) > 1:
+            raise UsageError(f"{bound.flag}: topics.{role} lists several topics, so give a time, not offsets")
         if unknown := given.keys() - default.keys() - {EVERY_PARTITION}:
             raise UsageError(f"{bound.flag}: topic {whole.topic} has no partition {min(unknown)}")
         if max(given.values()) > max(whole.ends.values()):
@@ -88,12 +98,15 @@ class Survey:
         if cut := [number for number, oldest in whole.starts.items() if 0 < oldest >= found[number]]:
             self._warn_of_retention(whole.topic, cut)
 
-    def _warn_of_retention(self, topic: str, partitions: list[int]) -> None:
-        self.warnings.append(
-            f"Retention seems to have cut the start of the range from topic {topic} "
-            f"(partition {', '.join(map(str, partitions))}). Events without their labels bias the result, "
-            "so choose a later --from."
-        )
+    def _warn_of_retention(self, topics: str, numbers: list[int]) -> None:
+        for topic, places in itertools.groupby(
+            map(as_list(topics).locate, sorted(numbers)), lambda place: place[0]
+        ):
+            self.warnings.append(
+                f"Retention seems to have cut the start of the range from topic {topic} (partition "
+                f"{', '.join(str(partition) for _, partition in places)}). Events without their labels bias "
+                "the result, so choose a later --from."
+            )
 
     def _first_times(self, span: Range) -> list[int]:
         """The timestamp of each partition's first record in the range, if it has one."""

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
-from confluent_kafka import Message
-
 from occfm_worker.avro.decoder import Decoder, event_decoder, label_decoder
 from occfm_worker.commands.backtest.source import Origin, Step
 from occfm_worker.commands.backtest.sources.bounds import parse_bound
@@ -38,42 +36,62 @@ class TopicSource:
         self._settings = settings
         self._cluster = cluster = Cluster(settings.kafka, settings.application)
         self._latest_ms = min(now_ms, last.time_ms or now_ms) + millis(settings.merge.max_future)
-        topics = settings.topic_names
+        inputs = settings.inputs
         reading = (settings.input, settings.registry, settings.limits, settings.task, settings.labels.mode)
-        self._events = event_decoder(topics.features, *reading)
-        self._labels = label_decoder(topics.labels, *reading)
+        self._decoders: dict[tuple[InputRole, str | None], Decoder[Any]] = {
+            (role, topic): (event_decoder if role == "features" else label_decoder)(topic, *reading)
+            for role, topics in inputs.items()
+            for topic in topics.names
+        }
+        self._skipped: Counter[str] = Counter()
         self._retimed, self._has_events = 0, False
         self._reasons: Counter[str] = Counter()
         self._first_reject: tuple[str, int, int, str] | None = None
 
-        count = functools.partial(partitions_of, Admin(settings.kafka))
+        admin = Admin(settings.kafka)
+        numbers = {
+            role: topics.numbers({key: partitions_of(admin, name) for key, name in topics.by_role.items()})
+            for role, topics in inputs.items()
+        }
         with closing(cluster.reader()) as committed, closing(cluster.surveyor()) as uncommitted:
             survey = Survey(cluster, Offsets(committed, 30), Offsets(uncommitted, 30))
-            events = survey.range_of("features", topics.features, count(topics.features), first, last)
+            events = survey.range_of("features", str(inputs["features"]), numbers["features"], first, last)
             self.ranges: dict[InputRole, Range] = {"features": events}
             if settings.labels.mode != "inline":
                 self.ranges["labels"] = survey.labels_range(
-                    topics.labels, count(topics.labels), events, first, last
+                    str(inputs["labels"]), numbers["labels"], events, first, last
                 )
-        title = " and ".join(each.topic for each in self.ranges.values())
+        title = " and ".join(dict.fromkeys(each.topic for each in self.ranges.values()))
         facts = {str(role): str(each) for role, each in self.ranges.items()}
         self.origin = Origin(title, facts, real_times=True, warnings=survey.warnings)
 
     def steps(self) -> Iterator[Step]:
         with ExitStack() as consumers:
 
-            def source(role: InputRole, kind: Any, decoder: Decoder[Any]) -> InputTopic[Any]:
+            def source(role: InputRole, kind: Any) -> InputTopic[Any]:
                 consumer = consumers.enter_context(closing(self._cluster.reader()))
-                decode = functools.partial(decoder.decode, latest_ms=self._latest_ms)
-                return InputTopic(kind, TopicReader(consumer, *self.ranges[role]), decode, self._settings)
+                return InputTopic(
+                    kind,
+                    TopicReader(consumer, *self.ranges[role]),
+                    lambda topic: functools.partial(
+                        self._decoders[role, topic].decode, latest_ms=self._latest_ms
+                    ),
+                    self._settings,
+                )
 
             intake = Intake(
-                source("features", Events, self._events),
-                source("labels", Labels, self._labels) if "labels" in self.ranges else None,
+                source("features", Events),
+                source("labels", Labels) if "labels" in self.ranges else None,
                 self._settings.step.max_records,
             )
             yield from self._drain(intake)
-        self.origin.warnings += [*self._events.misfits(), *self._labels.misfits()]
+        misfits = (misfit for decoder in self._decoders.values() for misfit in decoder.misfits())
+        self.origin.warnings += dict.fromkeys(misfits)
+        if skipped := +self._skipped:
+            self.origin.facts["skipped"] = ", ".join(
+                f"{n:,} records as {role}" for role, n in skipped.items()
+            )
+            self.origin.extras["skipped"] = dict(self._skipped)
         if self._retimed:
             self.origin.warnings.append(
                 f"{self._retimed:,} records were stamped ahead of their partition, and were given their "
@@ -83,10 +101,9 @@ class TopicSource:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(self._reasons.items()))
             where = "in topic {}, partition {}, offset {}: {}".format(*self._first_reject)
             self.origin.warnings.append(f"Dead letters: {reasons}. The first is {where}.")
-            if not self._has_events:
-                self.origin.failures.append(
-                    "No event could be decoded; `occfm check` helps to mend the settings."
-                )
+        if not self._has_events and (self._first_reject or skipped["features"]):
+            why = "could be decoded" if self._first_reject else "is left by input.features.where or explode"
+            self.origin.failures.append(f"No event {why}; `occfm check` helps to mend the settings.")
 
     def _drain(self, intake: Intake) -> Iterator[Step]:
         first = sum(sum(each.starts.values()) for each in self.ranges.values())
@@ -96,7 +113,8 @@ class TopicSource:
             cut = intake.cut()
             taken = sum(buffer.start for _, _, buffer in intake.buffers())
             self.origin.progress = (taken - first) / (last - first)
-            if cut.size:
+            self._skipped.update(cut.skipped)
+            if cut.records:
                 yield self._step_of(cut, range_marks(intake))
             fetched = sum(sum(source.reader.positions.values()) for source in intake.topics.values())
             watch.rest_or_require(taken + fetched, self.origin.title)
@@ -110,12 +128,8 @@ class TopicSource:
         self._retimed += sum(len(span.retimed) for spans in cut.spans.values() for span in spans.values())
         self._has_events |= any(map(len, cut.given.events.values()))
 
-        @functools.cache
-        def accepted(partition: int) -> list[Message]:
-            dead = set(cut.spans["features"][partition].dead)
-            return [message for message in cut.messages[partition] if message.offset() not in dead]
-
         def names(partition: int, row: int) -> dict[int, str]:
-            return {each.key: each.name for each in self._events.describe(accepted(partition)[row]).features}
+            message = cut.messages[partition][row]
+            return self._decoders["features", message.topic()].names(message)
 
         return Step(retimed(cut.given, cut.spans)._replace(marks=marks), names)
