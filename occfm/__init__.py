@@ -1,7 +1,7 @@
 """The Online Compact Convexified Factorization Machine.
 
-These three names are the public interface. They are imported on first use, so that the worker, which needs
-only this package's modules, does not wait for scikit-learn.
+These four names are the public interface. They are imported on first use, so that the worker and a scorer do
+not wait for scikit-learn.
 """
 
 import importlib
@@ -11,16 +11,22 @@ if TYPE_CHECKING:
     from occfm.estimators.classifier import OCCFMClassifier
     from occfm.estimators.loading import load
     from occfm.estimators.regressor import OCCFMRegressor
+    from occfm.scoring.scorer import Scorer
 
-__all__ = ["OCCFMClassifier", "OCCFMRegressor", "load"]
+__all__ = ["OCCFMClassifier", "OCCFMRegressor", "Scorer", "load"]
 
-_MODULES = {"OCCFMClassifier": "classifier", "OCCFMRegressor": "regressor", "load": "loading"}
+_MODULES = {
+    "OCCFMClassifier": "estimators.classifier",
+    "OCCFMRegressor": "estimators.regressor",
+    "Scorer": "scoring.scorer",
+    "load": "estimators.loading",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'occfm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"occfm.estimators.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"occfm.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

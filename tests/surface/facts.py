@@ -75,13 +75,13 @@ def library():
         yield from _signature(name, exported)
         if not inspect.isclass(exported):
             continue
-        fitted = exported().fit(np.eye(4), [0, 1, 0, 1])
+        fitted = exported().fit(np.eye(4), [0, 1, 0, 1]) if hasattr(exported, "fit") else exported
         for attribute in dir(fitted):
             owner = next((base for base in exported.__mro__ if attribute in vars(base)), exported)
             if attribute.startswith("_") or owner.__module__.startswith("sklearn"):
                 continue
             yield f"python {name}.{attribute}"
-            if inspect.ismethod(method := getattr(fitted, attribute, None)):
+            if inspect.isroutine(method := getattr(fitted, attribute, None)):
                 yield from _signature(f"{name}.{attribute}", method)
 
 

@@ -138,6 +138,7 @@ def absorb_share(ensemble: Ensemble, role: ShardRole, peer: int, share: State) -
         rows = table.rows_of(keys)
     masks = np.array([common, adopted], np.float32)
     _insert_all(table.index, keys, rows, role.shared_at)
+    ensemble.note_edited(rows)
     _merge(ensemble.model, _base(table), rows, given["cells"], masks, ratio)
     _merge_scales(table, rows, given["scales"].view(SCALE)[: len(rows)])
     adopt_edges(ensemble.model.bins, table, given["binned"], given["edges"])

@@ -13,6 +13,7 @@ from typing import Any
 
 from occfm.storage.durable import replacing, sync_folder
 from occfm.storage.model_file import CorruptFile, ModelFileError, NewerFormat, read_state, write_state
+from occfm.storage.place import Place
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.errors import (
@@ -24,36 +25,17 @@ from occfm_worker.formats.errors import (
     UnsoundState,
 )
 
-_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
-# The shard retries for as long as an outage lasts, and must show meanwhile that it is alive.
-_S3_DEFAULTS = {"config_kwargs": {"retries": {"total_max_attempts": 2}}}
 
-
-class Folder:
-    """Names are relative, with `/`. Reading an absent file raises FileNotFoundError."""
+class Folder(Place):
+    """A place to write to as well, with the worker's errors. An absent file raises FileNotFoundError."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        from fsspec.core import url_to_fs
-        from fsspec.implementations.local import LocalFileSystem
-
-        self._secrets = _texts_in(options)
-        defaults = _S3_DEFAULTS if url.startswith(("s3://", "s3a://")) else {}
         try:
-            # Other processes write here too, so a remembered listing would be wrong.
-            self._files, root = url_to_fs(url, **{**defaults, **options, "use_listings_cache": False})
-        except ImportError as error:
-            hint = "install occfm[s3]" if defaults else str(error)
-            raise UsageError(self._masked(f"cannot open {url}: {hint}")) from None
-        except (TypeError, ValueError) as error:
-            raise UsageError(self._masked(f"cannot open {url}: {error}")) from None
-        except Exception as error:
-            raise StoreUnavailable(self._masked(f"cannot reach {url}: {error}")) from None
-        self._root: str = root.rstrip("/")
-        self._on_disk = isinstance(self._files, LocalFileSystem)
-        self._url = self._root if self._on_disk else _URL_SECRETS.sub("", url).rstrip("/")
-
-    def url(self, name: str = "") -> str:
-        return f"{self._url}/{name}" if name else self._url
+            super().__init__(url, options)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        except OSError as error:
+            raise StoreUnavailable(str(error)) from None
 
     def require_bucket(self) -> None:
         """A listing shows a missing S3 bucket as an empty folder, and some servers create one on a write."""
@@ -140,17 +122,7 @@ class Folder:
     def _path(self, name: str) -> str:
         if ".." in re.split(r"[/\\]", name):
             raise UsageError(f"the name {name!r} would lead out of {self.url()}")
-        return f"{self._root}/{name}" if name else self._root
-
-    @contextlib.contextmanager
-    def _local_copy(self, name: str) -> Iterator[Path]:
-        if self._on_disk:
-            yield Path(self._path(name))
-            return
-        # Through a file rather than memory, which would hold the model twice.
-        with tempfile.TemporaryDirectory(prefix="occfm-") as scratch:
-            self._files.get_file(self._path(name), f"{scratch}/file")
-            yield Path(scratch, "file")
+        return super()._path(name)
 
     @contextlib.contextmanager
     def _writing(self, name: str) -> Iterator[Path]:
@@ -182,30 +154,12 @@ class Folder:
         except Exception as error:  # Each fsspec back end raises its own client's errors.
             if isinstance(error, FileNotFoundError) and not absent_is_outage:
                 raise FileNotFoundError(f"{self.url(name)} does not exist") from None
-            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            # No chained cause: a traceback would show it unmasked.
             kind = NotRemoved if verb == "remove" else StoreUnavailable
             if isinstance(error, NotADirectoryError) or (
                 isinstance(error, FileNotFoundError) and not self._on_disk
             ):
                 kind = NoSuchPlace
-            raise kind(f"cannot {verb} {self.url(name)}: {self._masked(cause)}") from None
-
-    def _masked(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return _URL_SECRETS.sub("", text)
-
-
-def _texts_in(options: Mapping[str, Any]) -> list[str]:
-    """The values that may be credentials. An endpoint stays readable, since errors need it."""
-    texts = []
-    for key, value in options.items():
-        if isinstance(value, Mapping):
-            texts += _texts_in(value)
-        elif isinstance(value, str) and value and not re.search("endpoint|host|region", key):
-            texts.append(value)
-    return sorted(texts, key=len, reverse=True)
+            raise kind(f"cannot {verb} {self.url(name)}: {self._cause(error)}") from None
 
 
 def _fingerprint(path: Path) -> dict[str, Any]:

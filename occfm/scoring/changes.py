@@ -1,0 +1,127 @@
+"""The default solver's model in the form that scoring needs: whole, or as what has changed since last time.
+
+With r_i the row of feature i, s = Σ_i x_i r_i and q = Σ_i (x_i r_i)², entry by entry,
+
+    score = bias + of_sums · s + ½ of_pairs · (s² − q) + Σ_i z_i x_i²
+
+A row holds the linear expert's weight, each member's weight, and then the members' atoms, place by place.
+How much each member counts changes with every example, so that stays out of the rows.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from occfm.features.example import FIRST_CATEGORY
+from occfm.features.keys import FIRST_GIVEN
+from occfm.features.table import CLOCK, UNSEEN
+from occfm.kernels.arrays import CACHE_LINE, Bools, Floats32, Ints, Keys
+from occfm.kernels.jit import kernel
+from occfm.kernels.lanes import LANES
+from occfm.kernels.prefetch import prefetch
+from occfm.solvers.adaptive.edits import Edits
+from occfm.solvers.adaptive.ensemble import Ensemble
+from occfm.solvers.adaptive.model import ATOMS, WEIGHT
+from occfm.solvers.adaptive.publishing import OF_LINEAR
+from occfm.solvers.adaptive.recipes import LINEAR
+from occfm.solvers.adaptive.solver import Adaptive
+from occfm.solvers.baselines.linear import VALUE
+from occfm.solvers.hedged import Hedged
+from occfm.solvers.learner import Learner
+from occfm.storage.state import State
+
+_WITH_ATOMS = np.arange(LANES) != LINEAR
+_FETCH_AHEAD = 4
+
+
+def ensemble_of(learner: Learner) -> Ensemble | None:
+    """None if the learner's scores have no compact form."""
+    expert = learner.sole_expert() if isinstance(learner, Hedged) else learner
+    return expert.ensemble if isinstance(expert, Adaptive) else None
+
+
+def has_scale(keys: Keys) -> Bools:
+    return (keys >= FIRST_GIVEN) & (keys < FIRST_CATEGORY)
+
+
+def whole_model(ensemble: Ensemble) -> State:
+    """Like a change, it holds no view of live memory."""
+    ones = np.ones(ensemble.model.cells.shape[1:], np.float32)
+    return _packed(ensemble, np.arange(ensemble.table.count), np.zeros(0, np.uint64), ones)
+
+
+class Changes:
+    """Watches one ensemble from now until `close`."""
+
+    def __init__(self, ensemble: Ensemble) -> None:
+        self.ensemble = ensemble
+        self._start()
+
+    def take(self) -> State | None:
+        """What turns the model at the last call into today's. None if they are the same."""
+        table, edits = self.ensemble.table, self._edits
+        has_learned = table.index.counters[CLOCK] != self._clock
+        if not (has_learned or edits.keys or (edits.factors != 1).any()):
+            return None
+        # An eviction moves rows, so a key that has left its row may still be in the table.
+        stayed = np.zeros(len(self._keys), bool)
+        stayed[: table.count] = self._keys[: table.count] == table.keys[: len(self._keys)]
+        displaced = self._keys[~stayed]
+        changed = table.index.used[: table.count] > self._clock
+        edited = table.rows_of(np.concatenate([self._dense_keys, *edits.keys]))
+        changed[edited[edited != UNSEEN]] = True
+        evicted = displaced[table.rows_of(displaced) == UNSEEN]
+        self._start()
+        return _packed(self.ensemble, np.flatnonzero(changed), evicted, edits.factors)
+
+    def close(self) -> None:
+        self.ensemble.edits = None
+
+    def _start(self) -> None:
+        table, model = self.ensemble.table, self.ensemble.model
+        self._edits = self.ensemble.edits = Edits(np.ones(model.cells.shape[1:], np.float32))
+        self._clock, self._keys = int(table.index.counters[CLOCK]), table.keys.copy()
+        # Every example moves the weights in the dense covariance.
+        self._dense_keys = table.keys[model.dense["rows"][1 : model.dense["size"]]]
+
+
+def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, factors: Floats32) -> State:
+    """A follower drops the `evicted`, multiplies its other rows by `factors`, and then takes these."""
+    model, table, rank = ensemble.model, ensemble.table, int(ensemble.model.members["rank"])
+    form, dense, bins = model.forms["published"], model.dense, model.bins
+
+    def laid_out(linear: float, weights: NDArray[Any], atoms: NDArray[Any]) -> NDArray[Any]:
+        return np.concatenate([[linear], weights, atoms[:rank, _WITH_ATOMS].reshape(-1)])
+
+    places = np.arange(factors.size).reshape(factors.shape)
+    sources = laid_out(0, places[WEIGHT], places[ATOMS:])[1:].astype(np.uint64)
+    keys, packed = table.keys[rows], np.empty((len(rows), 1 + len(sources)), np.float32)
+    _copy_rows(model.cells.reshape(len(model.cells), factors.size), rows, sources, packed)
+    packed[:, 0] = model.linear.weights[rows, VALUE]
+    squared, binned = np.flatnonzero(dense["is_square"]), bins["has_edges"] > 0
+    arrays = {
+        "keys": keys,
+        "rows": packed,
+        "scales": table.index.scales[rows[has_scale(keys)]].view(np.float64),
+        "evicted": evicted,
+        "factors": laid_out(1.0, factors[WEIGHT], factors[ATOMS:]).astype(np.float32),
+        "of_sums": laid_out(form[OF_LINEAR], form[:LANES], np.zeros(model.signs.shape)),
+        "of_pairs": laid_out(0.0, np.zeros(LANES), model.signs * form[:LANES]),
+        "squared": table.keys[dense["rows"][squared]],
+        "squares": dense["squares"][squared] @ form[:LANES],
+        "binned": bins["keys"][binned],
+        "edges": bins["edges"][binned],
+    }
+    return State({"bias": ensemble.factors(slice(0)).w0, "max_features": table.limit}, arrays)
+
+
+@kernel
+def _copy_rows(cells: Floats32, rows: Ints, sources: Keys, packed: Floats32) -> None:
+    """Into all but the first column of `packed`."""
+    for at in range(len(rows)):
+        for line in range(cells.strides[0] // CACHE_LINE):
+            prefetch(cells, rows[min(at + _FETCH_AHEAD, len(rows) - 1)], line)
+        cell, row = cells[rows[at]], packed[at, 1:]
+        for column in range(len(sources)):
+            row[column] = cell[sources[column]]

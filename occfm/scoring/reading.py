@@ -1,0 +1,199 @@
+"""Records to rows, by the mapping that a model was learned under."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from occfm.features.example import FIRST_CATEGORY
+from occfm.features.mapping import MappedField, is_of_item
+from occfm.features.named import Feature, FeatureError, array_at, features_of, named_features, value_at
+from occfm.features.records import RecordFeatures, items_of
+from occfm.features.rows import Rows, concat_rows, rows_of
+from occfm.kernels.arrays import Ints
+from occfm.scoring.columns import Columns, has_regular_keys
+
+Record = Mapping[Any, Any]
+
+NO_CONTEXT = rows_of([[]])
+_FEWEST_FOR_COLUMNS = 6
+
+
+class RecordError(ValueError):
+    """A record cannot be scored. The message never gives a value."""
+
+    def __init__(self, index: int | None, field: str | None, problem: str) -> None:
+        super().__init__(index, field, problem)
+        self.index = index
+        """Its place among the records, or None for the context."""
+        self.field = field
+
+    def __str__(self) -> str:
+        where = "the context" if self.index is None else f"record {self.index}"
+        return f"{where}{f', field {self.field}' if self.field else ''}: {self.args[2]}"
+
+
+class Events(NamedTuple):
+    """What there is to score: each event has its own row, and one of `shared`."""
+
+    own: Rows
+    shared: Rows
+    counts: Ints
+    """How many events in a row each of `shared` has."""
+
+    def widths(self) -> Ints:
+        widths: Ints = np.diff(self.own.bounds) + np.repeat(np.diff(self.shared.bounds), self.counts)
+        return widths
+
+    def joined(self) -> Rows:
+        size = self.own.size
+        pairs = np.column_stack([np.arange(size), size + np.repeat(np.arange(len(self.counts)), self.counts)])
+        bounds, keys, values = concat_rows([self.own, self.shared]).take(pairs.reshape(-1))
+        return Rows(bounds[::2].copy(), keys, values)
+
+
+class RecordReader:
+    """With no mapping, every entry of a record is a feature, as it is for the estimators."""
+
+    def __init__(self, mapping: Mapping[str, Any] | None, ignore: Iterable[str]) -> None:
+        self._mapped = None if mapping is None else RecordFeatures(mapping)
+        self._ignored = tuple(f"{entry}." for entry in ignore)
+
+    def events(self, records: Sequence[Record], context: Record | None) -> Events:
+        """Raises `RecordError`."""
+        if context is not None:
+            _require_dictionary(context, None)
+        if self._mapped is not None and self._mapped.explode:
+            return self._exploded(self._mapped, records, context)
+        fields = None if self._mapped is None else self._mapped.shared
+        own, names = self._rows(records, fields, range(len(records)))
+        if not context:
+            return Events(own, NO_CONTEXT, np.array([own.size]))
+        if common := names & context.keys():
+            _refuse_clashes(records, context, _fields_among(fields, common))
+        return Events(own, self._rows([context], fields, [None])[0], np.array([own.size]))
+
+    def count_events(self, records: Sequence[Record], context: Record | None) -> int:
+        """Far quicker than reading them."""
+        if self._mapped is None or not self._mapped.explode or context is not None:
+            return len(records)
+        arrays = (value_at(record, self._mapped.explode) for record in records)
+        return sum(max(len(array), 1) if isinstance(array, list) else 1 for array in arrays)
+
+    def names(self, records: Sequence[Record], context: Record | None) -> dict[int, str]:
+        """Of the features of records that `events` has taken, by key."""
+        if self._mapped is not None and self._mapped.explode and context is not None:
+            records, context = [_with_items(context, self._mapped.explode, records)], None
+        found: list[Feature] = []
+        for record in [*records, context or {}]:
+            for event in [named_features(record)] if self._mapped is None else self._mapped.of(record):
+                found += event
+        return {feature.key: feature.name for feature in found}
+
+    def _exploded(self, mapped: RecordFeatures, records: Sequence[Record], context: Record | None) -> Events:
+        """With a context, the records are its items."""
+        wholes = records if context is None else [_with_items(context, mapped.explode, records)]
+        places: Sequence[int | None] = range(len(records)) if context is None else [None]
+        shared, _ = self._rows(wholes, mapped.shared, places)
+        items, counts = [], []
+        owners: list[int | None] = []
+        # Each item gets a copy of its record, so that is first cut down to the arrays that items need.
+        arrays = [mapped.explode, *(field.keyed_by for field in mapped.of_item if field.keyed_by)]
+        for place, record in zip(places, wholes, strict=True):
+            bare: Record = {}
+            for path in arrays:
+                try:
+                    if path == mapped.explode or not is_of_item(path, mapped.explode):
+                        bare = _with_items(bare, path, array_at(record, path))
+                except FeatureError as error:
+                    raise RecordError(place, ".".join(path), str(error)) from None
+            own = list(items_of(bare, mapped.explode))
+            items += own
+            owners += range(len(own)) if place is None else [place] * len(own)
+            counts.append(len(own))
+        return Events(self._rows(items, mapped.of_item, owners)[0], shared, np.array(counts, np.int64))
+
+    def _rows(
+        self, records: Sequence[Any], fields: list[MappedField] | None, places: Sequence[int | None]
+    ) -> tuple[Rows, set[Any]]:
+        """With the names at the top of the records. `places` has what to call each in an error."""
+        if not (is_plain := set(map(type, records)) <= {dict}):
+            for record, place in zip(records, places, strict=True):
+                _require_dictionary(record, place)
+        names: set[Any] = set().union(*records)
+        columns, slow = Columns(len(records), self._is_ignored), None
+        if fields is not None or has_regular_keys(records, names):
+            slow = _fields_among(fields, names)
+            if is_plain and len(records) >= _FEWEST_FOR_COLUMNS:
+                slow = [field for field in slow if not columns.add_field(records, field)]
+        if slow is None or slow:
+            owners: list[int] = []
+            features: list[Feature] = []
+            for owner, (record, place) in enumerate(zip(records, places, strict=True)):
+                found = self._features(record, slow, place)
+                features += found
+                owners += [owner] * len(found)
+            columns.add_features(owners, features)
+        return columns.rows(), names
+
+    def _features(self, record: Record, fields: list[MappedField] | None, place: int | None) -> list[Feature]:
+        try:
+            found = list(named_features(record) if fields is None else features_of(record, fields))
+        except (FeatureError, RecursionError) as error:
+            problem = str(error) if isinstance(error, FeatureError) else "it is nested too deeply"
+            raise RecordError(place, _field_at_fault(record, fields), problem) from None
+        return [each for each in found if not self._is_ignored(_name_of(each))] if self._ignored else found
+
+    def _is_ignored(self, name: str) -> bool:
+        return f"{name}.".startswith(self._ignored)
+
+
+def _name_of(feature: Feature) -> str:
+    return feature.name.partition("=")[0] if feature.key >= FIRST_CATEGORY else feature.name
+
+
+def _fields_among(fields: list[MappedField] | None, names: set[Any]) -> list[MappedField]:
+    """Those that lie under these names of a record. With no mapping, each name is one."""
+    if fields is None:
+        return [MappedField((name,), name) for name in names if isinstance(name, str)]
+    return [each for each in fields if each.path[0] in names or (each.keyed_by and each.keyed_by[0] in names)]
+
+
+def _field_at_fault(record: Record, fields: list[MappedField] | None) -> str | None:
+    for field in _fields_among(fields, set(record)):
+        try:
+            list(features_of(record, [field]))
+        except (FeatureError, RecursionError):
+            return ".".join(field.path)
+    return None
+
+
+def _require_dictionary(record: object, place: int | None) -> None:
+    if not isinstance(record, Mapping):
+        raise RecordError(place, None, f"it must be a dictionary of fields, not {type(record).__name__}")
+
+
+def _with_items(record: Any, path: Sequence[str], items: Sequence[Any]) -> Any:
+    if not path:
+        return list(items)
+    outer = record if isinstance(record, Mapping) else {}
+    return {**outer, path[0]: _with_items(outer.get(path[0]), path[1:], items)}
+
+
+def _refuse_clashes(records: Sequence[Record], context: Record, fields: list[MappedField]) -> None:
+    """Features add up, which nobody means who gives a single value twice."""
+    for field in fields:
+        if (shared := value_at(context, field.path)) is not None:
+            for place, record in enumerate(records):
+                if (path := _clash(shared, value_at(record, field.path))) is not None:
+                    raise RecordError(place, ".".join([*field.path, *path]), "the context has it too")
+
+
+def _clash(first: Any, second: Any) -> list[str] | None:
+    """The path at which both have a single value."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key in first.keys() & second.keys():
+            if (path := _clash(first[key], second[key])) is not None:
+                return [str(key), *path]
+        return None
+    return None if first is None or second is None or isinstance(first, list | tuple | np.ndarray) else []

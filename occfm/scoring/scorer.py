@@ -1,0 +1,95 @@
+"""The public face of this package."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from occfm.kernels.arrays import Floats
+from occfm.scoring.follower import Fixed, Follower, Source
+from occfm.scoring.reading import Record
+from occfm.scoring.version import Version
+from occfm.storage.model_file import FilePath
+
+
+class Scorer:
+    """Scores records as the worker does. It never learns, and threads may share it without waiting.
+
+    Make one with `load` or `follow`.
+    """
+
+    def __init__(self, _source: Source, /) -> None:
+        self._source = _source
+
+    @classmethod
+    def load(cls, path: FilePath, *, storage_options: Mapping[str, Any] | None = None) -> Self:
+        """From a model file at a path or an fsspec URL.
+
+        Raises OSError if it cannot be read, and ValueError if it is damaged or is not a model.
+        """
+        return cls(Fixed(Version.at(os.fspath(path), storage_options or {})))
+
+    @classmethod
+    def follow(
+        cls,
+        store: FilePath,
+        application: str = "occfm",
+        *,
+        timeout: float = 30.0,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Keep current with what a worker publishes to its `checkpoint.store`, until `close`.
+
+        Raises TimeoutError, with the cause, if there is no model to start from within `timeout` seconds.
+        """
+        follower = Follower(os.fspath(store), application, storage_options or {})
+        deadline_s = time.monotonic() + timeout
+        pause_s = follower.poll()
+        while follower.current is None:
+            if (left_s := deadline_s - time.monotonic()) <= 0:
+                raise TimeoutError(f"there is no model to follow after {timeout:g} s: {follower.failure}")
+            time.sleep(min(pause_s, left_s))
+            pause_s = follower.poll()
+        follower.start()
+        return cls(follower)
+
+    def score(self, records: Iterable[Record], context: Record | None = None) -> Floats:
+        """The probability, or for regression the estimate, of each record, all by one version of the model.
+
+        `context` holds the fields that all the records share. A record that cannot be scored raises
+        ValueError, whose `index` and `field` say where.
+        """
+        if isinstance(records, Mapping | str) or hasattr(records, "columns"):
+            raise TypeError(f"records must be a list of dictionaries, not one {type(records).__name__}")
+        version = self._current()
+        listed = records if isinstance(records, list) else list(records)
+        return version.score(version.reader.events(listed, context))[0]
+
+    @property
+    def version(self) -> int | None:
+        """The worker's step that ended with this model. None for a model that no worker saved."""
+        return self._current().number
+
+    @property
+    def age(self) -> float:
+        """The seconds since the worker last had this model, or since a loaded one's file was written."""
+        return self._current().age_s
+
+    def pinned(self) -> Self:
+        """A scorer that stays at today's version, so that `version` is surely the one that scored."""
+        return type(self)(Fixed(self._current()))
+
+    def close(self) -> None:
+        """Stop following. The last model goes on scoring."""
+        self._source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _current(self) -> Version:
+        version = self._source.current
+        assert version is not None
+        return version

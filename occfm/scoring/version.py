@@ -1,0 +1,133 @@
+"""One version of a model, with all that it takes to score records by it."""
+
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats, Keys
+from occfm.scoring.changes import ensemble_of, whole_model
+from occfm.scoring.compact import CompactModel
+from occfm.scoring.reading import NO_CONTEXT, Events, RecordReader
+from occfm.solvers.learner import Factors, Learner, Task
+from occfm.solvers.losses import probabilities
+from occfm.solvers.saving import learner_of
+from occfm.storage.checked import count_in, require
+from occfm.storage.model_file import CorruptFile
+from occfm.storage.place import Place
+from occfm.storage.state import State
+
+
+class KnownKeys:
+    """The features of a model of any solver."""
+
+    def __init__(self, model: State) -> None:
+        tables = [array for name, array in model.arrays.items() if name.endswith("table/keys")]
+        self._keys = np.sort(np.concatenate([*tables, np.zeros(1, np.uint64)]))
+
+    def count_in(self, rows: Rows) -> tuple[int, int]:
+        """How many features the rows have, and how many of those are known."""
+        span = slice(rows.bounds[0], rows.bounds[-1])
+        keys = rows.keys[span][rows.values[span] != 0]
+        nearest = self._keys[np.searchsorted(self._keys, keys, "right") - 1]
+        return len(keys), int(np.count_nonzero(nearest == keys))
+
+
+class LearnerModel:
+    """Stands in for a `CompactModel`, for the solvers that have none."""
+
+    def __init__(self, learner: Learner, model: State) -> None:
+        self._learner, self._known = learner, KnownKeys(model)
+
+    def score(self, rows: Rows, context: Rows) -> tuple[Floats, int] | None:
+        if len(context.keys):
+            return None
+        features, known = self._known.count_in(rows)
+        return self.predict(rows), features - known
+
+    def predict(self, rows: Rows) -> Floats:
+        return self._learner.predict(rows)
+
+    def scale(self, row: Rows) -> Rows:
+        return self._learner.scale(row)
+
+    def factors(self, among: Keys) -> Factors:
+        return self._learner.factors(among)
+
+
+@dataclass(frozen=True)
+class Version:
+    model: CompactModel | LearnerModel
+    reader: RecordReader
+    task: Task
+    number: int | None
+    """The worker's step that ended with this model."""
+    time_s: float
+    """When it was last known to be the newest."""
+
+    @classmethod
+    def at(cls, url: str, options: Mapping[str, Any]) -> Self:
+        """From the model file there."""
+        place = Place(url, options)
+        state = place.read_state("")
+        if state.version == 1 and "estimator" not in state.values:
+            problem = "is from 0.1.0 and holds no mapping, so every entry of a record is taken as a feature"
+            warnings.warn(
+                f"{place.url()} {problem}. If a worker saved it, export the model anew", stacklevel=3
+            )
+        return cls._of_model_file(state, place.modified_s("") or time.time())
+
+    @classmethod
+    def _of_model_file(cls, state: State, time_s: float) -> Self:
+        learner = learner_of(state)
+        ensemble = ensemble_of(learner)
+        model = LearnerModel(learner, state) if ensemble is None else CompactModel.of(whole_model(ensemble))
+        return cls(
+            model, reader_of(state), learner.options.task, state.values.get("version"), time_s
+        )._tried()
+
+    @classmethod
+    def published(cls, whole: State) -> Self:
+        time_s = count_in(whole, "time_ms") / 1000
+        if "learner" in whole.values:
+            return cls._of_model_file(whole, time_s)
+        require(whole.values.get("task") in ("classification", "regression"), "it has no task")
+        task, number = whole.values["task"], count_in(whole, "version")
+        return cls(CompactModel.of(whole), reader_of(whole), task, number, time_s)._tried()
+
+    @property
+    def age_s(self) -> float:
+        return max(time.time() - self.time_s, 0.0)
+
+    def after(self, change: State) -> Self:
+        number, time_s = count_in(change, "version"), count_in(change, "time_ms") / 1000
+        require(isinstance(self.model, CompactModel), "it changes a model that is only published whole")
+        assert isinstance(self.model, CompactModel)
+        return replace(self, model=self.model.after(change), number=number, time_s=time_s)
+
+    def score(self, events: Events) -> tuple[Floats, int]:
+        """Probabilities or estimates, and how many of the events' features the model does not know."""
+        scored = self.model.score(events.own, events.shared) if events.shared.size == 1 else None
+        if scored is None:
+            scored = self.model.score(events.joined(), NO_CONTEXT)
+            assert scored is not None
+        scores, unknown = scored
+        return probabilities(scores) if self.task == "classification" else scores, unknown
+
+    def _tried(self) -> Self:
+        """Load or compile the kernels now, and not within a request."""
+        self.score(RecordReader(None, ()).events([{"text": "", "number": 1.0}] * 100, None))
+        return self
+
+
+def reader_of(model: State) -> RecordReader:
+    mapping: Any = model.values.get("mapping")
+    ignore = model.values.get("ignore", [])
+    try:
+        return RecordReader(mapping, ignore)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CorruptFile(f"the model's mapping is unsound: {error!r}") from None

@@ -1,0 +1,94 @@
+"""A folder or file on disk or behind an fsspec URL, to read from. No error shows its credentials."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from occfm.storage.model_file import ModelFileError, read_state
+from occfm.storage.state import State
+
+_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+# Callers retry for as long as an outage lasts, and must show meanwhile that they are alive.
+_S3_DEFAULTS = {"config_kwargs": {"retries": {"total_max_attempts": 2}}}
+
+
+class Place:
+    """Names are relative, with `/`. The empty name is the place itself."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        """Raises ValueError for a wrong URL or option, and OSError if the place cannot be reached."""
+        from fsspec.core import url_to_fs
+        from fsspec.implementations.local import LocalFileSystem
+
+        self._secrets = _texts_in(options)
+        defaults = _S3_DEFAULTS if url.startswith(("s3://", "s3a://")) else {}
+        try:
+            # Other processes write here too, so a remembered listing would be wrong.
+            self._files, root = url_to_fs(url, **{**defaults, **options, "use_listings_cache": False})
+        except ImportError as error:
+            hint = "install occfm[s3]" if defaults else str(error)
+            raise ValueError(self._masked(f"cannot open {url}: {hint}")) from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(self._masked(f"cannot open {url}: {error}")) from None
+        except Exception as error:
+            raise OSError(self._masked(f"cannot reach {url}: {error}")) from None
+        self._root: str = root.rstrip("/")
+        self._on_disk = isinstance(self._files, LocalFileSystem)
+        self._url = self._root if self._on_disk else _URL_SECRETS.sub("", url).rstrip("/")
+
+    def url(self, name: str = "") -> str:
+        return f"{self._url}/{name}" if name else self._url
+
+    def read_state(self, name: str) -> State:
+        """Raises `ModelFileError`, FileNotFoundError, or another OSError for an outage."""
+        try:
+            with self._local_copy(name) as path:
+                return read_state(path)
+        except ModelFileError as error:
+            raise type(error)(str(error).replace(str(path), self.url(name))) from None
+        except FileNotFoundError:
+            raise FileNotFoundError(f"{self.url(name)} does not exist") from None
+        except Exception as error:  # Each fsspec back end raises its own client's errors.
+            raise OSError(f"cannot read {self.url(name)}: {self._cause(error)}") from None
+
+    def modified_s(self, name: str) -> float | None:
+        """When a file was written, if its storage says."""
+        with contextlib.suppress(Exception):
+            return float(self._files.modified(self._path(name)).timestamp())
+        return None
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    @contextlib.contextmanager
+    def _local_copy(self, name: str) -> Iterator[Path]:
+        if self._on_disk:
+            yield Path(self._path(name))
+            return
+        # Through a file rather than memory, which would hold the model twice.
+        with tempfile.TemporaryDirectory(prefix="occfm-") as scratch:
+            self._files.get_file(self._path(name), f"{scratch}/file")
+            yield Path(scratch, "file")
+
+    def _cause(self, error: Exception) -> str:
+        """Raise with this and no chained cause, which a traceback would show unmasked."""
+        return self._masked(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+
+    def _masked(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return _URL_SECRETS.sub("", text)
+
+
+def _texts_in(options: Mapping[str, Any]) -> list[str]:
+    """The values that may be credentials. An endpoint stays readable, since errors need it."""
+    texts = []
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            texts += _texts_in(value)
+        elif isinstance(value, str) and value and not re.search("endpoint|host|region", key):
+            texts.append(value)
+    return sorted(texts, key=len, reverse=True)

@@ -1,0 +1,113 @@
+"""A line of compact versions must score as the learner does, whatever happens to the learner."""
+
+import numpy as np
+import pytest
+
+from occfm.analysis.explain import explain
+from occfm.features.keys import category_key, index_key
+from occfm.features.rows import concat_rows, rows_of
+from occfm.scoring.changes import Changes, whole_model
+from occfm.scoring.compact import CompactModel
+from occfm.scoring.reading import NO_CONTEXT
+from occfm.solvers.learner import Options, in_order
+from occfm.solvers.registry import new_learner
+from occfm.storage.model_file import CorruptFile
+from tests.support.learners import mixed_examples, mixed_stream
+
+
+def trained(task="classification", count=3000, **options):
+    learner, (rows, labels) = new_learner(Options(task, **options)), mixed_stream(task, count)
+    learner.run(rows, in_order(labels))
+    return learner, rows
+
+
+def assert_same_rows(model, learner):
+    """Every row, and not only those that some example has."""
+    fresh, keys = CompactModel.of(whole_model(learner.ensemble)), learner.ensemble.table.keys
+    assert np.count_nonzero(model._index.slots) == len(keys)
+    ours, theirs = (each._pool.rows[each._rows_of(keys)] for each in (model, fresh))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_changes_follow_evictions_new_atoms_a_new_unit_and_merging(task):
+    examples, labels = mixed_examples(task, 12_000, levels=30)
+    rows = rows_of([*each, (category_key("id", str(n // 2)), 1.0)] for n, each in enumerate(examples))
+    labels = labels * np.geomspace(1, 30, len(labels)) if task == "regression" else labels
+    learner, peer = (new_learner(Options(task, max_features=2000, rank=3)) for _ in range(2))
+    learner.join_shards(0, 2), peer.join_shards(1, 2)
+    model, changes = CompactModel.of(whole_model(learner.ensemble)), Changes(learner.ensemble)
+    random, start, evicted, rescaled = np.random.default_rng(0), 0, 0, 0
+    while start < rows.size:
+        stop = min(start + random.choice([1, 30, 300]), rows.size)
+        taught = peer if random.random() < 0.3 else learner
+        taught.run(rows.slice(start, stop), in_order(labels[start:stop]))
+        if taught is peer:
+            learner.absorb(1, peer.share())
+        if (change := changes.take()) is not None:
+            model = model.after(change)
+            evicted += len(change.arrays["evicted"])
+            rescaled += (change.arrays["factors"] != 1).any()
+        assert changes.take() is None
+        assert_same_rows(model, learner)
+        probes = rows.take(random.integers(rows.size, size=50))
+        expected = learner.predict(probes)
+        np.testing.assert_allclose(model.predict(probes), expected, atol=1e-5 * max(1, abs(expected).max()))
+        start = stop
+    assert evicted > 1000 and rescaled > 0 and len(change.arrays["binned"]) and len(change.arrays["squared"])
+
+
+def test_a_change_holds_few_rows_beside_those_that_were_learned():
+    learner = new_learner(Options("classification"))
+    rows = rows_of([(index_key(n), 1.0)] for n in range(5000))
+    learner.run(rows, in_order(np.arange(5000) % 2.0))
+    changes = Changes(learner.ensemble)
+    learner.run(rows.slice(0, 3), in_order(np.ones(3)))
+    assert sorted(changes.take().arrays["keys"]) == [index_key(n) for n in range(3)]
+
+
+def test_a_version_in_use_keeps_its_scores_and_one_out_of_use_gives_its_rows_back():
+    learner, rows = trained()
+    model, changes = CompactModel.of(whole_model(learner.ensemble)), Changes(learner.ensemble)
+    probes, held, pools = rows.slice(0, 50), [], []
+    for step in range(60):
+        learner.run(rows.slice(step, step + 1), in_order(np.ones(1)))
+        model = model.after(changes.take())
+        pools.append(model._pool)
+        if step in (5, 7):
+            held.append((model, model.predict(probes)))
+        if step == 25:
+            assert all(np.array_equal(version.predict(probes), scores) for version, scores in held)
+            assert not np.array_equal(model.predict(probes), held[0][1])
+            held.clear()
+    assert len(set(map(id, pools[30:]))) == 1
+
+
+def test_a_context_is_scored_once_unless_it_shares_a_feature():
+    learner, _ = trained()
+    model, (examples, _) = CompactModel.of(whole_model(learner.ensemble)), mixed_examples("regression", 40, 1)
+    context = [examples[0][0], examples[0][2], (category_key("new", ""), 1.0)]
+    own = [[each[1], *each[3:]] for each in examples]
+    scores, unknown = model.score(rows_of(own), rows_of([context]))
+    np.testing.assert_allclose(scores, learner.predict(rows_of(each + context for each in own)), atol=1e-5)
+    assert unknown == 40
+    assert model.score(concat_rows([rows_of(own), rows_of([context[1:2]])]), rows_of([context])) is None
+    assert model.score(rows_of([]), NO_CONTEXT)[0].shape == (0,)
+
+
+def test_it_explains_as_the_learner_does():
+    learner, rows = trained()
+    ours, theirs = (
+        explain(each, rows.slice(7, 8)) for each in (CompactModel.of(whole_model(learner.ensemble)), learner)
+    )
+    assert ours[:2] == pytest.approx(theirs[:2], abs=1e-5)
+    assert dict(ours.features) == pytest.approx(dict(theirs.features), abs=1e-5)
+    assert [pair[2] for pair in ours.pairs] == pytest.approx([pair[2] for pair in theirs.pairs], abs=1e-5)
+
+
+def test_arrays_that_do_not_fit_together_are_refused():
+    whole = whole_model(trained()[0].ensemble)
+    for name, array in whole.arrays.items():
+        if name != "evicted":
+            with pytest.raises(CorruptFile):
+                CompactModel.of(whole._replace(arrays=whole.arrays | {name: array[1:]}))

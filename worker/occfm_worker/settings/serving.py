@@ -1,0 +1,28 @@
+"""The settings of publishing the model, and of serving it."""
+
+from datetime import timedelta
+
+from pydantic import Field
+
+from occfm_worker.settings.secret import Secret
+from occfm_worker.settings.section import Duration, Section
+
+
+class PublishSettings(Section):
+    interval: Duration | None = Field(None, ge=timedelta(milliseconds=50))
+    """How often the model's changes go to the store, for `Scorer.follow` and `occfm serve`. Unset, never."""
+    shard: int = Field(0, ge=0)
+    """The shard whose model is published."""
+
+
+class ServeSettings(Section):
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address that `occfm serve` listens on. `0.0.0.0` or `::` opens it to the network."""
+    port: int = Field(8501, ge=0, le=65_535)
+    """The port to listen on. With 0 the system chooses one, and the log names it."""
+    token: Secret | None = None
+    """If set, requests to `/v1/` must carry it as a bearer token."""
+    max_body_bytes: int = Field(2_097_152, ge=1)
+    """The largest body of a request."""
+    max_instances: int = Field(10_000, ge=1)
+    """The most events that one request may have scored."""
