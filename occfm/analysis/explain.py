@@ -1,6 +1,6 @@
 """Why a model gives a score, and what it has learned. All of it is over features as the model scales them."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from occfm.features.keys import BIN_BITS, FIRST_GIVEN, bin_key
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.solvers.factors import interactions, select
-from occfm.solvers.learner import Factors, Learner
+from occfm.solvers.learner import Factors
 
 Feature = TypeVar("Feature")
 
@@ -30,7 +30,15 @@ class Explanation(NamedTuple, Generic[Feature]):
     """Z_ij x_i x_j for each pair where that is not zero."""
 
 
-def explain(learner: Learner, row: Rows) -> Explanation[int]:
+class Explainable(Protocol):
+    """The part of a `Learner` that `explain` needs."""
+
+    def predict(self, rows: Rows, /) -> Floats: ...
+    def scale(self, rows: Rows, /) -> Rows: ...
+    def factors(self, among: Keys, /) -> Factors: ...
+
+
+def explain(learner: Explainable, row: Rows) -> Explanation[int]:
     """Split the score of one example among its features, by key."""
     if row.size != 1:
         raise ValueError(f"one example can be explained at a time, not {row.size}")

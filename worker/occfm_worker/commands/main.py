@@ -14,6 +14,7 @@ from occfm_worker.commands.demo.cli import demo
 from occfm_worker.commands.feed.cli import feed
 from occfm_worker.commands.model.cli import model
 from occfm_worker.commands.run.cli import run
+from occfm_worker.commands.serve.cli import serve
 from occfm_worker.errors import WorkerError
 
 app = typer.Typer(
@@ -38,6 +39,7 @@ def occfm(
 
 app.command()(demo)
 app.command()(run)
+app.command()(serve)
 app.command()(feed)
 app.command()(backtest)
 app.command()(check)

@@ -12,6 +12,7 @@ from occfm_worker.settings.engine import EngineSettings
 from occfm_worker.settings.kafka import InputRole, KafkaSettings, TopicNames, TopicSettings, topic_names
 from occfm_worker.settings.monitoring import LogSettings, MetricsSettings
 from occfm_worker.settings.section import Duration, Section
+from occfm_worker.settings.serving import PublishSettings, ServeSettings
 from occfm_worker.settings.sources import gather, validate
 from occfm_worker.settings.store import CheckpointSettings
 from occfm_worker.settings.topic_list import TopicList
@@ -76,6 +77,8 @@ class Settings(EngineSettings):
     breaker: BreakerSettings = BreakerSettings()
     sharing: SharingSettings = SharingSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    publish: PublishSettings = PublishSettings()
+    serve: ServeSettings = ServeSettings()
     metrics: MetricsSettings = MetricsSettings()
     log: LogSettings = LogSettings()
 
@@ -92,6 +95,12 @@ class Settings(EngineSettings):
             raise ValueError('labels.mode = "implicit" needs task = "classification"')
         if self.task == "regression" and self.labels.negative_rate < 1:
             raise ValueError('labels.negative_rate needs task = "classification"')
+        return self
+
+    @model_validator(mode="after")
+    def _publishes_a_shard_that_exists(self) -> Self:
+        if self.publish.shard >= self.shards:
+            raise ValueError(f"publish.shard must be below shards = {self.shards}, since they count from 0")
         return self
 
     @model_validator(mode="after")

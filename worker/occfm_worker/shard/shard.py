@@ -22,6 +22,7 @@ from occfm_worker.shard.checkpointing import Checkpointing
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.inputs import LiveInputs
 from occfm_worker.shard.operator import Operator
+from occfm_worker.shard.publishing import Publishing
 from occfm_worker.shard.recovery import recover
 from occfm_worker.shard.reporting import Reporting
 from occfm_worker.shard.resumption import offsets_to_commit
@@ -62,6 +63,7 @@ class Shard:
         self._operator = Operator(context, state, self._models)
         self._first_actions = self._operator.warm_start() + [Action("accept_gap")] * recovered.gap_accepted
         self._sharing = Sharing(context, state, self._models)
+        self._publishing = Publishing(context, state)
         self._checkpointing = Checkpointing(context, state)
         if recovered.replayed_steps > 1 or not recovered.exact:
             self._checkpointing.note_work(recovered.replay_s)
@@ -130,6 +132,7 @@ class Shard:
 
     def close(self) -> None:
         self._sharing.close()
+        self._publishing.close()
         self._checkpointing.close(wait=False)
 
     def _cut(self) -> Cut:
@@ -227,6 +230,7 @@ class Shard:
         if checkpoint_due and self._checkpointing.is_ready() and self._sharing.settled:
             self._checkpointing.begin()
         self._sharing.start_round(only_to_send=checkpoint_due)
+        self._publishing.poll()
         self._reporting.refresh_regret()
         if ends := self._inputs.survey():
             self._reporting.lag(self._inputs.intake, ends)

@@ -1,0 +1,158 @@
+"""A real shard publishes, and a follower that the test polls by hand must score as the shard's model does."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from occfm import Scorer
+from occfm.features.named import named_rows
+from occfm.scoring.follower import Follower
+from occfm.solvers.losses import probabilities
+from occfm_worker.formats.command import Command
+from occfm_worker.formats.errors import StoreUnavailable
+from occfm_worker.store.folder import Folder
+from tests.support.simulation import InlineExecutor, Simulation
+
+PLAIN = [{"user": f"u{n % 7}", "item": f"i{n % 5}"} for n in range(35)]
+RECORDS = [{"categorical": each} for each in PLAIN]
+
+
+class Followed:
+    def __init__(self, folder, monkeypatch, **settings):
+        monkeypatch.setattr("occfm_worker.shard.publishing.ThreadPoolExecutor", InlineExecutor)
+        self.simulation = Simulation(folder, monkeypatch, publish={"interval": "50ms"}, **settings)
+        self.shard, self.home = self.simulation.start(), folder / "occfm" / "published"
+        self.follower = Follower(str(folder), "occfm", {})
+        self.scorer, self._fed = Scorer(self.follower), 0
+
+    def learn(self, count=20, polls=4):
+        self.simulation.feed(count, self._fed)
+        self._fed += count
+        self.simulation.run(self.shard, polls=polls)
+
+    def assert_current(self):
+        self.follower.poll()
+        assert (self.follower.failure, self.scorer.version) == (None, self.shard.state.version)
+        expected = probabilities(self.shard.state.engine.learner.predict(named_rows(PLAIN)))
+        np.testing.assert_allclose(self.scorer.score(RECORDS), expected, atol=1e-5)
+        return expected
+
+    def newest(self, kind):
+        return max(self.home.rglob(f"*.{kind}.safetensors"))
+
+
+@pytest.fixture
+def followed(tmp_path, monkeypatch):
+    return Followed(tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("solver", ["adaptive", "linear"])
+def test_it_follows_learning_a_rollback_and_a_new_worker(tmp_path, monkeypatch, solver):
+    followed = Followed(tmp_path, monkeypatch, model={"solver": solver})
+    simulation = followed.simulation
+    for _ in range(12):
+        followed.learn()
+        before = followed.assert_current()
+    simulation.command(Command("rollback", simulation.read("models")[0]["model_version"]))
+    simulation.run(followed.shard, polls=4)
+    assert abs(followed.assert_current() - before).max() > 0.01
+    followed.shard = simulation.start()
+    for _ in range(8):
+        followed.learn()
+        followed.assert_current()
+    assert len(list(followed.home.rglob("*.safetensors"))) < 16
+
+
+def test_its_scores_are_those_that_the_shard_publishes(followed):
+    followed.learn(300, polls=20)
+    followed.simulation.feed(35, 350, labelled=False)
+    followed.simulation.run(followed.shard, polls=5)
+    followed.follower.poll()
+    published = {int(each["event_id"]): each["probability"] for each in followed.simulation.read("predictions")}
+    expected = [published[n] for n in range(350, 385)]
+    assert np.ptp(expected) > 0.05
+    np.testing.assert_allclose(followed.scorer.score(RECORDS), expected, atol=1e-5)
+
+
+def test_an_idle_worker_writes_no_model_but_keeps_the_follower_young(followed):
+    followed.learn(polls=8)
+    followed.assert_current()
+    files, then_s = set(followed.home.rglob("*")), followed.follower.current.time_s
+    followed.simulation.run(followed.shard, polls=20)
+    followed.assert_current()
+    assert set(followed.home.rglob("*")) == files
+    assert followed.follower.current.time_s - then_s == pytest.approx(1, abs=0.11)
+
+
+def test_it_starts_over_when_it_has_fallen_behind(followed):
+    followed.learn()
+    followed.assert_current()
+    first = followed.newest("whole")
+    followed.learn(900, polls=40)
+    assert not first.exists()
+    followed.assert_current()
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + b"\x55", lambda _: b""])
+def test_a_damaged_change_leaves_the_last_good_model_until_the_next_whole_one(followed, damage, caplog):
+    followed.learn(300, polls=20)
+    while followed.newest("change").name[:12] != followed.newest("whole").name[:12]:
+        followed.learn(1)
+    good, version = followed.assert_current(), followed.scorer.version
+    followed.learn(1)
+    followed.newest("change").write_bytes(damage(followed.newest("change").read_bytes()))
+    for _ in range(3):
+        followed.follower.poll()
+    assert "is damaged" in followed.follower.failure and caplog.text.count("last good model") == 1
+    assert followed.scorer.version == version
+    np.testing.assert_allclose(followed.scorer.score(RECORDS), good, atol=1e-5)
+    followed.learn(300, polls=20)
+    followed.assert_current()
+
+
+def test_a_new_follower_passes_over_a_damaged_whole_model(followed):
+    followed.learn(600, polls=30)
+    followed.newest("whole").write_bytes(b"not a model")
+    followed.assert_current()
+
+
+@pytest.mark.parametrize("polls", [5, 100])
+def test_both_sides_outlast_an_outage(followed, monkeypatch, polls):
+    def refuse(*_, **__):
+        raise StoreUnavailable("down")
+
+    followed.learn(100, polls=10)
+    good, away = followed.assert_current(), followed.home.with_name("away")
+    with monkeypatch.context() as outage:
+        outage.setattr(Folder, "write_state", refuse)
+        shutil.move(followed.home, away)
+        followed.learn(200, polls)
+        followed.follower.poll()
+        assert "publish.interval" in followed.follower.failure
+        np.testing.assert_allclose(followed.scorer.score(RECORDS), good, atol=1e-5)
+        assert "store" in followed.shard.status.outages
+    shutil.move(away, followed.home)
+    followed.learn(polls=10)
+    followed.assert_current()
+
+
+def test_a_worker_that_has_been_replaced_cannot_take_followers_back(followed):
+    followed.learn()
+    head = followed.home / "head.safetensors"
+    stale = head.read_bytes()
+    followed.shard = followed.simulation.start()
+    followed.learn()
+    followed.assert_current()
+    head.write_bytes(stale)
+    followed.assert_current()
+
+
+def test_only_the_chosen_shard_publishes_and_merging_reaches_its_followers(tmp_path, monkeypatch):
+    followed = Followed(tmp_path, monkeypatch, shards=2, sharing={"examples": 10, "interval": "100ms"})
+    peer = followed.simulation.start(1)
+    followed.simulation.feed(400)
+    followed.simulation.run(followed.shard, peer, polls=40)
+    assert followed.shard.state.exchange.absorbed[1] > 0
+    followed.assert_current()
+    assert followed.follower.head.shard == 0 and len(list(followed.home.glob("*/"))) == 1

@@ -1,0 +1,86 @@
+"""The OpenAPI description of the routes."""
+
+from importlib import metadata
+from typing import Any
+
+from occfm_worker.settings.root import Settings
+
+Schema = dict[str, Any]
+
+
+def _object(*optional: str, **properties: Schema) -> Schema:
+    required = [name for name in properties if name not in optional]
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def _list(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+def _json(about: str, schema: Schema) -> Schema:
+    return {"description": about, "content": {"application/json": {"schema": schema}}}
+
+
+_TEXT, _NUMBER, _ANY_INTEGER = {"type": "string"}, {"type": "number"}, {"type": ["integer", "null"]}
+_RECORD = {"type": "object", "description": "A record in the shape of the features topic."}
+_PREDICTIONS = {"predictions": _list(_NUMBER), "model_version": _ANY_INTEGER}
+_TERM = _object(features=_list(_TEXT), contribution=_NUMBER)
+_EXPLANATION = _object(score=_NUMBER, bias=_NUMBER, contributions=_list(_TERM))
+_ERROR = _object("index", "field", error=_TEXT, index=_ANY_INTEGER, field={"type": ["string", "null"]})
+_STATUS = _object(
+    *("model_version", "task", "age_seconds", "shard"),
+    name=_TEXT,
+    ready={"type": "boolean"},
+    model_version_status=_list(_object(version=_TEXT, state=_TEXT, status={"type": "object"})),
+    model_version=_ANY_INTEGER,
+    task={"enum": ["classification", "regression"]},
+    age_seconds=_NUMBER,
+    shard=_ANY_INTEGER,
+)
+
+
+def description(settings: Settings) -> Schema:
+    model, probe = f"/v1/models/{settings.application}", _object(status=_TEXT)
+    security: list[Schema] = [{"token": []}] if settings.serve.token else []
+    unauthorized = {"401": _json("The bearer token is missing or wrong.", _ERROR)}
+    instances = _list(_RECORD) | {"maxItems": settings.serve.max_instances}
+    question = _json(
+        "`context` has what the instances share.", _object("context", instances=instances, context=_RECORD)
+    )
+    refusals = unauthorized | {
+        "400": _json("A bad body or record. A record's `index` is null for the context.", _ERROR),
+        "413": _json("The request is past a limit.", _ERROR),
+        "503": _json("There is no model yet.", _ERROR),
+    }
+
+    def post(name: str, about: str, answer: Schema) -> Schema:
+        body, responses = question | {"required": True}, {"200": _json(about, answer)} | refusals
+        return {
+            "post": {"operationId": name, "security": security, "requestBody": body, "responses": responses}
+        }
+
+    def get(name: str, responses: Schema) -> Schema:
+        return {
+            "get": {"operationId": name, "security": security * ("401" in responses), "responses": responses}
+        }
+
+    explained = _object(**_PREDICTIONS, explanations=_list(_EXPLANATION))
+    status = {"200": _json("The model in use.", _STATUS), "503": _json("There is none yet.", _STATUS)}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "occfm serve", "version": metadata.version("occfm")},
+        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "paths": {
+            f"{model}:predict": post("predict", "A score for each instance.", _object(**_PREDICTIONS)),
+            f"{model}:explain": post("explain", "Each score, split among features and pairs.", explained),
+            model: get("status", status | unauthorized),
+            "/v1/models": get(
+                "models", {"200": _json("Its name.", _object(models=_list(_TEXT)))} | unauthorized
+            ),
+            "/healthz": get("health", {"200": _json("The server answers.", probe)}),
+            "/readyz": get(
+                "ready", {"200": _json("It has a model.", probe), "503": _json("Not yet.", probe)}
+            ),
+            "/metrics": get("metrics", {"200": {"description": "Metrics for Prometheus."}}),
+        },
+    }
