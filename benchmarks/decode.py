@@ -5,7 +5,6 @@ Our figures run from Kafka messages to checked columns of hashed features. fasta
 
 import io
 import json
-import logging
 import random
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -79,8 +78,32 @@ def event_shapes() -> Iterator[tuple[str, Record | None, list[Record]]]:
     yield "array of {name, value}", team_schema({"features": pairs}), records
 
     nested = {"type": "map", "values": {"type": "map", "values": ["double", "string"]}}
-    records = [h | {"features": {"c": c, "n": n}} for h, c, n in events[:FEW]]
-    yield "map of maps, which has no plan", team_schema({"features": nested}), records
+    records = [h | {"features": {"c": c, "n": n}} for h, c, n in events]
+    yield "map of maps", team_schema({"features": nested}), records
+
+    fields = [{"name": "level", "type": "string"}, {"name": "count", "type": "double"}]
+    nested = {"type": "map", "values": {"type": "record", "name": "Signal", "fields": fields}}
+    signals = [{k: {"level": c[k], "count": 1.0} for k in list(c)[: width // 2]} for _, c, _ in events]
+    records = [h | {"features": each} for (h, _, _), each in zip(events, signals, strict=True)]
+    yield "map of records", team_schema({"features": nested}), records
+
+
+def ranked_case(folder: Path) -> Case:
+    """The categories are shared, and each of ten items has the numbers. With `where`, a part and a copy."""
+    events = list(generated_events())[:BATCH]
+    _, categories, numbers = events[0]
+    item = team_schema(dict.fromkeys(numbers, "double")) | {"name": "Item"}
+    schema = team_schema(dict.fromkeys(categories, "string") | {"items": {"type": "array", "items": item}})
+    records = [h | c | {"items": [h | n] * 10} for h, c, n in events]
+    (folder / "view.avsc").write_text(json.dumps(schema))
+    hour = {"path": "event_time", "parts": ["hour"], "zone": "Europe/Oslo"}
+    mapping = {"schema_file": folder / "view.avsc", "time": "event_time", "where": {"@type": "View"}}
+    mapping |= {"explode": "items", "id": ["event_id", "@index"]}
+    mapping |= {"fields": [*categories, *(f"items.{name}" for name in numbers), hour]}
+    given = Settings(input={"features": mapping})
+    others = given.registry, given.limits, given.task, given.labels.mode, ["category_0"]
+    decoder = event_decoder("events", given.input, *others)
+    return decoding_case("a list of 10, exploded", decoder, fastavro.parse_schema(schema), records)
 
 
 def encoded(schema: Any, record: Record) -> bytes:
@@ -144,6 +167,7 @@ def all_cases(folder: Path) -> Iterator[Case]:
             }
         decoder = event_decoder("events", Settings(input={"features": mapping}).input, *others)
         yield decoding_case(name, decoder, fastavro.parse_schema(schema or parsed_schema("event")), records)
+    yield ranked_case(folder)
     labels = [{"event_id": f"{n:012d}", "label_time": NOW_MS + n, "label": n % 2} for n in range(COUNT)]
     yield decoding_case(
         "labels", label_decoder("labels", default.input, *others), parsed_schema("label"), labels
@@ -152,7 +176,6 @@ def all_cases(folder: Path) -> Iterator[Case]:
 
 
 def main() -> None:
-    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         cases = list(all_cases(Path(folder)))
     # Taking turns gives every case the same chance of a moment when the machine is quiet.

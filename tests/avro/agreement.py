@@ -19,14 +19,17 @@ from confluent_kafka import Message
 
 from occfm_worker.avro.decoder import event_decoder
 from occfm_worker.avro.mapping import event_mapping
-from occfm_worker.avro.record import record_of
+from occfm_worker.avro.record import Envelope, records_of
 from occfm_worker.avro.rejects import BadRecord, Reason
 from occfm_worker.avro.wire import copy_bytes
+from occfm_worker.avro.writer_schema import TypedRecord
+from occfm_worker.engine.tags import tag_of_feature
 from occfm_worker.settings.avro import InputSettings, LimitSettings, RegistrySettings
 from tests.avro.random_topics import RandomTopic, corrupted
-from tests.avro.topics import LATEST_MS, NOW_MS
+from tests.avro.topics import LATEST_MS, NOW_MS, map_of
 
 LIMITS = LimitSettings()
+ENVELOPE = Envelope(lambda: ["the key"], NOW_MS, LATEST_MS)
 UNREADABLE = {Reason.TRUNCATED, Reason.TRAILING_BYTES, Reason.MALFORMED, Reason.FRAMING}
 # fastavro takes a negative branch or symbol from the end, any byte as a boolean, integers of any length,
 # and a block of -2^63 items as an empty one.
@@ -34,7 +37,7 @@ STRICTER_THAN_FASTAVRO = ("branch", "symbol", "boolean", "64 bits", "negative le
 
 
 def expected_of(payload, schema, mapping):
-    """A record, the reason why its values are wrong, or None if fastavro cannot read exactly these bytes."""
+    """Its records, why their values are wrong, or None if fastavro cannot read exactly these bytes."""
     source = io.BytesIO(payload)
     try:
         decoded = fastavro.schemaless_reader(source, schema, None)
@@ -43,7 +46,7 @@ def expected_of(payload, schema, mapping):
     if source.read():
         return None
     try:
-        return record_of(decoded, mapping, LIMITS, "the key", NOW_MS, LATEST_MS)
+        return records_of(TypedRecord(schema["name"], decoded), mapping, LIMITS, ENVELOPE)
     except BadRecord as fault:
         return fault.reason
 
@@ -55,6 +58,10 @@ def assert_same(events, row, record):
     assert (events.ids.tolist()[row].decode(), events.time_ms[row]) == (record.id, record.time_ms)
     numbers = [events.weight[row], events.label[row], events.incumbent[row]]
     assert np.array_equal(numbers, [record.weight, record.label, record.incumbent], equal_nan=True)
+    tags = zip(events.features.keys[span].tolist(), events.fields.tags[span].tolist(), strict=True)
+    assert set(tags) == {(key, tag_of_feature(key, name)) for key, name, _ in record.features}
+    copied = events.copied.tolist()[row] if events.copied else b"\0"
+    assert fastavro.schemaless_reader(io.BytesIO(copied), map_of("string"), None) == record.copied
 
 
 def compare(seed, folder, counts):
@@ -62,10 +69,12 @@ def compare(seed, folder, counts):
     topic, task = RandomTopic(rng), rng.choice(["classification", "regression"])
     (folder / "topic.avsc").write_text(json.dumps(topic.schema))
     settings = InputSettings(features={**topic.settings, "schema_file": folder / "topic.avsc"})
-    decoder = event_decoder("topic", settings, RegistrySettings(), LIMITS, task, "inline")
+    decoder = event_decoder("topic", settings, RegistrySettings(), LIMITS, task, "inline", topic.copy)
     # With a timestamp's type known to it, fastavro would raise on a time out of range even if it is not used.
     schema = fastavro.parse_schema(json.loads(json.dumps(topic.schema).replace("timestamp-", "unknown-")))
-    mapping = replace(event_mapping(settings.features, task, "inline", ""), time_unit=topic.time_unit)
+    mapping = replace(
+        event_mapping(settings.features, task, "inline", "", topic.copy), time_unit=topic.time_unit
+    )
 
     sound = [topic.message() for _ in range(20)]
     for kind, payloads in ("sound", sound), ("corrupt", [corrupted(payload, rng) for payload in sound * 3]):
@@ -74,11 +83,15 @@ def compare(seed, folder, counts):
         decoded = decoder.decode(messages, LATEST_MS)
         counts[f"{kind} by fastavro"] += decoder.by_fastavro - before
         counts[f"{kind} accepted"] += len(decoded.accepted)
-        assert sorted([*decoded.accepted, *(reject.index for reject in decoded.rejects)]) == list(
-            range(len(messages))
-        )
-        for row, place in enumerate(decoded.accepted):
-            assert_same(decoded.records, row, expected_of(payloads[place], schema, mapping))
+        counts["skipped"] += len(decoded.skipped)
+        counts["further items"] += len(decoded.accepted) - len(set(decoded.accepted))
+        assert sorted(
+            [*set(decoded.accepted), *decoded.skipped, *(reject.index for reject in decoded.rejects)]
+        ) == list(range(len(messages)))
+        for place in {*decoded.accepted, *decoded.skipped}:
+            rows = np.flatnonzero(decoded.accepted == place)
+            for row, record in zip(rows, expected_of(payloads[place], schema, mapping), strict=True):
+                assert_same(decoded.records, row, record)
         for place, reason, detail in decoded.rejects:
             counts[reason.value] += 1
             expected = expected_of(payloads[place], schema, mapping)

@@ -9,7 +9,23 @@ import struct
 
 from tests.avro.topics import NOW_MS
 
-TEXTS = ["", "a", "b", "name", "value", "click", "7", "naïve", "東京", "🙂", "a.b", "x" * 200]
+TEXTS = [
+    "",
+    "a",
+    "b",
+    "name",
+    "value",
+    "scale",
+    "click",
+    "7",
+    "naïve",
+    "東京",
+    "🙂",
+    "a.b",
+    "a|\\",
+    "x" * 200,
+]
+ROLES = ["id", "time", "label", "weight", "incumbent"]
 SCALARS = ["boolean", "int", "long", "float", "double", "string", "bytes"]
 
 
@@ -45,11 +61,52 @@ class RandomTopic:
             fields.insert(rng.randint(0, len(fields)), field)
         if fields[-1][0].startswith("v") and rng.random() < 0.5:
             fields.insert(0, fields.pop())
-        self.schema = self._record(fields)
+        self.copy = []
+        self.schema = self._record(self._shaped(fields) if rng.random() < 0.5 else fields)
 
     def message(self):
         self._parallel_length = self.rng.randint(0, 4)
         return self._bytes(self.schema, 0)
+
+    def _shaped(self, fields):
+        """Adds conditions, parts of a time, copies and parts of the id, and may explode some fields."""
+        rng, settings = self.rng, self.settings
+        kind = rng.choice([self._enum(), "string", "boolean", {"type": "int", "near": 6}, self._scalar()])
+        unit = rng.choice([1e-3, 1, 1e3, 1e6])
+        when = rng.choice(
+            [{"type": "string", "iso": True}, {"type": rng.choice(["long", "double"]), "about": unit}]
+        )
+        extra = {"kind": kind, "when": when, "part": rng.choice(["string", "int"]), "copy": self._scalar()}
+        for name, node in extra.items():
+            fields.insert(rng.randint(0, len(fields)), (name, self._maybe(node)))
+        moved = {name for name, _ in fields if rng.random() < 0.4} if rng.random() < 0.7 else set()
+        moved |= {f"v{name[1:]}" for name in moved if name in ("k0", "k1")}
+
+        def path(old):
+            return f"items.{old}" if old.partition(".")[0] in moved else old
+
+        zone = rng.choice(["UTC", "Europe/Oslo", "Australia/Lord_Howe", "America/St_Johns"])
+        parts = rng.sample(["hour", "weekday", "day", "month"], rng.randint(1, 4))
+        settings["fields"].append(
+            {"path": rng.choice(["when"] * 4 + ["@timestamp"]), "parts": parts, "zone": zone}
+        )
+        for field in settings["fields"] + settings["categorical"]:
+            field |= {key: path(field[key]) for key in ("path", "keyed_by") if key in field}
+        settings |= {role: path(settings[role]) for role in ROLES if role in settings}
+        settings["id"] = [settings.get("id", "@key"), *[path("part")] * rng.randint(0, 1)]
+        self.copy = rng.sample([path("copy"), path("part"), path("kind"), "@type"], rng.randint(0, 3))
+        if rng.random() < 0.5:
+            settings["where"] = {path("kind"): ["click", "buy", "7", "true", *TEXTS[:7]]}
+        if not moved:
+            return fields
+        settings["explode"] = "items"
+        settings["id"].append("@index")
+        if rng.random() < 0.5:
+            self._list({"path": "@index"})
+        item = self._record([field for field in fields if field[0] in moved])
+        fields = [field for field in fields if field[0] not in moved]
+        fields.insert(rng.randint(0, len(fields)), ("items", self._maybe({"type": "array", "items": item})))
+        return fields
 
     def _list(self, field):
         if self.rng.random() < 0.3:
@@ -121,7 +178,9 @@ class RandomTopic:
             "scale": 2,
         }
         big = {"type": "bytes", "logicalType": "big-decimal"}
-        return self.rng.choice([*SCALARS, "double", "string", decimal, big, self._enum(), self._fixed()])
+        scaled = [("scale", self._maybe({"type": "int", "near": 1})), ("value", "bytes")]
+        named = [self._enum(), self._fixed(), self._record(self.rng.sample(scaled, 2))]
+        return self.rng.choice([*SCALARS, "double", "string", decimal, big, *named])
 
     def _type(self, depth):
         rng = self.rng
@@ -200,6 +259,8 @@ class RandomTopic:
 
     def _scalar_bytes(self, node):
         rng, wild = self.rng, self.rng.random() < 0.02
+        if "about" in node:
+            node = node | {"near": rng.choice([0, *[rng.uniform(1e11, 4.2e12)] * 9]) * node["about"]}
         match node["type"]:
             case "null":
                 return b""

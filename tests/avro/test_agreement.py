@@ -16,6 +16,7 @@ def test_the_kernel_agrees_with_fastavro_and_stays_within_each_message():
     assert counts["bounds_checked"]
     for kind in ("sound", "corrupt"):
         assert counts[f"{kind} accepted"] - counts[f"{kind} by fastavro"] > 1000
+    assert min(counts["skipped"], counts["further items"]) > 500
     for outcome in (
         "truncated",
         "malformed",

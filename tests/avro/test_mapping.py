@@ -28,6 +28,7 @@ from tests.support.messages import encode
 
 ENUM = {"type": "enum", "name": "Kind", "symbols": ["view", "click"]}
 MONEY = {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}
+VARIABLE_SCALE = record("io.debezium.data.VariableScaleDecimal", scale="int", value="bytes")
 NAMED = array(record("Pair", name="string", value=["null", "double", "string"]))
 
 
@@ -69,6 +70,25 @@ def test_the_default_schemas_need_no_settings():
         (map_of("int"), {"a": 2, "b": 3}, {"fields": ["f.b"]}, {"f.b": 3}),
         (map_of("int"), {"a": 2}, {"fields": [{"path": "f", "name": ""}]}, {"a": 2}),
         (record("User", age="int", id="long"), {"age": 30, "id": 8}, {}, {"f.age": 30, "f.id": 8}),
+        (
+            map_of(map_of("int")),
+            {"a": {"x": 1, "y": 2}, "": {"x": 3}},
+            {},
+            {"f.a.x": 1, "f.a.y": 2, "f..x": 3},
+        ),
+        (map_of(map_of("int")), {"": {"x": 3}}, {"fields": [{"path": "f", "name": ""}]}, {"x": 3}),
+        (
+            map_of(record("Stats", n="int", tags=array("string"), trend=array("float"))),
+            {"a": {"n": 1, "tags": ["x", "y"], "trend": [4, 5]}},
+            {},
+            {"f.a.n": 1, "f.a.tags=x": 1, "f.a.tags=y": 1, "f.a.trend.0": 4, "f.a.trend.1": 5},
+        ),
+        (array(array("int")), [[1], [2, 3]], {}, {"f.0.0": 1, "f.1.0": 2, "f.1.1": 3}),
+        (array(map_of("int")), [{"a": 1}, {"b": 2}], {}, {"f.a": 1, "f.b": 2}),
+        (array("double"), [0.1 + 0.2, 7.0], {"categorical": ["f"]}, {"f=0.30000000000000004": 1, "f=7": 1}),
+        (["null", VARIABLE_SCALE], {"scale": 2, "value": b"\xfb\x2e"}, {}, {"f": -12.34}),
+        (array(VARIABLE_SCALE), [{"scale": -1, "value": b"\x07"}], {}, {"f.0": 70}),
+        (VARIABLE_SCALE, {"scale": 0, "value": b"\x07"}, {"categorical": ["f"]}, {"f=7": 1}),
         (
             record("User", age="int", id="long"),
             {"age": 30, "id": 8},
@@ -120,9 +140,9 @@ def test_names_that_differ_in_one_byte_or_in_length_stay_apart(tmp_path):
 
 
 def test_fastavro_takes_what_has_no_plan_and_the_order_is_kept(tmp_path):
-    schema = record("View", f=["double", map_of(map_of("int"))])
+    schema = record("View", f=["double", array(map_of(["string", "int"]))])
     decoder = events(schema_file=saved(tmp_path, schema), fields=["f"])
-    sent = [message(written(schema, {"f": datum})) for datum in (1.0, {"a": {"b": 2}}, 3.0)]
+    sent = [message(written(schema, {"f": datum})) for datum in (1.0, [{"name": "a.b", "value": 2}], 3.0)]
     assert_features(decoder, sent[1], {"f.a.b": 2}, compiled=False)
     assert accepted(decoder, *sent).features.values.tolist() == [1, 2, 3]
 

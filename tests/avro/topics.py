@@ -47,8 +47,10 @@ def message(value, key=b"k", timestamp=NOW_MS, headers=None):
     return Message("topic", 3, 41, key, value, headers, timestamp=(1, timestamp))
 
 
-def events(task="classification", mode="explicit", registry=None, limits=None, topic="topic", **mapping):
-    others = RegistrySettings(**registry or {}), LimitSettings(**limits or {}), task, mode
+def events(
+    task="classification", mode="explicit", registry=None, limits=None, topic="topic", copy=(), **mapping
+):
+    others = RegistrySettings(**registry or {}), LimitSettings(**limits or {}), task, mode, copy
     return event_decoder(topic, InputSettings(features=mapping), *others)
 
 

@@ -9,6 +9,7 @@ from occfm.features.mapping import FieldNames
 from occfm_worker.avro.mapping import Mapping
 from occfm_worker.avro.uses import Column
 from occfm_worker.avro.writer_schema import Node, WriterSchema, kind_of
+from occfm_worker.settings.avro import TYPE
 
 Versions = Callable[[], Iterable[WriterSchema]]
 """Every version of a topic's schema. It may ask the registry."""
@@ -17,13 +18,13 @@ Versions = Callable[[], Iterable[WriterSchema]]
 def respelt(mapping: Mapping, schema: WriterSchema, versions: Versions) -> Mapping:
     """The mapping with its paths in this schema's own names for the fields. Features keep their names."""
     columns = {column: path for column in get_args(Column) if (path := getattr(mapping, column))}
-    listed = [path for source in mapping.sources for path in (source.path, source.keyed_by) if path]
-    speller = _Speller(schema, versions)
+    speller, paths = _Speller(schema, versions), mapping.paths
 
     def own(path: FieldNames) -> FieldNames:
-        spelt = speller.spell(path)
+        if (spelt := speller.spell(path)) == path:
+            return path
         # Settings that list both names would count the field twice, or make a feature of the label.
-        others = (other for other in (*columns.values(), *listed) if not _overlap(path, other))
+        others = (other for other in paths if not _overlap(path, other))
         return path if any(_overlap(spelt, speller.spell(other)) for other in others) else spelt
 
     sources = tuple(
@@ -31,7 +32,15 @@ def respelt(mapping: Mapping, schema: WriterSchema, versions: Versions) -> Mappi
         for source in mapping.sources
     )
     changed: dict[str, Any] = {column: own(path) for column, path in columns.items()}
-    return replace(mapping, sources=sources, **changed)
+    return replace(
+        mapping,
+        id=tuple(map(own, mapping.id)),
+        sources=sources,
+        where=tuple(each._replace(path=own(each.path)) for each in mapping.where),
+        explode=own(mapping.explode),
+        copy=tuple(each._replace(path=own(each.path)) for each in mapping.copy),
+        **changed,
+    )
 
 
 def _overlap(first: FieldNames, second: FieldNames) -> bool:
@@ -45,7 +54,10 @@ class _Speller:
 
     def spell(self, path: FieldNames) -> FieldNames:
         """As it is, if it leads nowhere under any name."""
-        return self._within(self._schema.root, path) or path
+        if path[-1:] == (TYPE,):
+            return (*self.spell(path[:-1]), TYPE)
+        # What starts with @ is no field, and looking for it would ask the registry for other versions.
+        return path if path and path[0].startswith("@") else self._within(self._schema.root, path) or path
 
     def _within(self, node: Node, path: FieldNames) -> FieldNames | None:
         if not path:

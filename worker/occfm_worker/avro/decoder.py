@@ -1,21 +1,32 @@
 """Batches of messages from the features topic or the labels topic, as columns."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Generic
+from typing import Any, Generic
 
 from confluent_kafka import Message
 
+from occfm.features.timestamps import LATEST_MS
 from occfm.solvers.learner import Task
 from occfm_worker.avro.aliases import respelt
 from occfm_worker.avro.framing import Catalog
 from occfm_worker.avro.key_ids import AvroKeys, IntegerKeys, TextKeys
-from occfm_worker.avro.mapping import LabelMode, event_mapping, key_mapping, label_mapping, sources_of
+from occfm_worker.avro.mapping import (
+    OWN_EVENT,
+    LabelMode,
+    Mapping,
+    event_mapping,
+    header_conditions,
+    key_mappings,
+    label_mapping,
+)
 from occfm_worker.avro.reader import Decoded, KeyIds, R, Reader
-from occfm_worker.avro.record import LATEST_MS, Record
+from occfm_worker.avro.record import Record
 from occfm_worker.avro.rejects import BadRecord
+from occfm_worker.avro.scanner import Needs
 from occfm_worker.avro.schema_check import Fit, fit
-from occfm_worker.avro.schemas import schema_path
+from occfm_worker.avro.schemas import SchemaName, schema_path
 from occfm_worker.avro.writer_schema import WriterSchema
 from occfm_worker.engine.records import Events, Fields, Labels
 from occfm_worker.errors import UsageError
@@ -38,22 +49,27 @@ class Decoder(Generic[R]):
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[R]:
         """Messages of one topic, from any partitions. A time past `latest_ms` is a reject."""
         decoded = self._reader.decode(messages, latest_ms)
-        events = decoded.records
+        events, accepted = decoded.records, decoded.accepted
 
         def names(row: int) -> dict[int, str]:
-            return self.names(messages[decoded.accepted[row]])
+            item = row - int(accepted.searchsorted(accepted[row]))
+            return _names([self.describe(messages[accepted[row]], item=item)])
 
         if events.fields:
             events = replace(events, fields=Fields.of(events.fields.bounds, events.fields.tags, names))
-        return Decoded(self._shaped(events), decoded.accepted, decoded.rejects, decoded.skipped)
+        return Decoded(self._shaped(events), accepted, decoded.rejects, decoded.skipped)
 
-    def describe(self, message: Message, latest_ms: int = LATEST_MS) -> Record:
-        """One record with its features named. Raises `BadRecord` where `decode` would reject."""
-        return self._reader.describe(message, latest_ms)
+    def describe(self, message: Message, latest_ms: int = LATEST_MS, item: int = 0) -> Record:
+        """One of a message's records, with its features named. Raises `BadRecord` where `decode` rejects."""
+        return self._reader.describe(message, latest_ms, slice(item, item + 1))[0]
 
     def names(self, message: Message) -> dict[int, str]:
         """By key, the names of the features in all of a message's records."""
-        return {key: name for key, name, _ in self.describe(message).features}
+        return _names(self._reader.describe(message, LATEST_MS))
+
+    def value(self, message: Message) -> Any:
+        """All of a message that `decode` has accepted, mapped or not."""
+        return self._reader.value(message)
 
     def misfits(self) -> list[str]:
         """A message for each mapped path that is in none of the schemas met so far."""
@@ -74,18 +90,13 @@ def event_decoder(
     mode: LabelMode,
     copy: Sequence[str] = (),
 ) -> Decoder[Events]:
-    own, section = settings.features, "input.features"
+    own = settings.features
 
-    def fitted(schema: WriterSchema) -> Fit:
-        mapping = respelt(event_mapping(own, task, mode, schema.name), schema, catalog.versions)
-        return fit(schema, mapping, needs_features=True, needs_label=mode == "inline")
+    def mapping(schema_name: str) -> Mapping:
+        return event_mapping(own, task, mode, schema_name, copy)
 
-    catalog = Catalog(
-        topic, own.framing, own.schema_file or [schema_path("event")], registry, f"{section}.schema_file"
-    )
-    parallel_arrays = sum(source.keyed_by is not None for source in sources_of(own))
-    reader = Reader(catalog, fitted, limits, _key_ids(topic, section, own, registry, limits), parallel_arrays)
-    return Decoder(_with_files_planned(reader, catalog, topic), lambda events: events)
+    fitting = functools.partial(fit, needs_features=True, needs_label=mode == "inline")
+    return Decoder(_reader(topic, own, "event", mapping, fitting, registry, limits), lambda events: events)
 
 
 def label_decoder(
@@ -96,37 +107,57 @@ def label_decoder(
     task: Task,
     mode: LabelMode,
 ) -> Decoder[Labels]:
-    own, section = settings.labels, "input.labels"
+    mapping = functools.partial(label_mapping, settings.labels, task, mode)
+    fitting = functools.partial(fit, needs_label=mode == "explicit")
+    return Decoder(_reader(topic, settings.labels, "label", mapping, fitting, registry, limits), _as_labels)
 
-    def fitted(schema: WriterSchema) -> Fit:
-        mapping = respelt(label_mapping(own, task, mode, schema.name), schema, catalog.versions)
-        return fit(schema, mapping, needs_label=mode == "explicit")
 
-    catalog = Catalog(
-        topic, own.framing, own.schema_file or [schema_path("label")], registry, f"{section}.schema_file"
-    )
-    reader = Reader(catalog, fitted, limits, _key_ids(topic, section, own, registry, limits))
-    return Decoder(_with_files_planned(reader, catalog, topic), _as_labels)
+def _names(records: list[Record]) -> dict[int, str]:
+    return {key: name for record in records for key, name, _ in record.features}
 
 
 def _as_labels(records: Events) -> Labels:
     return Labels(records.ids, records.time_ms, records.label, records.weight)
 
 
+def _reader(
+    topic: str,
+    own: TopicInput,
+    usual_schema: SchemaName,
+    mapping: Callable[[str], Mapping],
+    fitting: Callable[[WriterSchema, Mapping], Fit],
+    registry: RegistrySettings,
+    limits: LimitSettings,
+) -> Reader:
+    """`mapping` takes the name of a writer's schema."""
+    fullest = mapping(OWN_EVENT)
+    files = own.schema_file or [schema_path(usual_schema)]
+    catalog = Catalog(topic, own.framing, files, registry, f"{fullest.section}.schema_file")
+    reader = Reader(
+        catalog,
+        lambda schema: fitting(schema, respelt(mapping(schema.name), schema, catalog.versions)),
+        limits,
+        Needs(len(fullest.id), len(fullest.copy), sum(bool(each.keyed_by) for each in fullest.sources)),
+        [_key_ids(topic, part, own, registry, limits) for part in key_mappings(fullest.section, own)],
+        header_conditions(own),
+        # A tombstone has no value at any path, so it cannot meet a condition on one.
+        skips_tombstones=bool(fullest.where),
+    )
+    return _with_files_planned(reader, catalog, topic)
+
+
 def _key_ids(
-    topic: str, section: str, own: TopicInput, registry: RegistrySettings, limits: LimitSettings
+    topic: str, mapping: Mapping, own: TopicInput, registry: RegistrySettings, limits: LimitSettings
 ) -> KeyIds:
     if own.key_format != "avro":
         return TextKeys() if own.key_format == "text" else IntegerKeys()
-    catalog = Catalog(
-        topic, own.framing, own.key_schema_file, registry, f"{section}.key_schema_file", of_keys=True
-    )
+    setting = f"{mapping.section}.key_schema_file"
+    catalog = Catalog(topic, own.framing, own.key_schema_file, registry, setting, of_keys=True)
 
     def fitted(schema: WriterSchema) -> Fit:
-        return fit(schema, respelt(key_mapping(section, own), schema, catalog.versions))
+        return fit(schema, respelt(mapping, schema, catalog.versions))
 
-    reader = Reader(catalog, fitted, limits, TextKeys())
-    return AvroKeys(_with_files_planned(reader, catalog, topic))
+    return AvroKeys(_with_files_planned(Reader(catalog, fitted, limits, Needs()), catalog, topic))
 
 
 def _with_files_planned(reader: Reader, catalog: Catalog, topic: str) -> Reader:

@@ -26,6 +26,10 @@ class OutputTopics(Protocol):
     def models(self) -> str: ...
 
 
+def prediction_schema(output: OutputSettings) -> SchemaName:
+    return "prediction_with_copies" if output.copy else "prediction"
+
+
 class Writer:
     """Records in one of our own schemas, framed for one topic."""
 
@@ -61,7 +65,7 @@ class Encoders:
         topics: OutputTopics,
         shard: int = 0,
     ) -> None:
-        self._predictions = Writer("prediction", output.framing, topics.predictions, registry)
+        self._predictions = Writer(prediction_schema(output), output.framing, topics.predictions, registry)
         self._dead_letters = Writer("dead_letter", output.framing, topics.dead_letters, registry)
         self._announcements = Writer("announcement", output.framing, topics.models, registry)
         self._largest_dead_letter = limits.max_dead_letter_bytes

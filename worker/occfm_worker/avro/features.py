@@ -1,22 +1,20 @@
 """The features of a decoded record, by the library's definition, with its refusals as dead letters."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from occfm.features import named
-from occfm.features.mapping import MappedField
-from occfm_worker.avro.mapping import sources_of
+from occfm.features.records import RecordFeatures
+from occfm_worker.avro.mapping import feature_mapping
 from occfm_worker.avro.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import EventInput
+from occfm_worker.settings.avro import EventInput, InputSettings
 
 
 def named_features(record: Any, settings: EventInput) -> list[named.Feature]:
-    """The features of a record from fastavro or from JSON. Raises `BadRecord`, which is a ValueError."""
-    return list(features_of(record, sources_of(settings)))
-
-
-def features_of(record: Any, sources: Iterable[MappedField]) -> Iterator[named.Feature]:
+    """The features of one event, from fastavro or from JSON. Raises `BadRecord`, which is a ValueError."""
     try:
-        yield from named.features_of(record, sources)
+        events = RecordFeatures(feature_mapping(InputSettings(features=settings))).of(record)
     except named.FeatureError as error:
         raise BadRecord(Reason.BAD_FEATURE, str(error)) from None
+    if len(events) != 1:
+        raise BadRecord(Reason.BAD_FEATURE, f"each item of {settings.explode} is an event, so give just one")
+    return events[0]

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from confluent_kafka import Message
 
+from occfm.kernels.arrays import Bools
 from occfm_worker.avro.registry import Registry
 from occfm_worker.avro.rejects import BadRecord, Reason
 from occfm_worker.avro.schemas import SchemaName, parsed_schema
@@ -115,6 +117,15 @@ def own_frame(name: SchemaName, framing: Framing, topic: str, registry: Registry
     if framing == "confluent":
         return Registry(registry).own_frame(name, topic)
     return b"" if framing == "raw" else single_object_frame(parsed_schema(name))
+
+
+def has_headers(messages: Sequence[Message], wanted: dict[str, set[bytes]]) -> Bools:
+    """Whether each message has one of the values under every name. Of several, the last counts."""
+    found = np.ones(len(messages), bool)
+    all_headers = [dict(headers or ()) for headers in headers_of(messages)] if wanted else []
+    for name, values in wanted.items():
+        found &= np.array([headers.get(name) in values for headers in all_headers], bool)
+    return found
 
 
 def headers_of(messages: Sequence[Message]) -> list[Any]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from confluent_kafka import Message
 
+from occfm.features.timestamps import LATEST_MS
 from occfm_worker.avro.reader import Reader
-from occfm_worker.avro.record import LATEST_MS
 from occfm_worker.avro.rejects import BadRecord, Reason
 
 _INTEGER_SIZES = (4, 8)
@@ -56,6 +56,6 @@ class AvroKeys:
         if message.key() is None:
             raise BadRecord(Reason.BAD_ID, "the message has no key")
         try:
-            return self._reader.describe(message, LATEST_MS).id
+            return self._reader.describe(message, LATEST_MS)[0].id
         except BadRecord as fault:
             raise BadRecord(fault.reason, f"in the key, {fault.detail}") from None

@@ -10,20 +10,21 @@ import numpy as np
 
 from occfm.features.keys import MAX_INDEX, hash_bytes, tagged
 from occfm.features.rows import LARGEST
-from occfm.kernels.arrays import Bytes, Floats, Floats32, Ints, Keys
+from occfm.features.timestamps import EARLIEST_MS, LATEST_MS
+from occfm.kernels.arrays import Bytes, Floats, Ints, Keys
 from occfm.kernels.jit import kernel
+from occfm_worker.avro import columns, wire
 from occfm_worker.avro import program as op
-from occfm_worker.avro import wire
+from occfm_worker.avro.columns import Columns, Limits, Shared
 from occfm_worker.avro.iso_time import read_iso_time
-from occfm_worker.avro.names import Names, hash_name, is_new_key, new_names
+from occfm_worker.avro.local_time import FIRST_S, LAST_S, local_part, seconds_of
+from occfm_worker.avro.names import Names, child_seed, hash_name, is_new_key, new_names
 from occfm_worker.avro.program import Tables
-from occfm_worker.avro.record import EARLIEST_MS, LATEST_MS
-from occfm_worker.engine.records import Tags
 
-ACCEPTED, DEFERRED, UNKNOWN_FRAME = 0, 1, 2
+ACCEPTED, DEFERRED, UNKNOWN_FRAME, _NO_ROOM = range(4)
 # The faults carry on from those of `wire`.
 BAD_BRANCH, BAD_SYMBOL, BAD_BOOLEAN, BAD_COUNT, TRAILING, TOO_DEEP, TOO_MANY, TOO_LARGE = range(-5, -13, -1)
-NO_ROOM_FOR_FEATURES, NO_ROOM_FOR_IDS = -1, -2
+TOO_MANY_ITEMS, TOO_MANY_IN_ALL = -13, -14
 
 _MILLISECOND_NS = 10**6
 _EMPTY_ITEMS = 4096
@@ -33,18 +34,13 @@ _LEFT, _PLACE, _OPENED = range(3)
 
 class Batch(NamedTuple):
     data: Bytes
-    """The program's constants, then the keys if any plan needs them, then the payloads."""
-    lengths: Ints
-    """Of each of those parts."""
+    """The program's constants, the texts of fractions, the keys if any plan needs them, and the payloads."""
+    ends: Ints
+    """Of each of those parts. An id with several parts in the key has all messages' first, then the next."""
+    texts: int
     timestamps: Ints
     """Empty unless a plan needs them."""
     latest_ms: int
-
-
-class Limits(NamedTuple):
-    message_bytes: int
-    features: int
-    id_bytes: int
 
 
 class Registers(NamedTuple):
@@ -54,65 +50,63 @@ class Registers(NamedTuple):
     queued: Ints
     """Shape (parallel arrays, 2): how many have been pushed, and popped."""
     names: Names
+    slots: Ints
+    """Shape (parts of the id and copies, 2): the span of each one's text."""
+    shared: Shared
 
 
-class Columns(NamedTuple):
-    """`status` has a place for each message. The rest are filled from the start, by accepted records."""
-
+class Findings(NamedTuple):
     status: Ints
-    id_bounds: Ints
-    ids: Bytes
-    time_ms: Ints
-    feature_bounds: Ints
-    keys: Keys
-    values: Floats32
-    tags: Tags
-    numbers: Floats
-    """Shape (3, messages): weight, label and incumbent."""
+    """Of each message. One that is accepted may have any number of rows, and no other has one."""
+    counts: Ints
+    fractions: Floats
+    """The numbers that lacked their text, which only Python can give, as far as there is room."""
+    fractions_met: Ints
+    """One number."""
 
 
-def new_scratch(max_depth: int, max_features: int, parallel_arrays: int) -> Registers:
+def new_scratch(max_depth: int, max_features: int, parallel_arrays: int, slots: int) -> Registers:
     return Registers(
         stack=np.zeros((max_depth + 1, 3), np.int64),
         queues=np.zeros((parallel_arrays, max_features), np.uint64),
         queued=np.zeros((parallel_arrays, 2), np.int64),
-        names=new_names(max_features),
+        names=new_names(max_features, max_depth),
+        slots=np.zeros((slots, 2), np.int64),
+        shared=Shared(np.zeros(2, np.int64), np.zeros(3), np.zeros((slots, 2), np.int64)),
     )
 
 
 @kernel
-def run_batch(tables: Tables, batch: Batch, limits: Limits, scratch: Registers, out: Columns) -> int:
-    """Returns how many messages were accepted, or what `out` might have no room for."""
-    count, lengths = len(out.status), batch.lengths
-    first_payload = len(lengths) - count
-    key_stop = stop = lengths[0]
-    for part in range(1, first_payload):
-        stop += lengths[part]
-    row = entry = out.id_bounds[0] = out.feature_bounds[0] = count - count
+def run_batch(
+    tables: Tables, batch: Batch, limits: Limits, scratch: Registers, out: Columns, found: Findings
+) -> tuple[int, int]:
+    """Returns how many rows were filled, and `columns.ROOM` or else what there was too little of."""
+    count = len(found.status)
+    first_payload = len(batch.ends) - count
+    row = entry = found.fractions_met[0] = count - count
     for message in range(count):
-        if out.feature_bounds[row] + limits.features > len(out.keys):
-            return NO_ROOM_FOR_FEATURES
-        if out.id_bounds[row] + limits.id_bytes > len(out.ids):
-            return NO_ROOM_FOR_IDS
-        start, stop = stop, stop + lengths[first_payload + message]
-        key_start, key_stop = key_stop, key_stop + (lengths[1 + message] if first_payload > 1 else 0)
-        data = batch.data[:stop]
-        found = _entry_of(tables.entries, entry, data, start)
+        lack = columns.lack_of_room(out, row, limits)
+        if lack != columns.ROOM:
+            return row, lack
+        start, stop = batch.ends[first_payload + message - 1], batch.ends[first_payload + message]
+        data, next_row = batch.data[:stop], row
+        framed = _entry_of(tables.entries, entry, data, start)
         if stop - start > limits.message_bytes:
             status = TOO_LARGE
-        elif found < 0:
+        elif framed < 0:
             status = UNKNOWN_FRAME
         else:
-            entry = found
+            entry = framed
             body = start + tables.entries[entry, 1] - tables.entries[entry, 0]
-            timestamp = batch.timestamps[message] if len(batch.timestamps) else -1
-            envelope = (key_start, key_stop, timestamp, batch.latest_ms)
-            status = _run(
-                tables.code, tables.entries[entry, 2], data, body, envelope, limits, scratch, out, row
-            )
-        out.status[message] = status
-        row += status == ACCEPTED
-    return int(row)
+            plan = tables.entries[entry, 2]
+            status = _run(tables.code, plan, data, body, batch, message, limits, scratch, out, row, found)
+            next_row += found.counts[message]
+        if status == _NO_ROOM:
+            return row, columns.lack_of_room(out, next_row, limits)
+        found.status[message] = status
+        found.counts[message] = next_row - row if status == ACCEPTED else 0
+        row += found.counts[message]
+    return row, columns.ROOM
 
 
 @kernel(inline=True)
@@ -135,24 +129,28 @@ def _run(
     code: Ints,
     address: int,
     data: Bytes,
-    position: int,
-    envelope: tuple[int, int, int, int],
+    body: int,
+    batch: Batch,
+    message: int,
     limits: Limits,
     scratch: Registers,
     out: Columns,
-    row: int,
+    first_row: int,
+    found: Findings,
 ) -> int:
-    """One message into one row. It is a single function so that the machine's registers stay in the CPU's."""
-    key_start, key_stop, timestamp, latest_ms = envelope
-    stack, queued = scratch.stack, scratch.queued
-    _reset(scratch, out, row)
+    """One message into its rows. It is one function so that the machine's registers stay in the CPU's."""
+    stack, queued, slots, names = scratch.stack, scratch.queued, scratch.slots, scratch.names
+    timestamp = batch.timestamps[message] if len(batch.timestamps) else -1
+    position, row = body, first_row
+    names.clock[0] += np.uint64(1)
+    columns.begin_row(out, row, slots)
     filled = out.feature_bounds[row]
     full = filled + limits.features
-    # An item takes a byte or more, unless it is null or an empty record. REWIND may read it three times.
-    items_left = 3 * (len(data) - position) + _EMPTY_ITEMS
-    map_keys_left = len(scratch.names.seen) // 2
+    # An item takes a byte or more, unless it is null or an empty record.
+    items_left = items_at_mark = most_items = 3 * (len(data) - position) + _EMPTY_ITEMS
+    map_keys_left = len(names.seen) // 2
     # A literal zero would have numba compile every callee a second time, for that one value.
-    integer = start = stop = depth = mark = row - row
+    integer = start = stop = depth = mark = met = second = found.counts[message] = row - row
     number, name, sound = 0.0, np.uint64(0), True
 
     while position >= 0:
@@ -188,8 +186,11 @@ def _run(
             start, stop = position, position + a if a >= 0 else len(data)
             position = stop if a <= len(data) - start else wire.TRUNCATED
         elif operation == op.MESSAGE_KEY:
-            start, stop = key_start, key_stop
+            part = batch.texts + a * len(found.status) + message
+            start, stop = batch.ends[part], batch.ends[part + 1]
             sound &= start < stop and data[start] != 0 and wire.is_utf8(data, start, stop)
+        elif operation == op.MESSAGE_STAMP:
+            integer = max(timestamp, 0)
 
         elif operation == op.UNION:
             branch, position = wire.read_long(data, position)
@@ -229,46 +230,77 @@ def _run(
         elif operation == op.RETURN:
             address, depth = stack[depth, 0], depth - stack[depth, 1]
         elif operation == op.MARK:
-            mark = position
+            mark, items_at_mark = position, items_left
         elif operation == op.REWIND:
-            position = mark
+            position, items_left = mark, items_at_mark
+        elif operation == op.RESTART:
+            if position < len(data):
+                return TRAILING
+            position, items_left = body, most_items
+        elif operation == op.MET:
+            met += 1
+        elif operation == op.FILTER:
+            address, met = a if met < code[at, 2] else address, 0
         elif operation == op.END:
             if position < len(data):
                 return TRAILING
-            out.feature_bounds[row + 1] = filled
-            return ACCEPTED if sound and out.id_bounds[row + 1] > out.id_bounds[row] else DEFERRED
+            return ACCEPTED if sound else DEFERRED
 
         elif operation == op.DIGITS:
             start, stop = wire.write_digits(data, integer), wire.TEXT_ROOM
+        elif operation == op.REAL_DIGITS:
+            if abs(number) < wire.EXACT_INTEGERS and (a or number == int(number)):
+                start, stop = _text_of(number, data, batch, found)
+            else:
+                sound = False
         elif operation == op.HEX:
             if 2 * (stop - start) <= wire.TEXT_ROOM:
                 start, stop = 0, wire.write_hex(data, start, stop, a != 0)
             else:
                 sound = False
         elif operation == op.DECIMAL:
-            if code[at, 3]:
+            if code[at, 3] == op.SCALE_IN_TEXT:
                 number = wire.read_big_decimal(data[:stop], start, a)
+            elif code[at, 3] == op.SCALE_IN_INTEGER:
+                number = wire.read_scaled_decimal(data, start, stop, a, integer)
             else:
                 number = wire.read_decimal(data, start, stop, a, _real(code[at, 2]))
             sound &= number == number
         elif operation == op.CONSTANT:
             number = float(a)
+        elif operation == op.TEXT:
+            start, stop = a, code[at, 2]
         elif operation == op.POSITION:
             integer = stack[depth, _PLACE]
+            number = float(integer)
+        elif operation == op.SECONDS:
+            if a == op.IN_TEXT:
+                second = read_iso_time(data, start, stop) // 1000
+            else:
+                second = seconds_of(
+                    integer if a == op.IN_INTEGER else int(number) if 0 <= number < 9e18 else -1
+                )
 
-        elif operation == op.NAME:
-            name = hash_name(scratch.names, np.uint64(a), data, start, stop)
+        elif operation == op.NAME or operation == op.CHILD:
+            seed = np.uint64(a) if operation == op.NAME else child_seed(names.parents[a])
+            name = hash_name(names, seed, data, start, stop)
             if code[at, 2]:
                 # Readers keep only the last value of a repeated key, and Python does just that.
                 map_keys_left -= 1
                 sound &= map_keys_left >= 0 and is_new_key(
-                    scratch.names, name, stack[np.uint64(depth), _OPENED]
+                    names, name, stack[np.uint64(depth), _OPENED] + code[at, 2]
                 )
+        elif operation == op.PARENT:
+            names.parents[a] = name
+        elif operation == op.RECALL:
+            name = names.parents[a]
         elif operation == op.INDEX:
             name = np.uint64(integer)
             sound &= 0 <= integer <= MAX_INDEX
         elif operation == op.CLEAR:
             queued[a, 0] = queued[a, 1] = 0
+        elif operation == op.REQUEUE:
+            queued[a, 1] = 0
         elif operation == op.PUSH:
             queue = np.uint64(a)
             if queued[queue, 0] == limits.features:
@@ -299,9 +331,22 @@ def _run(
             out.values[np.uint64(filled)] = 1.0
             out.tags[np.uint64(filled)] = np.uint64(a) if a else name
             filled += 1
-        elif operation == op.ID:
-            if stop - start <= limits.id_bytes:
-                out.id_bounds[row + 1] = wire.copy_bytes(data, start, stop, out.ids, out.id_bounds[row])
+        elif operation == op.PART:
+            if FIRST_S <= second < LAST_S:
+                if filled == full:
+                    return TOO_MANY
+                value = local_part(second, a, code[code[address, 1] : code[address, 2]])
+                out.keys[filled], out.values[filled] = code[code[at, 2] + value, 1], 1.0
+                out.tags[filled] = code[at, 3]
+                filled += 1
+            else:
+                sound &= second == 0
+            address += 1
+        elif operation == op.HOLD:
+            slots[a, 0], slots[a, 1] = start, stop
+            if start < wire.TEXT_ROOM:
+                slots[a, 0] = wire.TEXT_ROOM * (1 + a)
+                slots[a, 1] = wire.copy_bytes(data, start, stop, data, slots[a, 0])
         elif operation == op.TIME:
             out.time_ms[row] = _milliseconds(integer, a)
         elif operation == op.REAL_TIME:
@@ -312,14 +357,36 @@ def _run(
         elif operation == op.MESSAGE_TIME:
             out.time_ms[row] = timestamp
         elif operation == op.STORE:
-            out.numbers[a, row] = number
+            out.numbers[row, a] = number
             in_range = _real(code[at, 2]) <= number <= _real(code[at, 3])
             sound &= in_range or (a == op.INCUMBENT and number != number)
+        elif operation == op.SHARE:
+            columns.share(out, row, filled, slots, scratch.shared)
+        elif operation == op.ITEM:
+            if stack[depth, _PLACE] == limits.items:
+                return TOO_MANY_ITEMS
+            if columns.lack_of_room(out, row, limits) != columns.ROOM:
+                return _NO_ROOM
+            filled = columns.begin_item(out, first_row, row, slots, scratch.shared)
+            full = out.feature_bounds[row] + limits.features
+            if a:
+                names.clock[0] += np.uint64(1)
+                map_keys_left = len(names.seen) // 2
+        elif operation == op.EMIT:
+            if filled - out.feature_bounds[first_row] > limits.features_of_items:
+                return TOO_MANY_IN_ALL
+            sound &= columns.write_id(out, row, data, slots, a, limits.id_bytes)
+            if limits.copied_bytes:
+                paths = code[code[at, 2] : code[at, 2] + code[at, 3]]
+                sound &= columns.write_copies(out, row, data, slots[a:], paths, limits.copied_bytes)
+            row += 1
+            out.feature_bounds[row] = filled
+            found.counts[message] += 1
 
         elif operation == op.NEED_TIME:
-            sound &= EARLIEST_MS <= out.time_ms[row] <= min(latest_ms, LATEST_MS)
+            sound &= EARLIEST_MS <= out.time_ms[row] <= min(batch.latest_ms, LATEST_MS)
         elif operation == op.NEED_LABEL:
-            sound &= out.numbers[op.LABEL, row] == out.numbers[op.LABEL, row]
+            sound &= out.numbers[row, op.LABEL] == out.numbers[row, op.LABEL]
         elif operation == op.NEED_BALANCE:
             sound &= queued[a, 0] == queued[a, 1]
         else:
@@ -327,13 +394,16 @@ def _run(
     return position
 
 
-@kernel(inline=True)
-def _reset(scratch: Registers, out: Columns, row: int) -> None:
-    scratch.names.clock[0] += np.uint64(1)
-    out.id_bounds[row + 1] = out.id_bounds[row]
-    out.time_ms[row] = -1
-    out.numbers[op.WEIGHT, row] = 1.0
-    out.numbers[op.LABEL, row] = out.numbers[op.INCUMBENT, row] = np.nan
+@kernel(internal=True)
+def _text_of(number: float, data: Bytes, batch: Batch, found: Findings) -> tuple[int, int]:
+    """Python's shortest digits are not worth compiling. So a first scan notes fractions for a second."""
+    if number == int(number):
+        return wire.write_digits(data, int(number)), wire.TEXT_ROOM
+    place = found.fractions_met[0]
+    found.fractions_met[0] += 1
+    if place < len(found.fractions):
+        found.fractions[place] = number
+    return (batch.ends[place], batch.ends[place + 1]) if place < batch.texts else (0, 0)
 
 
 @kernel(inline=True)

@@ -2,14 +2,17 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from occfm.features.mapping import FieldNames, MappedField, mapped_fields
 from occfm.solvers.learner import Task
 from occfm_worker.settings.avro import (
+    HEADER,
     KEY,
     TIMESTAMP,
+    TYPE,
     EventInput,
     InputSettings,
     TimeUnit,
@@ -21,12 +24,22 @@ LabelMode = Literal["explicit", "implicit", "inline"]
 OWN_EVENT, OWN_LABEL = "occfm.Event", "occfm.Label"
 
 
+class Condition(NamedTuple):
+    path: FieldNames
+    values: tuple[str, ...]
+
+
+class Copy(NamedTuple):
+    name: str
+    path: FieldNames
+
+
 @dataclass(frozen=True)
 class Mapping:
     section: str
     """The table of the settings that it came from, for messages."""
-    id: FieldNames | None
-    """None stands for the message's key."""
+    id: tuple[FieldNames, ...]
+    """The path of each part, which may lie in the message's key."""
     task: Task = "regression"
     time: FieldNames | None = None
     """None stands for the message's timestamp."""
@@ -38,45 +51,65 @@ class Mapping:
     weight: FieldNames | None = None
     incumbent: FieldNames | None = None
     sources: tuple[MappedField, ...] = ()
+    where: tuple[Condition, ...] = ()
+    """Those on the record. The reader itself sees to those on headers."""
+    is_filtered: bool = False
+    """Whether there is a condition of either kind, so that the topic may hold records of other types."""
+    explode: FieldNames = ()
+    copy: tuple[Copy, ...] = ()
     is_key: bool = False
     """An Avro key is read for its id alone."""
 
+    @property
+    def paths(self) -> list[FieldNames]:
+        single = (self.time, self.label, self.weight, self.incumbent, self.explode)
+        listed = [path for source in self.sources for path in (source.path, source.keyed_by)]
+        others = [each.path for each in self.where] + [each.path for each in self.copy]
+        return [path for path in (*self.id, *single, *listed, *others) if path]
 
-def event_mapping(settings: EventInput, task: Task, mode: LabelMode, schema_name: str) -> Mapping:
+
+def event_mapping(
+    settings: EventInput, task: Task, mode: LabelMode, schema_name: str, copy: Sequence[str] = ()
+) -> Mapping:
     # Another schema's `weight` may well be in kilograms, so only our own fields are taken unasked.
-    own = schema_name == OWN_EVENT
-    return Mapping(
-        section="input.features",
-        task=task,
-        id=_id_path(settings, own),
+    own = _is_only(OWN_EVENT, settings, schema_name)
+    return replace(
+        _topic_mapping("input.features", settings, task, own),
         time=_path(settings.time, "event_time", own),
-        time_unit=settings.time_unit,
         label=_path(settings.label, "label", own) if mode == "inline" else None,
-        positive=settings.positive,
-        weight=_path(settings.weight, "weight", own),
         incumbent=_path(settings.incumbent, "incumbent", own),
         sources=sources_of(settings) if own or settings.fields or settings.categorical else (),
+        copy=tuple(Copy(path, _split(path)) for path in dict.fromkeys(copy)),
     )
 
 
 def label_mapping(settings: TopicInput, task: Task, mode: LabelMode, schema_name: str) -> Mapping:
-    own = schema_name == OWN_LABEL
+    own = _is_only(OWN_LABEL, settings, schema_name)
     label = _path(settings.label, "label", own)
-    return Mapping(
-        section="input.labels",
-        task=task,
-        id=_id_path(settings, own),
+    return replace(
+        _topic_mapping("input.labels", settings, task, own),
         time=_path(settings.time, "label_time", own),
-        time_unit=settings.time_unit,
         label=label,
-        positive=settings.positive,
         absent_label=1.0 if mode == "implicit" and label is None else None,
-        weight=_path(settings.weight, "weight", own),
     )
 
 
-def key_mapping(section: str, settings: TopicInput) -> Mapping:
-    return Mapping(section, id=_split(next(iter(settings.id_paths), KEY))[1:], is_key=True)
+def key_mappings(section: str, settings: TopicInput) -> list[Mapping]:
+    """One for each part of the id that comes from the key."""
+    paths = filter(is_in_key, map(_split, settings.id_paths or [KEY]))
+    return [Mapping(section, id=(path[1:],), is_key=True) for path in paths]
+
+
+def is_in_key(path: FieldNames) -> bool:
+    return path[:1] == (KEY,)
+
+
+def header_conditions(settings: TopicInput) -> dict[str, set[bytes]]:
+    return {
+        path.removeprefix(f"{HEADER}."): {value.encode() for value in values}
+        for path, values in settings.where.items()
+        if _split(path)[0] == HEADER
+    }
 
 
 def sources_of(settings: EventInput) -> tuple[MappedField, ...]:
@@ -109,6 +142,21 @@ def _path(setting: str | None, own_field: str, own: bool) -> FieldNames | None:
     return None if setting == TIMESTAMP and own_field.endswith("time") else _split(setting)
 
 
-def _id_path(settings: TopicInput, own: bool) -> FieldNames | None:
-    path = _path(next(iter(settings.id_paths), None), "event_id", own and settings.key_format == "text")
-    return None if path is None or path[0] == KEY else path
+def _is_only(name: str, settings: TopicInput, schema_name: str) -> bool:
+    return schema_name == name or settings.where.get(TYPE) == (name,)
+
+
+def _topic_mapping(section: str, settings: TopicInput, task: Task, own: bool) -> Mapping:
+    usual_id = "event_id" if own and settings.key_format == "text" else KEY
+    conditions = (Condition(_split(path), values) for path, values in settings.where.items())
+    return Mapping(
+        section=section,
+        task=task,
+        id=tuple(map(_split, settings.id_paths or [usual_id])),
+        time_unit=settings.time_unit,
+        positive=settings.positive,
+        weight=_path(settings.weight, "weight", own),
+        where=tuple(condition for condition in conditions if condition.path[0] != HEADER),
+        is_filtered=bool(settings.where),
+        explode=_split(settings.explode) if settings.explode else (),
+    )

@@ -1,16 +1,19 @@
-"""Two small hash tables for the feature names that come in the data, as a map's keys do."""
+"""Hashes the feature names that come in the data, as a map's keys do, and spots a key that repeats."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from occfm.features.keys import hash_bytes
+from occfm.features.keys import _FNV_BASIS, _FNV_PRIME, hash_bytes
 from occfm.kernels.arrays import Bytes, Keys
 from occfm.kernels.jit import kernel
 from occfm_worker.avro.wire import read_word
 
 _RECENT_BITS = 10
 _SPREAD_FIRST, _SPREAD_LAST = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
+# The inverses of the two factors in `keys.mix`.
+_UNMIX_FIRST, _UNMIX_LAST = (np.uint64(pow(f, -1, 2**64)) for f in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_DOT = np.uint64(ord("."))
 
 
 class Names(NamedTuple):
@@ -19,11 +22,28 @@ class Names(NamedTuple):
     seen: Keys
     """Rows of a message's clock and one of its maps' keys. Rows with an older clock are free."""
     clock: Keys
+    parents: Keys
+    """For each depth, the name of the record, array or map that is open there."""
 
 
-def new_names(most_keys: int) -> Names:
+def new_names(most_keys: int, max_depth: int) -> Names:
     seen = np.zeros((2 << max(most_keys, 1024).bit_length(), 2), np.uint64)
-    return Names(np.zeros((1 << _RECENT_BITS, 4), np.uint64), seen, np.zeros(1, np.uint64))
+    recent = np.zeros((1 << _RECENT_BITS, 4), np.uint64)
+    return Names(recent, seen, np.zeros(1, np.uint64), np.zeros(max_depth + 1, np.uint64))
+
+
+@kernel(inline=True)
+def child_seed(parent: np.uint64) -> np.uint64:
+    """The `prefix_seed` of a name and a dot, from the name's hash alone. An empty name takes no dot."""
+    bits = _unshifted(parent, 31) * _UNMIX_LAST
+    bits = _unshifted(_unshifted(bits, 27) * _UNMIX_FIRST, 30)
+    return np.uint64(0) if bits == _FNV_BASIS else (bits ^ _DOT) * _FNV_PRIME ^ _FNV_BASIS
+
+
+@kernel(inline=True)
+def _unshifted(bits: np.uint64, shift: int) -> np.uint64:
+    """Undoes `bits ^ bits >> shift`, for a shift of 22 to 31."""
+    return bits ^ (bits >> np.uint64(shift)) ^ (bits >> np.uint64(2 * shift))
 
 
 @kernel(inline=True)

@@ -1,26 +1,28 @@
 """Reads the values of a topic's messages, or their Avro keys: by plan where it can, and else by fastavro."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from confluent_kafka import Message
 
 from occfm.kernels.arrays import Ints
 from occfm_worker.avro import machine
-from occfm_worker.avro.framing import Catalog, frame_of, wrong_framing
+from occfm_worker.avro.framing import Catalog, frame_of, has_headers, wrong_framing
+from occfm_worker.avro.mapping import is_in_key
 from occfm_worker.avro.plan import add_plan
-from occfm_worker.avro.record import Record, events_of, record_of
+from occfm_worker.avro.record import ALL, Envelope, Record, events_of, is_kept, records_of
 from occfm_worker.avro.registry import schema_id
 from occfm_worker.avro.rejects import BadRecord, Reason, Reject
-from occfm_worker.avro.scanner import Scan, Scanner
+from occfm_worker.avro.scanner import Needs, Scan, Scanner
 from occfm_worker.avro.schema_check import Fit
 from occfm_worker.avro.writer_schema import WriterSchema
 from occfm_worker.engine.records import Events, Labels
-from occfm_worker.settings.avro import LimitSettings
+from occfm_worker.settings.avro import TIMESTAMP, TYPE, LimitSettings
 
 R = TypeVar("R", Events, Labels)
 
@@ -59,29 +61,88 @@ class KeyIds(Protocol):
 
 
 class Reader:
+    """`key_ids` has one for each part of the id that is in the key. `headers` are conditions of `where`."""
+
     def __init__(
         self,
         catalog: Catalog,
         fitted: Callable[[WriterSchema], Fit],
         limits: LimitSettings,
-        key_ids: KeyIds,
-        parallel_arrays: int = 0,
+        needs: Needs,
+        key_ids: Sequence[KeyIds] = (),
+        headers: dict[str, set[bytes]] | None = None,
+        skips_tombstones: bool = False,
     ) -> None:
         self._catalog = catalog
         self._fitted = fitted
         self._limits = limits
         self._key_ids = key_ids
-        self._scanner = Scanner(limits, parallel_arrays)
+        self._headers = headers
+        self._skips_tombstones = skips_tombstones
+        self._scanner = Scanner(limits, needs)
         self._fits: dict[bytes, Fit] = {}
         self._needs_keys = self._needs_timestamps = False
         self.by_fastavro = 0
         """How many records were sound but beyond their plan."""
 
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[Events]:
+        if not (self._headers or self._skips_tombstones):
+            return self._decode(messages, latest_ms)
+        # These are left out unread, so they need not even be Avro.
+        wanted = has_headers(messages, self._headers or {})
+        if self._skips_tombstones:
+            wanted &= np.array([message.value() is not None for message in messages], bool)
+        places = np.flatnonzero(wanted)
+        decoded = self._decode([messages[place] for place in places.tolist()], latest_ms)
+        wanted[places[decoded.skipped]] = False
+        rejects = [reject._replace(index=int(places[reject.index])) for reject in decoded.rejects]
+        return Decoded(decoded.records, places[decoded.accepted], rejects, np.flatnonzero(~wanted))
+
+    def describe(self, message: Message, latest_ms: int, chosen: slice = ALL) -> list[Record]:
+        """Raises `BadRecord` where `decode` would reject."""
+        decoded = self.decode([message], latest_ms)
+        for reject in decoded.rejects:
+            raise BadRecord(reject.reason, reject.detail)
+        if not len(decoded.accepted):
+            return []
+        return self._records(message, self._catalog.payloads([message])[0][0], latest_ms, chosen)
+
+    def value(self, message: Message) -> Any:
+        """With `TypedRecord`s, and only for a message that `decode` has accepted."""
+        payload = self._catalog.payloads([message])[0][0]
+        frame = frame_of(payload, self._catalog.framing)
+        return self._fits[frame].schema.read(payload[len(frame) :], typed=True)
+
+    def learn(self, frame: bytes) -> None:
+        """Plan for the schema that a frame names. Raises `BadRecord` if there is none, or it does not fit."""
+        fit = self._fitted(self._catalog.schema(frame))
+        add_plan(self._scanner.program, frame, fit, self._limits.max_depth)
+        self._fits[frame] = fit
+        self._needs_keys |= any(map(is_in_key, fit.mapping.id))
+        self._needs_timestamps |= not fit.mapping.is_key and (
+            fit.mapping.time is None or (TIMESTAMP,) in fit.mapping.paths
+        )
+        if self._catalog.framing == "confluent":
+            for text in fit.missing.values():
+                log.warning("%s. Records of schema %s go without it.", text, schema_id(frame))
+            if fit.excluded:
+                log.info("%s. Records of schema %s are skipped.", fit.excluded, schema_id(frame))
+
+    def misfits(self) -> list[str]:
+        """A message for each mapped path that is in none of the schemas met so far."""
+        fits = self._fits.values()
+        missing = [fit.missing for fit in fits if not (fit.excluded or fit.fault)]
+        if not missing:
+            reasons = [fit.fault for fit in fits if fit.fault] or [fit.excluded or "" for fit in fits]
+            return list(dict.fromkeys(reasons))
+        return [text for path, text in missing[-1].items() if all(path in other for other in missing)]
+
+    def _decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[Events]:
         payloads, tombstones = self._catalog.payloads(messages)
         scan = self._scan(messages, payloads, latest_ms)
-        if len(scan.events) == len(messages) and not tombstones:
-            return Decoded(scan.events, np.arange(len(messages)), [])
+        if not tombstones and not np.count_nonzero(scan.status):
+            accepted = np.arange(len(messages)).repeat(scan.counts)
+            return Decoded(scan.events, accepted, [], (scan.counts == 0).nonzero()[0])
 
         faults = dict.fromkeys(tombstones, BadRecord(Reason.TOMBSTONE, "the message has no value"))
         known = len(self._fits)
@@ -90,29 +151,10 @@ class Reader:
             scan = self._scan(messages, payloads, latest_ms)
         return self._finish(messages, payloads, scan, faults, latest_ms)
 
-    def describe(self, message: Message, latest_ms: int) -> Record:
-        """Raises `BadRecord` where `decode` would reject."""
-        for reject in self.decode([message], latest_ms).rejects:
-            raise BadRecord(reject.reason, reject.detail)
-        return self._record(message, self._catalog.payloads([message])[0][0], latest_ms)
-
-    def learn(self, frame: bytes) -> None:
-        """Plan for the schema that a frame names. Raises `BadRecord` if there is none, or it does not fit."""
-        fit = self._fitted(self._catalog.schema(frame))
-        add_plan(self._scanner.program, frame, fit, self._limits.max_depth)
-        self._fits[frame] = fit
-        self._needs_keys |= fit.mapping.id is None
-        self._needs_timestamps |= fit.mapping.time is None and not fit.mapping.is_key
-        for text in fit.missing.values() if self._catalog.framing == "confluent" else ():
-            log.warning("%s. Records of schema %s go without it.", text, schema_id(frame))
-
-    def misfits(self) -> list[str]:
-        """A message for each mapped path that is in none of the schemas met so far."""
-        missing = [fit.missing for fit in self._fits.values()] or [{}]
-        return [text for path, text in missing[-1].items() if all(path in other for other in missing)]
-
     def _scan(self, messages: Sequence[Message], payloads: list[bytes], latest_ms: int) -> Scan:
-        keys = self._key_ids.of_batch(messages) if self._needs_keys else []
+        keys: list[bytes] = []
+        for part in self._key_ids if self._needs_keys else ():
+            keys += part.of_batch(messages)
         timestamps = _NO_TIMESTAMPS
         if self._needs_timestamps:
             timestamps = np.fromiter(
@@ -148,7 +190,8 @@ class Reader:
         latest_ms: int,
     ) -> Decoded[Events]:
         """Settle what the kernel did not accept, and put any records that Python does in their places."""
-        records: dict[int, Record] = {}
+        records: list[Record] = []
+        record_places: list[int] = []
         for index in np.flatnonzero(scan.status).tolist():
             if index in faults:
                 continue
@@ -159,7 +202,8 @@ class Reader:
                 faults[index] = fault
                 continue
             try:
-                records[index] = self._record(messages[index], payloads[index], latest_ms)
+                records += self._records(messages[index], payloads[index], latest_ms)
+                record_places += [index] * (len(records) - len(record_places))
             except BadRecord as error:
                 faults[index] = error
         if records and not self.by_fastavro:
@@ -168,20 +212,33 @@ class Reader:
             )
         self.by_fastavro += len(records)
 
-        events, places = scan.events, np.flatnonzero(scan.status == machine.ACCEPTED)
+        events, places = scan.events, np.arange(len(messages)).repeat(scan.counts)
         if records:
-            events = Events.concat([events, events_of(list(records.values()))])
-            places = np.concatenate([places, np.fromiter(records, np.int64)])
-        order = np.argsort(places)
+            events = Events.concat([events, events_of(records, events.copied is not None)])
+            places = np.concatenate([places, record_places])
+        order = np.argsort(places, kind="stable")
         # A tombstone is scanned as no bytes, which a schema without fields accepts.
         order = order[~np.isin(places[order], list(faults))]
         if records or len(order) < len(places):
             events, places = events.take(order), places[order]
-        return Decoded(events, places, [faults[index].at(index) for index in sorted(faults)])
+        is_skipped = np.ones(len(messages), bool)
+        is_skipped[places] = is_skipped[list(faults)] = False
+        rejects = [faults[index].at(index) for index in sorted(faults)]
+        return Decoded(events, places, rejects, np.flatnonzero(is_skipped))
 
-    def _record(self, message: Message, payload: bytes, latest_ms: int) -> Record:
+    def _records(self, message: Message, payload: bytes, latest_ms: int, chosen: slice = ALL) -> list[Record]:
         frame = frame_of(payload, self._catalog.framing)
         fit = self._fits[frame]
-        key = self._key_ids.of_message(message) if fit.mapping.id is None else ""
-        decoded = fit.schema.read(payload[len(frame) :])
-        return record_of(decoded, fit.mapping, self._limits, key, message.timestamp()[1], latest_ms)
+        decoded = fit.schema.read(
+            payload[len(frame) :], typed=any(TYPE in path for path in fit.mapping.paths)
+        )
+        if fit.fault and is_kept(decoded, fit.mapping):
+            raise BadRecord(Reason.MAPPING, fit.fault)
+
+        @functools.cache
+        def key_parts() -> list[str]:
+            is_used = any(map(is_in_key, fit.mapping.id))
+            return [part.of_message(message) for part in self._key_ids if is_used]
+
+        envelope = Envelope(key_parts, message.timestamp()[1], latest_ms)
+        return records_of(decoded, fit.mapping, self._limits, envelope, chosen)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import fastavro
 
-SchemaName = Literal["event", "label", "prediction", "dead_letter", "announcement"]
+SchemaName = Literal["event", "label", "prediction", "prediction_with_copies", "dead_letter", "announcement"]
 
 _PACKAGE = Path(__file__).parent.parent
 

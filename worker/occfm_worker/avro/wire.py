@@ -19,6 +19,7 @@ TEXT_ROOM = 256
 LONGEST_LONG = 10
 EXACT_POWERS_OF_TEN = 22
 """A float64 holds those up to this one exactly."""
+EXACT_INTEGERS = 2**53
 _HIGH_BITS = np.uint64(0x8080808080808080)
 _ZERO, _MINUS, _LETTER_A = ord("0"), ord("-"), ord("a")
 
@@ -119,7 +120,12 @@ def read_big_decimal(data: Bytes, position: int, bound: int) -> float:
     if stop < 0:
         return np.nan
     scale, end = read_long(data, stop)
-    if end != len(data) or not -EXACT_POWERS_OF_TEN <= scale <= EXACT_POWERS_OF_TEN:
+    return read_scaled_decimal(data, start, stop, bound, scale) if end == len(data) else np.nan
+
+
+@kernel(internal=True)
+def read_scaled_decimal(data: Bytes, start: int, stop: int, bound: int, scale: int) -> float:
+    if not -EXACT_POWERS_OF_TEN <= scale <= EXACT_POWERS_OF_TEN:
         return np.nan
     power = 1.0
     for _ in range(abs(scale)):

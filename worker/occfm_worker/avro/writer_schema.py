@@ -11,6 +11,7 @@ from fastavro.schema import SchemaParseException, fingerprint, to_parsing_canoni
 
 from occfm_worker.avro.rejects import BadRecord, Reason
 from occfm_worker.logical_types import add_logical_types
+from occfm_worker.settings.avro import TYPE
 
 Node = Any
 """A part of a parsed schema: a type's name, a union's list, or a dict."""
@@ -19,6 +20,11 @@ SINGLE_OBJECT_MARKER = b"\xc3\x01"
 
 _PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 _NAMED = ("record", "error", "enum", "fixed")
+_DEBEZIUM_TIMES = {
+    "io.debezium.time.Timestamp": "timestamp-millis",
+    "io.debezium.time.MicroTimestamp": "timestamp-micros",
+    "io.debezium.time.NanoTimestamp": "timestamp-nanos",
+}
 _NOT_A_SCHEMA = (SchemaParseException, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 add_logical_types()
@@ -26,6 +32,20 @@ add_logical_types()
 
 class BadSchema(ValueError):
     pass
+
+
+class TypedRecord(dict[str, Any]):
+    """A record that also answers to `@type`, which is none of its entries."""
+
+    def __init__(self, name: str, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self.name = name
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return self.name if key == TYPE else super().get(key, default)
+
+    def copy(self) -> "TypedRecord":
+        return TypedRecord(self.name, self)
 
 
 class WriterSchema:
@@ -60,9 +80,7 @@ class WriterSchema:
             _check_definition(named)
         self._envelope = parsed
         self.root: Node = self.resolve(parsed["fields"][0]["type"])
-        self.name: str = (
-            self.root["name"].lstrip(".") if kind_of(self.root) == "record" else kind_of(self.root)
-        )
+        self.name: str = full_name(self.root) if kind_of(self.root) == "record" else kind_of(self.root)
         self.lacks_length = from_registry and kind_of(self.root) == "bytes"
         """Confluent's serializers write a message of plain bytes as it is, with no length before it."""
 
@@ -77,17 +95,37 @@ class WriterSchema:
         """Each type that a value of `node` may have."""
         return [self.resolve(branch) for branch in (node if isinstance(node, list) else [node])]
 
-    def read(self, body: bytes) -> Any:
-        """fastavro believes any length or depth, so `body` must have passed the kernel's checks first."""
+    def read(self, body: bytes, typed: bool = False) -> Any:
+        """fastavro believes any length or depth, so `body` must have passed the kernel's checks first.
+
+        With `typed`, each record is a `TypedRecord`.
+        """
         source = io.BytesIO(body)
         if self.lacks_length:
             fastavro.schemaless_writer(source, "bytes", body)
             source.seek(0)
         try:
-            envelope: Any = fastavro.schemaless_reader(source, self._envelope, None)
+            envelope: Any = fastavro.schemaless_reader(source, self._envelope, None, return_record_name=typed)
         except (ArithmeticError, ValueError, EOFError, IndexError) as error:
             raise BadRecord(Reason.MALFORMED, f"a value cannot be read ({type(error).__name__})") from None
-        return envelope["it"]
+        return self._typed(self.root, envelope["it"]) if typed else envelope["it"]
+
+    def _typed(self, node: Node, value: Any) -> Any:
+        if isinstance(value, tuple):  # A union's named branch, and its value.
+            node, value = value
+        if not isinstance(value, dict | list):
+            return value
+        nodes = {kind_of(branch): branch for branch in self.branches(node)}
+        if isinstance(value, list):
+            return [self._typed(nodes["array"]["items"], item) for item in value]
+        if "map" in nodes:
+            return {key: self._typed(nodes["map"]["values"], item) for key, item in value.items()}
+        fields = {f["name"]: self._typed(f["type"], value[f["name"]]) for f in nodes["record"]["fields"]}
+        return TypedRecord(full_name(nodes["record"]), fields)
+
+
+def full_name(named: Node) -> str:
+    return str(named["name"].lstrip("."))
 
 
 def kind_of(node: Node) -> str:
@@ -168,7 +206,10 @@ def _meaning(node: dict[str, Any]) -> dict[str, Any]:
 
     fastavro is shown only those that it must convert: it would raise on a time that Python cannot represent.
     """
-    meaning, kind = node.get("logicalType"), node["type"]
+    meaning, kind = (
+        node.get("logicalType") or _DEBEZIUM_TIMES.get(str(node.get("connect.name"))),
+        node["type"],
+    )
     if meaning == "decimal":
         precision, scale = node.get("precision"), node.get("scale", 0)
         valid = type(precision) is type(scale) is int and precision > 0 and 0 <= scale <= precision
@@ -183,7 +224,7 @@ def _meaning(node: dict[str, Any]) -> dict[str, Any]:
 
 def _check_definition(named: Node) -> None:
     """What fastavro lets through, but a plan relies on."""
-    name = named["name"].lstrip(".")
+    name = full_name(named)
     if kind_of(named) == "fixed" and not (type(named.get("size")) is int and 0 <= named["size"] < 2**31):
         raise BadSchema(f"the size of {name} is not a number of bytes")
     names = [field["name"] for field in named["fields"]] if kind_of(named) == "record" else []

@@ -43,7 +43,7 @@ class OutcomeSample:
 
     def findings(self) -> Iterator[Finding]:
         def names(row: int) -> dict[int, str]:
-            return {key: name for key, name, _ in self._decoder.describe(self._messages[row]).features}
+            return self._decoder.names(self._messages[row])
 
         if self._outcomes and (
             leaks := leaking_features(concat_rows(self._rows), np.array(self._outcomes), names)

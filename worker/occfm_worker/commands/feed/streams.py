@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from occfm.analysis.synthetic import ClickStream
+from occfm.features.timestamps import EARLIEST_MS
 from occfm.solvers.losses import losses
-from occfm_worker.avro.record import EARLIEST_MS
 from occfm_worker.datafiles.batch import FileBatch, TimedEvents, numbered_ids, vocabulary_of
 from occfm_worker.datafiles.delay import TimeSpan
 from occfm_worker.engine.records import Events
