@@ -1,7 +1,8 @@
 """What the regressor and the classifier share."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -11,8 +12,9 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from occfm.analysis.explain import Explanation, explain
 from occfm.estimators.forecast import Forecast
-from occfm.estimators.inputs import column_keys, is_records, rows_from
+from occfm.estimators.inputs import column_keys, is_records, rows_from, without_missing_numbers
 from occfm.estimators.locking import exclusive
+from occfm.estimators.misfit import MisfitWatch
 from occfm.estimators.shuffling import shuffled_epochs
 from occfm.features.keys import FIRST_GIVEN
 from occfm.features.named import Features, named_features, named_rows
@@ -33,6 +35,9 @@ _COLUMN_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
 class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
     _TASK: ClassVar[Task]
     _learner: Learner
+    _reading: Mapping[str, Any] = MappingProxyType({})
+    """The `mapping` and `ignore` of the file that it was loaded from. They go back into any that it saves."""
+    _watch: MisfitWatch | None = None
 
     def __init__(
         self,
@@ -60,7 +65,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         """Split the score (for a classifier, the log-odds) among the example's features and their pairs."""
         check_is_fitted(self)
         names = {feature.key: feature.name for feature in named_features(x)}
-        score, bias, features, pairs = explain(self._learner, named_rows([x]))
+        score, bias, features, pairs = explain(self._learner, self._row(x))
         return Explanation(
             score,
             bias,
@@ -92,7 +97,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
             for name in ("epochs", "classes_", *_COLUMN_ATTRIBUTES)
             if hasattr(self, name)
         }
-        write_state(State({**values, "estimator": fitted}, arrays), path)
+        write_state(State({**values, **self._reading, "estimator": fitted}, arrays), path)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_learner")
@@ -105,6 +110,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
     @exclusive
     def __getstate__(self) -> dict[str, Any]:
         attributes = dict(super().__getstate__())
+        attributes.pop("_watch", None)
         if "_learner" in attributes:
             attributes["_learner"] = model_state(self._learner).copy()
         return attributes
@@ -121,6 +127,10 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         del options["task"]
         estimator = cls(**options, epochs=fitted.get("epochs", 1))
         estimator._learner = learner
+        estimator._reading = {
+            name: state.values[name] for name in state.values.keys() & {"mapping", "ignore"}
+        }
+        estimator._watch = MisfitWatch(state) if learner.summary().features else None
         if "n_features_in_" in fitted:
             estimator.n_features_in_ = fitted["n_features_in_"]
         if "feature_names_in_" in fitted:
@@ -141,6 +151,8 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         for turns in shuffled_epochs(rows, labels, weights, self.epochs):
             learner.run(rows, turns)
         self._learner = learner
+        for name in ("_reading", "_watch"):
+            self.__dict__.pop(name, None)
         self._note_columns(table)
 
     def _partial_fit(self, table: Any, labels: Floats, sample_weight: Any) -> None:
@@ -150,10 +162,10 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
             self._note_columns(table)
 
     def _learn_one(self, x: Features, label: float, weight: float) -> None:
-        self._learn(named_rows([x]), np.array([label], np.float64), np.array([weight], np.float64))
+        self._learn(self._row(x), np.array([label], np.float64), np.array([weight], np.float64))
 
     def _forecast_one(self, x: Features) -> Forecast:
-        rows, receipt = named_rows([x]), np.zeros((1, self._learner_so_far().receipt_bytes), np.uint8)
+        rows, receipt = self._row(x), np.zeros((1, self._learner_so_far().receipt_bytes), np.uint8)
         receipts = Receipts(receipt, np.zeros(1, np.int64), np.ones(1, bool))
         score = float(self._learn(rows, np.zeros(1), np.zeros(1), receipts)[0])
         return Forecast(sigmoid(score) if self._TASK == "classification" else score, rows, receipt)
@@ -173,7 +185,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         return self._learner.predict(self._rows(table))
 
     def _score_one(self, x: Features) -> float:
-        return float(self._learner_so_far().predict(named_rows([x]))[0])
+        return float(self._learner_so_far().predict(self._row(x))[0])
 
     def _learner_so_far(self) -> Learner:
         return self._learner if self.__sklearn_is_fitted__() else self._new_learner()
@@ -186,14 +198,27 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         }
         return new_learner(Options(self._TASK, **plain))
 
+    def _row(self, x: Features) -> Rows:
+        return self._watched(named_rows([x]), [x])
+
     def _rows(self, table: Any) -> Rows:
+        return self._watched(self._table_rows(table), table if is_records(table) else ())
+
+    def _watched(self, rows: Rows, records: Sequence[Features]) -> Rows:
+        if self._watch is not None and self._watch.is_done_after(rows, records):
+            self._watch = None
+        return rows
+
+    def _table_rows(self, table: Any) -> Rows:
         if is_records(table) or not hasattr(self, "n_features_in_"):
             return rows_from(table)
         names = self._column_names()
         if hasattr(table, "columns"):
             validate_data(self, table, reset=False, skip_check_array=True)
             # A model that learned from indexed columns has no use for a frame's names.
-            return rows_from(table if names is not None else np.asarray(table), names)
+            return rows_from(
+                table if names is not None else np.asarray(without_missing_numbers(table)), names
+            )
         rows = rows_from(table, names)
         validate_data(self, table, reset=False, skip_check_array=True)
         return rows

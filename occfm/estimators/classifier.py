@@ -11,12 +11,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from occfm.estimators.base import OnlineEstimator, target_column
 from occfm.estimators.forecast import Forecast
 from occfm.estimators.locking import exclusive
+from occfm.estimators.river_bases import Classifier
 from occfm.features.named import Features
 from occfm.kernels.arrays import Floats
 from occfm.solvers.losses import probabilities, sigmoid
 
 
-class OCCFMClassifier(ClassifierMixin, OnlineEstimator):  # type: ignore[misc]
+class OCCFMClassifier(ClassifierMixin, OnlineEstimator, Classifier):  # type: ignore[misc]
     """An online convex factorization machine for two classes (Lin, Zhang, Zhang et al., WWW 2018).
 
     Its parameters and inputs are those of `OCCFMRegressor`. For more classes, wrap it in scikit-learn's

@@ -21,6 +21,7 @@ def rows_from(table: Any, names: Sequence[str] | None = None) -> Rows:
     """A frame's columns are named features. An array's are too if `names` fits it, and otherwise indices."""
     if is_records(table):
         return named_rows(table)
+    table = without_missing_numbers(table)
     columns = list(getattr(table, "columns", ()))
     if columns and all(isinstance(column, str) for column in columns):
         if hasattr(table, "select_dtypes") and table.select_dtypes(exclude="number").size:
@@ -30,6 +31,13 @@ def rows_from(table: Any, names: Sequence[str] | None = None) -> Rows:
     if names is not None and len(names) != matrix.shape[1]:
         names = None
     return Rows(matrix.indptr.astype(np.int64), column_keys(matrix.indices, names), np.array(matrix.data))
+
+
+def without_missing_numbers(table: Any) -> Any:
+    """In a pandas frame they become zeros, which are absent features. In an array, NaN stays an error."""
+    if not (hasattr(table, "select_dtypes") and table.isna().any(axis=None)):
+        return table
+    return table.fillna(dict.fromkeys(table.select_dtypes("number", exclude="timedelta").columns, 0))
 
 
 def column_keys(columns: Any, names: Sequence[str] | None) -> Keys:

@@ -8,11 +8,12 @@ from sklearn.base import RegressorMixin
 from occfm.estimators.base import OnlineEstimator, target_column
 from occfm.estimators.forecast import Forecast
 from occfm.estimators.locking import exclusive
+from occfm.estimators.river_bases import Regressor
 from occfm.features.named import Features
 from occfm.kernels.arrays import Floats
 
 
-class OCCFMRegressor(RegressorMixin, OnlineEstimator):  # type: ignore[misc]
+class OCCFMRegressor(RegressorMixin, OnlineEstimator, Regressor):  # type: ignore[misc]
     """An online convex factorization machine for regression (Lin, Zhang, Zhang et al., WWW 2018).
 
     X is an array, a sparse matrix, a data frame or a list of dictionaries. It needs no scaling, and in the

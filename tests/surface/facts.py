@@ -78,7 +78,7 @@ def library():
         fitted = exported().fit(np.eye(4), [0, 1, 0, 1]) if hasattr(exported, "fit") else exported
         for attribute in dir(fitted):
             owner = next((base for base in exported.__mro__ if attribute in vars(base)), exported)
-            if attribute.startswith("_") or owner.__module__.startswith("sklearn"):
+            if attribute.startswith("_") or owner.__module__.startswith(("sklearn", "river")):
                 continue
             yield f"python {name}.{attribute}"
             if inspect.isroutine(method := getattr(fitted, attribute, None)):

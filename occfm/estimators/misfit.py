@@ -1,0 +1,57 @@
+"""Warns when a loaded model is given other features than it learned from, which would go unnoticed."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Sequence
+
+from occfm.features.named import Features, named_rows
+from occfm.features.rows import Rows
+from occfm.scoring.reading import RecordError
+from occfm.scoring.version import KnownKeys, reader_of
+from occfm.storage.state import State
+
+_FEWEST, _MOST = 5, 1000
+"""The features that it takes to judge, and those after which it stops looking."""
+_ALMOST_NONE = 0.1
+_SAMPLE = 20
+
+
+class MisfitWatch:
+    def __init__(self, model: State) -> None:
+        self._known = KnownKeys(model)
+        self._reader = None if model.values.get("mapping") is None else reader_of(model)
+        self._given = self._recognised = 0
+
+    def is_done_after(self, rows: Rows, records: Sequence[Features]) -> bool:
+        """`records` are the dictionaries that the rows were made of, if any."""
+        given, recognised = self._known.count_in(rows.slice(0, _MOST))
+        self._given, self._recognised = self._given + given, self._recognised + recognised
+        if self._needs_its_mapping(records[:_SAMPLE]):
+            _warn(
+                "these records need the mapping that the loaded model was learned under, and an estimator "
+                "does not apply it, so its scores differ from the worker's. Use occfm.Scorer.load"
+            )
+        elif self._given >= _FEWEST and self._recognised <= _ALMOST_NONE * self._given:
+            _warn(
+                f"the loaded model knows only {self._recognised} of the {self._given} features that it has "
+                "been given. Check their names, and that ids are text. For raw records, use occfm.Scorer.load"
+            )
+        else:
+            return self._given >= _MOST
+        return True
+
+    def _needs_its_mapping(self, records: Sequence[Features]) -> bool:
+        if self._reader is not None and records:
+            with contextlib.suppress(RecordError):
+                _, mapped = self._known.count_in(self._reader.events(records, None).joined())
+                return mapped > self._known.count_in(named_rows(records))[1]
+        return False
+
+
+def _warn(message: str) -> None:
+    """At the first caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
