@@ -69,7 +69,9 @@ def test_its_scores_are_those_that_the_shard_publishes(followed):
     followed.simulation.feed(35, 350, labelled=False)
     followed.simulation.run(followed.shard, polls=5)
     followed.follower.poll()
-    published = {int(each["event_id"]): each["probability"] for each in followed.simulation.read("predictions")}
+    published = {
+        int(each["event_id"]): each["probability"] for each in followed.simulation.read("predictions")
+    }
     expected = [published[n] for n in range(350, 385)]
     assert np.ptp(expected) > 0.05
     np.testing.assert_allclose(followed.scorer.score(RECORDS), expected, atol=1e-5)

@@ -52,7 +52,7 @@ class DataFile:
             chunks = self._parts.chunks()
             if (first := next(chunks, None)) is None or (layout := self._parts.first) is None:
                 raise BadDataError("there are no rows of data")
-            self._layout = layout
+            self._layout, self._is_flat = layout, layout.named and not (first.features or first.collections)
             if mapping:
                 options = self._follow_mapping(mapping, options, first)
             self._roles = roles = Roles(first, layout, options, self._mapping)
@@ -93,6 +93,19 @@ class DataFile:
     def warnings(self) -> list[str]:
         """Complete once the file has been read."""
         return self._warnings + (self._mapping.warnings() if self._mapping else [])
+
+    def feature_mapping(self, of_settings: dict[str, object] | None) -> dict[str, object] | None:
+        """One that gives a row, as a dictionary, the features that it has had here. None if none can."""
+        if self._mapping:
+            return of_settings
+        readings = self._roles.readings
+        if not self._is_flat or any("." in name for name in readings):  # A path would take the name apart.
+            return None
+        entries = [({"path": name, "name": each.field}, each) for name, each in readings.items()]
+        return {
+            "fields": [entry for entry, reading in entries if reading.number],
+            "categorical": [entry for entry, reading in entries if reading.category],
+        }
 
     def follow_model(self, known: Keys) -> None:
         """Reads each column as the model with these keys has learned it, if that was in another way."""

@@ -11,7 +11,6 @@ from occfm.scoring.publications import Head, Kind
 from occfm.solvers.learner import Learner
 from occfm.solvers.saving import model_state
 from occfm.storage.state import State
-from occfm_worker.avro.mapping import feature_mapping
 from occfm_worker.formats.errors import NotRemoved, StoreUnavailable, UnsoundState
 from occfm_worker.settings.section import millis
 from occfm_worker.shard.checkpointing import report_leftovers
@@ -34,7 +33,6 @@ class _Line:
     name: str
     learner: Learner
     reading: dict[str, Any]
-    """How records become its features."""
     changes: Changes | None
     """None for a solver with no compact form. Each of its models is a line of its own."""
     lessons: tuple[int, int]
@@ -112,7 +110,7 @@ class Publishing:
 
     def _goes_on(self, line: _Line) -> bool:
         learner = self._state.engine.learner
-        if learner is not line.learner or self._reading() != line.reading:
+        if learner is not line.learner or self._state.reading() != line.reading:
             return False
         if line.changes is None:
             return self._lessons() == line.lessons
@@ -122,7 +120,7 @@ class Publishing:
         self._end_line()
         learner, name = self._state.engine.learner, f"{now_ms:015d}-{uuid.uuid4().hex[:12]}"
         changes = None if (ensemble := ensemble_of(learner)) is None else Changes(ensemble)
-        self._line = _Line(name, learner, self._reading(), changes, self._lessons())
+        self._line = _Line(name, learner, self._state.reading(), changes, self._lessons())
         return self._line
 
     def _end_line(self) -> None:
@@ -136,10 +134,6 @@ class Publishing:
         return whole._replace(
             values=whole.values | line.reading | stamp | {"task": self._state.settings.task}
         )
-
-    def _reading(self) -> dict[str, Any]:
-        state = self._state
-        return {"mapping": feature_mapping(state.settings.input), "ignore": []}
 
     def _lessons(self) -> tuple[int, int]:
         return self._state.engine.learned, sum(self._state.exchange.absorbed.values())

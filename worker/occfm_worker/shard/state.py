@@ -4,13 +4,13 @@ import logging
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 from occfm.solvers.convex.pairs import TooManyPairs
 from occfm.solvers.saving import learner_of
 from occfm.storage.model_file import CorruptFile
 from occfm.storage.state import State
-from occfm_worker.avro.mapping import mapping_digest
+from occfm_worker.avro.mapping import feature_mapping, mapping_digest
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.errors import WorkerError
@@ -91,6 +91,10 @@ class ShardState(Progress):
         if self.settings.shards > 1 and isinstance(self.engine.learner, Sharer):
             self.engine.learner.join_shards(self.number, self.settings.shards)
 
+    def reading(self) -> dict[str, Any]:
+        """How records become the model's features. A model file carries it, for the library's `Scorer`."""
+        return {"mapping": feature_mapping(self.settings.input)}
+
     def checkpoint(self) -> Checkpoint:
         """It holds views of live memory."""
         values = self.values() | {
@@ -98,14 +102,15 @@ class ShardState(Progress):
             "shared": self.exchange.shared,
             "absorbed": sorted(map(list, self.exchange.absorbed.items())),
         }
-        summary = self.engine.learner.summary()
+        summary, parts = self.engine.learner.summary(), self.engine.state()
+        parts["model"].values.update(self.reading(), version=self.version)
         return Checkpoint(
             self.version,
             self.journal_offset,
             values,
             self.settings.task,
             mapping_digest(self.settings.input),
-            self.engine.state(),
+            parts,
             examples=summary.examples,
             features=summary.features,
         )

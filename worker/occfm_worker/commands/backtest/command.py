@@ -60,7 +60,7 @@ def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> Non
     if table:
         table.write()
     if request.save_model:
-        save_model(run.engine.learner, request.save_model)
+        save_model(run.engine.learner, request.save_model, mapping=run.origin.mapping)
     if request.report and sample:
         from occfm_worker.commands.backtest.report.anatomy import anatomy_of
         from occfm_worker.commands.backtest.report.page import render_report

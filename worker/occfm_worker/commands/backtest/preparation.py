@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from occfm.solvers.learner import Learner
+from occfm_worker.avro.mapping import feature_mapping
 from occfm_worker.commands.backtest.candidates import candidates_of
 from occfm_worker.commands.backtest.request import Request
 from occfm_worker.commands.backtest.run import Backtest, Run
@@ -30,11 +31,14 @@ def prepare(request: Request) -> Run:
     if request.journal:
         from occfm_worker.commands.backtest.sources.journal import JournalRun
 
-        return JournalRun(settings, _shard(request, settings), request.checkpoint)
+        run = JournalRun(settings, _shard(request, settings), request.checkpoint)
+        run.origin.mapping = feature_mapping(settings.input)
+        return run
 
     from occfm_worker.commands.backtest.sources.topics import TopicSource
 
     topics = TopicSource(settings, request.start, request.end)
+    topics.origin.mapping = feature_mapping(settings.input)
     return _backtest(request, topics, settings, topics.ranges["features"])
 
 
@@ -55,6 +59,7 @@ def _open_file(request: Request) -> tuple[Source, Settings]:
     options = replace(options, task=given.task) if "task" in given.model_fields_set else options
     data = open_data(request.sources, options, given.input)
     source = FileSource(data, delay, _label_settings(request, delay))
+    source.origin.mapping = feature_mapping(given.input)
     return source, _settings(request, after=source.overrides)
 
 

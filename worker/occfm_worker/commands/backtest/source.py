@@ -36,6 +36,8 @@ class Origin:
     """Findings that make the command fail, once it has shown the result."""
     extras: dict[str, object] = field(default_factory=dict)
     """More keys for `--json`."""
+    mapping: dict[str, object] | None = None
+    """How a record becomes features, for a saved model. None if each of its entries is one."""
 
 
 class Source(Protocol):
