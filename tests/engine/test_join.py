@@ -1,5 +1,7 @@
 """One test for each row of the join table in docs/guarantees.md."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,30 @@ def test_implicit_learns_positives_and_negatives_only_when_the_window_closes():
     assert learned(step(engine, [("a", 0), ("b", 1)], [("b", 50, 1)])) == []
     assert learned(step(engine, [("c", 90)], [("c", 102, 1)])) == [(0, 0), (1, 1)]
     assert outcomes(engine) == {"matched": 1, "negative": 1}
+
+
+@pytest.mark.parametrize("event_ms", [0, 15, 40])
+def test_in_implicit_mode_any_positive_in_the_window_wins_with_its_own_weight(event_ms):
+    engine = engine_with(mode="implicit")
+    labels = replace(labels_of(("a", 10, 0), ("a", 20, 1), ("a", 30, 0)), weight=np.array([0.0, 3.0, 5.0]))
+    given = StepInput({0: events_of(("a", event_ms))}, {0: labels}, Marks(quiet_until_ms=EPOCH_MS + 9000))
+    output = engine.step(given)
+    assert learned(output) == [(0, 1)]
+    assert output.examples.weight.tolist() == [3]
+    assert outcomes(engine)["duplicate_label"] == 1
+
+
+def test_a_positive_after_the_window_does_not_win():
+    engine = engine_with(mode="implicit")
+    step(engine, [("a", 0)], [("a", 10, 0), ("a", 101, 1)], labels_until=50)
+    assert learned(step(engine, quiet_until=9000)) == [(0, 0)]
+    assert outcomes(engine) == {"matched": 1, "late_label": 1}
+
+
+def test_a_step_of_journal_format_1_keeps_the_first_label():
+    engine, marks = engine_with(mode="implicit"), Marks(FOREVER, EPOCH_MS + 9000, FOREVER, True)
+    given = StepInput({0: events_of(("a", 0))}, {0: labels_of(("a", 10, 0), ("a", 20, 1))}, marks)
+    assert learned(engine.step(given)) == [(0, 0)]
 
 
 def test_inline_scores_then_learns():

@@ -49,7 +49,8 @@ class JoinRules(NamedTuple):
     window_ms: int
     idle_ms: int
     max_pending: int
-    fixed_idle: bool
+    format_1: bool
+    """Follow the rules of that journal format: a fixed silence limit, and the first label always stands."""
 
 
 class Arrivals(NamedTuple):
@@ -124,7 +125,7 @@ def silence_limit_ms(now: Record, idle_ms: int) -> int:
 
 @kernel
 def _limit_ms(now: Record, rules: JoinRules) -> int:
-    return rules.idle_ms if rules.fixed_idle else silence_limit_ms(now, rules.idle_ms)
+    return rules.idle_ms if rules.format_1 else silence_limit_ms(now, rules.idle_ms)
 
 
 @kernel
@@ -230,9 +231,13 @@ def _on_label(
             join.counts[Join.SHED_LABEL.value] += 1
         return
     place = serial - at.first_serial
-    if join.entries[place].kind == OPEN:
+    entry = join.entries[place]
+    wins = rules.mode == IMPLICIT and not rules.format_1 and entry.label <= 0 < labels.label[label]
+    if entry.kind == OPEN or (wins and entry.kind == CLICKED):
         _attach(join, rules, now, at, place, time_ms, labels.label[label], labels.weight[label])
-    elif join.entries[place].kind != BLIND:
+    elif wins and entry.kind == EARLY:
+        entry.label, entry.weight = labels.label[label], labels.weight[label]
+    elif entry.kind != BLIND:
         join.counts[Join.DUPLICATE_LABEL.value] += 1
 
 
@@ -269,8 +274,7 @@ def _attach(
     if time_ms - entry.time_ms > rules.window_ms:
         join.counts[Join.LATE_LABEL.value] += 1
         return
-    entry.label = label
-    entry.weight *= weight
+    entry.label, entry.label_weight = label, weight
     entry.delay_ms = time_ms - entry.time_ms
     if rules.mode == IMPLICIT:
         entry.kind = CLICKED
@@ -281,7 +285,9 @@ def _attach(
 
 @kernel
 def _settle(join: JoinState, now: Record, at: Record, place: int) -> None:
-    join.entries[place].kind = SETTLED
+    entry = join.entries[place]
+    entry.kind = SETTLED
+    entry.weight *= entry.label_weight
     now.open_events -= 1
     join.turns[at.turns] = len(join.places) + at.examples
     join.examples[at.examples] = place
@@ -302,6 +308,7 @@ def _enqueue(join: JoinState, at: Record, id_hash: int, time_ms: int, weight: fl
     place: int = at.tail
     entry = join.entries[place]
     entry.id_hash, entry.time_ms, entry.weight = id_hash, time_ms, weight
+    entry.label_weight = 1.0
     entry.kind, entry.label, entry.delay_ms, entry.number = OPEN, 0.0, NO_DELAY, 0
     id_index.put(join.index_, id_hash, at.first_serial + place)
     at.tail += 1

@@ -19,7 +19,7 @@ OPEN, CLICKED, BLIND, SETTLED, EARLY = range(5)
 """An entry's kind: an event that awaits its label; one that has it, and awaits the end of its window; one
 whose window overlaps an outage of the labels; an id kept only to spot repeats; a label with no event yet."""
 
-ENTRY = np.dtype(
+_ENTRY_OF_FORMAT_1 = np.dtype(
     [
         ("id_hash", np.int64),
         ("time_ms", np.int64),
@@ -30,6 +30,8 @@ ENTRY = np.dtype(
         ("kind", np.int8),
     ]
 )
+ENTRY = np.dtype([*_ENTRY_OF_FORMAT_1.descr, ("label_weight", np.float64)])
+"""A label's weight is kept apart until the event settles, since a positive may yet replace that label."""
 Entries = NDArray[Any]
 
 _NO_SCORE = np.finfo(np.float64).max
@@ -202,7 +204,7 @@ class Pending:
         """Format 1 has no receipts, so its open events get void ones."""
         scores = array_in(state, "scores", np.float64, (None, self._scores.items.shape[1]))
         count, self._scores = len(scores), ArrayQueue(scores)
-        self.entries = ArrayQueue(array_in(state, "entries", np.uint8, (count * ENTRY.itemsize,)).view(ENTRY))
+        self.entries = ArrayQueue(_entries_in(state, count))
         require_within("kind", self.entries.items["kind"], OPEN, EARLY + 1)
         rows = rows_in(state, count)
         require(rows.bounds[0] == 0 and rows.bounds[-1] == len(rows.keys), "the open events' rows have gaps")
@@ -217,6 +219,17 @@ class Pending:
         self._receipts = [ArrayQueue(table) for table in receipts]
         self.index = id_index.new_index(len(self))
         id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
+
+
+def _entries_in(state: State, count: int) -> Entries:
+    layout = ENTRY if state.version > 1 else _ENTRY_OF_FORMAT_1
+    stored = array_in(state, "entries", np.uint8, (count * layout.itemsize,)).view(layout)
+    if layout == ENTRY:
+        return stored
+    entries = np.zeros(count, ENTRY)
+    entries[list(layout.names or ())] = stored
+    entries["label_weight"] = 1.0
+    return entries
 
 
 @kernel
