@@ -19,6 +19,8 @@ def check_turns(task: Task, rows: Rows, turns: Turns) -> None:
     """Raise ValueError unless every turn can be taken."""
     if not len(turns.row) == len(turns.label) == len(turns.weight) == len(turns.capture):
         raise ValueError("there must be one label and one weight for each row")
+    if len(turns.unseen) not in (0, len(turns.row)) or not (turns.unseen >= 0).all():
+        raise ValueError("each turn must have an unseen share of at least 0, or none may")
     if len(turns.row) == 0:
         return
     if turns.row.min() < 0 or turns.row.max() >= rows.size:

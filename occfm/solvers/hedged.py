@@ -19,6 +19,7 @@ from occfm.solvers.convex.projected import SparingDescent
 from occfm.solvers.factors import weighted_mean
 from occfm.solvers.hedge import FAVOURITE, SCORES, WEIGHTS, judge, new_hedge
 from occfm.solvers.learner import NO_RECEIPT, Factors, Options, Outcome, Receipts, Summary, Turns, no_receipts
+from occfm.solvers.losses import credence
 from occfm.solvers.targets import guarded, new_targets, warm_up
 from occfm.storage.checked import array_in
 from occfm.storage.state import State, nest
@@ -164,8 +165,8 @@ def _hedge_turns(
             else:
                 is_judged, lag = 0 < receipt.clock <= counts[_CLOCK], counts[_CLOCK] - receipt.clock
                 hedge[SCORES, FAVOURITE], hedge[SCORES, _CONVEX] = receipt.adaptive, receipt.convex
-                published, receipt.clock = receipt.published, 0
-        label, weight = turns.label[turn], turns.weight[turn]
+                published = receipt.published
+        label, weight = turns.label[turn], turns.weight[turn] * credence(turns, turn, scores[turn])
         if weight > 0.0:
             counts[_LABELS] += 1
             if (logistic or not warm_up(targets, label)) and is_judged:

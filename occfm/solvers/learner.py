@@ -51,6 +51,9 @@ class Turns(NamedTuple):
     label: Floats
     weight: Floats
     capture: Bools
+    unseen: Floats = np.zeros(0)
+    """Empty, or for each turn that calls an open event negative, the share of positives that come later than
+    its age. The weight is then multiplied by the learner's own chance that the event is one indeed."""
 
 
 def in_order(labels: Floats, weights: Floats | None = None) -> Turns:
@@ -65,8 +68,9 @@ NO_RECEIPT = -1
 class Receipts(NamedTuple):
     """For labels that come late: what a learner said of each event, which the caller keeps meanwhile.
 
-    The turn that scores an event writes its receipt, and the turn that learns from it uses that up. A turn
-    of weight zero uses it up too. A receipt of zeros is void.
+    The turn that scores an event writes its receipt, and each turn that learns from it brings that back. The
+    first to do so, even with a weight of zero, ends the event's time as an open one. A receipt of zeros is
+    void.
     """
 
     table: Bytes

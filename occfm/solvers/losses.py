@@ -6,7 +6,7 @@ import numpy as np
 
 from occfm.kernels.arrays import Floats
 from occfm.kernels.jit import kernel
-from occfm.solvers.learner import Task
+from occfm.solvers.learner import Task, Turns
 
 
 @kernel
@@ -26,6 +26,14 @@ def loss_of(logistic: bool, score: float, label: float) -> float:
 def gradient_of(logistic: bool, score: float, label: float) -> float:
     """The derivative of `loss_of` in the score."""
     return sigmoid(score) - label if logistic else 2.0 * (score - label)
+
+
+@kernel
+def credence(turns: Turns, turn: int, score: float) -> float:
+    """The chance that a turn's label is final: (1 − p) / (1 − p + p · unseen), with p from the score."""
+    if len(turns.unseen) == 0 or turns.unseen[turn] == 0.0:
+        return 1.0
+    return float(1.0 / (1.0 + turns.unseen[turn] * math.exp(min(score, 30.0))))
 
 
 def losses(task: Task, scores: Floats, labels: Floats) -> Floats:

@@ -12,7 +12,7 @@ from occfm.solvers.saving import learner_of
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.merge import merge_times
 from occfm_worker.engine.pending import ArrayQueue
-from occfm_worker.engine.records import BASELINE, FIRST_CANDIDATE, MODEL, StepInput
+from occfm_worker.engine.records import BASELINE, FIRST_CANDIDATE, FOREVER, MODEL, Marks, StepInput
 from occfm_worker.settings.engine import EngineSettings
 from tests.support.streams import events_of, fingerprint, labels_of
 
@@ -56,12 +56,25 @@ def step_input(records):
 
 @pytest.mark.parametrize("solver", ["adaptive", "ocg"])
 @pytest.mark.parametrize(
-    ("mode", "cap"), [("explicit", 10_000), ("implicit", 10_000), ("inline", 10_000), ("implicit", 90)]
+    ("mode", "cap", "learn"),
+    [
+        *((mode, 10_000, "at_close") for mode in ("explicit", "implicit", "inline")),
+        ("implicit", 90, "at_close"),
+        ("implicit", 10_000, "early"),
+        ("implicit", 90, "early"),
+    ],
 )
-def test_results_depend_neither_on_cuts_nor_on_restarts(solver, mode, cap):
+def test_results_depend_neither_on_cuts_nor_on_restarts(solver, mode, cap, learn):
     settings = EngineSettings(
         model={"solver": solver, "min_labels": 150},
-        labels={"mode": mode, "window": "100ms", "idle": "150ms", "max_pending": cap, "negative_rate": 0.7},
+        labels={
+            "mode": mode,
+            "window": "100ms",
+            "idle": "150ms",
+            "max_pending": cap,
+            "negative_rate": 0.7,
+            "learn": learn,
+        },
     )
     events, labels = messy_stream(seed=cap)
     records = in_merge_order(events, [] if mode == "inline" else labels)
@@ -98,6 +111,26 @@ def test_the_explicit_join_equals_a_dictionary(seed):
         count += not is_label
     examples = [engine.step(step_input(records[at : at + 97])).examples for at in range(0, len(records), 97)]
     assert [pair for part in examples for pair in zip(part.number, part.label, strict=True)] == expected
+
+
+@pytest.mark.parametrize(("mode", "learn"), [("explicit", "at_close"), ("implicit", "early")])
+def test_joins_that_are_split_and_merged_lose_no_outcome(mode, learn):
+    settings = EngineSettings(
+        model={"solver": "linear"}, labels={"mode": mode, "window": "1s", "learn": learn}
+    )
+    records, ending = in_merge_order(*messy_stream(0, 600)), Marks(quiet_until_ms=FOREVER)
+    whole, parts, merged = Engine(settings), [Engine(settings), Engine(settings)], Engine(settings)
+    whole.step(step_input(records[:500]))
+    for side, part in enumerate(parts):
+        part.take_over([(whole, np.flatnonzero(whole.waiting().id_hash % 2 == side))])
+    merged.take_over([(part, np.arange(part.statistics().pending)) for part in parts])
+    assert merged.statistics().open_events == whole.statistics().open_events > 50
+    assert merged.statistics().pending == whole.statistics().pending
+    rest = step_input(records[500:])._replace(marks=ending)
+    found, expected = (engine.step(rest).examples for engine in (merged, whole))
+    assert sorted(zip(*found[:4], strict=True)) == sorted(zip(*expected[:4], strict=True))
+    before = [sorted(each.scores[each.number < 200, MODEL]) for each in (found, expected)]
+    assert before[0] == before[1]
 
 
 def test_statistics_agree_with_scikit_learn():

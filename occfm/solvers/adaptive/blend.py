@@ -95,6 +95,7 @@ def open_event(blend: Record, logistic: bool, receipt: Record, work: Floats) -> 
 def close_event(blend: Record, logistic: bool, receipt: Record, work: Floats) -> None:
     if 0.0 <= receipt.fade <= blend.fade:
         _add_open(blend, logistic, receipt, -math.exp(receipt.fade - blend.fade), work)
+        receipt.fade = math.inf
 
 
 @kernel(internal=True)

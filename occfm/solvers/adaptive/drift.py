@@ -41,8 +41,10 @@ def has_drifted(drift: Record) -> bool:
 
 
 @kernel(inline=True)
-def detect_drift(drift: Record, target: Record, errors: Lanes, mix_error: float, label: float) -> bool:
-    """Take in the errors on a standard label, and say whether a test has fired."""
+def detect_drift(
+    drift: Record, target: Record, errors: Lanes, mix_error: float, label: float, trust: float
+) -> bool:
+    """Take in the errors on a standard label, and say whether a test has fired. `trust` is its credence."""
     if target.variance == 0.0 or target.count <= FIRST_LABELS:
         return False
     scale, centre = (
@@ -50,8 +52,8 @@ def detect_drift(drift: Record, target: Record, errors: Lanes, mix_error: float,
     )
     store(drift.errors, errors * errors * scale)
     beyond = load(drift.errors) - 2.0 * scale * (label - centre) * (label - centre)
-    store(drift.excess, larger(load(drift.excess) + smaller(beyond, 10.0), 0.0))
-    harm = max(-4.0, min(mix_error * mix_error * scale - drift.errors[LINEAR], 4.0))
+    store(drift.excess, larger(load(drift.excess) + smaller(beyond, 10.0) * trust, 0.0))
+    harm = trust * max(-4.0, min(mix_error * mix_error * scale - drift.errors[LINEAR], 4.0))
     drift.lead -= (harm + drift.lead) * (1.0 / _LEAD_MEMORY)
     drift.harm = max(drift.harm + harm - _TOLERATED_HARM, 0.0)
     drift.harm_length = drift.harm_length + 1 if drift.harm > 0.0 else 0

@@ -12,7 +12,7 @@ RECEIPT = np.dtype(
         ("constant", "f8"),
         # The event's number among those that were given a receipt, from 1. Zero makes a receipt void.
         ("clock", "i8"),
-        # The blend's `fade` then, or -1 if the event is not in its sums over open events.
+        # The blend's `fade` then, -1 if the event was never in its sums of open events, or ∞ if it has left.
         ("fade", "f8"),
         ("unit", "f8"),
         ("mix", "f4"),

@@ -43,6 +43,7 @@ from occfm.solvers.baselines.linear import learn_linear, score_linear
 from occfm.solvers.hedge import FAVOURITE, SCORES, WEIGHTS, judge
 from occfm.solvers.learner import NO_RECEIPT, Turns
 from occfm.solvers.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
+from occfm.solvers.losses import credence
 
 FINISHED, NEEDS_ROOM, NEEDS_UPKEEP = range(3)
 
@@ -93,7 +94,7 @@ def take_turns(model: Model, index: Index, window: Window, work: Work, first: in
         is_late = place != NO_RECEIPT and not work.issues[turn]
         if not is_late and (learning or place != NO_RECEIPT):
             _write_receipt(model, scratch, linear, receipt, place != NO_RECEIPT)
-        label = weight = 0.0
+        label = weight = trust = 0.0
         if learning:
             admit(index, example, size)
             sample_values(model, example, bins, size)
@@ -104,9 +105,10 @@ def take_turns(model: Model, index: Index, window: Window, work: Work, first: in
                 index.counters[CLOCK],
                 linear,
                 turns.label[turn],
-                turns.weight[turn],
+                turns.weight[turn] * credence(turns, turn, linear),
             )
-            weight = max(_LIGHTEST, min(turns.weight[turn], _HEAVIEST))
+            trust = credence(turns, turn, work.scores[turn])
+            weight = max(_LIGHTEST, min(turns.weight[turn] * trust, _HEAVIEST))
             offset = model.target.offset
             label = observe_label(model.target, turns.label[turn], weight)
             keep_own_levels(model, scratch, model.target.offset - offset)
@@ -115,7 +117,7 @@ def take_turns(model: Model, index: Index, window: Window, work: Work, first: in
         if learning:
             remember(window, example, size, label, weight)
             observe_width(model, example, bins)
-            alarm = _learn(model, scratch, example, size, standard_label(model.target, label), weight)
+            alarm = _learn(model, scratch, example, size, standard_label(model.target, label), weight, trust)
             publish(model, scratch.norms)
             if alarm or model.target.count >= model.drift.due or unit_is_stale(model.target):
                 return turn + 1, NEEDS_UPKEEP
@@ -148,14 +150,13 @@ def _write_receipt(model: Model, scratch: Scratch, linear: float, receipt: Recor
 def _judge_experts(
     model: Model, scratch: Scratch, receipt: Record, is_late: bool, label: float, weight: float
 ) -> None:
-    """Use a receipt up. With a weight of zero, its event only stops being open."""
+    """Take a receipt back. With a weight of zero, its event only stops being open."""
     target, hedge, lag = model.target, model.hedge, 0
     is_ours = receipt.clock > 0 and (not is_late or receipt.clock <= model.blend.clock)
     if is_late and is_ours:
         lag = model.blend.clock - receipt.clock
         blend.note_return(model.blend, lag, label, weight)
         blend.close_event(model.blend, target.logistic, receipt, scratch.equations)
-    receipt.clock = 0
     if weight == 0.0:
         return
     if target.unit > 0.0:
@@ -172,7 +173,9 @@ def _judge_experts(
 
 
 @kernel(inline=True)
-def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: float, weight: float) -> bool:
+def _learn(
+    model: Model, scratch: Scratch, example: Example, size: int, label: float, weight: float, trust: float
+) -> bool:
     """Learn from a standard label, given today's scores in `scratch`. Says whether a test has fired."""
     target = model.target
     gradient, curvature = derivatives(target, load(scratch.scores), label)
@@ -191,7 +194,7 @@ def _learn(model: Model, scratch: Scratch, example: Example, size: int, label: f
         model, scratch, example, size, LossTerms(gradient * weight, curvature * weight, evidence * weight)
     )
     update_covariance(model.dense, spread, mix_evidence * weight)
-    return detect_drift(model.drift, target, gradient, mix_gradient, label)
+    return detect_drift(model.drift, target, gradient, mix_gradient, label, trust)
 
 
 @kernel(inline=True)

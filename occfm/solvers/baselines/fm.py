@@ -16,7 +16,7 @@ from occfm.kernels.arrays import Floats
 from occfm.kernels.jit import kernel
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
 from occfm.solvers.learner import Factors, Options, Summary
-from occfm.solvers.losses import sigmoid
+from occfm.solvers.losses import credence, sigmoid
 from occfm.solvers.targets import WEIGHT, guarded, new_targets, observe, standard_frame, warm_up
 from occfm.storage.checked import array_in
 from occfm.storage.state import State
@@ -91,8 +91,8 @@ def _take_turns(model: _FmModel, index: Index, job: Job, start: int) -> int:
             return turn
         output = _output(model, example)
         centre, unit = standard_frame(model.targets, model.logistic)
-        job.scores[turn] = centre + unit * output
-        label, weight = job.turns.label[turn], job.turns.weight[turn]
+        job.scores[turn] = score = centre + unit * output
+        label, weight = job.turns.label[turn], job.turns.weight[turn] * credence(job.turns, turn, score)
         if weight == 0:
             continue
         known = index.counters[COUNT]

@@ -17,7 +17,7 @@ from occfm.kernels.prefetch import prefetch
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
 from occfm.solvers.learner import Factors, Options, Summary
 from occfm.solvers.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
-from occfm.solvers.losses import sigmoid
+from occfm.solvers.losses import credence, sigmoid
 from occfm.solvers.targets import MEAN, guarded, new_targets, observe, warm_up
 from occfm.storage.checked import array_in
 from occfm.storage.state import State
@@ -84,7 +84,7 @@ def _take_turns(model: LinearModel, index: Index, job: Job, start: int) -> int:
         if size == NO_ROOM:
             return turn
         job.scores[turn] = score = score_linear(model, example, 0)
-        label, weight = job.turns.label[turn], job.turns.weight[turn]
+        label, weight = job.turns.label[turn], job.turns.weight[turn] * credence(job.turns, turn, score)
         if weight > 0:
             admit(index, example, size)
             learn_linear(model, example, 0, index.counters[CLOCK], score, label, weight)

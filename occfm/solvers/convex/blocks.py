@@ -30,7 +30,7 @@ from occfm.solvers.convex.pairs import (
 )
 from occfm.solvers.convex.spectral import Spectral, moved, zero_matrix
 from occfm.solvers.learner import Factors, Learner, Options, Outcome, Receipts, Summary, Turns
-from occfm.solvers.losses import gradient_of
+from occfm.solvers.losses import credence, gradient_of
 from occfm.solvers.targets import guarded, new_targets, observe, standard_frame, warm_up
 from occfm.storage.checked import array_in, require
 from occfm.storage.state import State, nest
@@ -195,7 +195,7 @@ def _take_turns(model: _ConvexModel, index: Index, job: Job, start: int) -> tupl
         form = _half_quadratic_form(model.matrix, example)
         centre, unit = standard_frame(model.targets, model.logistic) if model.standardized else (0.0, 1.0)
         job.scores[turn] = score = centre + unit * form
-        label, weight = job.turns.label[turn], job.turns.weight[turn]
+        label, weight = job.turns.label[turn], job.turns.weight[turn] * credence(job.turns, turn, score)
         if weight == 0:
             continue
         admit(index, example, size)

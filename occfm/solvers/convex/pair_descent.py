@@ -18,7 +18,7 @@ from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
 from occfm.solvers.convex.blocks import squared_norm
 from occfm.solvers.convex.pairs import PairEntries, PairSums, moved_places, pairs_among, place_of
 from occfm.solvers.learner import Factors, Options, Summary
-from occfm.solvers.losses import gradient_of
+from occfm.solvers.losses import credence, gradient_of
 from occfm.solvers.targets import WEIGHT, guarded, new_targets, observe, standard_frame, warm_up
 from occfm.storage.checked import array_in
 from occfm.storage.state import State, nest
@@ -132,6 +132,7 @@ def _take_turns(model: _PairModel, index: Index, job: Job, start: int) -> tuple[
         job.scores[turn] = score = centre + unit * output
         if weight == 0 or (not model.logistic and warm_up(model.targets, label)):
             continue
+        weight *= credence(job.turns, turn, score)
         if not model.logistic:
             label = guarded(model.targets, label)
             score, label_in_units = output, (label - centre) / unit if unit > 0 else 0.0

@@ -13,7 +13,7 @@ from occfm.analysis.explain import explain
 from occfm.features.keys import category_key, index_key, numeric_key
 from occfm.features.rows import concat_rows, rows_of
 from occfm.solvers.learner import Options, Receipts, Turns, in_order
-from occfm.solvers.losses import losses
+from occfm.solvers.losses import losses, probabilities
 from occfm.solvers.registry import SOLVERS, new_learner, restore_learner
 from occfm.solvers.saving import load_model, save_model
 from occfm.storage.model_file import CorruptFile
@@ -68,6 +68,18 @@ def random_turns(labels, count, seed):
 
 def cut(turns, start, stop):
     return Turns(*(column[start:stop] for column in turns))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_negative_that_may_yet_turn_positive_weighs_its_chance_of_being_final(solver):
+    options = options_for("classification", solver)
+    rows, _ = mixed_stream("classification", 300, levels=8)
+    doubting, told, negative = trained(options), trained(options), in_order(np.zeros(1))
+    for row in map(rows.take, np.arange(300)[:, None]):
+        chance = probabilities(told.predict(row))
+        doubting.run(row, negative._replace(unseen=np.array([0.6])))
+        told.run(row, negative._replace(weight=(1 - chance) / (1 - chance * 0.4)))
+    np.testing.assert_allclose(doubting.predict(rows), told.predict(rows), atol=0.02)
 
 
 def test_it_beats_the_best_constant(options):

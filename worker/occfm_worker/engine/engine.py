@@ -7,12 +7,13 @@ import numpy as np
 
 from occfm.analysis.regret import Regret, RegretReport
 from occfm.features.rows import Rows
-from occfm.kernels.arrays import Bools, Floats, Ints
+from occfm.kernels.arrays import Bools, Ints
 from occfm.solvers.learner import Learner, Options, Turns
 from occfm.solvers.registry import new_learner, restore_learner
 from occfm.solvers.saving import learner_of, model_state
 from occfm.storage.state import State, nest
-from occfm_worker.engine.join import LabelJoin, Outcomes, Plan
+from occfm_worker.engine.delays import quantiles_s
+from occfm_worker.engine.join import LabelJoin, Plan, Waiting
 from occfm_worker.engine.merge import Merger
 from occfm_worker.engine.records import (
     BASELINE,
@@ -67,7 +68,8 @@ class Engine:
         plan = self._join.plan(merged._replace(events=events), given.marks, self.settings.labels)
         outcomes = plan.outcomes
         wanted = self._regret.wanted(len(outcomes.label))
-        turns = self._turns(plan, wanted)
+        turns = plan.turns
+        turns.capture[plan.example_turns] = wanted | self._capture
         model_turns = turns._replace(weight=np.zeros(len(turns.row))) if self.frozen else turns
         warming_up = self._warming_up(plan, model_turns)
 
@@ -90,32 +92,19 @@ class Engine:
         )
         self._evaluate(examples, captured.take(np.flatnonzero(wanted)) if self._capture else captured)
         self._labels += len(merged.labels)
-        self.learned += int(np.count_nonzero(model_turns.weight))
-        predictions = Predictions(events.ids, events.time_ms, scores[:, MODEL].copy(), warming_up)
-        taught = plan.example_turns[outcomes.weight > 0]
+        self.learned += 0 if self.frozen else plan.learned
+        predictions = Predictions(
+            events.ids, events.time_ms, scores[:, MODEL].copy(), warming_up, events.copied
+        )
+        taught = (
+            np.flatnonzero(turns.weight) if turns.unseen.size else plan.example_turns[outcomes.weight > 0]
+        )
         before = int(np.searchsorted(plan.event_turns, taught[0], "right")) if len(taught) else len(events)
         return StepOutput(predictions, scores[:, :_INCUMBENT], examples, before)
 
     def _learners(self) -> list[Learner]:
         """In the order of their columns."""
         return [self.learner, self._baseline, *self._candidates]
-
-    def _turns(self, plan: Plan, wanted: Bools) -> Turns:
-        count = len(plan.turn_rows)
-        turns = Turns(plan.turn_rows, np.zeros(count), np.zeros(count), np.zeros(count, bool))
-        turns.label[plan.example_turns] = plan.outcomes.label
-        turns.weight[plan.example_turns] = self._learning_weights(plan.outcomes)
-        turns.capture[plan.example_turns] = wanted | self._capture
-        return turns
-
-    def _learning_weights(self, outcomes: Outcomes) -> Floats:
-        rate = self.settings.labels.negative_rate
-        if rate == 1:
-            return outcomes.weight
-        # Multiplying by an odd constant decouples this draw from the one that admits events near the cap.
-        bits = (outcomes.id_hash ^ self.settings.labels.seed).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        chosen = (bits >> np.uint64(11)) * 2.0**-53 < rate
-        return np.where(outcomes.label > 0, outcomes.weight, outcomes.weight * chosen / rate)
 
     def _warming_up(self, plan: Plan, turns: Turns) -> Bools:
         missing = self.settings.model.min_labels - self.learner.summary().examples
@@ -132,6 +121,15 @@ class Engine:
 
     def next_close_ms(self) -> int | None:
         return self._join.next_close_ms(self.settings.labels)
+
+    def waiting(self) -> Waiting:
+        return self._join.waiting()
+
+    def take_over(self, sources: Sequence[tuple["Engine", Ints]]) -> None:
+        """Replace what waits in the join by the entries at these rising places of other engines' joins."""
+        self._join.take_over([(source._join, places) for source, places in sources])
+        for learner in self._learners():
+            learner.void_receipts()
 
     def regret(self) -> RegretReport:
         return self._regret.report(self.learner)
@@ -159,6 +157,7 @@ class Engine:
             label_delay_sum_s=delay_sum_s,
             recent_calibration=self._scoreboard.recent_calibration(),
             model=self.learner.summary(),
+            learned_delay_s=quantiles_s(self._join.delays) if self.settings.labels.learns_early else None,
         )
 
     def state(self) -> dict[str, State]:

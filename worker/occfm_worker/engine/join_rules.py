@@ -9,10 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.kernels.arrays import Floats, Ints
+from occfm.kernels.arrays import Floats, Ints, Record
 from occfm.kernels.jit import kernel
 from occfm_worker.engine import id_index
-from occfm_worker.engine.pending import BLIND, CLICKED, EARLY, OPEN, SETTLED, Entries
+from occfm_worker.engine.delays import ENDS, STAGES, note_positive
+from occfm_worker.engine.pending import (
+    AS_NEGATIVE,
+    AS_POSITIVE,
+    BLIND,
+    CLICKED,
+    EARLY,
+    OPEN,
+    SETTLED,
+    UNTAUGHT,
+    Entries,
+)
 from occfm_worker.engine.statistics import Join
 
 EXPLICIT, IMPLICIT, INLINE = range(3)
@@ -37,7 +48,19 @@ PROGRESS = np.dtype(
 """`unlabelled_flow_ms` is how long events have flowed since the last label. `offered` counts what asked
 for a place in about the last window. The sums are over recent gaps between labels."""
 
-CURSOR = np.dtype([(name, np.int64) for name in ("head", "tail", "first_serial", "turns", "examples")])
+CURSOR = np.dtype([(name, np.int64) for name in ("head", "tail", "first_serial", "turns", "lessons")])
+
+LESSON = np.dtype(
+    [
+        ("place", "i8"),
+        ("label", "f8"),
+        ("weight", "f8"),
+        ("unseen", "f8"),
+        ("before", "i1"),
+        ("is_final", "?"),
+    ]
+)
+"""A turn on a waiting event, which had been taught as `before`. The final one goes with its outcome."""
 
 NEAR_THE_CAP = 0.8
 _GAP_MEMORY = 0.99
@@ -49,6 +72,7 @@ class JoinRules(NamedTuple):
     window_ms: int
     idle_ms: int
     max_pending: int
+    learns_early: bool
     format_1: bool
     """Follow the rules of that journal format: a fixed silence limit, and the first label always stands."""
 
@@ -67,16 +91,14 @@ class JoinState(NamedTuple):
     entries: Entries
     index_: Ints
     counts: Ints
+    delays: Record
+    stage_heads: Ints
+    """For each stage, a serial number before which all entries have passed it. It only saves searching."""
     places: Ints
     """For each event, its entry."""
     turns: Ints
-    """An event's position, to score it; or the count of events plus a position in `examples`, to learn."""
-    examples: Ints
-    """Entries whose outcome is known."""
-
-
-Record = Any
-"""One element of a structured array, which numba passes by reference."""
+    """An event's position, to score it; or the count of events plus a position in `lessons`, to learn."""
+    lessons: NDArray[Any]
 
 
 @kernel
@@ -101,6 +123,8 @@ def run_join(
         _advance(now, rules, merge_ms)
         # Not the clock: when labels lag, it is ahead of labels that this step has still to see.
         _close_windows(join, rules, now, at, min(merge_ms, labels_until_ms))
+        if rules.learns_early:
+            _teach_early(join, rules, now, at, min(merge_ms, labels_until_ms))
         if is_event:
             id_index.fetch(join.index_, events.id_hash, event)
             _on_event(join, rules, now, at, events, event)
@@ -114,13 +138,14 @@ def run_join(
 
 @kernel
 def silence_limit_ms(now: Record, idle_ms: int) -> int:
-    """The longest gap between labels that may be chance: `idle_ms`, or more where labels are rare.
+    """The longest gap between labels that may be chance: `idle_ms`, or more where labels are rare."""
+    return max(idle_ms, int(USUAL_GAPS_IN_A_SILENCE * _usual_gap_ms(now)))
 
-    Σg² / Σg is the length of the gap in which a random moment lies. Unlike the mean gap, it does not shrink
-    when labels come in bursts.
-    """
-    usual_ms = now.gap_square_sum / max(now.gap_sum_ms, 1.0)
-    return max(idle_ms, int(USUAL_GAPS_IN_A_SILENCE * usual_ms))
+
+@kernel(inline=True)
+def _usual_gap_ms(now: Record) -> float:
+    """Σg² / Σg: the gap in which a random moment lies. Unlike the mean, bursts of labels do not shrink it."""
+    return float(now.gap_square_sum / max(now.gap_sum_ms, 1.0))
 
 
 @kernel
@@ -165,12 +190,72 @@ def _close_windows(join: JoinState, rules: JoinRules, now: Record, at: Record, u
             now.open_events -= 1
         elif entry.kind != SETTLED and rules.mode == IMPLICIT:
             join.counts[Join.MATCHED.value if entry.kind == CLICKED else Join.NEGATIVE.value] += 1
+            if rules.learns_early:
+                _pass_stages(join.delays, entry, STAGES)
             _settle(join, now, at, at.head)
         elif entry.kind == OPEN:
             join.counts[Join.EXPIRED.value] += 1
             now.open_events -= 1
         id_index.remove(join.index_, entry.id_hash, at.first_serial + at.head)
         at.head += 1
+
+
+@kernel(internal=True)
+def _teach_early(join: JoinState, rules: JoinRules, now: Record, at: Record, until_ms: int) -> None:
+    """Bring each open event to the end of the last stage that it has lived through, the oldest first.
+
+    A positive is taught at the end of the stage that it came in. Each event also draws a delay from the
+    positives' distribution, and is taught as a negative if it is open at that age. So both classes are
+    equally late, and come mixed as their events did. docs/slow-conversions.md has the argument.
+    """
+    # A longer gap may be an outage, whose open events must not pass for negatives.
+    until_ms = min(until_ms, now.last_label_ms + int(_usual_gap_ms(now)))
+    if not join.delays.is_known:
+        join.delays.events_before_known = now.events + 1
+    place = at.head
+    for stage in range(STAGES - 2, -1, -1):
+        place = max(place, join.stage_heads[stage] - at.first_serial)
+        while place < at.tail:
+            entry = join.entries[place]
+            if entry.stages <= stage:
+                if until_ms - entry.time_ms <= ENDS[stage] * rules.window_ms:
+                    break
+                _teach_at(join, at, place, stage)
+            place += 1
+        join.stage_heads[stage] = at.first_serial + place
+
+
+@kernel(inline=True)
+def _teach_at(join: JoinState, at: Record, place: int, stage: int) -> None:
+    entry, delays = join.entries[place], join.delays
+    if _pass_stages(delays, entry, stage + 1):
+        _add_lesson(join, at, place, entry.label, entry.weight * entry.label_weight, 0.0)
+    elif entry.kind <= CLICKED and entry.taught == UNTAUGHT and _draw(entry.id_hash) < delays.arrived[stage]:
+        # A learner's odds count each positive by its label's weight, and the share still to come must not.
+        unseen = (1.0 - delays.arrived[stage]) / max(delays.mean_label_weight, 1e-6)
+        weight = entry.weight if entry.label > 0 else entry.weight * entry.label_weight
+        _add_lesson(join, at, place, 0.0, weight, unseen)
+
+
+@kernel(internal=True)
+def _pass_stages(delays: Record, entry: Record, stages: int) -> bool:
+    """Count an entry in the delays up to so many stages, and say whether a positive is new among those."""
+    passed, entry.stages = entry.stages, stages
+    if entry.kind > CLICKED:
+        return False
+    for stage in range(passed, stages):
+        delays.events[stage] += 1.0
+    age_ms = int(ENDS[stages - 1] * delays.window_ms)
+    if entry.label <= 0 or entry.delay_ms > age_ms or entry.taught == AS_POSITIVE:
+        return False
+    note_positive(delays, entry.delay_ms, entry.label * entry.label_weight, entry.time_ms + age_ms)
+    return True
+
+
+@kernel(inline=True)
+def _draw(id_hash: int) -> float:
+    """In [0, 1). The odd factor decouples it from the draws that admit events and sample negatives."""
+    return float((np.uint64(id_hash) * np.uint64(0xD1342543DE82EF95) >> np.uint64(11)) * 2.0**-53)
 
 
 @kernel
@@ -289,10 +374,19 @@ def _settle(join: JoinState, now: Record, at: Record, place: int) -> None:
     entry.kind = SETTLED
     entry.weight *= entry.label_weight
     now.open_events -= 1
-    join.turns[at.turns] = len(join.places) + at.examples
-    join.examples[at.examples] = place
+    is_news = entry.taught == UNTAUGHT or (entry.taught == AS_NEGATIVE and entry.label > 0)
+    _add_lesson(join, at, place, entry.label, entry.weight if is_news else 0.0, 0.0)
+
+
+@kernel(internal=True)
+def _add_lesson(join: JoinState, at: Record, place: int, label: float, weight: float, unseen: float) -> None:
+    entry, lesson = join.entries[place], join.lessons[at.lessons]
+    lesson.place, lesson.label, lesson.weight, lesson.unseen = place, label, weight, unseen
+    lesson.before, lesson.is_final = entry.taught, entry.kind == SETTLED
+    entry.taught = AS_POSITIVE if label > 0 else AS_NEGATIVE
+    join.turns[at.turns] = len(join.places) + at.lessons
     at.turns += 1
-    at.examples += 1
+    at.lessons += 1
 
 
 @kernel
@@ -308,7 +402,7 @@ def _enqueue(join: JoinState, at: Record, id_hash: int, time_ms: int, weight: fl
     place: int = at.tail
     entry = join.entries[place]
     entry.id_hash, entry.time_ms, entry.weight = id_hash, time_ms, weight
-    entry.label_weight = 1.0
+    entry.label_weight, entry.stages, entry.taught = 1.0, 0, UNTAUGHT
     entry.kind, entry.label, entry.delay_ms, entry.number = OPEN, 0.0, NO_DELAY, 0
     id_index.put(join.index_, id_hash, at.first_serial + place)
     at.tail += 1

@@ -12,8 +12,9 @@ from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in, require, require_within
 from occfm.storage.state import State
 from occfm_worker.engine import id_index
+from occfm_worker.engine.delays import STAGES
 from occfm_worker.engine.records import Tags
-from occfm_worker.engine.tags import TaggedRows, tags_in
+from occfm_worker.engine.tags import TaggedRows, concat_tagged, tags_in
 
 OPEN, CLICKED, BLIND, SETTLED, EARLY = range(5)
 """An entry's kind: an event that awaits its label; one that has it, and awaits the end of its window; one
@@ -30,8 +31,10 @@ _ENTRY_OF_FORMAT_1 = np.dtype(
         ("kind", np.int8),
     ]
 )
-ENTRY = np.dtype([*_ENTRY_OF_FORMAT_1.descr, ("label_weight", np.float64)])
-"""A label's weight is kept apart until the event settles, since a positive may yet replace that label."""
+ENTRY = np.dtype([*_ENTRY_OF_FORMAT_1.descr, ("label_weight", "f8"), ("stages", "i1"), ("taught", "i1")])
+"""A label's weight is kept apart until the event settles, since a positive may yet replace that label.
+Learning early notes how many stages of its window an entry has passed, and what it has been taught as."""
+UNTAUGHT, AS_NEGATIVE, AS_POSITIVE = range(3)
 Entries = NDArray[Any]
 
 _NO_SCORE = np.finfo(np.float64).max
@@ -119,9 +122,12 @@ class Pending:
 
     def with_room(self, extra: int) -> Entries:
         if not id_index.has_room(self.index, len(self) + extra):
-            self.index = id_index.new_index(len(self) + extra)
-            id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
+            self._index_afresh(len(self) + extra)
         return self.entries.with_room(extra)
+
+    def _index_afresh(self, room: int) -> None:
+        self.index = id_index.new_index(room)
+        id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
 
     def admit(self, count: int, places: Ints, features: TaggedRows) -> None:
         """Claim `count` entries that the join has filled in. Those at `places` (rising) have features."""
@@ -135,6 +141,18 @@ class Pending:
         for queue in (self._scores, *self._receipts):
             queue.append(np.zeros((count, queue.items.shape[1]), queue.items.dtype))
         self.entries.grow(count)
+
+    def take_over(self, sources: Sequence[tuple["Pending", Ints]]) -> None:
+        """Replace the entries by those at these rising places of other queues, with void receipts."""
+        self.drop(len(self))
+        parts = [source.entries.items[places] for source, places in sources]
+        times_ms = np.concatenate([np.maximum.accumulate(part["time_ms"]) for part in parts])
+        order, every = np.argsort(times_ms, kind="stable"), np.arange(len(times_ms))
+        features = concat_tagged([source.features(places) for source, places in sources])
+        self.entries.with_room(len(order))[:] = np.concatenate(parts)[order]
+        self.admit(len(order), every, features.take(order))
+        self.remember_scores(every, np.concatenate([source.scores(at) for source, at in sources])[order])
+        self._index_afresh(len(self))
 
     def features(self, places: Ints) -> TaggedRows:
         bounds = self._bounds.items
@@ -206,6 +224,7 @@ class Pending:
         count, self._scores = len(scores), ArrayQueue(scores)
         self.entries = ArrayQueue(_entries_in(state, count))
         require_within("kind", self.entries.items["kind"], OPEN, EARLY + 1)
+        require_within("stages", self.entries.items["stages"], 0, STAGES + 1)
         rows = rows_in(state, count)
         require(rows.bounds[0] == 0 and rows.bounds[-1] == len(rows.keys), "the open events' rows have gaps")
         self._bounds = ArrayQueue(rows.bounds)
@@ -217,8 +236,7 @@ class Pending:
             ]
         self._tags = ArrayQueue(tags_in(state, rows.keys))
         self._receipts = [ArrayQueue(table) for table in receipts]
-        self.index = id_index.new_index(len(self))
-        id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
+        self._index_afresh(len(self))
 
 
 def _entries_in(state: State, count: int) -> Entries:

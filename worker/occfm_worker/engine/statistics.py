@@ -68,3 +68,5 @@ class Statistics:
     recent_calibration: Floats | None
     """Shape (10, 3): weight, Σ probability and Σ label of recent examples, by tenth of probability."""
     model: Summary
+    learned_delay_s: dict[float, float] | None = None
+    """With `labels.learn = "early"`: the age by which each share of a window's positives has come."""

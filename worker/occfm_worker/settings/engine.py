@@ -39,6 +39,9 @@ class LabelSettings(Section):
     """`explicit`: every outcome has a label. `implicit`: only positives do. `inline`: events carry theirs."""
     window: Duration = timedelta(minutes=10)
     """How long, in event time, an event waits for its label, or a label for its event."""
+    learn: Literal["at_close", "early"] = "at_close"
+    """When `implicit` mode learns. `early` does not wait for the window, and corrects for the positives that
+    are still to come. Use it where the window is long beside their usual delay."""
     idle: Duration = timedelta(minutes=5)
     """A label partition that is empty for this long stops holding windows open. In `implicit` mode, a longer
     gap between labels while events flow counts as an outage."""
@@ -48,6 +51,11 @@ class LabelSettings(Section):
     """The share of negatives to learn from. They are weighted up, so probabilities stay calibrated."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the choice of negatives."""
+
+    @property
+    def learns_early(self) -> bool:
+        """The other modes learn each label as it comes anyway."""
+        return self.mode == "implicit" and self.learn == "early"
 
 
 class EngineSettings(Section):

@@ -1,0 +1,165 @@
+"""Implicit mode with a long window: learning early, beside waiting for the window and instant labels."""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.measure import data_folder, print_table
+from occfm.features.keys import category_key
+from occfm.features.rows import Rows
+from occfm.kernels.arrays import Floats
+from occfm.solvers.losses import losses, probabilities
+from occfm_worker.datafiles.batch import TimedEvents
+from occfm_worker.datafiles.delay import delayed
+from occfm_worker.datafiles.options import DataOptions
+from occfm_worker.datafiles.reader import open_data
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import BASELINE, MODEL, StepInput, blobs_of
+from occfm_worker.settings.engine import EngineSettings
+
+DAY_MS = 86_400_000
+_STEP = 4096
+_LIVE_CAMPAIGNS, _CATEGORIES, _SEGMENTS, _SITES, _DEVICES = 40, 8, 20, 50, 3
+
+
+class Shop(NamedTuple):
+    """Clicks on campaigns, of which some convert. Spreads are standard deviations, of logarithms."""
+
+    new_campaigns: int = 5
+    """Each day, in place of the oldest."""
+    log_odds: float = -2.6
+    interaction: float = 0.5
+    campaign_delay_spread: float = 0.3
+    usual_delay_days: float = 1.0
+    long_tail: bool = False
+    """Delays are log-normal, and not exponential."""
+    days: int = 28
+    clicks_a_day: int = 10_000
+
+    def events(self, seed: int) -> TimedEvents:
+        random, count = np.random.default_rng(seed), self.days * self.clicks_a_day
+        time_ms = np.sort(random.integers(0, self.days * DAY_MS, count))
+        campaigns = _LIVE_CAMPAIGNS + self.days * self.new_campaigns
+        campaign = time_ms // DAY_MS * self.new_campaigns + random.integers(_LIVE_CAMPAIGNS, size=count)
+        category = random.integers(_CATEGORIES, size=campaigns)[campaign]
+        segment, device = (random.integers(levels, size=count) for levels in (_SEGMENTS, _DEVICES))
+        site = (_SITES * random.random(count) ** 2).astype(int)
+        columns = [campaign, category, segment, site, device]
+
+        def effects(*spreads: float) -> Floats:
+            pairs = zip(columns, spreads, strict=True)
+            return np.sum([random.normal(0, spread, c.max() + 1)[c] for c, spread in pairs], axis=0)
+
+        tastes = random.normal(size=(_CATEGORIES, 2))[category] * random.normal(size=(_SEGMENTS, 2))[segment]
+        score = self.log_odds + effects(0.8, 0.3, 0.4, 0.4, 0.2) + self.interaction * tastes.sum(axis=1)
+        delay_days = random.lognormal(-0.4, 1.6, count) if self.long_tail else random.exponential(1, count)
+        delay_days *= self.usual_delay_days * np.exp(effects(self.campaign_delay_spread, 0.5, 0, 0, 0.3))
+        keys = np.column_stack(
+            [
+                np.array([category_key(f"f{field}", str(value)) for value in range(c.max() + 1)], np.uint64)[
+                    c
+                ]
+                for field, c in enumerate(columns)
+            ]
+        )
+        time_ms += 20_000 * DAY_MS
+        return TimedEvents(
+            blobs_of(b"%d" % number for number in range(count)),
+            time_ms,
+            Rows(np.arange(count + 1) * len(columns), keys.reshape(-1), np.ones(keys.size, np.float32)),
+            np.ones(count),
+            1.0 * (random.random(count) < probabilities(score)),
+            np.full(count, np.nan),
+            time_ms + np.round(delay_days * DAY_MS),
+        )
+
+
+SHOPS = {
+    "New campaigns every day": Shop(),
+    "No drift": Shop(new_campaigns=0),
+    "New campaigns, long-tailed delays": Shop(long_tail=True),
+    "New campaigns, each with a delay of its own": Shop(campaign_delay_spread=1.0),
+    "New campaigns, delays of about 3 hours": Shop(usual_delay_days=0.125),
+    "New campaigns, delays of about 3 days": Shop(usual_delay_days=3.0),
+    "New campaigns, rare positives": Shop(log_odds=-5.0),
+    "No drift, half are positive, strong pairs": Shop(new_campaigns=0, log_odds=0.0, interaction=1.2),
+}
+
+
+def within(events: TimedEvents, window_days: int) -> TimedEvents:
+    """Labelled by whether a positive comes within the window."""
+    in_time = events.label_time_ms - events.time_ms <= window_days * DAY_MS
+    return replace(events, label=events.label * in_time)
+
+
+def scores_of(events: TimedEvents, window_days: int, learn: str, solver: str = "adaptive") -> Floats:
+    """Each event's scores. `learn` is a value of the setting, or `instant` for labels that come at once."""
+    batches = [events.slice(start, min(start + _STEP, len(events))) for start in range(0, len(events), _STEP)]
+    steps: Iterator[StepInput] = (StepInput({0: batch}, {}) for batch in batches)
+    labels = {"mode": "inline"}
+    if learn != "instant":
+        steps = delayed(batches, None, "implicit")
+        labels = {"mode": "implicit", "window": f"{window_days}d", "idle": "365d", "learn": learn}
+    engine = Engine(EngineSettings.model_validate({"model": {"solver": solver}, "labels": labels}))
+    return np.concatenate([engine.step(step).scores for step in steps])
+
+
+def shop_figures(shop: Shop, seed: int) -> list[float]:
+    """Three losses after the first window, the change after the third, and two calibrations after day 2."""
+    events = within(shop.events(seed), 7)
+    day = (events.time_ms - events.time_ms[0]) // DAY_MS
+    scores = [scores_of(events, 7, learn)[:, MODEL].copy() for learn in ("instant", "at_close", "early")]
+    instant, waiting, early = (losses("classification", each, events.label) for each in scores)
+    predicted, actual = (np.bincount(day, each)[2:] for each in (probabilities(scores[2]), events.label))
+    return [
+        *(each[day >= 7].mean() for each in (instant, waiting, early)),
+        early[day >= 21].mean() / waiting[day >= 21].mean() - 1,
+        predicted[:5].sum() / actual[:5].sum(),
+        predicted.sum() / actual.sum(),
+    ]
+
+
+def print_shops(names: list[str], seeds: int) -> None:
+    lines = []
+    for name in names:
+        runs = np.array([shop_figures(SHOPS[name], seed) for seed in range(seeds)])
+        instant, waiting, early, change = runs[:, :4].mean(axis=0)
+        lines.append(
+            [
+                name,
+                *(f"{loss:.4f}" for loss in (instant, waiting, early)),
+                f"{(waiting - early) / (waiting - instant):.0%}",
+                f"{change:+.2%}",
+                *(f"{ratios.min():.2f} to {ratios.max():.2f}" for ratios in runs[:, 4:].T),
+            ]
+        )
+    heads = ["Instant", "`at_close`", "`early`", "Gap closed", "Last week", "Days 3 to 7", "Days 3 to 28"]
+    print_table(["Stream", *heads], lines)
+
+
+def print_hotels() -> None:
+    data = open_data(data_folder() / "hotels.csv.gz", DataOptions(label_time="label_time"))
+    events = within(TimedEvents.concat([batch.events for batch in data.batches()]), 60)  # type: ignore[misc]
+    is_later = events.time_ms > events.time_ms[0] + 60 * DAY_MS
+    lines = []
+    for learn in ("instant", "at_close", "early"):
+        loss = losses("classification", scores_of(events, 60, learn), events.label[:, None])
+        figures = (part[:, column].mean() for part in (loss, loss[is_later]) for column in (MODEL, BASELINE))
+        lines.append([learn, *(f"{figure:.3f}" for figure in figures)])
+    print_table(["Hotels", "Model", "Linear", "Model, after 60 days", "Linear, after 60 days"], lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--streams", nargs="*", default=list(SHOPS), choices=SHOPS)
+    arguments = parser.parse_args()
+    print_shops(arguments.streams, arguments.seeds)
+    print_hotels()
+
+
+if __name__ == "__main__":
+    main()
