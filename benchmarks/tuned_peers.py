@@ -13,7 +13,7 @@ from vowpalwabbit import Workspace
 from benchmarks.generated_streams import Case
 from benchmarks.late_labels import late_order, running_constant
 from benchmarks.learner_peers import vw_lines
-from occfm.analysis.operators import design_matrix
+from occfm.features.design import design_matrix
 from occfm.kernels.arrays import Floats, Ints
 from occfm.solvers.losses import losses
 

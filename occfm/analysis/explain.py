@@ -4,7 +4,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from occfm.analysis.operators import design_matrix, largest_eigenpairs
+from occfm.analysis.operators import largest_eigenpairs
+from occfm.features.design import design_matrix
 from occfm.features.example import FIRST_CATEGORY
 from occfm.features.keys import BIN_BITS, FIRST_GIVEN, bin_key
 from occfm.features.rows import Rows

@@ -1,4 +1,4 @@
-"""Rows as a sparse matrix, and a symmetric operator's largest eigenpairs. For analysis, not scoring."""
+"""A symmetric operator's largest eigenpairs. For analysis, not scoring."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,16 +12,6 @@ from occfm.kernels.arrays import Floats, Keys
 
 _LARGEST_DENSE = 400
 _COLUMNS_AT_ONCE = 16
-
-
-def design_matrix(rows: Rows) -> tuple[Keys, Any]:
-    """The distinct keys, and a CSR array with a column for each."""
-    span = slice(rows.bounds[0], rows.bounds[-1])
-    keys, columns = np.unique(rows.keys[span], return_inverse=True)
-    entries = rows.values[span].astype(np.float64), columns, rows.bounds - rows.bounds[0]
-    matrix = csr_array(entries, shape=(rows.size, len(keys)))
-    matrix.sum_duplicates()
-    return keys, matrix
 
 
 def largest_eigenpairs(

@@ -121,6 +121,13 @@ class Hedged:
                 array[:] = array_in(own, name, array.dtype, array.shape)
         return learner
 
+    def expert_scores(self, rows: Rows) -> Floats:
+        """The convex expert is not refitted."""
+        return self._adaptive.expert_scores(rows)
+
+    def shift(self, biases: Floats, keys: Keys, weights: Floats) -> None:
+        self._adaptive.shift(biases, keys, weights)
+
     def join_shards(self, shard: int, shards: int) -> None:
         """The convex expert is not merged."""
         self._adaptive.join_shards(shard, shards)

@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.optimize import minimize_scalar
 from scipy.special import xlogy
 
-from occfm.analysis.operators import design_matrix
+from occfm.features.design import design_matrix
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats, Ints
 from occfm.kernels.jit import kernel

@@ -22,6 +22,7 @@ from occfm.solvers.adaptive.model import scratch_for
 from occfm.solvers.adaptive.publishing import norm_bound, publish
 from occfm.solvers.adaptive.receipt import RECEIPT
 from occfm.solvers.adaptive.recipes import KEEPER, LINEAR
+from occfm.solvers.adaptive.reshaping import expert_forms, shift_experts, with_rank
 from occfm.solvers.adaptive.sharing import ShardRole, absorb_share, join, make_share
 from occfm.solvers.adaptive.target import FIRST_LABELS, start_from, unit_is_stale
 from occfm.solvers.adaptive.turns import FINISHED, NEEDS_ROOM, Work, take_turns
@@ -54,6 +55,10 @@ class Schedule:
     next_edges: int = 0
 
 
+def _rank_of(options: Options) -> int:
+    return DEFAULT_RANK if options.rank is None else options.rank
+
+
 class Adaptive:
     """Conditional gradient with local refinement, for eight members whose weighted sum is one CCFM.
 
@@ -65,7 +70,7 @@ class Adaptive:
 
     def __init__(self, options: Options, ensemble: Ensemble | None = None) -> None:
         self.options = options
-        rank = DEFAULT_RANK if options.rank is None else options.rank
+        rank = _rank_of(options)
         self.ensemble = ensemble or Ensemble(options.task == "classification", rank, options.max_features)
         self.schedule = Schedule()
         self._role = ShardRole()
@@ -108,10 +113,9 @@ class Adaptive:
 
     @classmethod
     def restore(cls, options: Options, state: State) -> Self:
-        """A changed `radius` or `max_features` takes effect at once. The rank stays as it was saved."""
-        learner = cls(
-            options, Ensemble.restore(options.task == "classification", options.max_features, state)
-        )
+        """A changed `radius`, `rank` or `max_features` takes effect at once."""
+        ensemble = Ensemble.restore(options.task == "classification", options.max_features, state)
+        learner = cls(options, with_rank(ensemble, _rank_of(options)))
         state = adaptive_from_format_1(state) if state.version == 1 else state
         schedule, counts = state.part("schedule"), ("next_step", "next_assignment", "restarts", "next_edges")
         block = schedule.values.get("block")
@@ -119,6 +123,19 @@ class Adaptive:
         learner.schedule = Schedule(schedule.values["block"], *(count_in(schedule, name) for name in counts))
         learner._role = ShardRole.restore(state.part("shard"))
         return learner
+
+    def expert_scores(self, rows: Rows) -> Floats:
+        """Those of the members, then the linear expert's."""
+        scaled, columns = self.scale(rows), []
+        for form in expert_forms(self.ensemble):
+            self.ensemble.model.forms["published"] = form
+            columns.append(self.predict(scaled, scaled=True))
+        self._publish()
+        return np.column_stack(columns)
+
+    def shift(self, biases: Floats, keys: Keys, weights: Floats) -> None:
+        shift_experts(self.ensemble, biases, keys, weights)
+        self._publish()
 
     def join_shards(self, shard: int, shards: int) -> None:
         """Become one of several models that merge. What this one has learned so far counts as common."""
