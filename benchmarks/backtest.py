@@ -45,7 +45,7 @@ def learn(task: Task, batches: Iterable[FileBatch]) -> None:
 
 def backtest(task: Task, batches: Iterable[FileBatch]) -> None:
     """All of it: the engine, the linear baseline, regret, the measures and the intervals."""
-    evaluate(Backtest(Decoded(batches), settings_for(task), {}))
+    evaluate(Backtest(Decoded(batches), settings_for(task)))
 
 
 def clicks(count: int) -> Iterator[FileBatch]:

@@ -9,8 +9,8 @@ from benchmarks.measure import data_folder, print_table
 from occfm_worker.commands.backtest.command import evaluate
 from occfm_worker.commands.backtest.preparation import prepare
 from occfm_worker.commands.backtest.request import Request
-from occfm_worker.commands.backtest.result import LINEAR, MODEL
 from occfm_worker.datafiles.options import DataOptions
+from occfm_worker.settings.engine import LINEAR, MODEL
 
 DELAYS = (0, 100, 1000, 10_000)
 

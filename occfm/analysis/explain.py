@@ -18,6 +18,7 @@ Feature = TypeVar("Feature")
 _MOST_CANDIDATES = 1500
 _MOST_SAMPLED_PAIRS = 4_000_000
 _PAIRS_AT_ONCE = 50_000
+_ROWS_AT_ONCE = 20_000
 
 
 class Explanation(NamedTuple, Generic[Feature]):
@@ -96,6 +97,33 @@ def strongest_pairs(factors: Factors, count: int, rows: Rows | None = None) -> l
         part = slice(start, start + _PAIRS_AT_ONCE)
         entries[part] = np.einsum("ij,ij->i", signed[first[part]], factors.u[second[part]])
     return _largest_pairs(factors.keys, first, second, entries, min(count, int(np.count_nonzero(entries))))
+
+
+def condensed(learner: Learner, keys: Keys) -> Factors:
+    """A small model with nearly the spectrum of a large one, made a few rows at a time.
+
+    The rows with the largest `diagonal` stay. The others lose theirs, and are rotated into a few.
+    """
+    kept = learner.factors(keys[:_ROWS_AT_ONCE])
+    rest = np.zeros((0, 1 + len(kept.signs)))
+    for start in range(_ROWS_AT_ONCE, len(keys), _ROWS_AT_ONCE):
+        more = learner.factors(keys[start : start + _ROWS_AT_ONCE])
+        w, u, diagonal = (
+            np.concatenate(pair)
+            for pair in ((kept.w, more.w), (kept.u, more.u), (kept.diagonal, more.diagonal))
+        )
+        heavy, light = np.split(np.argsort(-np.abs(diagonal)), [_ROWS_AT_ONCE])
+        rest = np.linalg.qr(np.vstack([rest, np.column_stack([w[light], u[light]])]), "r")
+        kept = kept._replace(w=w[heavy], u=u[heavy], diagonal=diagonal[heavy])
+    w, u = np.append(kept.w, rest[:, 0]), np.vstack([kept.u, rest[:, 1:]])
+    return Factors(
+        np.arange(len(w), dtype=np.uint64),
+        kept.w0,
+        w,
+        u,
+        kept.signs,
+        np.append(kept.diagonal, np.zeros(len(rest))),
+    )
 
 
 def spectrum(factors: Factors, count: int = 32) -> Floats:

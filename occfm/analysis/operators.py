@@ -1,14 +1,11 @@
 """A symmetric operator's largest eigenpairs. For analysis, not scoring."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from occfm.features.rows import Rows
-from occfm.kernels.arrays import Floats, Keys
+from occfm.kernels.arrays import Floats
 
 _LARGEST_DENSE = 400
 _COLUMNS_AT_ONCE = 16

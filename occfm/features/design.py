@@ -17,5 +17,3 @@ def design_matrix(rows: Rows) -> tuple[Keys, Any]:
     matrix = csr_array(entries, shape=(rows.size, len(keys)))
     matrix.sum_duplicates()
     return keys, matrix
-
-

@@ -34,7 +34,9 @@ class Refittable(Protocol):
 def can_become(learner: Options, wanted: Options) -> bool:
     """Whether what was learned under the first options can go on under the second."""
     ranks_agree = learner.rank == wanted.rank or wanted.solver in ("adaptive", "hedged", "linear")
-    return ranks_agree and all(getattr(learner, key) == getattr(wanted, key) for key in ("task", "solver", "block"))
+    return ranks_agree and all(
+        getattr(learner, key) == getattr(wanted, key) for key in ("task", "solver", "block")
+    )
 
 
 def refitted(learner: Learner, options: Options, before: Rows, after: Rows) -> Learner:
@@ -48,7 +50,9 @@ def refitted(learner: Learner, options: Options, before: Rows, after: Rows) -> L
     if taught is not None and isinstance(learner, Refittable):
         scores = learner.expert_scores(after)
         if not np.array_equal(scores, taught):
-            learner.shift(*_corrections(options.task, learner.scale(after), known_keys(learner), scores, taught))
+            learner.shift(
+                *_corrections(options.task, learner.scale(after), known_keys(learner), scores, taught)
+            )
     return learner
 
 
@@ -57,7 +61,9 @@ def known_keys(learner: Learner) -> Keys:
     return next(array for name, array in learner.state().arrays.items() if name.endswith("table/keys"))
 
 
-def _corrections(task: Task, rows: Rows, known: Keys, scores: Floats, taught: Floats) -> tuple[Floats, Keys, Floats]:
+def _corrections(
+    task: Task, rows: Rows, known: Keys, scores: Floats, taught: Floats
+) -> tuple[Floats, Keys, Floats]:
     from occfm.features.design import design_matrix
 
     keys, matrix = design_matrix(rows)
@@ -87,6 +93,8 @@ def _fit(task: Task, matrix: Any, scores: Floats, taught: Floats) -> Floats:
         loss = losses(task, moved, labels).sum() / curvature + _RIDGE * np.square(weights).sum() / 2
         return loss, np.append(slopes.sum(), matrix.T @ slopes + _RIDGE * weights) * units
 
-    search = minimize(objective, 0 * units, jac=True, method="L-BFGS-B", options={"maxiter": _MOST_ITERATIONS})
+    search = minimize(
+        objective, 0 * units, jac=True, method="L-BFGS-B", options={"maxiter": _MOST_ITERATIONS}
+    )
     found: Floats = search.x * units * spread
     return found

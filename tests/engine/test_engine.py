@@ -212,7 +212,7 @@ def late_steps(count, delay, step=500):
 
 def test_the_join_hands_each_receipt_back_with_its_label():
     labels, steps = late_steps(3000, 300)
-    engine = Engine(EngineSettings(), candidates=[new_learner(Options("classification", "hedged"))])
+    engine = Engine(EngineSettings(challengers={"safe": {"solver": "hedged"}}))
     scores = np.concatenate([engine.step(step).scores for step in steps])
     rows = concat_rows([step.events[0].features for step in steps])
     for column, solver in ((MODEL, "adaptive"), (BASELINE, "linear"), (FIRST_CANDIDATE, "hedged")):

@@ -25,7 +25,11 @@ def with_rank(ensemble: Ensemble, rank: int) -> Ensemble:
         mass = np.einsum("i,ijk->jk", counts, np.square(model.cells[rows, ATOMS:])) * (model.signs != 0)
         kept = np.sort(np.argsort(-mass, axis=0, kind="stable")[:rank], axis=0)
     state = ensemble.state()
-    for name, first in (("atoms/signs", 0), ("atoms/births", 0), *((f"table/columns/{n}", ATOMS) for n in ("cells", BASE))):
+    for name, first in (
+        ("atoms/signs", 0),
+        ("atoms/births", 0),
+        *((f"table/columns/{n}", ATOMS) for n in ("cells", BASE)),
+    ):
         if (old := state.arrays.get(name)) is not None:
             new = state.arrays[name] = np.zeros((*old.shape[:-2], first + rank, LANES), old.dtype)
             new[..., :first, :] = old[..., :first, :]

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.features.example import Example, admit
+from occfm.features.rows import Rows
 from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index
-from occfm.kernels.arrays import Floats
+from occfm.kernels.arrays import Floats, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.base import NO_ROOM, Job, TableLearner, open_turn
@@ -58,6 +59,13 @@ class Linear(TableLearner):
         w = self._table.column("weights")[:, VALUE]
         norm = 2.0 * math.sqrt(self._bias[VALUE] ** 2 + np.einsum("i,i", w, w))
         return Summary(self._examples, self._table.count, self._table.evictions, 0, norm, norm)
+
+    def expert_scores(self, rows: Rows) -> Floats:
+        return self.predict(rows)[:, None]
+
+    def shift(self, biases: Floats, keys: Keys, weights: Floats) -> None:
+        self._bias[VALUE] += biases[0]
+        self._table.columns["weights"][self._table.rows_of(keys), VALUE] += weights[:, 0]
 
     def _take_turns(self, job: Job, start: int) -> int:
         model = LinearModel(self._logistic, self._table.columns["weights"], self._bias, self._targets)

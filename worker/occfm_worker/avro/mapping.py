@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from occfm.features.mapping import FieldNames, MappedField, mapped_fields
 from occfm.solvers.learner import Task
+from occfm_worker.engine.fields import MappingChange
 from occfm_worker.settings.avro import (
     HEADER,
     KEY,
@@ -128,8 +129,15 @@ def mapping_digest(settings: InputSettings) -> str:
 
     Only names and kinds count. A field may move, or the framing change, under a model that goes on learning.
     """
-    names = sorted({(source.name, source.categorical) for source in sources_of(settings.features)})
-    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(sorted(_names(settings))).encode()).hexdigest()[:16]
+
+
+def mapping_change(before: InputSettings, now: InputSettings) -> MappingChange:
+    return MappingChange(_names(before), _names(now))
+
+
+def _names(settings: InputSettings) -> frozenset[tuple[str, bool]]:
+    return frozenset((source.name, source.categorical) for source in sources_of(settings.features))
 
 
 def _split(path: str) -> FieldNames:

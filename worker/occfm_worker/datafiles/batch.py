@@ -1,16 +1,19 @@
 """What a reader hands out: events, and the names behind their feature keys."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from occfm.features.example import FIRST_CATEGORY
 from occfm.features.keys import CATEGORY, INDEXED, MAX_INDEX
 from occfm.features.rows import bounds_of, concat_bounds, concat_spans
 from occfm.kernels.arrays import Floats, Ints, Keys
-from occfm_worker.engine.records import Blobs, Events, blobs_of
+from occfm_worker.datafiles.cells import Cells
+from occfm_worker.engine.records import Blobs, Events, Fields, blobs_of
+from occfm_worker.engine.tags import own_tags
 
 
 class Vocabulary(NamedTuple):
@@ -88,6 +91,13 @@ class FileBatch:
     def vocabulary(self) -> Vocabulary:
         """Covers at least these events. It is made on first use, since learning needs only the keys."""
         return self.spell()
+
+    def with_fields(self) -> Events:
+        (bounds, keys, _), (known, fields, _) = self.events.features, self.vocabulary
+        tags, categories = own_tags(keys), np.flatnonzero(keys >= FIRST_CATEGORY)
+        hashes = Cells(fields.data, fields.bounds[:-1], fields.bounds[1:]).hashes()
+        tags[categories] = hashes.take(np.searchsorted(known, keys[categories]), mode="clip")
+        return replace(self.events, fields=Fields.of(bounds, tags, self.names))
 
     def names(self, row: int) -> dict[int, str]:
         bounds, keys, _ = self.events.features

@@ -1,6 +1,6 @@
 """The engine that live runs, recovery, backtests and the demo all drive."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -8,22 +8,16 @@ import numpy as np
 from occfm.analysis.regret import Regret, RegretReport
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bools, Ints
-from occfm.solvers.learner import Learner, Options, Turns
-from occfm.solvers.registry import new_learner, restore_learner
-from occfm.solvers.saving import learner_of, model_state
+from occfm.solvers.learner import Learner, Outcome, Receipts, Turns
+from occfm.solvers.saving import model_state
 from occfm.storage.state import State, nest
 from occfm_worker.engine.delays import quantiles_s
+from occfm_worker.engine.fields import MappingChange
 from occfm_worker.engine.join import LabelJoin, Plan, Waiting
+from occfm_worker.engine.lineup import Lineup, Sources, with_parts
 from occfm_worker.engine.merge import Merger
-from occfm_worker.engine.records import (
-    BASELINE,
-    FIRST_CANDIDATE,
-    MODEL,
-    Examples,
-    Predictions,
-    StepInput,
-    StepOutput,
-)
+from occfm_worker.engine.observers import Observers
+from occfm_worker.engine.records import BASELINE, MODEL, Events, Examples, Predictions, StepInput, StepOutput
 from occfm_worker.engine.scoreboard import Scoreboard
 from occfm_worker.engine.statistics import Join, Statistics
 from occfm_worker.engine.tags import in_key_order
@@ -33,38 +27,58 @@ _INCUMBENT = -1
 """Its column of scores follows those of the learners."""
 
 
+class Reached(Exception):
+    """The model is as it was when it scored the event that `Engine.stop_at` names. The rest is unusable."""
+
+    def __init__(self, row: Rows, names: dict[int, str]) -> None:
+        self.row, self.names = row, names
+
+
 class Engine:
     """Its results depend on the ordered records and the marks alone, not on where steps are cut.
 
-    `candidates` see the same turns as the model. With `capture`, each step returns its examples' features.
+    With `capture`, each step returns its examples' features.
     """
 
     def __init__(
-        self,
-        settings: EngineSettings,
-        *,
-        learner: Learner | None = None,
-        candidates: Sequence[Learner] = (),
-        capture: bool = False,
+        self, settings: EngineSettings, shard: int = 0, shards: int = 1, *, capture: bool = False
     ) -> None:
-        self.settings = settings
-        self.learner = learner or new_learner(settings.model.options(settings.task))
+        self.lineup = Lineup(settings, shard, shards)
+        self.observers = Observers(settings)
         self.frozen = False
+        """Neither the model nor its challengers learn then."""
         self.merger = Merger()
-        self._baseline = new_learner(_baseline_options(settings))
-        self._candidates = candidates
+        self.stop_at: bytes | None = None
         self._capture = capture
-        self._join = LabelJoin(
-            FIRST_CANDIDATE + len(candidates) + 1, [each.receipt_bytes for each in self._learners()]
-        )
+        sizes = [learner.receipt_bytes for learner in self.lineup.learners.values()]
+        self._join = LabelJoin(len(sizes) + 1, sizes)
         self._regret = Regret(settings.task)
         self._scoreboard = Scoreboard(settings.task == "classification")
         self._labels = 0
         self.learned = 0
 
+    @property
+    def settings(self) -> EngineSettings:
+        """As promotions have left them."""
+        return self.lineup.settings
+
+    @property
+    def learner(self) -> Learner:
+        """The model."""
+        return self.lineup.learners["model"]
+
+    @property
+    def events(self) -> int:
+        return int(self._join.progress["events"][0])
+
+    @property
+    def examples(self) -> int:
+        return self._scoreboard.examples
+
     def step(self, given: StepInput) -> StepOutput:
-        merged = self.merger.merge(given)
+        merged, first_event = self.merger.merge(given), self.events
         events = in_key_order(merged.events)
+        self.observers.see_events(events, first_event)
         plan = self._join.plan(merged._replace(events=events), given.marks, self.settings.labels)
         outcomes = plan.outcomes
         wanted = self._regret.wanted(len(outcomes.label))
@@ -73,15 +87,14 @@ class Engine:
         model_turns = turns._replace(weight=np.zeros(len(turns.row))) if self.frozen else turns
         warming_up = self._warming_up(plan, model_turns)
 
-        scores = np.empty((len(events), FIRST_CANDIDATE + len(self._candidates) + 1))
-        receipts = None if self.frozen else plan.receipts[MODEL]
-        model_scores, captured = self.learner.run(plan.features.rows, model_turns, receipts)
-        scores[:, MODEL] = model_scores[plan.event_turns]
-        uncaptured = turns._replace(capture=np.zeros(len(turns.row), bool))
-        for column, learner in enumerate(self._learners()[BASELINE:], BASELINE):
-            outcome = learner.run(plan.features.rows, uncaptured, plan.receipts[column])
+        views = self._views(plan)
+        if self.stop_at is not None:
+            self._stop_if_reached(events, plan, views[MODEL], model_turns)
+        scores = np.empty((len(events), len(views) + 1))
+        outcome_of = self._run(views, plan, turns, model_turns)
+        for column, outcome in enumerate(outcome_of):
             scores[:, column] = outcome.scores[plan.event_turns]
-        scores[:, _INCUMBENT] = events.incumbent
+        scores[:, _INCUMBENT], captured = events.incumbent, outcome_of[MODEL].captured
 
         published = plan.finish(scores)
         examples = Examples(
@@ -90,6 +103,7 @@ class Engine:
             published[:, _INCUMBENT],
             captured if self._capture else None,
         )
+        self.observers.see_examples(events, plan, examples, self.examples, self.lineup.comparisons)
         self._evaluate(examples, captured.take(np.flatnonzero(wanted)) if self._capture else captured)
         self._labels += len(merged.labels)
         self.learned += 0 if self.frozen else plan.learned
@@ -102,9 +116,27 @@ class Engine:
         before = int(np.searchsorted(plan.event_turns, taught[0], "right")) if len(taught) else len(events)
         return StepOutput(predictions, scores[:, :_INCUMBENT], examples, before)
 
-    def _learners(self) -> list[Learner]:
-        """In the order of their columns."""
-        return [self.learner, self._baseline, *self._candidates]
+    def _views(self, plan: Plan) -> list[Rows]:
+        """The plan's rows as each learner sees them."""
+        ignored = [self.lineup.ignored_by(name) for name in self.lineup.learners]
+        views = {names: self.observers.without(names, plan.features) for names in set(ignored)}
+        return [views[names] for names in ignored]
+
+    def _run(self, views: list[Rows], plan: Plan, turns: Turns, model_turns: Turns) -> list[Outcome]:
+        outcomes, uncaptured = [], np.zeros(len(turns.row), bool)
+        for column, learner in enumerate(self.lineup.learners.values()):
+            own = turns if column == BASELINE else model_turns
+            own = own if column == MODEL else own._replace(capture=uncaptured)
+            outcomes.append(learner.run(views[column], own, None if self.frozen else plan.receipts[column]))
+        return outcomes
+
+    def _stop_if_reached(self, events: Events, plan: Plan, rows: Rows, turns: Turns) -> None:
+        if self.stop_at in (ids := events.ids.tolist()):
+            row = ids.index(self.stop_at)
+            turn, receipts = plan.event_turns[row], None if self.frozen else plan.receipts[MODEL]
+            receipts = receipts and Receipts(receipts.table, receipts.of_turn[:turn], receipts.issues[:turn])
+            self.learner.run(rows, Turns._make(column[:turn] for column in turns), receipts)
+            raise Reached(rows.slice(row, row + 1), events.fields.names(row) if events.fields else {})
 
     def _warming_up(self, plan: Plan, turns: Turns) -> Bools:
         missing = self.settings.model.min_labels - self.learner.summary().examples
@@ -137,9 +169,9 @@ class Engine:
     def statistics(self) -> Statistics:
         label_sum, prediction_sum, delay_sum_s = self._scoreboard.sums()
         return Statistics(
-            events=int(self._join.progress["events"][0]),
+            events=self.events,
             labels=self._labels,
-            examples=self._scoreboard.examples,
+            examples=self.examples,
             learned=self.learned,
             join={outcome.name.lower(): int(self._join.counts[outcome]) for outcome in Join},
             pending=len(self._join.pending),
@@ -158,6 +190,9 @@ class Engine:
             recent_calibration=self._scoreboard.recent_calibration(),
             model=self.learner.summary(),
             learned_delay_s=quantiles_s(self._join.delays) if self.settings.labels.learns_early else None,
+            challenger_loss={name: float(each.loss[0]) for name, each in self.lineup.comparisons.items()},
+            segments={name: segment.sums() for name, segment in self.observers.segments.items()},
+            guard_tripped=self.observers.guard.tripped,
         )
 
     def state(self) -> dict[str, State]:
@@ -171,43 +206,69 @@ class Engine:
         }
         rest = nest(
             totals=State(totals, {}),
-            baseline=model_state(self._baseline),
+            **self.lineup.state(),
+            observers=self.observers.state(),
             join=self._join.state(),
             regret=self._regret.state(),
             scoreboard=self._scoreboard.state(),
         )
-        return {"model": model_state(self.learner), "engine": rest}
+        return {"model": self.model_state(), "engine": rest}
+
+    def model_state(self, topics: Sequence[str] = ()) -> State:
+        """With its features' names, and which events of these topics it has been shown."""
+        origin = {"topics": list(topics), "until_ms": max(self.merger.event_reached_ms.values(), default=0)}
+        return with_parts(
+            model_state(self.learner), names=self.observers.names.state(), origin=State(origin, {})
+        )
 
     @classmethod
-    def restore(cls, settings: EngineSettings, parts: Mapping[str, State]) -> Self:
-        engine = cls(settings, learner=learner_of(parts["model"]))
-        rest = parts["engine"]
+    def restore(
+        cls, settings: EngineSettings, parts: Mapping[str, State], shard: int = 0, shards: int = 1
+    ) -> Self:
+        engine, rest = cls(settings, shard, shards), parts["engine"]
+        engine.lineup.restore(parts["model"], rest)
+        engine.observers.restore(rest.part("observers"), parts["model"].part("names"))
         totals = rest.part("totals").values
         engine.frozen, engine._labels, engine.learned = totals["frozen"], totals["labels"], totals["learned"]
         engine.merger.event_reached_ms = dict(totals["event_reached_ms"])
         engine.merger.label_reached_ms = dict(totals["label_reached_ms"])
-        engine._baseline = learner_of(rest.part("baseline"))
         engine._regret = Regret.restore(settings.task, rest.part("regret"))
         engine._join.restore(rest.part("join"))
         engine._scoreboard.restore(rest.part("scoreboard"))
         return engine
 
-    def reconfigure(self, settings: EngineSettings) -> None:
-        self.settings = settings
-        self.learner = _with_options(self.learner, settings.model.options(settings.task))
-        self._baseline = _with_options(self._baseline, _baseline_options(settings))
+    def reconfigure(self, settings: EngineSettings, mapping: MappingChange | None = None) -> None:
+        observers, names, model = self.observers, list(self.lineup.learners), self.settings.model.learning()
+        before = observers.recent.rows()
+        if mapping and mapping.describe():
+            self._join.pending.forget(lambda keys, tags: observers.fields.dropped(mapping, keys, tags))
+            observers.forget(mapping)
+        sources = self.lineup.reconfigure(
+            settings, lambda ignored: observers.without(ignored, before), self._sample, self.events
+        )
+        self._regroup(names, sources)
+        observers.reconfigure(settings)
+        if model != settings.model.learning():
+            observers.guard.expect_other_losses()
 
-    def adopt(self, learner: Learner) -> None:
-        """Go on with another model, under the settings in force."""
-        self.learner = _with_options(learner, self.settings.model.options(self.settings.task))
-        # What its predecessor said of the open events is no evidence about this one.
-        self.learner.void_receipts()
-        self._join.pending.receipts(MODEL)[:] = 0
+    def adopt(self, learner: Learner, name: str = "model") -> None:
+        """Go on with another model or challenger, under the settings in force."""
+        self._regroup(list(self.lineup.learners), self.lineup.adopt(name, learner, self._sample, self.events))
+        if name == "model":
+            self.observers.guard.acknowledge()
+            self.observers.guard.expect_other_losses()
 
+    def promote(self, name: str) -> None:
+        self._regroup(list(self.lineup.learners), self.lineup.promote(name, self._sample, self.events))
+        self.observers.guard.expect_other_losses()
 
-def _with_options(learner: Learner, options: Options) -> Learner:
-    return learner if learner.options == options else restore_learner(options, learner.state())
+    def _sample(self, ignored: Iterable[str]) -> Rows:
+        return self.observers.without(ignored, self.observers.recent.rows())
 
-
-def _baseline_options(settings: EngineSettings) -> Options:
-    return Options(settings.task, solver="linear", max_features=settings.model.max_features)
+    def _regroup(self, before: list[str], sources: Sources) -> None:
+        """Scores stay in their columns, since the model's were published. A newcomer has the model's."""
+        columns = [before.index(name) if name in before else MODEL for name in sources]
+        receipts = [None if source is None else before.index(source) for source in sources.values()]
+        if not columns == receipts == list(range(len(before))):
+            sizes = [learner.receipt_bytes for learner in self.lineup.learners.values()]
+            self._join.pending.regroup([*columns, len(before)], receipts, sizes)

@@ -171,7 +171,9 @@ class Pending:
         """Each column and learner takes over from the one that is named. With None, its receipts are void."""
         self._scores = ArrayQueue(np.take(self._scores.items, score_columns, axis=1))
         self._receipts = [
-            ArrayQueue(np.zeros((len(self), size), np.uint8)) if source is None else self._receipts[source]
+            ArrayQueue(
+                np.zeros((len(self), size), np.uint8) if source is None else self.receipts(source).copy()
+            )
             for source, size in zip(receipts, sizes, strict=True)
         ]
 

@@ -1,7 +1,8 @@
 """What an engine reports about itself. Counts run from the shard's first step and survive restarts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 from occfm.kernels.arrays import Floats, Ints
 from occfm.solvers.learner import Summary
@@ -33,6 +34,24 @@ class Join(IntEnum):
     SHED_EVENT = 10
     """Near `labels.max_pending`: scored, but not kept for its label."""
     SHED_LABEL = 11
+
+
+SEGMENT_SUMS = ("weight", "loss", "predicted", "observed")
+
+
+class SegmentSums(NamedTuple):
+    values: tuple[str, ...]
+    sums: Floats
+    """A row for each value, with the columns of `SEGMENT_SUMS`."""
+
+    def since(self, earlier: "SegmentSums | None" = None) -> dict[str, Floats]:
+        """Values that read the same, such as a real `other`, are added up."""
+        sums, by_value = self.sums.copy(), dict[str, Floats]()
+        if earlier:
+            sums[: len(earlier.sums)] -= earlier.sums
+        for value, row in zip(self.values, sums, strict=True):
+            by_value[value] = by_value.get(value, 0) + row
+        return by_value
 
 
 @dataclass(frozen=True)
@@ -70,3 +89,7 @@ class Statistics:
     model: Summary
     learned_delay_s: dict[float, float] | None = None
     """With `labels.learn = "early"`: the age by which each share of a window's positives has come."""
+    challenger_loss: dict[str, float] = field(default_factory=dict)
+    """Sums like `loss`, since each challenger began."""
+    segments: dict[str, SegmentSums] = field(default_factory=dict)
+    guard_tripped: bool = False

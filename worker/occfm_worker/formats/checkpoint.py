@@ -58,17 +58,11 @@ class Manifest:
     def model_url(self) -> str:
         return f"{self.url}/{file_of('model')}"
 
-    def require(self, task: Task, mapping_digest: str) -> None:
-        """Refuse a checkpoint whose model means something else than these settings would make of it."""
-        way_on = "Restore the setting, or start a new model under another `application`"
+    def require(self, task: Task) -> None:
         if task != self.task:
             raise RefusedCheckpoint(
-                f"the checkpoint {self.url} is for the task {self.task}, but `task` is {task}. {way_on}"
-            )
-        if mapping_digest != self.mapping_digest:
-            raise RefusedCheckpoint(
-                f"the checkpoint {self.url} was learned under another feature mapping than "
-                f"`input.features` now gives. {way_on} (`model.warm_start` carries the weights over)"
+                f"the checkpoint {self.url} is for the task {self.task}, but `task` is {task}. Restore the "
+                "setting, or start a new model under another `application`"
             )
 
 

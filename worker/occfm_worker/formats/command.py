@@ -6,7 +6,7 @@ from typing import Literal, Self, get_args
 
 FORMAT_VERSION = 1
 
-Action = Literal["freeze", "resume", "rollback"]
+Action = Literal["freeze", "resume", "rollback", "promote", "checkpoint"]
 
 
 @dataclass(frozen=True)
@@ -18,17 +18,25 @@ class Command:
     """For a rollback: the checkpoint whose model takes over."""
     shard: int = 0
     """Whose checkpoint that is, since each shard counts its own steps."""
+    challenger: str | None = None
+    """For a promotion."""
+    generation: int | None = None
+    """For one that a worker has asked for: it lapses once another generation of the model has begun."""
 
     def __post_init__(self) -> None:
         if self.action not in get_args(Action):
             raise ValueError(f"unknown action {self.action!r}")
         if not (_is_count(self.version) if self.action == "rollback" else self.version is None):
             raise ValueError("a rollback, and nothing else, takes a version: a whole number from 0")
+        if isinstance(self.challenger, str) != (self.action == "promote"):
+            raise ValueError("a promotion, and nothing else, takes a challenger's name")
         if not _is_count(self.shard):
             raise ValueError("a shard is a whole number from 0")
 
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT_VERSION} | asdict(self)).encode()
+        """Without the keys that it has no use for, which a worker of an earlier release would refuse."""
+        fields = {key: value for key, value in asdict(self).items() if value is not None or key == "version"}
+        return json.dumps({"format": FORMAT_VERSION} | fields).encode()
 
     @classmethod
     def decode(cls, data: bytes | None) -> Self:

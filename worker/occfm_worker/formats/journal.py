@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from occfm_worker.engine.comparison import Standing
 from occfm_worker.engine.records import Marks
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.kafka import InputRole as InputRole
@@ -62,13 +63,15 @@ Spans = dict[InputRole, dict[int, Span]]
 class Action(NamedTuple):
     """A change that a step makes before it takes its records."""
 
-    do: Literal["freeze", "resume", "adopt", "absorb", "share", "accept_gap"]
+    do: Literal["freeze", "resume", "adopt", "absorb", "share", "accept_gap", "promote", "checkpoint"]
     name: str = ""
     """For `adopt` and `absorb`: the copy, in the store, of what is taken in."""
     generation: int = 0
-    """For `adopt`: the generation that begins."""
+    """For `adopt` of the model, and `promote`: the generation that begins."""
     peer: int = 0
     """For `absorb`: whose share it is."""
+    challenger: str = ""
+    """For `promote`, and for `adopt` if it is not the model that is replaced."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,10 @@ class Entry:
     actions: list[Action] = field(default_factory=list)
     digest: int = 0
     """Of the step's scores."""
+    standings: dict[str, Standing] = field(default_factory=dict)
+    """Of the challengers after the step, for `occfm model compare`."""
+    promoted: dict[str, Any] | None = None
+    """After a promotion: the settings of the model and the challengers, for `occfm model promote`."""
 
     @property
     def accepts_gap(self) -> bool:
@@ -115,6 +122,7 @@ class Entry:
                 for role, partitions in body["spans"].items()
             }
             body["actions"] = [Action(**action) for action in body["actions"]]
+            body["standings"] = {name: Standing(*each) for name, each in body.get("standings", {}).items()}
             body["logs"] = body.get("logs") and LogIds(*body["logs"])
             body["marks"] = Marks(*body["marks"])._replace(fixed_idle=written_as == 1)
             return cls(**body)

@@ -12,16 +12,15 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from occfm.solvers.learner import Options
+from occfm.solvers.refit import can_become
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.journal import InputRole
 from occfm_worker.settings.avro import InputSettings, LimitSettings, TopicInput
-from occfm_worker.settings.engine import EngineSettings
+from occfm_worker.settings.engine import EngineSettings, SegmentSettings
 from occfm_worker.settings.kafka import OneOrMoreTopics
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.topic_list import TopicList
-
-MODEL_SHAPE = ("task", "solver", "rank", "block")
-"""The options that a model keeps for life."""
 
 _FILES = ("schema_file", "key_schema_file")
 NEW_APPLICATION = "start a new `application` from an exported model (`model.warm_start`)"
@@ -42,6 +41,15 @@ class JournaledSettings(EngineSettings):
             # A warm start is journaled as the model that it brought in, and its URL may be signed.
             model=settings.model.model_copy(update={"warm_start": None}),
             labels=settings.labels,
+            challengers={
+                name: each.model_copy(update={"warm_start": None})
+                for name, each in settings.challengers.items()
+            },
+            guard=settings.guard,
+            metrics=SegmentSettings(
+                **{key: getattr(settings.metrics, key) for key in SegmentSettings.model_fields}
+            ),
+            explain=settings.explain,
             shards=settings.shards,
             topics={role: topics.names for role, topics in settings.inputs.items()},
             input=settings.input,
@@ -89,8 +97,7 @@ class JournaledSettings(EngineSettings):
     def require_successor(self, later: "JournaledSettings") -> None:
         """Refuse a change that would give the saved state another meaning."""
         require_same_shards(self.shards, later.shards)
-        fixed = ("task", "model.solver", "model.rank", "model.block", "labels.mode")
-        if change := first_change(self, later, fixed):
+        if change := first_change(self, later, ("task", "labels.mode")):
             raise UsageError(
                 f"{change[0]} was {change[1]} and is now {change[2]}: set it back, or {NEW_APPLICATION}"
             )
@@ -124,3 +131,12 @@ def first_change(before: object, after: object, names: Sequence[str]) -> tuple[s
         if read(before) != read(after):
             return name, read(before), read(after)
     return None
+
+
+def misfit(model: Options, wanted: Options) -> tuple[str, object, object] | None:
+    """The option that keeps a model from going on under other ones."""
+    return (
+        None
+        if can_become(model, wanted)
+        else first_change(model, wanted, ("task", "solver", "block", "rank"))
+    )

@@ -3,9 +3,10 @@
 import re
 from typing import Any, NamedTuple, Self
 
+from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Checkpoint, Manifest
 from occfm_worker.formats.journal import UNKNOWN_LOGS, Entry, InputRole, LogIds, RecordId
-from occfm_worker.formats.journaled_settings import JournaledSettings
+from occfm_worker.formats.journaled_settings import JournaledSettings, misfit
 
 _NOTE = re.compile(
     r"step=(\d+) shards=(\d+)(?: topic=(\S*))?(?: last=(\d+),(-?\d+),(\d+))?(?: labels=(\d+))?"
@@ -22,6 +23,8 @@ class Position(NamedTuple):
 class Progress:
     def __init__(self, settings: JournaledSettings) -> None:
         self.settings = settings
+        self.in_force = settings
+        """The same, as promotions have left them."""
         self.logs = UNKNOWN_LOGS
         self.version = 0
         self.journal_offset = -1
@@ -30,9 +33,28 @@ class Progress:
         self.commands_offset = 0
         self.positions: dict[InputRole, dict[int, Position]] = {role: {} for role in settings.topics}
 
+    def would_have(self, settings: JournaledSettings) -> JournaledSettings:
+        """What would be in force, with these in the settings file."""
+        return settings.under_promotions(self.settings, self.in_force)
+
+    def require_successor(self, settings: JournaledSettings) -> None:
+        self.settings.require_successor(settings)
+        running, wanted = (
+            each.model.options(each.task) for each in (self.in_force, self.would_have(settings))
+        )
+        if change := misfit(running, wanted):
+            raise UsageError(
+                f"model.{change[0]} was {change[1]} and is now {change[2]}, and the model cannot go on so: "
+                "set it back, try the new value as a challenger, and promote that"
+            )
+
     def advance(self, entry: Entry) -> None:
         if entry.settings is not None:
-            self.settings = JournaledSettings.stored(entry.settings, f"step {entry.step} of the journal")
+            settings = JournaledSettings.stored(entry.settings, f"step {entry.step} of the journal")
+            self.settings, self.in_force = settings, self.would_have(settings)
+        for action in entry.actions:
+            if action.do == "promote" and action.challenger in self.in_force.challengers:
+                self.in_force = self.in_force.promoted(action.challenger)
         self.logs = entry.logs or self.logs
         self.version, self.clock_ms, self.commands_offset = entry.step, entry.clock_ms, entry.commands_offset
         for role, spans in entry.spans.items():
@@ -45,6 +67,7 @@ class Progress:
     def values(self) -> dict[str, Any]:
         return {
             "settings": self.settings.model_dump(mode="json"),
+            "in_force": self.in_force.learners(),
             "logs": list(self.logs),
             "clock_ms": self.clock_ms,
             "commands_offset": self.commands_offset,
@@ -58,9 +81,11 @@ class Progress:
 
     @staticmethod
     def of(checkpoint: Checkpoint | Manifest) -> "Progress":
-        """Format 1 has neither the logs' ids nor the last records."""
+        """Format 1 has no promotions, and neither the logs' ids nor the last records."""
         values = checkpoint.values
-        progress = Progress(JournaledSettings.stored(values["settings"], f"checkpoint {checkpoint.version}"))
+        place = f"checkpoint {checkpoint.version}"
+        progress = Progress(JournaledSettings.stored(values["settings"], place))
+        progress.in_force = JournaledSettings.stored(values["settings"] | values.get("in_force", {}), place)
         progress.logs = logs_of(checkpoint)
         progress.version, progress.journal_offset = checkpoint.version, checkpoint.journal_offset
         progress.clock_ms, progress.commands_offset = values["clock_ms"], values["commands_offset"]

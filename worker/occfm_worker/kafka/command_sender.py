@@ -11,24 +11,22 @@ from occfm_worker.formats.journal import Entry
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.clients import producer_config
 from occfm_worker.kafka.cluster import Cluster, raise_if_forbidden
+from occfm_worker.kafka.journal import read_journal
 from occfm_worker.kafka.offsets import Offsets
 from occfm_worker.kafka.reader import TopicReader
+from occfm_worker.retrier import Retrier
 from occfm_worker.settings.kafka import KafkaSettings, TopicNames
 
 _TIMEOUT_S = 30
+_TAIL = 100
+"""Offsets. Markers and aborted steps take some."""
 
 
 def send_command(
     command: Command, kafka: KafkaSettings, application: str, names: TopicNames, shards: int, wait_s: float
 ) -> tuple[int, dict[int, Entry]]:
     """Returns the command's offset and, for each shard that applied it in time, the step that did."""
-    admin = Admin(kafka)
-    for topic, needed in ((names.commands, 1), (names.journal, shards)):
-        if admin.partitions(topic) < needed:
-            raise UsageError(
-                f"topic {topic} is missing, or has fewer than {needed} partition(s): "
-                "are these the settings that the workers run with?"
-            )
+    _require_topics(kafka, names, shards)
     with closing(Cluster(kafka, application).reader()) as consumer:
         reader = TopicReader(
             consumer, names.journal, Offsets(consumer, _TIMEOUT_S).ends(names.journal, range(shards))
@@ -43,6 +41,35 @@ def send_command(
                 if (entry := Entry.decode(message.value())).commands_offset > offset:
                     applied.setdefault(shard, entry)
     return offset, applied
+
+
+def last_entries(kafka: KafkaSettings, application: str, names: TopicNames, shards: int) -> dict[int, Entry]:
+    """For each shard that has made a step."""
+    _require_topics(kafka, names, shards)
+    entries: dict[int, Entry] = {}
+    with closing(Cluster(kafka, application).reader()) as consumer:
+        offsets = Offsets(consumer, _TIMEOUT_S)
+        firsts, ends = (
+            offsets.starts(names.journal, range(shards)),
+            offsets.ends(names.journal, range(shards)),
+        )
+        for shard, end in ends.items():
+            start = max(firsts[shard], end - _TAIL)
+            entries |= {
+                shard: entry
+                for _, entry in read_journal(consumer, names.journal, shard, start, end, Retrier())
+            }
+    return entries
+
+
+def _require_topics(kafka: KafkaSettings, names: TopicNames, shards: int) -> None:
+    admin = Admin(kafka)
+    for topic, needed in ((names.commands, 1), (names.journal, shards)):
+        if admin.partitions(topic) < needed:
+            raise UsageError(
+                f"topic {topic} is missing, or has fewer than {needed} partition(s): "
+                "are these the settings that the workers run with?"
+            )
 
 
 def _produce(kafka: KafkaSettings, topic: str, value: bytes) -> int:

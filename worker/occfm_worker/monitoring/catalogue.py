@@ -23,6 +23,8 @@ REASON = Label("reason", tuple(reason.value for reason in Reason))
 CAUSE = Label("cause", get_args(Cause))
 PREDICTOR = Label("predictor", ("model", "linear"))
 COMPARATOR = Label("comparator", ("constant", "linear", "hindsight"))
+ANY_PREDICTOR = PREDICTOR._replace(more="each challenger's name")
+SEGMENT = Label("segment", (), "each of `metrics.segments`, and `value`")
 BIN = Label("bin", tuple(f"{tenth / 10:.1f}-{(tenth + 1) / 10:.1f}" for tenth in range(10)))
 
 
@@ -85,8 +87,20 @@ SHARD_METRICS: tuple[Metric[ShardView], ...] = (
            "The examples' weight: the divisor of `occfm_loss_total`.",
            lambda shard: shard.growth(lambda counts: counts.weight)),
     Metric("occfm_loss_total", "counter",
-           "Weighted log loss or squared error of the published scores, and of the linear baseline's.",
-           lambda shard: shard.growth_by(lambda counts: counts.loss), PREDICTOR),
+           "Weighted log loss or squared error of the published scores, and of the other learners'.",
+           lambda shard: shard.growth_by(lambda counts: counts.loss | counts.challenger_loss), ANY_PREDICTOR),
+    Metric("occfm_segment_weight_total", "counter",
+           "The weight of the examples that have a value: the divisor of the next three.",
+           lambda shard: shard.segments("weight"), SEGMENT),
+    Metric("occfm_segment_loss_total", "counter",
+           "Their weighted loss.",
+           lambda shard: shard.segments("loss"), SEGMENT),
+    Metric("occfm_segment_predicted_total", "counter",
+           "The weighted sum of their published probabilities or estimates.",
+           lambda shard: shard.segments("predicted"), SEGMENT),
+    Metric("occfm_segment_observed_total", "counter",
+           "The weighted sum of their labels. Where labels can be negative, use `delta` and not `rate`.",
+           lambda shard: shard.segments("observed"), SEGMENT),
     Metric("occfm_join_outcomes_total", "counter",
            "What happened to events and labels in the join.",
            lambda shard: shard.growth_by(lambda counts: counts.join), OUTCOME),
@@ -196,8 +210,11 @@ MODEL_METRICS: tuple[Metric[ModelView], ...] = (
            "The number of the last committed step.",
            lambda shard: shard.status.version),
     Metric("occfm_model_frozen", "gauge",
-           "1 between `occfm model freeze` and `resume`.",
+           "1 from `occfm model freeze`, or a guard that freezes, until `resume`.",
            lambda shard: shard.statistics.frozen),
+    Metric("occfm_guard_tripped", "gauge",
+           "1 from when the guard trips until `occfm model resume` or a rollback.",
+           lambda shard: shard.statistics.guard_tripped),
     Metric("occfm_model_examples", "gauge",
            "Examples that the current model has learned.",
            lambda shard: shard.statistics.model.examples),

@@ -16,6 +16,8 @@ class Label(NamedTuple):
 
     name: str
     values: tuple[str, ...]
+    more: str = ""
+    """What the further values are, if the settings or the data add some."""
 
 
 class Buckets(NamedTuple):
@@ -25,7 +27,10 @@ class Buckets(NamedTuple):
     total: float
 
 
-Reading = float | Mapping[Any, float] | Buckets | None
+Series = list[tuple[dict[str, str], float]]
+"""Each with its own labels."""
+
+Reading = float | Mapping[Any, float] | Series | Buckets | None
 """A mapping holds a value for each value of the metric's label. None leaves the series out."""
 
 
@@ -46,8 +51,11 @@ class Metric(Generic[View]):
                 self._add_histogram(family, labels, reading)
             elif isinstance(reading, Mapping):
                 assert self.label is not None
-                for value in self.label.values:
+                for value in dict.fromkeys((*self.label.values, *(reading if self.label.more else ()))):
                     family.add_sample(self.name, labels | {self.label.name: value}, reading.get(value, 0))
+            elif isinstance(reading, list):
+                for own, value in reading:
+                    family.add_sample(self.name, labels | own, value)
             elif reading is not None:
                 family.add_sample(self.name, labels, reading)
         return family

@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Statistics
-from occfm_worker.monitoring.metric import Buckets
+from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, SEGMENT_SUMS, Statistics
+from occfm_worker.monitoring.metric import Buckets, Series
 from occfm_worker.monitoring.status import FixedSettings, Phase, ShardStatus, WorkerStatus
 from occfm_worker.retrier import System
 
@@ -39,6 +39,14 @@ class ShardView:
         if now is None or inherited is None:
             return {}
         return {name: count - counts(inherited).get(name, 0) for name, count in counts(now).items()}
+
+    def segments(self, column: str) -> Series:
+        now, inherited = self.status.statistics, self.status.inherited
+        return [
+            ({"segment": name, "value": value}, float(sums[SEGMENT_SUMS.index(column)]))
+            for name, segment in (now.segments.items() if now and inherited else ())
+            for value, sums in segment.since(inherited and inherited.segments.get(name)).items()
+        ]
 
     def label_delays(self) -> Buckets:
         now, inherited = self.status.statistics, self.status.inherited

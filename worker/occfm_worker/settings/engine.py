@@ -1,12 +1,20 @@
 """The settings that decide what a step computes. The journal records every change to them."""
 
+import re
 from datetime import timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
 from occfm.solvers.learner import Options, Task
-from occfm_worker.settings.section import Duration, Section
+from occfm_worker.settings.section import Duration, Section, Texts
+
+MODEL, LINEAR = "model", "linear"
+_RESERVED = (MODEL, LINEAR, "constant", "incumbent", "id", "time", "label", "weight")
+"""Other predictors, and the other columns of a backtest's predictions."""
+_MOST_CHALLENGERS = 16
+DEFAULT = "default"
+"""TOML has no null, and a challenger must be able to leave to the solver what the model sets."""
 
 
 class ModelSettings(Section):
@@ -29,9 +37,51 @@ class ModelSettings(Section):
     """Predictions are flagged `warming_up` until the model has learned this many examples."""
     warm_start: str | None = None
     """A model file (path or URL) to begin from. Read only when the shard has no history."""
+    ignore: Texts = ()
+    """Features to do without, by the name of their field. A name covers the fields within it too."""
+
+    @field_validator("rank", "eta", "block", mode="before")
+    @classmethod
+    def _unset(cls, given: object) -> object:
+        return None if given == DEFAULT else given
 
     def options(self, task: Task) -> Options:
-        return Options(task=task, **self.model_dump(exclude={"min_labels", "warm_start"}))
+        return Options(task=task, **{key: getattr(self, key) for key in LEARNING if key != "ignore"})
+
+    def learning(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in LEARNING}
+
+
+LEARNING = tuple(key for key in ModelSettings.model_fields if key not in ("min_labels", "warm_start"))
+"""The settings that belong to a learner, and go with it when it is promoted."""
+M = TypeVar("M", bound=ModelSettings)
+
+
+class ChallengerSettings(ModelSettings):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    start_from: Literal["model", "scratch"] = Field("model", alias="from")
+    """`model`: a copy of it, where the solver allows. `scratch`: nothing."""
+    promote: Literal["manual", "auto"] = "manual"
+    """With `auto` it is promoted once it is clearly better than the model."""
+
+
+class GuardSettings(Section):
+    action: Literal["alert", "freeze", "off"] = "alert"
+    """What happens when [the stream looks broken](steering.md#the-guard): `alert` pins the last good model and
+    says so, and `freeze` also stops learning."""
+
+
+class SegmentSettings(Section):
+    segments: Texts = Field((), max_length=16)
+    """Categorical features whose values each get their own loss and calibration."""
+    max_segment_values: int = Field(100, ge=1, le=10_000)
+    """A segment's values past the first this many count as `other`."""
+
+
+class ExplainSettings(Section):
+    names: int = Field(2000, ge=0, le=100_000)
+    """How many of the most frequent features' names a model keeps. 0 keeps none, for private data."""
 
 
 class LabelSettings(Section):
@@ -63,3 +113,59 @@ class EngineSettings(Section):
     """`classification` or `regression`."""
     model: ModelSettings = ModelSettings()
     labels: LabelSettings = LabelSettings()
+    challengers: dict[str, ChallengerSettings] = Field(default_factory=dict, max_length=_MOST_CHALLENGERS)
+    """[Learners to try](steering.md#challengers) beside the model. `[challengers.NAME]` takes any key of
+    `[model]`, and `from = "scratch"` and `promote = "auto"`."""
+    guard: GuardSettings = GuardSettings()
+    metrics: SegmentSettings = SegmentSettings()
+    explain: ExplainSettings = ExplainSettings()
+
+    def learners(self) -> dict[str, Any]:
+        """The settings that a promotion changes, as JSON."""
+        return self.model_dump(mode="json", include={"model", "challengers"})
+
+    def promoted(self, name: str) -> Self:
+        """With the model and a challenger in each other's place."""
+        model, challenger = self.model, self.challengers[name]
+        challengers = self.challengers | {name: challenger.model_copy(update=model.learning())}
+        return self.model_copy(
+            update={"model": model.model_copy(update=challenger.learning()), "challengers": challengers}
+        )
+
+    def under_promotions(self, before: "EngineSettings", in_force: "EngineSettings") -> Self:
+        """These settings, but each of a learner's that is as it was `before` stays as it is `in_force`.
+
+        So a promotion lasts, whether or not the settings file is brought into line.
+        """
+
+        def merged(now: M, was: ModelSettings, running: ModelSettings) -> M:
+            unchanged = (key for key in LEARNING if getattr(now, key) == getattr(was, key))
+            return now.model_copy(update={key: getattr(running, key) for key in unchanged})
+
+        challengers = {
+            name: merged(now, before.challengers[name], in_force.challengers[name])
+            if name in before.challengers
+            else now
+            for name, now in self.challengers.items()
+        }
+        return self.model_copy(
+            update={"model": merged(self.model, before.model, in_force.model), "challengers": challengers}
+        )
+
+    @field_validator("challengers", mode="before")
+    @classmethod
+    def _complete_challengers(cls, given: object, info: ValidationInfo) -> object:
+        """Each has the model's settings but for its own. From `--set`, a key is `NAME.KEY`."""
+        if not isinstance(given, dict):
+            return given
+        model, tables = info.data.get("model", ModelSettings()), dict[str, Any]()
+        for path, value in given.items():
+            name, dot, key = path.partition(".")
+            if name in _RESERVED or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
+                raise ValueError(
+                    f"{name!r} cannot be a challenger's name: use up to 40 letters, digits, - and _, "
+                    f"and none of {', '.join(_RESERVED)}"
+                )
+            own = {key: value} if dot else value
+            tables[name] = tables.get(name, model.learning()) | own if isinstance(own, dict) else own
+        return tables

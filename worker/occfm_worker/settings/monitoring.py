@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from occfm_worker.settings.engine import SegmentSettings
 from occfm_worker.settings.section import Duration, Section
 
 _ANY_CASE = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 
 
-class MetricsSettings(Section):
+class MetricsSettings(SegmentSettings):
     enabled: bool = True
     """Whether to serve `/metrics`, `/healthz` and `/readyz`."""
     host: str = Field("127.0.0.1", min_length=1)

@@ -56,6 +56,7 @@ def validate(model: type[M], tree: dict[str, Any]) -> M:
                 raise UsageError(_unknown(path, known)) from None
             # A union reports once for each of its members, under a longer path.
             key = next((key for key in known if f"{path}.".startswith(f"{key}.")), path)
+            key = ".".join(path.split(".")[:3]) if key == "challengers" else key
             message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
             problems.setdefault(key, []).append(
                 "should be a table" if problem["type"] == "model_type" else message

@@ -21,7 +21,9 @@ class CheckpointSettings(Section):
     max_replay: Duration = timedelta(seconds=10)
     """A checkpoint comes sooner when repeating the steps since the last one would take this long."""
     keep: int = Field(5, ge=1)
-    """How many versions each shard keeps. They are what `occfm model rollback` can go back to."""
+    """How many versions each shard keeps whole, with their open events."""
+    keep_models: Duration = timedelta(days=30)
+    """How long [models](steering.md#going-back) are kept for rollbacks, thinned by age. `0s` keeps none."""
 
     def revealed_options(self) -> dict[str, Any]:
         return {

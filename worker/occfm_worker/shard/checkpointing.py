@@ -93,7 +93,7 @@ class Checkpointing:
             "checkpoint": manifest.url,
             "model": manifest.model_url,
             "task": manifest.task,
-            "solver": self._state.settings.model.solver,
+            "solver": self._state.in_force.model.solver,
             "examples": manifest.examples,
             "size_bytes": manifest.bytes,
         }

@@ -1,21 +1,25 @@
 """Turns what operators ask for, a warm start or a command, into journaled actions."""
 
-from occfm.solvers.learner import Learner
-from occfm.solvers.saving import learner_of
-from occfm.storage.model_file import ModelFileError
+import functools
+import logging
+
 from occfm.storage.state import State
+from occfm_worker.engine.records import Events, StepInput
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.command import Command
 from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable
 from occfm_worker.formats.journal import Action
-from occfm_worker.formats.journaled_settings import MODEL_SHAPE, first_change
+from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.kafka.reader import TopicReader
-from occfm_worker.settings.root import Settings
+from occfm_worker.settings.engine import MODEL
+from occfm_worker.shard.changes import changes, out_of_line
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import ShardState
-from occfm_worker.store.store import CheckpointStore, read_model
+from occfm_worker.shard.warm_start import WarmStart, fitting_learner, warm_starts
+from occfm_worker.store.kept import KeptModels
 
 _RETRY_S = 2.0
+_AUTOMATIC_ERROR_RATE = 0.01
 
 
 class Operator:
@@ -30,13 +34,50 @@ class Operator:
         self._reader = TopicReader(context.reader(busy=False), topic, {0: self.offset})
         self._waiting: list[tuple[int, bytes | None]] = []
         self._not_before_s = 0.0
+        self._journaled = JournaledSettings.of(context.settings)
+        self._unjudged: list[WarmStart] = []
+        self._proposed_in: int | None = None
 
-    def warm_start(self) -> list[Action]:
-        context = self._context
-        if context.settings.model.warm_start is None or self._state.version > 0:
+    def first_actions(self) -> list[Action]:
+        """A learner takes its warm start only when it is new."""
+        context, state, actions = self._context, self._state, []
+        for change in changes(state, self._journaled) if state.version else ():
+            context.log.info("from version %d, %s", state.version + 1, change)
+        if lines := out_of_line(self._journaled, state.would_have(self._journaled)):
+            context.log.warning(
+                "promotions have put other settings in force than the file has: %s", " ".join(lines)
+            )
+        for name in warm_starts(context.settings):
+            if state.version == 0 or (name != MODEL and name not in state.settings.challengers):
+                start = context.from_store(functools.partial(WarmStart, context.settings, name))
+                taken = context.from_store(functools.partial(self._take_in, start.model))
+                actions.append(Action("adopt", taken, challenger="" if name == MODEL else name))
+                self._unjudged.append(start)
+        return actions
+
+    def judge_warm_starts(self, given: StepInput) -> None:
+        if self._unjudged and (events := Events.concat([Events.empty(), *given.events.values()])):
+            for is_warning, text in (found for start in self._unjudged for found in start.findings(events)):
+                self._context.log.log(logging.WARNING if is_warning else logging.INFO, text)
+            self._unjudged.clear()
+
+    def proposals(self) -> list[bytes]:
+        """Commands for the step to send. Shard 0 decides for all, so that they never have different models."""
+        state, engine = self._state, self._state.engine
+        automatic = [name for name, each in engine.settings.challengers.items() if each.promote == "auto"]
+        if not automatic or state.number or self._proposed_in == state.exchange.generation:
             return []
-        model = context.from_store(lambda: warm_start_state(context.settings))
-        return [Action("adopt", context.from_store(lambda: self._take_in(model)))]
+        if engine.frozen or engine.observers.guard.tripped:
+            return []
+        standings, leads = state.standings(), {}
+        for name in automatic:
+            if (radius := standings[name].radius(_AUTOMATIC_ERROR_RATE / len(automatic))) is not None:
+                leads[name] = -standings[name].difference - radius
+        if not leads or leads[best := max(leads, key=leads.__getitem__)] <= 0:
+            return []
+        self._proposed_in = state.exchange.generation
+        self._context.log.info("challenger %s is clearly better than the model, so it is promoted", best)
+        return [Command("promote", challenger=best, generation=self._proposed_in).encode()]
 
     def actions(self) -> list[Action]:
         """For the commands that have arrived. A rollback waits for the store, but scoring does not."""
@@ -54,6 +95,8 @@ class Operator:
                 break
             self._waiting.pop(0)
             self.offset = offset + 1
+            if any(action.generation for action in actions):  # The next must be judged by the state after it.
+                break
         return actions
 
     def _follow(self, data: bytes | None, offset: int) -> list[Action]:
@@ -64,13 +107,20 @@ class Operator:
             context.log.error("ignoring offset %d of topic %s: %s", offset, self._reader.topic, error)
             return []
         action = Action("adopt" if command.action == "rollback" else command.action)
+        if command.challenger is not None:
+            if command.generation not in (None, self._state.exchange.generation):
+                return []
+            if command.challenger not in settings.challengers:
+                context.log.error("this worker has no challenger %r to promote", command.challenger)
+            action = Action("promote", generation=offset + 1, challenger=command.challenger)
         if command.version is not None:
-            store = CheckpointStore(settings.checkpoint, settings.application, command.shard)
+            store = KeptModels(settings.checkpoint, settings.application, command.shard)
             try:
                 model = store.rollback_model(
                     command.version, f"{offset:012d}-{command.shard}-{command.version}"
                 )
-                fitting_learner(model.copy(), settings, f"version {command.version}")
+                options = self._state.would_have(self._journaled).model.options(settings.task)
+                fitting_learner(model.copy(), options, f"version {command.version}")
             except (CorruptCheckpoint, UsageError) as error:
                 context.log.error("keeping the present model, since the rollback cannot be done: %s", error)
                 return []
@@ -84,20 +134,3 @@ class Operator:
         name = self._context.store.take_in(self._state.version + 1, model)
         self._models[name] = model
         return name
-
-
-def warm_start_state(settings: Settings) -> State:
-    model = read_model(settings.model.warm_start or "", settings.checkpoint)
-    fitting_learner(model.copy(), settings, "model.warm_start")
-    return model
-
-
-def fitting_learner(state: State, settings: Settings, name: str) -> Learner:
-    """The model in a state, if it has the shape that the settings ask for."""
-    try:
-        learner = learner_of(state)
-    except ModelFileError as error:
-        raise UsageError(f"cannot use {name}: {error}") from None
-    if change := first_change(learner.options, settings.model.options(settings.task), MODEL_SHAPE):
-        raise UsageError(f"{name} has {change[0]} = {change[1]}, but the settings say {change[2]}")
-    return learner

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Checkpoint, Manifest
 from occfm_worker.formats.errors import CorruptCheckpoint, NoSuchPlace, StoreUnavailable
@@ -37,13 +36,13 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
     manifest, resumed = _newest_checkpoint(context)
     if manifest and resumed:
         _require_own_checkpoint(context, manifest, resumption, history.logs)
-        _require_fit(resumed.settings, settings)
+        resumed.settings.require_successor(settings)
 
     replay, began_s = Replay(context, resumed, history), context.clock.monotonic_s()
     steps, same_build = _run(context, replay, history)
     replay_s = context.clock.monotonic_s() - began_s
     state = replay.state or ShardState(context.number, settings)
-    _require_fit(state.settings, settings)
+    state.require_successor(settings)
     resumption.place(state)
     _claim_store(context)
     if gaps := history.gaps:
@@ -60,18 +59,16 @@ def rehearse_recovery(context: ShardContext, partition_counts: Mapping[str, int]
     for manifest in context.store.manifests()[:1]:
         _require_own_checkpoint(context, manifest, resumption, history.logs)
         progress = Progress.of(manifest)
-        _require_fit(progress.settings, settings)
+        progress.settings.require_successor(settings)
     kept = {
         role: context.starts(topics, topics.numbers(partition_counts))
         for role, topics in settings.inputs.items()
     }
     for _, entry in history.after(progress):
         progress = progress or Progress(settings)
-        if entry.settings:
-            _require_fit(
-                JournaledSettings.stored(entry.settings, f"step {entry.step} of the journal"), settings
-            )
         progress.advance(entry)
+        if entry.settings:
+            progress.settings.require_successor(settings)
         for role, spans in entry.spans.items():
             topics = settings.inputs[role]
             for number, span in spans.items():
@@ -80,6 +77,7 @@ def rehearse_recovery(context: ShardContext, partition_counts: Mapping[str, int]
                 if span.accepted and span.start < kept[role].get(number, 0):
                     history.gap(f"{topics.place(number)}, no longer has the records of step {entry.step}")
     progress = progress or Progress(settings)
+    progress.require_successor(settings)
     resumption.place(progress)
     return progress
 
@@ -115,8 +113,8 @@ def _newest_checkpoint(context: ShardContext) -> tuple[Manifest | None, ShardSta
     def restore(checkpoint: Checkpoint) -> None:
         restored.append(ShardState.restore(context.number, checkpoint))
 
-    task, digest = context.settings.task, mapping_digest(context.settings.input)
-    checkpoint = context.from_store(lambda: context.store.newest_sound(task, digest, pass_over, restore))
+    task = context.settings.task
+    checkpoint = context.from_store(lambda: context.store.newest_sound(task, pass_over, restore))
     if checkpoint is None or (manifest := checkpoint.manifest) is None:
         return None, None
     status = context.status
@@ -137,15 +135,6 @@ def _require_own_checkpoint(
         raise UsageError(
             f"the checkpoints in {context.store.url} seem to be another Kafka cluster's: this one has "
             f"neither the journal nor the offsets that go with them. {OWN_STORE}"
-        )
-
-
-def _require_fit(before: JournaledSettings, now: JournaledSettings) -> None:
-    before.require_successor(now)
-    if mapping_digest(before.input) != mapping_digest(now.input):
-        raise UsageError(
-            "the model was learned under another feature mapping than `input.features` now gives: "
-            "set it back, or start a new `application`"
         )
 
 

@@ -38,6 +38,8 @@ class Replay:
         self, context: ShardContext, state: ShardState | None = None, history: History | None = None
     ) -> None:
         self.state = state
+        self.stop_at: tuple[int, bytes] | None = None
+        """A step and an event's id, at which to raise `Reached`."""
         self._context = context
         self._history = history or History(context)
         self._clients = ExitStack()
@@ -50,6 +52,8 @@ class Replay:
                 settings = self._settings_of(entry)
                 state = self.state = self.state or ShardState(self._context.number, settings)
                 given = self._input(entry, settings, entry.logs or state.logs)
+                if self.stop_at and self.stop_at[0] == entry.step:
+                    state.engine.stop_at = self.stop_at[1]
                 output = state.apply(self._repeatable(entry), given, self._taken_in)
                 state.journal_offset = offset
                 yield Repeated(entry, output)

@@ -13,6 +13,8 @@ from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import ShardState
 from occfm_worker.shard.unlearned import UnlearnedWatch
 
+_EVENTS_TO_JUDGE_NAMES = 1000
+
 
 class Reporting:
     def __init__(self, context: ShardContext, state: ShardState) -> None:
@@ -21,6 +23,7 @@ class Reporting:
         self._status = context.status
         self._regret_after_s = 0.0
         self._regret_stale = True
+        self._judge_names_at: int | None = _EVENTS_TO_JUDGE_NAMES
         self._waiting_since_ms: dict[tuple[InputRole, int, int], int] = {}
         self._unlearned = UnlearnedWatch(context, state.engine.statistics())
 
@@ -47,6 +50,10 @@ class Reporting:
         self._regret_stale = True
         self._warn_of_records(cut, statistics)
         self._unlearned.judge(statistics)
+        if self._judge_names_at is not None and status.predictions >= self._judge_names_at:
+            self._judge_names_at = None
+            for text in self._state.engine.observers.unknown_fields():
+                self._context.log.warning(text)
 
     def _warn_of_records(self, cut: Cut, statistics: Statistics) -> None:
         context = self._context

@@ -21,6 +21,7 @@ from occfm_worker.shard.build import build_name
 from occfm_worker.shard.checkpointing import Checkpointing
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.inputs import LiveInputs
+from occfm_worker.shard.keeping import Keeping
 from occfm_worker.shard.operator import Operator
 from occfm_worker.shard.publishing import Publishing
 from occfm_worker.shard.recovery import recover
@@ -61,9 +62,10 @@ class Shard:
         self._models: dict[str, State] = {}
         self._inputs = LiveInputs(context, state, self._journaled, recovered.logs, partition_counts)
         self._operator = Operator(context, state, self._models)
-        self._first_actions = self._operator.warm_start() + [Action("accept_gap")] * recovered.gap_accepted
+        self._first_actions = self._operator.first_actions() + [Action("accept_gap")] * recovered.gap_accepted
         self._sharing = Sharing(context, state, self._models)
         self._publishing = Publishing(context, state)
+        self._keeping = Keeping(context, state)
         self._checkpointing = Checkpointing(context, state)
         if recovered.replayed_steps > 1 or not recovered.exact:
             self._checkpointing.note_work(recovered.replay_s)
@@ -120,6 +122,7 @@ class Shard:
         self._reporting.refresh_regret(now=True)
         if self._checkpointing.unannounced:
             self._step(self._inputs.intake.nothing(), [], self._context.clock.monotonic_s())
+        self._keeping.close(wait=True)
         self._checkpointing.close(wait=True)
         return failure
 
@@ -133,6 +136,7 @@ class Shard:
     def close(self) -> None:
         self._sharing.close()
         self._publishing.close()
+        self._keeping.close(wait=False)
         self._checkpointing.close(wait=False)
 
     def _cut(self) -> Cut:
@@ -179,9 +183,12 @@ class Shard:
             actions=actions,
         )
         # 2. Compute it. From here until the commit, the state in memory is ahead of Kafka.
+        self._operator.judge_warm_starts(cut.given)
         self._is_committed = False
         output = state.apply(entry, cut.given, self._models.pop)
-        entry = replace(entry, digest=digest_of(output))
+        verbs = {action.do for action in actions}
+        promoted = state.in_force.learners() if "promote" in verbs else None
+        entry = replace(entry, digest=digest_of(output), standings=state.standings(), promoted=promoted)
         work_s = context.clock.monotonic_s() - began_s
         # 3. Commit its outputs, its input offsets and its entry in one transaction.
         outgoing = self._outgoing(entry.step, cut, output.predictions)
@@ -190,6 +197,7 @@ class Shard:
         # 4. Only now may anything else depend on it: pruning, metrics, shares and the next checkpoint.
         self._is_committed = True
         self._checkpointing.announced()
+        self._checkpointing.urgent |= "checkpoint" in verbs
         if state.journal_offset <= offset_before and not entry.accepts_gap:
             context.log.warning(
                 "topic %s has been truncated, so a checkpoint follows at once", context.names.journal
@@ -216,6 +224,8 @@ class Shard:
             outgoing.append(
                 Outgoing(names.dead_letters, [None] * len(letters), letters, {"headers": headers})
             )
+        if commands := self._operator.proposals():
+            outgoing.append(Outgoing(names.commands, [None], commands, {"partition": 0}))
         if manifest := self._checkpointing.unannounced:
             key = f"{self._context.settings.application}-{self._context.number}".encode()
             outgoing.append(
@@ -231,6 +241,7 @@ class Shard:
             self._checkpointing.begin()
         self._sharing.start_round(only_to_send=checkpoint_due)
         self._publishing.poll()
+        self._keeping.poll()
         self._reporting.refresh_regret()
         if ends := self._inputs.survey():
             self._reporting.lag(self._inputs.intake, ends)

@@ -4,11 +4,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from occfm.storage.state import State
+from occfm_worker.engine.lineup import Sharer
 from occfm_worker.formats.errors import CorruptCheckpoint, NotRemoved, RefusedCheckpoint, StoreUnavailable
 from occfm_worker.formats.journal import Action
 from occfm_worker.shard.checkpointing import report_leftovers
 from occfm_worker.shard.context import ShardContext
-from occfm_worker.shard.state import Exchange, ShardState, Sharer
+from occfm_worker.shard.state import Exchange, ShardState
 
 _MOST_FROM_A_PEER = 8
 """In one round. It bounds the memory and the stall of a shard that has fallen behind."""
@@ -28,13 +29,17 @@ class Sharing:
         self._models = models
         self._settings = context.settings.sharing
         self._peers = [peer for peer in range(state.settings.shards) if peer != context.number]
-        self._on = self._settings.enabled and bool(self._peers) and isinstance(state.engine.learner, Sharer)
         self._thread = ThreadPoolExecutor(1, "sharing")
         self._round: tuple[Exchange, Future[_Arrived]] | None = None
         self._round_s = self._share_s = context.clock.monotonic_s()
         self._learned_at_share = state.engine.learned
         self._share_bytes = 0
         self._later_releases: set[int] = set()
+
+    @property
+    def _on(self) -> bool:
+        """A promotion may bring another solver."""
+        return self._settings.enabled and bool(self._peers) and isinstance(self._state.engine.learner, Sharer)
 
     @property
     def settled(self) -> bool:

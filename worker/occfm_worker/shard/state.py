@@ -1,17 +1,17 @@
 """A shard's whole state, and the one function that moves it on a step, live and in replay alike."""
 
-import logging
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Self
 
 from occfm.solvers.convex.pairs import TooManyPairs
 from occfm.solvers.saving import learner_of
-from occfm.storage.model_file import CorruptFile
 from occfm.storage.state import State
-from occfm_worker.avro.mapping import feature_mapping, mapping_digest
+from occfm_worker.avro.mapping import feature_mapping, mapping_change, mapping_digest
+from occfm_worker.engine.comparison import Standing
 from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.lineup import Sharer
 from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.checkpoint import Checkpoint
@@ -19,19 +19,7 @@ from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.formats.progress import Progress
 from occfm_worker.intake.wrong_clocks import as_stamped, retimed
-
-log = logging.getLogger(__name__)
-
-
-@runtime_checkable
-class Sharer(Protocol):
-    """A learner that can merge with those of other shards."""
-
-    def join_shards(self, shard: int, shards: int) -> None: ...
-    def share(self) -> State:
-        """It holds no view of live memory."""
-
-    def absorb(self, peer: int, share: State) -> None: ...
+from occfm_worker.settings.engine import MODEL
 
 
 @dataclass
@@ -50,67 +38,79 @@ class ShardState(Progress):
     def __init__(self, number: int, settings: JournaledSettings, engine: Engine | None = None) -> None:
         super().__init__(settings)
         self.number = number
-        self.engine = engine or Engine(settings)
+        self.engine = engine or Engine(settings, number, settings.shards)
         self.exchange = Exchange()
-        if engine is None:
-            self._join_shards()
 
     def apply(self, entry: Entry, given: StepInput, taken_in: Callable[[str], State]) -> StepOutput:
+        before, in_force = self.settings, self.in_force
         self.advance(entry)
         if entry.settings is not None:
-            self.engine.reconfigure(self.settings)
+            mapping = mapping_change(before.input, self.settings.input)
+            self.engine.reconfigure(self.settings.under_promotions(before, in_force), mapping)
         for action in entry.actions:
             self._act(action, taken_in)
+        guard = self.engine.observers.guard
+        was_tripped = guard.tripped
         try:
             output = self.engine.step(retimed(given, entry.spans))
         except TooManyPairs as error:
             raise WorkerError(str(error)) from None
+        self.engine.frozen |= self.settings.guard.action == "freeze" and not was_tripped and guard.tripped
         return output._replace(predictions=as_stamped(output.predictions, given.events, entry.spans))
 
     def _act(self, action: Action, taken_in: Callable[[str], State]) -> None:
-        learner, exchange = self.engine.learner, self.exchange
-        if action.do in ("freeze", "resume"):
-            self.engine.frozen = action.do == "freeze"
+        engine, exchange = self.engine, self.exchange
+        if action.do == "freeze":
+            engine.frozen = True
+        elif action.do == "resume":
+            engine.frozen = False
+            engine.observers.guard.acknowledge()
         elif action.do == "adopt":
             if action.name:
-                self.engine.adopt(learner_of(taken_in(action.name)))
+                engine.adopt(learner_of(taken_in(action.name)), action.challenger or MODEL)
+            if not action.challenger:
+                self.exchange = Exchange(action.generation)
+        elif action.do == "promote":
+            if action.challenger in engine.settings.challengers:
+                engine.promote(action.challenger)
+            # Shares that are under way would reach the wrong learner.
             self.exchange = Exchange(action.generation)
-            self._join_shards()
-        elif action.do == "absorb" and isinstance(learner, Sharer):
+        elif action.do == "absorb" and isinstance(engine.learner, Sharer):
             if action.name:
-                try:
-                    learner.absorb(action.peer, taken_in(action.name))
-                except CorruptFile as error:  # It is checked before it is used, so a replay refuses it alike.
-                    log.error("doing without a share of shard %d: %s", action.peer, error)
+                engine.lineup.absorb(action.peer, taken_in(action.name))
             exchange.absorbed[action.peer] = exchange.absorbed.get(action.peer, 0) + 1
-        elif action.do == "share" and isinstance(learner, Sharer):
-            exchange.unsent.append((exchange.shared, learner.share()))
+        elif action.do == "share" and isinstance(engine.learner, Sharer):
+            exchange.unsent.append((exchange.shared, engine.lineup.share()))
             exchange.shared += 1
 
-    def _join_shards(self) -> None:
-        if self.settings.shards > 1 and isinstance(self.engine.learner, Sharer):
-            self.engine.learner.join_shards(self.number, self.settings.shards)
+    def standings(self) -> dict[str, Standing]:
+        return {name: comparison.standing() for name, comparison in self.engine.lineup.comparisons.items()}
 
     def reading(self) -> dict[str, Any]:
         """How records become the model's features. A model file carries it, for the library's `Scorer`."""
-        return {"mapping": feature_mapping(self.settings.input)}
+        return {"mapping": feature_mapping(self.settings.input), "ignore": list(self.in_force.model.ignore)}
 
-    def checkpoint(self) -> Checkpoint:
+    def model_part(self) -> dict[str, State]:
+        model = self.engine.model_state(self.settings.topics["features"])
+        model.values.update(self.reading(), version=self.version)
+        return {MODEL: model}
+
+    def checkpoint(self, *, model_only: bool = False) -> Checkpoint:
         """It holds views of live memory."""
         values = self.values() | {
+            "counts": {"events": self.engine.events, "examples": self.engine.examples},
             "generation": self.exchange.generation,
             "shared": self.exchange.shared,
             "absorbed": sorted(map(list, self.exchange.absorbed.items())),
         }
-        summary, parts = self.engine.learner.summary(), self.engine.state()
-        parts["model"].values.update(self.reading(), version=self.version)
+        summary = self.engine.learner.summary()
         return Checkpoint(
             self.version,
             self.journal_offset,
             values,
             self.settings.task,
             mapping_digest(self.settings.input),
-            parts,
+            ({} if model_only else self.engine.state()) | self.model_part(),
             examples=summary.examples,
             features=summary.features,
         )
@@ -118,7 +118,11 @@ class ShardState(Progress):
     @classmethod
     def restore(cls, number: int, checkpoint: Checkpoint) -> Self:
         progress, values = Progress.of(checkpoint), checkpoint.values
-        state = cls(number, progress.settings, Engine.restore(progress.settings, checkpoint.parts))
+        state = cls(
+            number,
+            progress.settings,
+            Engine.restore(progress.in_force, checkpoint.parts, number, progress.settings.shards),
+        )
         vars(state).update(vars(progress))
         state.exchange = Exchange(values["generation"], values["shared"], dict(values["absorbed"]))
         return state

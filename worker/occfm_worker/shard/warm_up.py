@@ -4,11 +4,12 @@ from confluent_kafka import Message
 
 from occfm_worker.avro.decoder import event_decoder, label_decoder
 from occfm_worker.avro.encoders import Encoders, Writer
+from occfm_worker.engine.lineup import Sharer
 from occfm_worker.engine.records import FOREVER, StepInput
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
 from occfm_worker.settings.root import Settings
-from occfm_worker.shard.state import ShardState, Sharer
+from occfm_worker.shard.state import ShardState
 
 _EXAMPLES = 400
 """Enough for a solver to take its first linear steps."""

@@ -3,6 +3,7 @@
     checkpoints/<version>-<random>/   a file for each part, then manifest.json
     taken-in/<step>-<random>          models that a step took in, for its replay
     shares/                           see `shares.py`
+    models/, pins/                    see `kept.py`
 
 Beside the shards are `clusters/` (see `claim.py`) and `rollback/`, the model of the latest rollback.
 
@@ -36,11 +37,14 @@ from occfm_worker.store.shares import Shares
 
 OnCorrupt = Callable[[CorruptCheckpoint], None]
 
+_VERSIONS_NAMED = 10
 _NUMBERED = re.compile(r"(\d{12,})-[0-9a-f]{12}")
 
 
 class CheckpointStore:
     """Every method may raise `StoreUnavailable`, and may then be called again."""
+
+    shelf = "checkpoints"
 
     def __init__(self, settings: CheckpointSettings, application: str, shard: int) -> None:
         self._settings = settings
@@ -111,7 +115,6 @@ class CheckpointStore:
     def newest_sound(
         self,
         task: Task,
-        mapping_digest: str,
         on_corrupt: OnCorrupt,
         restore: Callable[[Checkpoint], None] = lambda _: None,
     ) -> Checkpoint | None:
@@ -120,7 +123,7 @@ class CheckpointStore:
         `restore` may find the arrays unsound although their checksums are right, and raise `CorruptFile`.
         """
         for manifest in self._manifests(on_corrupt):
-            manifest.require(task, mapping_digest)
+            manifest.require(task)
             try:
                 restore(checkpoint := self.load(manifest))
                 return checkpoint
@@ -147,7 +150,12 @@ class CheckpointStore:
             raise damage
         if not manifests:
             raise UsageError(f"there is no checkpoint in {self.url}")
-        kept = ", ".join(map(str, sorted({manifest.version for manifest in manifests})))
+        nearest = sorted(
+            {manifest.version for manifest in manifests}, key=lambda each: abs(each - (version or 0))
+        )
+        kept = ", ".join(map(str, sorted(nearest[:_VERSIONS_NAMED]))) + " and more" * (
+            len(nearest) > _VERSIONS_NAMED
+        )
         raise UsageError(f"version {version} is not in {self.url}, which has {kept}")
 
     def rollback_model(self, version: int, command: str) -> State:
@@ -179,23 +187,23 @@ class CheckpointStore:
 
     def prune(self, announced: Manifest) -> None:
         """Keep `keep` versions up to the announced one. Anything newer may be a successor's, and stays."""
-        files = set(self._folder.names(f"{self._home}/checkpoints"))
-        names = {name for name in self._folder.subfolders(f"{self._home}/checkpoints") if _is_ours(name)}
+        files = set(self._folder.names(f"{self._home}/{self.shelf}"))
+        names = {name for name in self._folder.subfolders(f"{self._home}/{self.shelf}") if is_ours(name)}
         needed = [MANIFEST_FILE, *map(file_of, announced.files)]
         sound = {name for name in names - self._corrupt if all(f"{name}/{file}" in files for file in needed)}
-        versions = {_number(name) for name in sound if _number(name) <= announced.version}
+        versions = {number_of(name) for name in sound if number_of(name) <= announced.version}
         kept = sorted(versions)[-self._settings.keep :]
         if not kept:
             return
         for name in sorted(names):
             unfinished = f"{name}/{MANIFEST_FILE}" not in files
-            if _number(name) < (announced.version if unfinished else kept[0]):
+            if number_of(name) < (announced.version if unfinished else kept[0]):
                 # Manifest first: an interrupted removal must not look like a corrupt checkpoint.
                 self._folder.remove(f"{self._place(name)}/{MANIFEST_FILE}")
                 self._folder.remove(self._place(name))
         if len(kept) == self._settings.keep:  # Until then, the empty start is still a fallback.
             for name in self._folder.subfolders(f"{self._home}/taken-in"):
-                if _is_ours(name) and _number(name) <= kept[0]:
+                if is_ours(name) and number_of(name) <= kept[0]:
                     self._folder.remove(f"{self._home}/taken-in/{name}")
 
     def take_in(self, step: int, source: str | State) -> str:
@@ -212,7 +220,7 @@ class CheckpointStore:
         return None if share is None else (name, share)
 
     def taken_in(self, name: str) -> State:
-        if not _is_ours(name):  # It comes from the journal, to which others may be able to write.
+        if not is_ours(name):  # It comes from the journal, to which others may be able to write.
             raise CorruptCheckpoint(
                 f"a step to repeat took in {name!r}, which no file of the store is called"
             )
@@ -222,9 +230,9 @@ class CheckpointStore:
             raise CorruptCheckpoint(f"a step to repeat took in a model, but {error}") from None
 
     def _manifests(self, on_corrupt: OnCorrupt | None) -> Iterator[Manifest]:
-        for file in reversed(self._folder.names(f"{self._home}/checkpoints")):
+        for file in reversed(self._folder.names(f"{self._home}/{self.shelf}")):
             name, _, rest = file.partition("/")
-            if rest != MANIFEST_FILE or not _is_ours(name):
+            if rest != MANIFEST_FILE or not is_ours(name):
                 continue
             place = self._place(name)
             try:
@@ -240,7 +248,7 @@ class CheckpointStore:
         return f"{self._home}/taken-in/{name}/{file_of('model')}"
 
     def _place(self, name: str) -> str:
-        return f"{self._home}/checkpoints/{name}"
+        return f"{self._home}/{self.shelf}/{name}"
 
 
 def read_model(source: str, settings: CheckpointSettings) -> State:
@@ -258,9 +266,9 @@ def _unique_name(number: int) -> str:
     return f"{number:012d}-{uuid.uuid4().hex[:12]}"
 
 
-def _is_ours(name: str) -> bool:
+def is_ours(name: str) -> bool:
     return _NUMBERED.fullmatch(name) is not None
 
 
-def _number(name: str) -> int:
+def number_of(name: str) -> int:
     return int(name.partition("-")[0])

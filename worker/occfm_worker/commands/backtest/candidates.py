@@ -1,34 +1,31 @@
-"""The learners that `--compare` and `--sweep` put beside the model."""
+"""`--compare` and `--sweep`, which are short ways to write challengers."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import fields
 
-from occfm.solvers.learner import Options
 from occfm.solvers.registry import SOLVERS
-from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, LINEAR
+from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.engine import EngineSettings
+from occfm_worker.settings.engine import LEARNING, LINEAR, ChallengerSettings, EngineSettings
+from occfm_worker.settings.root import Settings
 from occfm_worker.settings.sources import validate
 
 _LARGEST_GRID = 64
 _ALWAYS_THERE = (LINEAR, CONSTANT, INCUMBENT)
-_SWEEPABLE = [f"model.{option.name}" for option in fields(Options) if option.name != "task"]
+_SWEEPABLE = [f"model.{key}" for key in LEARNING]
 
 
-def candidates_of(
-    settings: EngineSettings, compare: Sequence[str], sweep: Sequence[str]
-) -> dict[str, Options]:
-    """By name. Each has the model's settings, but for those in its name."""
+def with_candidates(settings: Settings, compare: Sequence[str], sweep: Sequence[str]) -> Settings:
+    """Each starts from nothing, and has the model's settings but for those in its name."""
     changes = {name: {"solver": name} for name in _solvers(compare)}
     for point in _grid(sweep):
         changes[",".join(f"{key}={value}" for key, value in point.items())] = point
-    base = settings.model.model_dump()
-    return {
-        name: validate(EngineSettings, {"model": base | change}).model.options(settings.task)
-        for name, change in changes.items()
-    }
+    challengers = dict(settings.challengers)
+    for name, change in changes.items():
+        model = validate(EngineSettings, {"model": settings.model.learning() | change}).model
+        challengers.setdefault(name, ChallengerSettings(**model.learning(), **{"from": "scratch"}))
+    return settings.model_copy(update={"challengers": challengers})
 
 
 def _solvers(compare: Sequence[str]) -> list[str]:

@@ -42,6 +42,9 @@ def backtest(
             "--sweep", "KEY=A,B", "Run each value beside the model, as in model.rank=4,8. Repeat for a grid."
         ),
     ] = None,
+    by: Annotated[
+        list[str] | None, _flag("--by", "FEATURE", "Give loss and calibration for each value of a category.")
+    ] = None,
     optimal: Annotated[
         bool, _flag("--optimal", None, "Bound the regret against the best fixed model. Keeps all examples.")
     ] = False,
@@ -78,6 +81,7 @@ def backtest(
         shard=shard,
         compare=compare or (),
         sweep=sweep or (),
+        by=by or (),
         optimal=optimal,
         fail_if_worse_than=fail_if_worse_than or (),
         report=report,

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from occfm.solvers.saving import save_model
-from occfm.storage.model_file import ModelFileError
+from occfm.storage.model_file import ModelFileError, write_state
 from occfm_worker.commands.backtest.preparation import prepare
 from occfm_worker.commands.backtest.request import Request
 from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, Result
@@ -30,7 +29,7 @@ def run_command(request: Request, *, as_json: bool) -> None:
     for name in request.fail_if_worse_than:
         if name not in rivals:
             raise UsageError(
-                f"--fail-if-worse-than: {name!r} is none of {', '.join(rivals)}; --compare adds a solver"
+                f"--fail-if-worse-than: {name!r} is none of {', '.join(rivals)}; --compare or [challengers] adds one"
             )
     try:
         _carry_out(request, run, notes, as_json)
@@ -60,7 +59,9 @@ def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> Non
     if table:
         table.write()
     if request.save_model:
-        save_model(run.engine.learner, request.save_model, mapping=run.origin.mapping)
+        model = run.engine.model_state(run.origin.topics)
+        model.values.update(mapping=run.origin.mapping, ignore=list(run.engine.settings.model.ignore))
+        write_state(model, request.save_model)
     if request.report and sample:
         from occfm_worker.commands.backtest.report.anatomy import anatomy_of
         from occfm_worker.commands.backtest.report.page import render_report

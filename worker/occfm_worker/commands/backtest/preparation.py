@@ -4,20 +4,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from occfm.solvers.learner import Learner
+import numpy as np
+
+from occfm.solvers.refit import known_keys
 from occfm_worker.avro.mapping import feature_mapping
-from occfm_worker.commands.backtest.candidates import candidates_of
+from occfm_worker.commands.backtest.candidates import with_candidates
 from occfm_worker.commands.backtest.request import Request
 from occfm_worker.commands.backtest.run import Backtest, Run
 from occfm_worker.commands.backtest.source import Origin, Source
 from occfm_worker.commands.data_options import delay_of
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.export import export_folder
-from occfm_worker.settings.engine import LabelSettings
+from occfm_worker.settings.engine import MODEL, ExplainSettings, GuardSettings, LabelSettings
 from occfm_worker.settings.root import Settings, load_settings
 
 if TYPE_CHECKING:
     from occfm_worker.commands.backtest.sources.ranges import Range
+    from occfm_worker.shard.warm_start import WarmStart
 
 
 def prepare(request: Request) -> Run:
@@ -32,12 +35,14 @@ def prepare(request: Request) -> Run:
         from occfm_worker.commands.backtest.sources.journal import JournalRun
 
         run = JournalRun(settings, _shard(request, settings), request.checkpoint)
+        run.origin.topics = settings.inputs["features"].names
         run.origin.mapping = feature_mapping(settings.input)
         return run
 
     from occfm_worker.commands.backtest.sources.topics import TopicSource
 
     topics = TopicSource(settings, request.start, request.end)
+    topics.origin.topics = settings.inputs["features"].names
     topics.origin.mapping = feature_mapping(settings.input)
     return _backtest(request, topics, settings, topics.ranges["features"])
 
@@ -91,38 +96,65 @@ def _open_export(request: Request, folder: Path) -> tuple[Source, Settings]:
 
 
 def _backtest(request: Request, source: Source, settings: Settings, events: "Range | None") -> Backtest:
-    candidates = candidates_of(settings, request.compare, request.sweep)
-    settings, learner = _first_model(request, settings, source.origin, events)
-    if learner:
-        source.origin.warnings.append("Only the model starts warm. The other learners start from nothing.")
+    settings = _observing(
+        request, with_candidates(settings, request.compare, request.sweep), events is not None
+    )
+    settings, starts = _warm_starts(request, settings, source.origin, events)
+    if MODEL in starts:
+        source.origin.warnings.append(
+            "Only the model and its copies start warm. The others start from nothing."
+        )
         if follow_model := getattr(source, "follow_model", None):
-            follow_model(learner.factors().keys)
+            follow_model(np.array(known_keys(starts[MODEL].learner)))
+    learners = (settings.model, *settings.challengers.values())
+    source.origin.needs_fields = any(
+        (
+            settings.metrics.segments,
+            settings.explain.names,
+            settings.guard.action != "off",
+            *(each.ignore for each in learners),
+        )
+    )
     if request.export:
         from occfm_worker.commands.backtest.sources.export_writer import Exporting
 
         source = Exporting(source, request.export, settings)
-    return Backtest(source, settings, candidates, learner=learner, optimal=request.optimal)
+    return Backtest(source, settings, starts=starts, optimal=request.optimal)
 
 
-def _first_model(
+def _observing(request: Request, settings: Settings, from_topics: bool) -> Settings:
+    """Names and the guard take time, and with a file more, so they run only where they are of use."""
+    segments = tuple(dict.fromkeys((*settings.metrics.segments, *request.by)))
+    changes: dict[str, object] = {"metrics": settings.metrics.model_copy(update={"segments": segments})}
+    if not request.save_model:
+        changes["explain"] = ExplainSettings(names=0)
+    if not from_topics and "guard" not in settings.model_fields_set:
+        changes["guard"] = GuardSettings(action="off")
+    return settings.model_copy(update=changes)
+
+
+def _warm_starts(
     request: Request, settings: Settings, origin: Origin, events: "Range | None"
-) -> tuple[Settings, Learner | None]:
-    if request.checkpoint is None and not settings.model.warm_start:
-        return settings, None
-    from occfm_worker.commands.backtest.start import checkpoint_model, has_seen, warm_start_model
+) -> tuple[Settings, "dict[str, WarmStart]"]:
+    learners = (settings.model, *settings.challengers.values())
+    if request.checkpoint is None and not any(each.warm_start for each in learners):
+        return settings, {}
+    from occfm_worker.commands.backtest.start import checkpoint_model, has_seen
+    from occfm_worker.shard.warm_start import WarmStart, warm_starts
 
-    if request.checkpoint is None:
-        return settings, warm_start_model(settings, settings.model.warm_start or "")
-    shard = _shard(request, settings)
-    manifest, learner = checkpoint_model(settings, shard, request.checkpoint, same_input=events is not None)
-    if events and has_seen(manifest, *events):
-        origin.warnings.append(
-            f"Checkpoint {manifest.version} has already seen some of this range, so the model will look "
-            "better than it is. Choose an older checkpoint or a later --from."
-        )
-    # As a setting, it shows in the report and goes into an export.
-    model = settings.model.model_copy(update={"warm_start": manifest.model_url})
-    return settings.model_copy(update={"model": model}), learner
+    starts = {}
+    if request.checkpoint is not None:
+        manifest, model = checkpoint_model(settings, _shard(request, settings), request.checkpoint)
+        if events and has_seen(manifest, *events):
+            origin.warnings.append(
+                f"Checkpoint {manifest.version} has already seen some of this range, so the model will look "
+                "better than it is. Choose an older checkpoint or a later --from."
+            )
+        starts[MODEL] = WarmStart(settings, MODEL, model, "the checkpoint")
+        # As a setting, it shows in the report and goes into an export.
+        own = settings.model.model_copy(update={"warm_start": manifest.model_url})
+        settings = settings.model_copy(update={"model": own})
+    return settings, {name: starts.get(name) or WarmStart(settings, name) for name in warm_starts(settings)}
 
 
 def _shard(request: Request, settings: Settings) -> int:

@@ -26,6 +26,7 @@ class Request:
     shard: int = 0
     compare: Sequence[str] = ()
     sweep: Sequence[str] = ()
+    by: Sequence[str] = ()
     optimal: bool = False
     fail_if_worse_than: Sequence[str] = ()
     report: Path | None = None
@@ -43,7 +44,12 @@ class Request:
         else:
             self.refuse_file_flags("topics are described by `input` in the settings")
         if self.journal:
-            changes = {"--compare": self.compare, "--sweep": self.sweep, "--optimal": self.optimal}
+            changes = {
+                "--compare": self.compare,
+                "--sweep": self.sweep,
+                "--optimal": self.optimal,
+                "--by": self.by,
+            }
             _refuse(of_ranges | changes, "cannot go with --journal, which repeats a live run as it was")
         if not self.journal and self.checkpoint is None:
             _refuse({"--shard": self.shard}, "needs --journal or --checkpoint")

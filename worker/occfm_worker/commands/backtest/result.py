@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from occfm.solvers.learner import Task
+from occfm_worker.commands.backtest.segments import SegmentRow, segment_rows
 from occfm_worker.engine.statistics import Statistics
+from occfm_worker.settings.engine import LINEAR, MODEL
 
-MODEL, LINEAR, CONSTANT, INCUMBENT = "model", "linear", "constant", "incumbent"
+CONSTANT, INCUMBENT = "constant", "incumbent"
 
 Finding = Literal["better", "worse", "undecided"]
 
@@ -95,6 +97,10 @@ class Result:
         """The model against each other candidate."""
         return [difference for difference in self.differences if difference.first == MODEL]
 
+    @property
+    def segments(self) -> dict[str, list[SegmentRow]]:
+        return {name: segment_rows(self.task, sums) for name, sums in self.statistics.segments.items()}
+
     def to_json(self) -> dict[str, Any]:
         statistics = self.statistics
         document = {
@@ -115,6 +121,8 @@ class Result:
             "model": statistics.model._asdict(),
             "warnings": self.warnings,
         }
+        if segments := self.segments:
+            document["segments"] = {name: [row._asdict() for row in rows] for name, rows in segments.items()}
         if judged := self.judged:
             counts = {"examples": judged.measures[MODEL].examples, "left_out": judged.left_out}
             document["judged"] = counts | judged._comparison()

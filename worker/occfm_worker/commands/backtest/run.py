@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numba.core.event import install_timer
@@ -12,18 +12,19 @@ from occfm.analysis.regret import RegretReport
 from occfm.features.rows import concat_rows
 from occfm.kernels.arrays import Bools
 from occfm.solvers.convex.pairs import TooManyPairs
-from occfm.solvers.learner import Learner, Options
-from occfm.solvers.registry import new_learner
 from occfm_worker.commands.backtest.leak_watch import LeakWatch
 from occfm_worker.commands.backtest.measures.evaluation import Evaluation, Evaluations
-from occfm_worker.commands.backtest.result import LINEAR, MODEL, Result
+from occfm_worker.commands.backtest.result import Result
 from occfm_worker.commands.backtest.sample import Sample
 from occfm_worker.commands.backtest.source import Origin, Source
 from occfm_worker.engine.engine import Engine
-from occfm_worker.engine.records import Examples, StepOutput
+from occfm_worker.engine.records import Events, Examples, StepInput, StepOutput
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.engine import EngineSettings
+from occfm_worker.settings.engine import MODEL, EngineSettings
+
+if TYPE_CHECKING:
+    from occfm_worker.shard.warm_start import WarmStart
 
 
 class Run(Protocol):
@@ -49,25 +50,25 @@ class Backtest:
         self,
         source: Source,
         settings: EngineSettings,
-        candidates: Mapping[str, Options],
         *,
-        learner: Learner | None = None,
+        starts: "Mapping[str, WarmStart] | None" = None,
         optimal: bool = False,
     ) -> None:
         self.origin = source.origin
-        self.names = [MODEL, LINEAR, *candidates]
         self._source = source
         self._kept: list[Examples] = []
-        others = [new_learner(options) for options in candidates.values()]
-        self.engine = Engine(settings, candidates=others, capture=optimal)
-        if learner:
-            self.engine.adopt(learner)
+        self.engine = Engine(settings, capture=optimal)
+        self.names = list(self.engine.lineup.learners)
+        self._unjudged = list((starts or {}).values())
+        for name, start in (starts or {}).items():
+            self.engine.adopt(start.learner, name)
 
     def outputs(self, sample: Sample | None) -> Iterator[StepOutput]:
         leaks = LeakWatch()
         for step in self._source.steps():
             if sample:
                 sample.add(step)
+            self._judge_warm_starts(step.given)
             try:
                 output = self.engine.step(step.given)
             except TooManyPairs as error:
@@ -76,7 +77,24 @@ class Backtest:
                 self._kept.append(output.examples)
             leaks.add(step, output)
             yield output
+        observers = self.engine.observers
         self.origin.warnings += leaks.warnings()
+        self.origin.warnings += [f"The setting {text}." for text in observers.unknown_fields()]
+        self.origin.warnings += [
+            f"The guard would have tripped after {alarm.good_until:,} {alarm.counted}: {alarm.cause}."
+            for alarm in observers.alarms()
+        ]
+
+    def _judge_warm_starts(self, given: StepInput) -> None:
+        while self._unjudged and (events := Events.concat([Events.empty(), *given.events.values()])):
+            start = self._unjudged.pop(0)
+            # A range that overlaps a checkpoint has had its warning.
+            may_repeat = bool(self.origin.topics) and start.setting.endswith("warm_start")
+            for is_warning, text in start.findings(events, may_repeat=may_repeat):
+                if is_warning:
+                    self.origin.warnings.append(text)
+                else:
+                    self.origin.facts[start.setting] = text.removeprefix(f"{start.setting} ")
 
     def statistics(self) -> Statistics:
         return self.engine.statistics()

@@ -1,7 +1,8 @@
 """What a backtest needs of the place that its records come from."""
 
+import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -29,6 +30,10 @@ class Origin:
     """Whether the source made up the ids, so that every label has its event."""
     delay: str | None = None
     """How labels are delayed, when that is not for their times to say."""
+    topics: Sequence[str] = ()
+    """Those that the events are read from."""
+    needs_fields: bool = False
+    """Asks the source to say which field each category is of, even if that takes time."""
     progress: float = 0.0
     dead_letters: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -50,7 +55,9 @@ def flat_settings(settings: EngineSettings) -> dict[str, str]:
     """Those that decide a result, by dotted key. No address or secret of a cluster is among them."""
     flat: dict[str, str] = {"task": settings.task}
     for table, section in (("model", settings.model), ("labels", settings.labels)):
-        flat |= {f"{table}.{key}": str(value) for key, value in section.model_dump(exclude_none=True).items()}
+        for key, value in section.model_dump(exclude_none=True).items():
+            if value != ():
+                flat[f"{table}.{key}"] = json.dumps(value) if isinstance(value, tuple) else str(value)
     if settings.model.warm_start and "://" in settings.model.warm_start:
         flat["model.warm_start"] = re.sub(r"(?<=://)[^/]*@|\?.*", "", settings.model.warm_start)
     return flat

@@ -1,14 +1,12 @@
-"""The model that a backtest begins with: a file from `model.warm_start`, or a live shard's checkpoint."""
+"""A live shard's checkpoint, as the start of a backtest."""
 
 from collections.abc import Mapping
 
-from occfm.solvers.learner import Learner
-from occfm_worker.avro.mapping import mapping_digest
+from occfm.storage.state import State
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
 from occfm_worker.settings.root import Settings
-from occfm_worker.shard.operator import fitting_learner
-from occfm_worker.store.store import CheckpointStore, read_model
+from occfm_worker.store.store import CheckpointStore
 
 
 def find_checkpoint(store: CheckpointStore, wanted: str) -> Manifest:
@@ -22,18 +20,11 @@ def find_checkpoint(store: CheckpointStore, wanted: str) -> Manifest:
     return choices[wanted]
 
 
-def checkpoint_model(
-    settings: Settings, shard: int, wanted: str, *, same_input: bool
-) -> tuple[Manifest, Learner]:
-    """`same_input` says that events come through the settings' field mapping, as the checkpoint's did."""
+def checkpoint_model(settings: Settings, shard: int, wanted: str) -> tuple[Manifest, State]:
     store = CheckpointStore(settings.checkpoint, settings.application, shard)
     manifest = find_checkpoint(store, wanted)
-    manifest.require(settings.task, mapping_digest(settings.input) if same_input else manifest.mapping_digest)
-    return manifest, fitting_learner(store.load_part(manifest, "model"), settings, "the checkpoint")
-
-
-def warm_start_model(settings: Settings, source: str) -> Learner:
-    return fitting_learner(read_model(source, settings.checkpoint), settings, "model.warm_start")
+    manifest.require(settings.task)
+    return manifest, store.load_part(manifest, "model")
 
 
 def has_seen(manifest: Manifest, topic: str, starts: Mapping[int, int], ends: Mapping[int, int]) -> bool:

@@ -7,14 +7,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from occfm_worker.commands.backtest.result import MEASURES, MODEL, Result
+from occfm_worker.commands.backtest.result import MEASURES, Result
 from occfm_worker.commands.backtest.verdict import figure, left_out_of, signed, span, verdict_of
+from occfm_worker.settings.engine import MODEL
 
 _COLOURS = {"better": "green", "worse": "red", "undecided": "yellow"}
+_SEGMENT_ROWS = 15
 
 
 def print_result(result: Result, console: Console) -> None:
     tables = [_measures(result), *([_differences(result)] if result.differences else []), _regret(result)]
+    tables += [
+        _table(*segment_table(result, name, _SEGMENT_ROWS), bold="") for name in result.statistics.segments
+    ]
     for table in tables:
         console.print(table)
         console.print()
@@ -37,13 +42,13 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]], bold: str = MODEL) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(headings[0], overflow="fold")
+    table.add_column(plain(headings[0]), overflow="fold")
     for heading in headings[1:]:
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
-        table.add_row(*map(plain, row), style="bold" if row[0] == MODEL else "")
+        table.add_row(*map(plain, row), style="bold" if bold and row[0] == bold else "")
     return table
 
 
@@ -68,6 +73,25 @@ def _differences(result: Result) -> Table:
 
 def _regret(result: Result) -> Table:
     return _table(["Regret against", "sum", "per example"], regret_rows(result))
+
+
+def segment_table(result: Result, name: str, most: int | None = None) -> tuple[list[str], list[list[str]]]:
+    """Its headings and rows."""
+    segments, has_ratio = result.segments[name], result.task == "classification"
+    rows = [
+        [row.value, f"{row.weight:,.0f}", *map(figure, row[2 : 5 + has_ratio]), f"{row.bias:+.1f}"]
+        for row in segments[:most]
+    ]
+    rows += [[f"{len(segments) - len(rows)} more in --json"]] * (len(rows) < len(segments))
+    return [
+        f"By {name}",
+        "weight",
+        result.loss_name,
+        "predicted",
+        "observed",
+        *["calibration"] * has_ratio,
+        "bias, s.e.",
+    ], rows
 
 
 def regret_rows(result: Result) -> list[list[str]]:

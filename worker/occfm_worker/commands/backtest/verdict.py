@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from occfm_worker.commands.backtest.measures.bootstrap import FEWEST_EXAMPLES
-from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, LINEAR, Difference, Finding, Result
+from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, Difference, Finding, Result
+from occfm_worker.settings.engine import LINEAR
 
 _TITLES = {LINEAR: "the linear baseline", CONSTANT: "the best constant", INCUMBENT: "the incumbent"}
 _HEADLINES: dict[Finding, str] = {

@@ -4,9 +4,11 @@ import time
 from collections.abc import Iterator
 
 from occfm_worker.commands.check.findings import Finding
+from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.kafka.topics import input_roles
 from occfm_worker.settings.root import Settings
+from occfm_worker.shard.changes import changes, out_of_line
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.history import GAP_CURE
 from occfm_worker.shard.recovery import rehearse_recovery
@@ -52,4 +54,8 @@ def check_history(
                 for number, (offset, _) in positions.items():
                     next_offsets.setdefault(topics.role_of(number), {})[topics.locate(number)[1]] = offset
             state = f"goes on from version {progress.version}" if progress.version else "has no history yet"
-            yield Finding("ok", f"shard {shard} {state}")
+            journaled = JournaledSettings.of(settings)
+            yield Finding("ok", f"shard {shard} {state}", details=list(changes(progress, journaled)))
+            if shard == 0 and (lines := out_of_line(journaled, progress.would_have(journaled))):
+                text = "promotions have put other settings in force than the file has"
+                yield Finding("warning", text, "to bring it into line, write these keys so", lines)

@@ -23,14 +23,17 @@ _TOPIC_RIGHTS = {
 
 
 def check_rights(
-    admin: Admin, application: str, existing: dict[str, str], timeout_s: float
+    admin: Admin, application: str, existing: dict[str, str], timeout_s: float, *, promotes: bool = False
 ) -> Iterator[Finding]:
-    """`existing` has the name of each role's topic, for those that exist."""
+    """`existing` has the name of each role's topic, for those that exist.
+
+    A worker that `promotes` by itself sends a command.
+    """
     # A new cluster begins to set up its group coordinator when it is first asked about a group.
     deadline = time.monotonic() + timeout_s
     while True:
         try:
-            lacking = _lacking(admin, application, existing)
+            lacking = _lacking(admin, application, existing, promotes)
             break
         except BrokerUnavailable as error:
             if time.monotonic() > deadline:
@@ -46,7 +49,7 @@ def check_rights(
         yield Finding("ok", "both consumer groups, and the topics that exist, allow what the worker needs")
 
 
-def _lacking(admin: Admin, application: str, existing: dict[str, str]) -> dict[str, set[str]]:
+def _lacking(admin: Admin, application: str, existing: dict[str, str], promotes: bool) -> dict[str, set[str]]:
     groups = [application, f"{application}.inputs"]
     options: dict[str, Any] = {"include_authorized_operations": True, "request_timeout": admin.timeout_s}
     answers = {
@@ -55,7 +58,8 @@ def _lacking(admin: Admin, application: str, existing: dict[str, str]) -> dict[s
     }
     for role, name in existing.items():
         answer = admin.client.describe_topics(TopicCollection([name]), **options)[name]
-        answers[f"topic {name}"] = (_TOPIC_RIGHTS[base_role(role)], answer)
+        more = {"WRITE"} if promotes and role == "commands" else set()
+        answers[f"topic {name}"] = (_TOPIC_RIGHTS[base_role(role)] | more, answer)
     return {what: needed - _granted(admin, what, answer) for what, (needed, answer) in answers.items()}
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from datetime import datetime
 
 from confluent_kafka import Message
 
@@ -26,6 +27,15 @@ class Sampler:
 
     def newest(self, count: int) -> list[Message]:
         return [message for batch in self.batches(count) for message in batch]
+
+    def first(self, start: str | datetime, count: int) -> list[Message]:
+        """Those that a shard with no history would begin with. For `latest`, the newest stand in."""
+        if start == "latest":
+            return self.newest(count)
+        with closing(self._cluster.reader()) as consumer:
+            time_ms = int(start.timestamp() * 1000) if isinstance(start, datetime) else 0
+            starts = Offsets(consumer, _ASK_TIMEOUT_S).at_time(self.topic, self._partitions, time_ms)
+        return [message for batch in self.following(starts, -(-count // len(starts))) for message in batch]
 
     def counts_since(self, time_ms: int) -> dict[int, int]:
         """By partition and Kafka timestamp. Transaction markers count too, and are few on a busy topic."""

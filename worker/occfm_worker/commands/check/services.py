@@ -5,14 +5,14 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from occfm_worker.avro.mapping import mapping_digest
 from occfm_worker.avro.registry import Registry, RegistryUnavailable
 from occfm_worker.avro.schemas import SchemaName
 from occfm_worker.commands.check.findings import Finding, counted
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.errors import StoreUnavailable
+from occfm_worker.settings.engine import MODEL
 from occfm_worker.settings.root import Settings
-from occfm_worker.shard.operator import warm_start_state
+from occfm_worker.shard.warm_start import WarmStart
 from occfm_worker.store.store import CheckpointStore
 
 
@@ -59,7 +59,7 @@ def check_store(settings: Settings) -> Iterator[Finding]:
         for damage in corrupt:
             yield Finding("warning", f"{damage}; recovery will pass over it")
         if manifests:
-            manifests[0].require(settings.task, mapping_digest(settings.input))
+            manifests[0].require(settings.task)
             kept = counted(len(manifests), "checkpoint")
             yield Finding(
                 "ok", f"shard {shard} has {kept} in {store.url}, up to version {manifests[0].version}"
@@ -68,7 +68,7 @@ def check_store(settings: Settings) -> Iterator[Finding]:
             yield Finding("ok", f"shard {shard} has no checkpoint yet in {store.url}")
     yield _writable(stores[0])
     if settings.model.warm_start and not all(store.manifests() for store in stores):
-        warm_start_state(settings)
+        WarmStart(settings, MODEL)
         yield Finding("ok", "model.warm_start fits the settings")
 
 

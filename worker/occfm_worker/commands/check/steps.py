@@ -13,8 +13,9 @@ from occfm_worker.commands.check.coordinators import check_session, check_transa
 from occfm_worker.commands.check.findings import Finding, Level, counted, rendered
 from occfm_worker.commands.check.history import check_history
 from occfm_worker.commands.check.leaks import OutcomeSample
+from occfm_worker.commands.check.learners import check_named_fields, check_warm_starts
 from occfm_worker.commands.check.matching import check_matching, check_room, check_silence
-from occfm_worker.commands.check.records import check_next_records, check_records
+from occfm_worker.commands.check.records import check_next_records, check_records, decode_now
 from occfm_worker.commands.check.rights import check_rights
 from occfm_worker.commands.check.sample import Sampler
 from occfm_worker.commands.check.services import check_endpoint, check_registry, check_store
@@ -25,6 +26,8 @@ from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.topics import input_roles
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.topic_list import base_role
+from occfm_worker.shard.warm_start import warm_starts
+from occfm_worker.store.store import CheckpointStore
 
 _RECORDS_SAMPLED = 1000
 
@@ -84,7 +87,10 @@ class Checkup:
         return self.tally["FAILED"] == failures
 
     def _permissions(self, existing: dict[str, str]) -> Iterator[Finding]:
-        yield from check_rights(self._admin, self._settings.application, existing, self._patient_s)
+        promotes = any(each.promote == "auto" for each in self._settings.challengers.values())
+        yield from check_rights(
+            self._admin, self._settings.application, existing, self._patient_s, promotes=promotes
+        )
         yield from check_transactions(self._settings, self._patient_s)
         yield from check_session(self._admin, self._settings)
 
@@ -102,10 +108,24 @@ class Checkup:
         if self._settings.breaker.enabled and role in self._next_offsets:
             batches = self._sampler(role).following(self._next_offsets[role], self._settings.breaker.window)
             yield from check_next_records(base_role(role), self._decoders[role], batches, self._settings)
+        if role == "features":
+            yield from self._learners(messages)
         if self._settings.labels.mode == "inline":
             outcomes = OutcomeSample(self._decoders[role], None, self._settings)
             outcomes.add(messages)
             yield from outcomes.findings()
+
+    def _learners(self, newest: list[Message]) -> Iterator[Finding]:
+        settings, decoder, sampler = self._settings, self._decoders["features"], self._sampler("features")
+        if events := decode_now(decoder, newest, settings).records:
+            yield from check_named_fields(events, settings)
+        if (
+            warm_starts(settings)
+            and not CheckpointStore(settings.checkpoint, settings.application, 0).manifests()
+        ):
+            first = sampler.first(settings.start, _RECORDS_SAMPLED)
+            if events := decode_now(decoder, first, settings).records:
+                yield from check_warm_starts(events, settings)
 
     def _join(self) -> Iterator[Finding]:
         if len(self._samples) < len(self._decoders):

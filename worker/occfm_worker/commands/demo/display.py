@@ -13,9 +13,10 @@ from rich.text import Text
 
 from occfm.kernels.arrays import Floats
 from occfm.solvers.learner import Task
-from occfm_worker.commands.backtest.result import LINEAR, MEASURES, MODEL, Result
+from occfm_worker.commands.backtest.result import MEASURES, Result
 from occfm_worker.commands.backtest.terminal import plain, print_result
 from occfm_worker.commands.demo.session import DemoResult, Progress
+from occfm_worker.settings.engine import LINEAR, MODEL
 
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"

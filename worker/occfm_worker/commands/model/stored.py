@@ -1,6 +1,9 @@
 """Finds the checkpoints and models that an operator names."""
 
+import contextlib
 import sys
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from occfm.solvers.learner import Learner
@@ -11,7 +14,9 @@ from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
 from occfm_worker.formats.errors import CorruptCheckpoint
 from occfm_worker.settings.root import Settings
-from occfm_worker.store.store import CheckpointStore, read_model
+from occfm_worker.settings.section import parse_duration
+from occfm_worker.store.kept import KeptModels
+from occfm_worker.store.store import read_model
 
 
 class StoredModel(NamedTuple):
@@ -26,18 +31,37 @@ class StoredModel(NamedTuple):
             raise UsageError(f"cannot use the model: {error}") from None
 
 
-def store_of(settings: Settings, shard: int) -> CheckpointStore:
+def store_of(settings: Settings, shard: int) -> KeptModels:
     if shard >= settings.shards:
         raise UsageError(f"there is no shard {shard}: shards = {settings.shards}, and they count from 0")
-    return CheckpointStore(settings.checkpoint, settings.application, shard)
+    return KeptModels(settings.checkpoint, settings.application, shard)
+
+
+def find_version(settings: Settings, which: str, shard: int) -> int:
+    """`which` is a version, a duration ago, or a time."""
+    if which.isdecimal():
+        return int(which)
+    if (time := _time_of(which)) is None:
+        raise UsageError(f"{which!r} is neither a version, a duration such as 2h, nor a time with its zone")
+    return store_of(settings, shard).version_at(int(time.timestamp() * 1000))
 
 
 def find_model(settings: Settings, which: str | None, shard: int) -> StoredModel:
-    """`which` is a version, a model file's path or URL, or None for the newest version."""
-    if which is not None and not which.isdecimal():
+    """`which` may also be a model file's path or URL, or None for the newest version."""
+    if which is not None and not which.isdecimal() and (Path(which).is_file() or _time_of(which) is None):
         return StoredModel(read_model(which, settings.checkpoint), None)
-    manifest, state = store_of(settings, shard).model_at(None if which is None else int(which), warn)
+    version = None if which is None else find_version(settings, which, shard)
+    manifest, state = store_of(settings, shard).model_at(version, warn)
     return StoredModel(state, manifest)
+
+
+def _time_of(text: str) -> datetime | None:
+    with contextlib.suppress(ValueError):
+        return datetime.now(UTC) - parse_duration(text)
+    with contextlib.suppress(ValueError):
+        if (time := datetime.fromisoformat(text)).tzinfo:
+            return time
+    return None
 
 
 def warn(error: CorruptCheckpoint) -> None:

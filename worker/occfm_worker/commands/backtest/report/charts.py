@@ -12,8 +12,9 @@ from occfm_worker.commands.backtest.measures.evaluation import (
     reported_loss,
 )
 from occfm_worker.commands.backtest.report.plot import Plot, Series, bar_plot, line_plot, short
-from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, LINEAR, MODEL
+from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT
 from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, Statistics
+from occfm_worker.settings.engine import LINEAR, MODEL
 from occfm_worker.settings.section import format_duration
 
 WIDE, HALF = (1040, 270), (490, 260)

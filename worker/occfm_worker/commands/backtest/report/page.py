@@ -8,20 +8,11 @@ import jinja2
 from occfm_worker.commands.backtest.measures.evaluation import Evaluation, Evaluations
 from occfm_worker.commands.backtest.report import charts
 from occfm_worker.commands.backtest.report.anatomy import Anatomy
-from occfm_worker.commands.backtest.result import (
-    CONSTANT,
-    INCUMBENT,
-    LINEAR,
-    MEASURES,
-    MODEL,
-    Difference,
-    Result,
-    ratio,
-)
+from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, MEASURES, Difference, Result, ratio
 from occfm_worker.commands.backtest.source import Origin, flat_settings
-from occfm_worker.commands.backtest.terminal import printable, regret_rows
+from occfm_worker.commands.backtest.terminal import printable, regret_rows, segment_table
 from occfm_worker.commands.backtest.verdict import figure, left_out_of, signed, span, verdict_of
-from occfm_worker.settings.engine import EngineSettings
+from occfm_worker.settings.engine import LINEAR, MODEL, EngineSettings
 
 _OTHER_COLOURS = 6
 _OUTCOMES = {
@@ -65,6 +56,7 @@ def render_report(
         styles=_styles(evaluation.names),
         reach_of=_reach_of,
         regret_rows=regret_rows(result),
+        segments=[segment_table(result, name) for name in result.statistics.segments],
         means=_means(evaluation),
         match_rate=_match_rate(result),
         outcomes=_outcomes(result),

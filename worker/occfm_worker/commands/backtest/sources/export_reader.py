@@ -7,6 +7,7 @@ import json
 import operator
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ import numpy as np
 from occfm.features.rows import Rows, bounds_of
 from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.commands.backtest.source import Origin, Step
-from occfm_worker.engine.records import FOREVER, Blobs, Events, Labels, Marks, StepInput, blobs_of
+from occfm_worker.engine.records import FOREVER, Blobs, Events, Fields, Labels, Marks, StepInput, blobs_of
+from occfm_worker.engine.tags import tag_of_feature
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.export import FORMAT_VERSION, MANIFEST, Record
 
@@ -49,7 +51,7 @@ class ExportSource:
             ):
                 listed = list(group)
                 if is_event:
-                    given.events[partition] = _events_of(listed)
+                    given.events[partition] = self._with_fields(_events_of(listed))
                 else:
                     given.labels[partition] = Labels(
                         *_identities(listed), *_floats(listed, "label", "weight")
@@ -57,6 +59,18 @@ class ExportSource:
                 done += len(listed)
             self.origin.progress = done / (self._counts["features"] + self._counts["labels"])
             yield Step(given, lambda partition, row: self._names)
+
+    def _with_fields(self, events: Events) -> Events:
+        if not self.origin.needs_fields:
+            return events
+        (bounds, keys, _), names = events.features, self._names
+        distinct, places = np.unique(keys, return_inverse=True)
+        tags = np.array([tag_of_feature(key, names[key]) for key in distinct.tolist()], np.uint32)[places]
+
+        def names_in(row: int) -> dict[int, str]:
+            return {key: names[key] for key in keys[bounds[row] : bounds[row + 1]].tolist()}
+
+        return replace(events, fields=Fields.of(bounds, tags, names_in))
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:

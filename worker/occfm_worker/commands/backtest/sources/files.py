@@ -51,4 +51,4 @@ class FileSource:
     def _note(self, batch: FileBatch) -> Events:
         self.origin.progress = batch.progress
         self._names = lambda _, row: batch.names(row)
-        return batch.events
+        return batch.with_fields() if self.origin.needs_fields else batch.events

@@ -10,7 +10,7 @@ from occfm.analysis.regret import RegretReport
 from occfm_worker.avro.decoder import Decoded, event_decoder
 from occfm_worker.avro.encoders import Writer
 from occfm_worker.commands.backtest.measures.evaluation import Evaluation
-from occfm_worker.commands.backtest.result import CONSTANT, LINEAR, MODEL
+from occfm_worker.commands.backtest.result import CONSTANT
 from occfm_worker.commands.backtest.sample import Sample
 from occfm_worker.commands.backtest.source import Origin, Step
 from occfm_worker.commands.backtest.sources.published import Published
@@ -18,7 +18,7 @@ from occfm_worker.commands.backtest.sources.ranges import partitions_of
 from occfm_worker.commands.backtest.sources.stall import StallWatch
 from occfm_worker.commands.backtest.start import find_checkpoint
 from occfm_worker.engine.engine import Engine
-from occfm_worker.engine.records import StepInput, StepOutput
+from occfm_worker.engine.records import FIRST_CANDIDATE, StepInput, StepOutput
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.journal import InputRole
@@ -26,6 +26,7 @@ from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.input_topic import Decode
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.reader import Gap, TopicReader
+from occfm_worker.settings.engine import LINEAR, MODEL
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.context import ShardContext
@@ -71,7 +72,10 @@ class JournalRun:
         now, before = self.engine.statistics(), self._before
         totals = {name: getattr(now, name) - getattr(before, name) for name in _TOTALS}
         return replace(
-            now, **totals, join={name: count - before.join[name] for name, count in now.join.items()}
+            now,
+            **totals,
+            segments={} if self._resumed else now.segments,
+            join={name: count - before.join[name] for name, count in now.join.items()},
         )
 
     def regret(self, evaluation: Evaluation) -> RegretReport:
@@ -105,7 +109,10 @@ class JournalRun:
                 dead.update((locate(n), offset) for n, span in spans.items() for offset in span.dead)
             self.origin.dead_letters = len(dead)
             self.origin.progress = (state.journal_offset - first_offset) / (last_offset - first_offset)
-            yield repeated.output
+            # Challengers come and go, so they have no column here.
+            output, examples = repeated.output, repeated.output.examples
+            examples = examples._replace(scores=examples.scores[:, :FIRST_CANDIDATE])
+            yield output._replace(scores=output.scores[:, :FIRST_CANDIDATE], examples=examples)
         if published is None:
             raise WorkerError(f"topic {topics.journal} has no step after step {first_step} to repeat")
         self._conclude(published, first_step + 1, strayed, builds)
@@ -121,6 +128,10 @@ class JournalRun:
         summary = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count) or "none"
         origin.facts |= {"steps": f"{first_step:,} to {last_step:,}", "published predictions": summary}
         origin.extras["journal"] = {"first_step": first_step, "last_step": last_step, **counts}
+        for name, standing in self._state.standings().items():
+            origin.facts[f"challenger {name}"] = (
+                f"loss {standing.difference:+.4g} on {standing.examples:,} examples"
+            )
         if counts["expired"]:
             origin.warnings.append(
                 f"Retention has removed {counts['expired']:,} predictions. Their scores were checked only "

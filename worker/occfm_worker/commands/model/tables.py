@@ -1,0 +1,15 @@
+"""Tables for the terminal, in which users' text stays text."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    first, *others = header
+    columns = [Column(first, overflow="fold"), *(Column(name, justify="right") for name in others)]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(text if text.isprintable() else repr(text) for text in map(str, row)))
+    Console(markup=False, emoji=False, highlight=False).print(table)
