@@ -11,7 +11,7 @@ from occfm.features.keys import BIN_BITS, FIRST_GIVEN, bin_key
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.solvers.factors import interactions, select
-from occfm.solvers.learner import Factors
+from occfm.solvers.learner import Factors, Learner
 
 Feature = TypeVar("Feature")
 
@@ -113,7 +113,7 @@ def condensed(learner: Learner, keys: Keys) -> Factors:
             for pair in ((kept.w, more.w), (kept.u, more.u), (kept.diagonal, more.diagonal))
         )
         heavy, light = np.split(np.argsort(-np.abs(diagonal)), [_ROWS_AT_ONCE])
-        rest = np.linalg.qr(np.vstack([rest, np.column_stack([w[light], u[light]])]), "r")
+        rest = np.asarray(np.linalg.qr(np.vstack([rest, np.column_stack([w[light], u[light]])]), "r"))
         kept = kept._replace(w=w[heavy], u=u[heavy], diagonal=diagonal[heavy])
     w, u = np.append(kept.w, rest[:, 0]), np.vstack([kept.u, rest[:, 1:]])
     return Factors(

@@ -15,10 +15,8 @@ from occfm.storage.model_file import (
 from occfm.storage.state import State, nest
 
 
-def save_model(learner: Learner, path: FilePath, **reading: object) -> None:
-    """`reading` is the `mapping` and `ignore` that it was learned under."""
-    values, arrays, _ = model_state(learner)
-    write_state(State(values | reading, arrays), path)
+def save_model(learner: Learner, path: FilePath) -> None:
+    write_state(model_state(learner), path)
 
 
 def load_model(path: FilePath) -> Learner:

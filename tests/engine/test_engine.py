@@ -75,6 +75,9 @@ def test_results_depend_neither_on_cuts_nor_on_restarts(solver, mode, cap, learn
             "negative_rate": 0.7,
             "learn": learn,
         },
+        challengers={"blind": {"ignore": ["f1"], "solver": "adaptive"}},
+        metrics={"segments": ["f0", "f2"], "max_segment_values": 4},
+        explain={"names": 8},
     )
     events, labels = messy_stream(seed=cap)
     records = in_merge_order(events, [] if mode == "inline" else labels)

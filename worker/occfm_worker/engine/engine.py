@@ -160,7 +160,7 @@ class Engine:
     def take_over(self, sources: Sequence[tuple["Engine", Ints]]) -> None:
         """Replace what waits in the join by the entries at these rising places of other engines' joins."""
         self._join.take_over([(source._join, places) for source, places in sources])
-        for learner in self._learners():
+        for learner in self.lineup.learners.values():
             learner.void_receipts()
 
     def regret(self) -> RegretReport:

@@ -178,7 +178,7 @@ def _see_events(
 @kernel(inline=True)
 def _slot_of(fields: NDArray[Any], tag: np.uint32, key: np.uint64) -> int:
     """Or −1, if the field has none and none is free."""
-    home, free = (np.int64(tag) * 40503 >> 4) & (_SLOTS - 1), -1
+    home, free = int(np.int64(tag) * 40503 >> 4) & (_SLOTS - 1), -1
     for probe in range(_PROBES if tag != UNKNOWN else 0):
         slot = (home + probe) & (_SLOTS - 1)
         if fields[slot].key == 0:

@@ -92,7 +92,7 @@ class Lineup:
         )
         for comparison in self.comparisons.values():
             comparison.restart(event)
-        return {other: other for other in learners} | {MODEL: name, name: MODEL}
+        return {other: {MODEL: name, name: MODEL}.get(other, other) for other in learners}
 
     def join_shards(self, shard: int, shards: int) -> None:
         self._shard, self._shards = shard, shards

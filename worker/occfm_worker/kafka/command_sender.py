@@ -55,10 +55,8 @@ def last_entries(kafka: KafkaSettings, application: str, names: TopicNames, shar
         )
         for shard, end in ends.items():
             start = max(firsts[shard], end - _TAIL)
-            entries |= {
-                shard: entry
-                for _, entry in read_journal(consumer, names.journal, shard, start, end, Retrier())
-            }
+            for _, entry in read_journal(consumer, names.journal, shard, start, end, Retrier()):
+                entries[shard] = entry
     return entries
 
 

@@ -42,10 +42,12 @@ class ShardView:
 
     def segments(self, column: str) -> Series:
         now, inherited = self.status.statistics, self.status.inherited
+        if now is None or inherited is None:
+            return []
         return [
             ({"segment": name, "value": value}, float(sums[SEGMENT_SUMS.index(column)]))
-            for name, segment in (now.segments.items() if now and inherited else ())
-            for value, sums in segment.since(inherited and inherited.segments.get(name)).items()
+            for name, segment in now.segments.items()
+            for value, sums in segment.since(inherited.segments.get(name)).items()
         ]
 
     def label_delays(self) -> Buckets:

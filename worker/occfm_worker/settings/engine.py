@@ -68,8 +68,8 @@ class ChallengerSettings(ModelSettings):
 
 class GuardSettings(Section):
     action: Literal["alert", "freeze", "off"] = "alert"
-    """What happens when [the stream looks broken](steering.md#the-guard): `alert` pins the last good model and
-    says so, and `freeze` also stops learning."""
+    """What happens when [the stream looks broken](steering.md#the-guard): `alert` pins the last good model
+    and says so, and `freeze` also stops learning."""
 
 
 class SegmentSettings(Section):

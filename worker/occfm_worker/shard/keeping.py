@@ -61,7 +61,8 @@ class Keeping:
             if alarm not in self._told:
                 learning = "The model is frozen" if engine.frozen else "The model goes on learning"
                 context.log.error(
-                    "the guard has tripped: %s. %s. Mend the cause, roll back if need be, and run `occfm model resume`",
+                    "the guard has tripped: %s. %s. Mend the cause, roll back if need be, "
+                    "and run `occfm model resume`",
                     alarm.cause,
                     learning,
                 )

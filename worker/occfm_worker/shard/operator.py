@@ -62,7 +62,7 @@ class Operator:
             self._unjudged.clear()
 
     def proposals(self) -> list[bytes]:
-        """Commands for the step to send. Shard 0 decides for all, so that they never have different models."""
+        """Commands for the step to send. Shard 0 decides for all, so that they all have the same model."""
         state, engine = self._state, self._state.engine
         automatic = [name for name, each in engine.settings.challengers.items() if each.promote == "auto"]
         if not automatic or state.number or self._proposed_in == state.exchange.generation:

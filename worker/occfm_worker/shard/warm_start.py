@@ -47,13 +47,9 @@ class WarmStart:
                 until = datetime.fromtimestamp((origin["until_ms"] + 1) / 1000, UTC).isoformat(
                     timespec="milliseconds"
                 )
-                yield (
-                    True,
-                    (
-                        f"{self.setting} has had this topic's events up to {until}, and {repeated:,} of the first "
-                        f'{len(events):,} are older. They would be scored and learned a second time: set start = "{until}"'
-                    ),
-                )
+                text = f"{self.setting} has had this topic's events up to {until}, and {repeated:,} of the "
+                text += f"first {len(events):,} are older. They would be scored and learned a second time"
+                yield True, f'{text}: set start = "{until}"'
         elif self.model.version == 1:
             yield True, f"{self.setting} does not say which events it has had. If these, {cure}"
 

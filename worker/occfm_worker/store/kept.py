@@ -7,7 +7,7 @@ pins/<version>.<who>         an empty file, which keeps that version from being 
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, cast, get_args
 
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError
@@ -43,7 +43,7 @@ class KeptModels(CheckpointStore):
         return super().manifests(on_corrupt)
 
     def load_part(self, manifest: Manifest, part: str) -> State:
-        return (super() if self._holds(manifest) else self.checkpoints).load_part(manifest, part)
+        return CheckpointStore.load_part(self if self._holds(manifest) else self.checkpoints, manifest, part)
 
     def version_at(self, time_ms: int) -> int:
         """The newest that had been written by then."""
@@ -57,10 +57,10 @@ class KeptModels(CheckpointStore):
     def pins(self) -> dict[int, Pinner]:
         marks = (name.partition(".") for name in self._folder.names(f"{self._home}/pins"))
         return {
-            int(version): who
+            int(version): cast(Pinner, who)
             for version, _, who in marks
-            if version.isdecimal() and who in ("guard", "operator")
-        }  # type: ignore[misc]
+            if version.isdecimal() and who in get_args(Pinner)
+        }
 
     def pin(self, version: int, who: Pinner = "operator") -> None:
         """The mark comes first, so that no thinning slips in between."""
@@ -77,7 +77,7 @@ class KeptModels(CheckpointStore):
             self.unpin(older)
 
     def unpin(self, version: int) -> None:
-        for who in ("operator", "guard"):
+        for who in get_args(Pinner):
             self._folder.remove(self._pin(version, who))
 
     def prune(self, announced: Manifest) -> None:

@@ -29,7 +29,7 @@ def run_command(request: Request, *, as_json: bool) -> None:
     for name in request.fail_if_worse_than:
         if name not in rivals:
             raise UsageError(
-                f"--fail-if-worse-than: {name!r} is none of {', '.join(rivals)}; --compare or [challengers] adds one"
+                f"--fail-if-worse-than: {name!r} is none of {', '.join(rivals)}; --compare adds a solver"
             )
     try:
         _carry_out(request, run, notes, as_json)

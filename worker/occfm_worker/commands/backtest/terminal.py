@@ -79,7 +79,12 @@ def segment_table(result: Result, name: str, most: int | None = None) -> tuple[l
     """Its headings and rows."""
     segments, has_ratio = result.segments[name], result.task == "classification"
     rows = [
-        [row.value, f"{row.weight:,.0f}", *map(figure, row[2 : 5 + has_ratio]), f"{row.bias:+.1f}"]
+        [
+            row.value,
+            f"{row.weight:,.0f}",
+            *map(figure, (row.loss, row.predicted, row.observed, *[row.calibration] * has_ratio)),
+            f"{row.bias:+.1f}",
+        ]
         for row in segments[:most]
     ]
     rows += [[f"{len(segments) - len(rows)} more in --json"]] * (len(rows) < len(segments))

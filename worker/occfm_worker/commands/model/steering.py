@@ -31,9 +31,7 @@ def steer(settings: Settings, command: Command, wait: str) -> None:
     if command.action == "rollback":  # Refuse here what the shards could only log.
         manifest, _ = store_of(settings, command.shard).model_at(command.version)
         if manifest.mapping_digest != mapping_digest(settings.input):
-            print(
-                f"Version {manifest.version} was learned under another feature mapping, so it will need time to adapt."
-            )
+            print(f"Version {manifest.version} had another feature mapping, so it will need time to adapt.")
     if command.challenger is not None and command.challenger not in settings.challengers:
         known = ", ".join(settings.challengers) or "none"
         raise UsageError(f"there is no challenger {command.challenger!r}: the settings have {known}")
