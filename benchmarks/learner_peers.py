@@ -17,6 +17,7 @@ from benchmarks.measure import Cost, data_folder, run_child
 if TYPE_CHECKING:  # A peer's process must not pay for occfm's imports.
     from occfm.features.rows import Rows
     from occfm.kernels.arrays import Floats, Ints
+    from occfm_worker.datafiles.reader import DataFile
 
 
 class Stream(NamedTuple):
@@ -105,11 +106,15 @@ def vw_lines(task: str, rows: "Rows", labels: "Floats", buckets: bool) -> list[s
     ]
 
 
-def _batches(stream: Stream) -> "Iterator[tuple[Rows, Floats]]":
+def open_stream(stream: Stream, path: Path | str) -> "DataFile":
     from occfm_worker.datafiles.options import DataOptions
     from occfm_worker.datafiles.reader import open_data
 
-    for batch in open_data(stream.file, DataOptions(task=stream.task, order=stream.order)).batches():
+    return open_data(path, DataOptions(task=stream.task, order=stream.order))
+
+
+def _batches(stream: Stream) -> "Iterator[tuple[Rows, Floats]]":
+    for batch in open_stream(stream, stream.file).batches():
         yield batch.events.features, batch.events.label
 
 

@@ -50,8 +50,10 @@ def _catalogue() -> str:
             lines.append(f"| `{metric.name}{label}` | {metric.kind} | {metric.help} |")
     lines += ["", "### Label values", "", "| Label | Values |", "|---|---|"]
     labels = {metric.label for metrics in TABLES.values() for metric in metrics if metric.label}
-    for name, values in sorted(labels):
-        lines.append(f"| `{name}` | {', '.join(f'`{value}`' for value in values)} |")
+    for name, values, more in {label.name: label for label in sorted(labels)}.values():
+        lines.append(
+            f"| `{name}` | {', '.join([*(f'`{value}`' for value in values), *filter(None, [more])])} |"
+        )
     return "\n".join([*lines, "", ""])
 
 

@@ -44,8 +44,8 @@ def dashboard_json() -> str:
         board.with_row(dashboard.Row(question).id(next(ids)))
         figures = [panel for panel in panels if panel.limits]
         graphs = [panel for panel in panels if not panel.limits]
-        for panel in figures:
-            board.with_panel(_figure(panel).id(next(ids)).span(GRID_COLUMNS // len(figures)))
+        for place, panel in enumerate(figures):
+            board.with_panel(_figure(panel).id(next(ids)).span((GRID_COLUMNS + place) // len(figures)))
         across = 3 if len(graphs) % 3 == 0 else 2
         for panel in graphs:
             board.with_panel(_graph(panel).id(next(ids)).span(GRID_COLUMNS // across))

@@ -1,4 +1,4 @@
-"""What the dashboard shows: six questions, in the order in which to ask them."""
+"""What the dashboard shows: questions, in the order in which to ask them."""
 
 from typing import NamedTuple
 
@@ -59,9 +59,13 @@ def quantiles(histogram: str) -> dict[str, str]:
     return {f"p{percent}": f"histogram_quantile({percent / 100}, {buckets})" for percent in (50, 90, 99)}
 
 
-MODEL, LINEAR = 'predictor="model"', 'predictor="linear"'
+MODEL, OTHERS = 'predictor="model"', 'predictor!="model"'
 RUNNING = series("shard_phase", 'phase="running"')
 RECENT_WEIGHT = total(series("recent_weight"), "bin")
+SEGMENT_WEIGHT = increase("segment_weight_total", by="segment, value")
+SEGMENT_ERROR = " - ".join(
+    increase(f"segment_{name}_total", by="segment, value") for name in ("predicted", "observed")
+)
 CHECKPOINT_AGE = f"time() - ({current('checkpoint_timestamp_seconds')} > 0)"
 
 # fmt: off
@@ -79,6 +83,8 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
               ((None, "green"), (1, "red"))),
         Panel("Frozen shards", "Shards that score but do not learn, after `occfm model freeze`.", "none",
               {"frozen": total(current("model_frozen"))}, ((None, "green"), (1, "orange"))),
+        Panel("Guards tripped", "Shards whose stream looks broken. The log has the cause.", "none",
+              {"tripped": total(current("guard_tripped"))}, ((None, "green"), (1, "red"))),
         Panel("Throughput", "Committed records a second. An example is an event with its outcome.", "cps",
               {"predictions": per_second("predictions_total"), "labels": per_second("labels_total"),
                "examples": per_second("examples_total"), "learned": per_second("learned_examples_total")}),
@@ -113,12 +119,14 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
               {"shard {{shard}}": current("open_events")}),
     ),
     "Does it beat the baselines?": (
-        Panel("Loss", "Mean log loss or squared error of the published scores over the window.", "none",
+        Panel("Loss", "Mean log loss or squared error over the window, with each challenger's.", "none",
               {"{{predictor}}": ratio(increase("loss_total", by="predictor"),
                                       increase("example_weight_total"))}),
-        Panel("Gain over the linear model", "The share of the linear baseline's loss that the model saves.",
-              "percentunit",
-              {"gain": f"1 - {ratio(increase('loss_total', MODEL), increase('loss_total', LINEAR))}"}),
+        Panel("Gain over the others",
+              "The share of the loss of the linear baseline, and of each challenger, that the model saves. "
+              "`occfm model compare` says whether it is chance.", "percentunit",
+              {"{{predictor}}": f"1 - {increase('loss_total', MODEL)} / on () group_right () "
+                                f"({increase('loss_total', OTHERS, by='predictor')} > 0)"}),
         Panel("Regret for each example",
               "Lifetime loss minus each comparator's. Below zero the model wins. Against `hindsight`, "
               "today's model on all the past, it is normally above zero and falling.", "none",
@@ -136,6 +144,16 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
               "over 100. Above zero the model predicts too much.", "percentunit",
               {"{{bin}}": f"{total(series('recent_predicted') + ' - ' + series('recent_observed'), 'bin')} "
                           f"/ ({RECENT_WEIGHT} > 100)"}, classification_only=True),
+    ),
+    "Does it serve every segment?": (
+        Panel("Worst calibration",
+              "The mean prediction less the mean label, for the ten values of `metrics.segments` where the "
+              "sums differ most.", "none",
+              {"{{segment}} = {{value}}": f"({SEGMENT_ERROR}) / ({SEGMENT_WEIGHT} > 0) "
+                                          f"and topk(10, abs({SEGMENT_ERROR}))"}),
+        Panel("Loss by segment", "The mean loss of the ten values with the most examples.", "none",
+              {"{{segment}} = {{value}}": f"{increase('segment_loss_total', by='segment, value')} "
+                                          f"/ topk(10, {SEGMENT_WEIGHT} > 0)"}),
     ),
     "Is the checkpoint fresh?": (
         Panel("Checkpoint age", "Recovery repeats every step since the newest checkpoint.", "s",

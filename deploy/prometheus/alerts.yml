@@ -220,6 +220,31 @@ groups:
           summary: "Predicted and observed positives of {{ $labels.application }} differ by over 25%."
           runbook: docs/runbook.md#occfmmiscalibrated
 
+      - alert: OccfmSegmentMiscalibrated
+        # Among hundreds of values, chance needs more room: 1.25 with 400 positives is four standard errors.
+        expr: |
+          (
+            sum by (namespace, application, segment, value) (increase(occfm_segment_predicted_total[1h]))
+            > clamp_min(1.25 * sum by (namespace, application, segment, value) (increase(occfm_segment_observed_total[1h])), 400)
+            or
+            sum by (namespace, application, segment, value) (increase(occfm_segment_observed_total[1h]))
+            > clamp_min(1.25 * sum by (namespace, application, segment, value) (increase(occfm_segment_predicted_total[1h])), 400)
+          )
+          and on (namespace, application) occfm_info{task="classification"}
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          # The value is users' text, which a receiver might take for markup. It is among the labels.
+          summary: "In {{ $labels.application }}, a value of {{ $labels.segment }} is miscalibrated by over 25%."
+          runbook: docs/runbook.md#occfmsegmentmiscalibrated
+
+      - alert: OccfmGuardTripped
+        expr: max by (namespace, application, shard) (occfm_guard_tripped) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The stream of shard {{ $labels.shard }} of {{ $labels.application }} looks broken. Its log says how."
+          runbook: docs/runbook.md#occfmguardtripped
+
       - alert: OccfmModelFrozen
         expr: max by (namespace, application) (occfm_model_frozen) == 1
         for: 6h

@@ -4,6 +4,9 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from occfm_worker.engine.statistics import SegmentSums
 from occfm_worker.monitoring.collector import StatusCollector
 from occfm_worker.monitoring.status import WorkerStatus
 from tests.support.statuses import FIXED, statistics
@@ -28,6 +31,9 @@ class Traffic:
     retimed: int = 0
     prune_failures: int = 0
     frozen: bool = False
+    guard_tripped: bool = False
+    segment: tuple = ()
+    """The weight, loss, predicted and observed of one value."""
 
 
 class Fleet:
@@ -101,6 +107,10 @@ class Fleet:
             labels_silent=traffic.labels_silent,
             silence_limit_s=traffic.silence_limit_s,
             frozen=traffic.frozen,
+            guard_tripped=traffic.guard_tripped,
+            segments={"country": SegmentSums(("NO",), self.minute * np.array([traffic.segment]))}
+            if traffic.segment
+            else {},
         )
         self.regret += traffic.constant_regret * examples
         if traffic.checkpoints and self.minute % 5 == 0:

@@ -126,6 +126,15 @@ STORIES = {
         lambda f: f.run(35, predicted=0.0004, observed=0.0001),
         lambda _: Fleet("regression").run(35, predicted=0.33),
     ),
+    "OccfmSegmentMiscalibrated": (
+        lambda f: f.run(40, segment=(1000, 300, 72, 100)),
+        lambda f: f.run(40, segment=(1000, 300, 85, 100)),
+        lambda f: f.run(40, segment=(10, 3, 0.5, 1)),
+    ),
+    "OccfmGuardTripped": (
+        lambda f: f.run(2, guard_tripped=True),
+        lambda f: f.run(2, guard_tripped=True).run(2),
+    ),
     "OccfmModelFrozen": (lambda f: f.run(365, frozen=True), lambda f: f.run(30, frozen=True)),
     "OccfmCheckpointStale": (
         lambda f: f.run(6).run(25, checkpoints=False),

@@ -16,6 +16,7 @@ from tests.support.prometheus import Prometheus, prometheus, run_tool
 DASHBOARD = json.loads((ROOT / "deploy/grafana/occfm.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
 ROUNDS, EVENTS_A_ROUND = 8, 1000
+SETTINGS = {"checkpoint.interval": "1s", "metrics.segments": ["user"], "challengers.blind.ignore": ["item"]}
 EVENTS = ROUNDS * EVENTS_A_ROUND
 
 
@@ -55,7 +56,7 @@ def stream(deployment, worker):
 @pytest.fixture(scope="module")
 def watched(bootstrap, tmp_path_factory):
     folder = tmp_path_factory.mktemp("watched")
-    with Deployment(bootstrap, folder, {"checkpoint.interval": "1s"}).create_topics() as deployment:
+    with Deployment(bootstrap, folder, SETTINGS).create_topics() as deployment:
         worker = deployment.start()
         job = {"job_name": "occfm", "static_configs": [{"targets": [f"127.0.0.1:{worker.port}"]}]}
         with prometheus(folder, {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}) as server:
@@ -88,6 +89,10 @@ def test_the_loss_panel_equals_the_backtest(watched):
     loss = watched.panel("Loss", "predictor")
     assert loss["model"] == pytest.approx(backtest["log_loss"], rel=1e-9)
     assert loss["model"] < loss["linear"]
+    assert loss["blind"] == pytest.approx(backtest["candidates"]["blind"]["log_loss"], rel=1e-9)
+    by_user = {row["value"]: row["loss"] for row in backtest["segments"]["user"]}
+    shown = watched.panel("Loss by segment", "value")
+    assert len(shown) == 10 and shown == pytest.approx({user: by_user[user] for user in shown}, rel=0.02)
 
     def regret_is_the_same():
         expected = {name: backtest["regret"][name] / EVENTS for name in ("constant", "linear", "hindsight")}

@@ -14,7 +14,7 @@ from occfm_worker.engine.merge import merge_times
 from occfm_worker.engine.pending import ArrayQueue
 from occfm_worker.engine.records import BASELINE, FIRST_CANDIDATE, FOREVER, MODEL, Marks, StepInput
 from occfm_worker.settings.engine import EngineSettings
-from tests.support.streams import events_of, fingerprint, labels_of
+from tests.support.streams import events_of, fingerprint, labels_of, model_of
 
 
 def messy_stream(seed, count=1500):
@@ -160,10 +160,10 @@ def test_sampling_negatives_keeps_probabilities_calibrated():
 def test_a_frozen_model_scores_and_is_measured_but_does_not_change():
     engine = Engine(EngineSettings(labels={"mode": "inline"}))
     engine.step(StepInput({0: events_of(*((n, n, 1) for n in range(50)))}, {}))
-    before = fingerprint(engine.state())["model"]
+    before = model_of(engine)
     engine.frozen = True
     engine.step(StepInput({0: events_of(*((n, n, 0) for n in range(50, 100)))}, {}))
-    assert fingerprint(engine.state())["model"] == before
+    assert model_of(engine) == before
     assert (engine.statistics().examples, engine.statistics().learned) == (100, 50)
 
 

@@ -12,21 +12,7 @@ from occfm_worker.formats.errors import NotRemoved, StoreUnavailable
 from occfm_worker.formats.share import share_file
 from tests.support import messages
 from tests.support.fake_kafka import Transaction
-from tests.support.streams import EPOCH_MS, fingerprint
-
-
-def model_of(shard):
-    return fingerprint(shard.state.engine.state())["model"]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_on_a_backlog_no_label_overtakes_its_event(simulate, seed):
-    simulation = simulate(seed, partitions=3, labels={"window": "6ms"})
-    simulation.feed(600)
-    simulation.run(shard := simulation.start(), polls=60)
-    statistics = shard.status.statistics
-    assert (statistics.examples, statistics.join["early_label"]) == (600, 0)
-    assert [int(prediction["event_id"]) for prediction in simulation.read("predictions")] == list(range(600))
+from tests.support.streams import EPOCH_MS, fingerprint, model_of
 
 
 def test_a_label_backfill_delays_scoring_by_max_wait_only(simulate):
@@ -112,11 +98,11 @@ def test_commands_freeze_resume_and_roll_back(simulate):
         if first_id:
             simulation.feed(100, first_id)
             simulation.run(shard)
-        return model_of(shard)
+        return model_of(shard.state.engine)
 
     simulation.feed(100)
     simulation.run(shard)
-    early, before = simulation.read("models")[-1], model_of(shard)
+    early, before = simulation.read("models")[-1], model_of(shard.state.engine)
     simulation.cluster.append(simulation.names.commands, [{"value": b"nonsense"}])
     assert then(Command("freeze"), 100) == before
     assert (later := then(Command("resume"), 200)) != before

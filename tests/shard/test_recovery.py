@@ -15,7 +15,7 @@ from occfm_worker.kafka.reader import Gap
 from occfm_worker.kafka.transactions import Aborted, Fenced
 from occfm_worker.shard.build import build_name
 from tests.support import messages
-from tests.support.streams import EPOCH_MS, fingerprint
+from tests.support.streams import EPOCH_MS, fingerprint, model_of
 
 RARELY = {"interval": "1h"}
 
@@ -192,7 +192,6 @@ def test_steps_are_repeated_under_the_settings_of_their_time(simulate):
         ({"labels": {"mode": "implicit"}}, "labels.mode was explicit"),
         ({"task": "regression"}, "task"),
         ({"shards": 2}, "has run with shards = 1"),
-        ({"input": {"features": {"fields": ["numeric"]}}}, "another feature mapping"),
     ],
 )
 def test_settings_that_would_change_the_meaning_of_the_state_are_refused(
@@ -210,17 +209,14 @@ def test_a_warm_start_survives_the_loss_of_its_file(simulate, tmp_path):
     simulation, teacher = after_a_crash(simulate)
     save_model(teacher.state.engine.learner, file := tmp_path / "model.safetensors")
     simulation.cluster = type(simulation.cluster)()
-    simulation.change(application="pupil", model={"warm_start": str(file), "rank": 3})
-    with pytest.raises(UsageError, match="warm_start has rank = None, but the settings say 3"):
+    simulation.change(application="pupil", model={"warm_start": str(file), "solver": "fm"})
+    with pytest.raises(UsageError, match="warm_start has solver = adaptive, but the settings say fm"):
         simulation.start()
-    simulation.change(model={"rank": None})
+    simulation.change(model={"solver": "adaptive"})
     simulation.run(simulation.start(), polls=1)
     file.unlink()
     teacher.state.engine.learner.void_receipts()
-    assert (
-        fingerprint(simulation.start().state.engine.state())["model"]
-        == fingerprint(teacher.state.engine.state())["model"]
-    )
+    assert model_of(simulation.start().state.engine) == model_of(teacher.state.engine)
 
 
 def test_added_partitions_are_read_from_their_beginning(simulate):
@@ -368,5 +364,5 @@ def test_a_checkpoint_and_a_share_with_right_checksums_and_a_short_array_are_pas
     simulation.context(0).store.write(replace(checkpoint, parts=parts))
     simulation.context(1).store.shares.put(0, 0, shortened(peer.state.engine.learner.share()))
     simulation.run(shard := simulation.start(0))
-    assert shard.status.corrupt_checkpoints == 1 and "doing without a share of shard 1" in caplog.text
+    assert shard.status.corrupt_checkpoints == 1 and "without a share of shard 1" in caplog.text
     assert fingerprint(shard.state.engine.state()) == fingerprint(crashed.state.engine.state())

@@ -20,7 +20,7 @@ def store(settings):
 
 
 def newest(store, on_corrupt=lambda error: pytest.fail(str(error))):
-    return store.newest_sound("regression", "abc", on_corrupt)
+    return store.newest_sound("regression", on_corrupt)
 
 
 def versions(store):
@@ -126,13 +126,9 @@ def test_a_newer_model_file_is_refused(store):
         newest(store)
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [({"task": "classification"}, "task classification"), ({"mapping_digest": "x"}, "feature mapping")],
-)
-def test_another_task_or_mapping_is_refused_by_name(store, change, cause):
-    written = store.write(checkpoint_of(2, **change))
-    with pytest.raises(RefusedCheckpoint, match=f"{written.name}.*{cause}"):
+def test_another_task_is_refused_by_name(store):
+    written = store.write(checkpoint_of(2, task="classification"))
+    with pytest.raises(RefusedCheckpoint, match=f"{written.name}.*task classification"):
         newest(store)
 
 

@@ -113,7 +113,7 @@ class Lineup:
                 if part.arrays:
                     learner.absorb(peer, part)
             except ValueError as error:  # It is checked before it is used, so a replay refuses it alike.
-                log.error("%s does without a share of shard %d: %s", name, peer, error)
+                log.error("doing without a share of shard %d, for %s: %s", peer, name, error)
 
     def state(self) -> dict[str, State]:
         """All but the model's."""

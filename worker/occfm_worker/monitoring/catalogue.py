@@ -23,8 +23,8 @@ REASON = Label("reason", tuple(reason.value for reason in Reason))
 CAUSE = Label("cause", get_args(Cause))
 PREDICTOR = Label("predictor", ("model", "linear"))
 COMPARATOR = Label("comparator", ("constant", "linear", "hindsight"))
-ANY_PREDICTOR = PREDICTOR._replace(more="each challenger's name")
-SEGMENT = Label("segment", (), "each of `metrics.segments`, and `value`")
+ANY_PREDICTOR = PREDICTOR._replace(more="and for `occfm_loss_total` each challenger's name")
+SEGMENT = Label("segment", (), "each of `metrics.segments`. The label `value` goes with it")
 BIN = Label("bin", tuple(f"{tenth / 10:.1f}-{(tenth + 1) / 10:.1f}" for tenth in range(10)))
 
 
@@ -99,7 +99,7 @@ SHARD_METRICS: tuple[Metric[ShardView], ...] = (
            "The weighted sum of their published probabilities or estimates.",
            lambda shard: shard.segments("predicted"), SEGMENT),
     Metric("occfm_segment_observed_total", "counter",
-           "The weighted sum of their labels. Where labels can be negative, use `delta` and not `rate`.",
+           "The weighted sum of their labels. With negative ones these two can fall, which `rate` misreads.",
            lambda shard: shard.segments("observed"), SEGMENT),
     Metric("occfm_join_outcomes_total", "counter",
            "What happened to events and labels in the join.",

@@ -1,0 +1,183 @@
+"""What challengers and segments cost, and how often a comparison and the guard are wrong."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import Any
+
+import numpy as np
+from scipy.signal import lfilter
+
+from benchmarks.learner_peers import STREAMS, TIMED_STREAMS, open_stream
+from benchmarks.measure import cpu_seconds, data_folder, print_table
+from occfm.kernels.arrays import Floats
+from occfm.solvers.learner import Task
+from occfm.solvers.losses import losses
+from occfm_worker.engine.comparison import Comparison
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.guard import Alarm
+from occfm_worker.engine.records import FIRST_CANDIDATE, MODEL, Events, StepInput
+from occfm_worker.settings.engine import EngineSettings
+from tests.support.streams import table_of, with_late_labels
+
+_INLINE = {"mode": "inline", "window": "0s"}
+_LOOK_EVERY = 500
+
+
+def guard_alarms(events: Events, task: Task) -> list[tuple[int, list[Alarm]]]:
+    """Each time that it trips: after how many events, and why. It is cleared at once."""
+    engine, found = Engine(EngineSettings.model_validate({"task": task, "labels": _INLINE})), []
+    for start in range(0, len(events), 250):
+        engine.step(StepInput({0: events.slice(start, min(start + 250, len(events)))}, {}))
+        if engine.observers.guard.tripped:
+            found.append((engine.events, engine.observers.alarms()))
+            engine.observers.guard.acknowledge()
+    return found
+
+
+def _wandering(random: np.random.Generator, count: int, memory: int) -> Floats:
+    """Of variance 1, and correlated over about `memory` steps."""
+    kept = 1 - 1 / memory
+    values: Floats = lfilter([(1 - kept**2) ** 0.5], [1, -kept], random.normal(size=count + 5 * memory))[
+        -count:
+    ]
+    return values
+
+
+def _noise(seed: int, count: int, memory: int) -> Floats:
+    return _wandering(np.random.default_rng(seed), count, memory)
+
+
+def _twins(seed: int, count: int, memory: int) -> Floats:
+    """Each of two models ignores one of two features, whose effects wander alike. So neither is better."""
+    random = np.random.default_rng(seed)
+    columns = {name: random.integers(2, size=count) for name in ("a", "b")}
+    score = sum(
+        (2 * column - 1) * (0.6 + 0.4 * _wandering(random, count, memory)) for column in columns.values()
+    )
+    labels = (random.random(count) < 1 / (1 + np.exp(1 - score))).astype(float)
+    twins = {"labels": _INLINE, "model": {"ignore": ["a"]}, "challengers": {"twin": {"ignore": ["b"]}}}
+    scores = (
+        Engine(EngineSettings.model_validate(twins))
+        .step(StepInput({0: table_of(columns, labels)}, {}))
+        .scores
+    )
+    lost = losses("classification", scores, labels[:, None])
+    return lost[:, FIRST_CANDIDATE] - lost[:, MODEL]
+
+
+def false_alarm_rate(
+    runs: int, examples: int, memory: int, differences: Callable[[int, int, int], Floats] = _noise
+) -> tuple[float, float]:
+    """The share of runs in which the interval ever excludes zero, and the same for ±1.96 standard errors."""
+    ours = naive = 0
+    for seed in range(runs):
+        gaps, comparison, is_wrong = differences(seed, examples, memory), Comparison(0), False
+        for part in np.split(gaps, examples // _LOOK_EVERY):
+            comparison.update(np.zeros(len(part), np.int64), np.ones(len(part)), 0 * part, part)
+            standing = comparison.standing()
+            is_wrong |= abs(standing.difference) > (standing.radius() or np.inf)
+        counts = np.arange(_LOOK_EVERY, examples + 1, _LOOK_EVERY)
+        ours += is_wrong
+        naive += bool((np.abs(gaps.cumsum()[counts - 1]) > 1.96 * gaps.std() * counts**0.5).any())
+    return ours / runs, naive / runs
+
+
+def _costs(repeats: int) -> Iterator[list[str]]:
+    random, count = np.random.default_rng(0), 100_000
+    columns = {f"f{field}": random.zipf(1.3, count) % (50 if field < 2 else 5000) for field in range(15)}
+    columns |= {f"x{field}": random.lognormal(size=count) for field in range(5)}
+    labels = random.random(count) < 0.1 + 0.3 * ((columns["f0"] + columns["f1"]) % 2)
+    steps = with_late_labels(table_of(columns, labels), 5000, step=2000)
+    cases: dict[str, dict[str, Any]] = {
+        "The defaults": {},
+        "Without the guard and names": {"guard": {"action": "off"}, "explain": {"names": 0}},
+        "Two segments": {"metrics": {"segments": ["f0", "f1"]}},
+        "A challenger": {"challengers": {"twin": {}}},
+        "A challenger that ignores a field": {"challengers": {"twin": {"ignore": ["f2"]}}},
+    }
+    # The engines take each step in turn, so that a busy spell of the machine falls on all alike.
+    seconds: dict[str, list[float]] = {name: [] for name in (*cases, "The model's own part")}
+    for _ in range(repeats + 1):
+        engines = {name: Engine(EngineSettings.model_validate(case)) for name, case in cases.items()}
+        spent = dict.fromkeys(seconds, 0.0)
+        _time_the_model(engines["The defaults"], spent)
+        for step in steps:
+            for name, engine in engines.items():
+                spent[name] += cpu_seconds(
+                    lambda engine=engine, step=step: (engine.step(step), engine.statistics())
+                )  # type: ignore[misc]
+        for name in seconds:
+            seconds[name].append(spent[name])
+    for name, runs in seconds.items():
+        ratios = [run / usual for run, usual in zip(runs[1:], seconds["The defaults"][1:], strict=True)]
+        yield [name, f"{median(runs[1:]) / count * 1e6:.2f}", f"{median(ratios):.3f}"]
+
+
+def _time_the_model(engine: Engine, spent: dict[str, float]) -> None:
+    run = engine.learner.run
+
+    def timed(*arguments: Any) -> Any:
+        outcomes = []
+        spent["The model's own part"] += cpu_seconds(lambda: outcomes.append(run(*arguments)))
+        return outcomes[0]
+
+    engine.learner.run = timed  # type: ignore[method-assign, assignment]
+
+
+def _guard_lines() -> Iterator[list[str]]:
+    for stream in (*STREAMS, *TIMED_STREAMS):
+        events = Events.concat(
+            [batch.with_fields() for batch in open_stream(stream, data_folder() / stream.file).batches()]
+        )
+        order = np.random.default_rng(0).permutation(len(events))
+        as_it_is, shuffled = guard_alarms(events, stream.task), guard_alarms(events.take(order), stream.task)
+        delays = [_delay_of_inversion(each, stream.task) for each in (events, events.take(order))]
+        causes = sorted(
+            {
+                alarm.cause.partition(" went")[0].partition(" may")[0]
+                for _, found in as_it_is
+                for alarm in found
+            }
+        )
+        yield [
+            stream.name,
+            f"{len(events):,}",
+            str(len(as_it_is)),
+            str(len(shuffled)),
+            *delays,
+            ", ".join(causes),
+        ]
+
+
+def _delay_of_inversion(events: Events, task: Task) -> str:
+    """Labels are turned upside down, from the middle of the stream on."""
+    half, labels = len(events) // 2, events.label.copy()
+    labels[half:] = labels.min() + labels.max() - labels[half:]
+    broken = Events(**vars(events) | {"label": labels}).slice(0, min(half + 10_000, len(events)))
+    found = [
+        at
+        for at, alarms in guard_alarms(broken, task)
+        if at > half and any(a.counted == "examples" for a in alarms)
+    ]
+    return f"{found[0] - half:,}" if found else "missed"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["cost", "twins", "guard"])
+    parser.add_argument("--runs", type=int, default=200)
+    given = parser.parse_args()
+    if "cost" in given.parts:
+        print_table(["Engine", "CPU µs for each event", "Ratio"], _costs(5))
+    if "twins" in given.parts:
+        rates = {memory: false_alarm_rate(given.runs, 50_000, memory, _twins) for memory in (1, 100, 1000)}
+        lines = [[f"{memory:,}", *(f"{rate:.1%}" for rate in both)] for memory, both in rates.items()]
+        print_table(["Effects last, in examples", "`occfm model compare`", "±1.96 standard errors"], lines)
+    if "guard" in given.parts:
+        trips = ["Trips", "Trips, shuffled", "Labels to see an inversion", "The same, shuffled", "Causes"]
+        print_table(["Stream", "Events", *trips], _guard_lines())
+
+
+if __name__ == "__main__":
+    main()
