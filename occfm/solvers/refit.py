@@ -18,6 +18,7 @@ from occfm.solvers.registry import restore_learner
 _RIDGE = 20.0
 """In events: a feature that the sample has this often takes half of its share."""
 _MOST_ITERATIONS = 60
+_ROUNDING = 1e-4
 
 
 @runtime_checkable
@@ -49,10 +50,9 @@ def refitted(learner: Learner, options: Options, before: Rows, after: Rows) -> L
         learner = restore_learner(options, learner.state())
     if taught is not None and isinstance(learner, Refittable):
         scores = learner.expert_scores(after)
-        if not np.array_equal(scores, taught):
-            learner.shift(
-                *_corrections(options.task, learner.scale(after), known_keys(learner), scores, taught)
-            )
+        if not np.allclose(scores, taught, rtol=0, atol=_ROUNDING * taught.std()):
+            rows, known = learner.scale(after), known_keys(learner)
+            learner.shift(*_corrections(options.task, rows, known, scores, taught))
     return learner
 
 

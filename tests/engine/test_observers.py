@@ -33,7 +33,7 @@ BUGS = {
     "the rate of positives went from 0.2": lambda: table_of(COLUMNS, after_bug(LABELS, lambda y: 1 - y)),
     "the rate of positives went": lambda: table_of(COLUMNS, after_bug(LABELS, lambda y: 0 * y)),
     "the loss went from": lambda: table_of(COLUMNS, after_bug(BALANCED, lambda y: 1 - y)),
-    "the field 'price' may have other units: it is 1": lambda: with_column("price", lambda x: 100 * x),
+    "the field 'price' may have other units: it is 99": lambda: with_column("price", lambda x: 100 * x),
     "the field 'price' went missing": lambda: without_column("price"),
     "the field 'user.country' went missing: it was in 100% of events, and is in 0%": lambda: without_column(
         "user.country"

@@ -83,6 +83,7 @@ def test_two_shards_promote_a_better_challenger_once_through_crashes(simulate, s
         challengers=challengers,
         **FAST,
     )
+    simulation.cluster.largest_fetch = 2000
     simulation.feed(6000)
     chance, shards = random.Random(seed), {}
 
@@ -134,6 +135,7 @@ def test_shards_that_are_restarted_one_by_one_with_another_rank_merge_again(simu
 
 def test_the_guard_freezes_pins_and_is_cleared_by_a_rollback_to_its_pin(simulate, caplog):
     simulation = simulate(guard={"action": "freeze"}, checkpoint={"interval": "1h"}, partitions=1, **FAST)
+    simulation.cluster.largest_fetch = 2000
     shard, sent = simulation.start(), 0
 
     def feed(count, rate):
@@ -147,7 +149,7 @@ def test_the_guard_freezes_pins_and_is_cleared_by_a_rollback_to_its_pin(simulate
         simulation.cluster.append(simulation.names.features, events)
         simulation.cluster.append(simulation.names.labels, labels)
         sent += count
-        simulation.run(shard, polls=count // 200)
+        simulation.run(shard, polls=count // 100)
         simulation.clock.seconds += 60
         simulation.run(shard, polls=2)
         return shard.state.version

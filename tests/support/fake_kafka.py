@@ -56,6 +56,7 @@ class FakeCluster:
         self.logs = defaultdict(Log)
         self.offsets = {}
         self.owners = {}
+        self.largest_fetch = 60
         self.random = random.Random(seed)
         self.at = lambda point: None
         self.name = uuid.uuid4().hex
@@ -143,7 +144,9 @@ class FakeConsumer:
         chance, messages = self._cluster.random, []
         for place in chance.sample(sorted(self._positions), len(self._positions)):
             if place not in self._paused and chance.random() < 0.8:
-                messages += self._fetch(place, min(most - len(messages), chance.randint(1, 60)))
+                messages += self._fetch(
+                    place, min(most - len(messages), chance.randint(1, self._cluster.largest_fetch))
+                )
         return messages
 
     def _fetch(self, place, most):

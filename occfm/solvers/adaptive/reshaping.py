@@ -24,6 +24,7 @@ def with_rank(ensemble: Ensemble, rank: int) -> Ensemble:
         rows, counts = np.unique(rows[rows != UNSEEN], return_counts=True)
         mass = np.einsum("i,ijk->jk", counts, np.square(model.cells[rows, ATOMS:])) * (model.signs != 0)
         kept = np.sort(np.argsort(-mass, axis=0, kind="stable")[:rank], axis=0)
+    model.members["rank"] = min(model.members["rank"], rank)
     state = ensemble.state()
     for name, first in (
         ("atoms/signs", 0),
@@ -35,7 +36,6 @@ def with_rank(ensemble: Ensemble, rank: int) -> Ensemble:
             new[..., :first, :] = old[..., :first, :]
             for (place, lane), source in np.ndenumerate(kept):
                 new[..., first + place, lane] = old[..., first + source, lane]
-    model.members["rank"] = min(model.members["rank"], rank)
     resized = Ensemble.restore(bool(model.target["logistic"]), ensemble.table.limit, state)
     _count_norms(resized)
     return resized

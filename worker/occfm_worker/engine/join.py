@@ -73,7 +73,6 @@ class LabelJoin:
 
     def __init__(self, score_columns: int, receipt_bytes: Sequence[int]) -> None:
         self.pending = Pending(score_columns, receipt_bytes)
-        self._learners = range(len(receipt_bytes))
         self.counts = np.zeros(len(Join), np.int64)
         self.progress = np.zeros(1, join_rules.PROGRESS)
         self.delays = new_record(DELAYS)
@@ -117,7 +116,10 @@ class LabelJoin:
             lesson_turns[is_final],
             Outcomes(number, time_ms, label, weight, delay_ms, id_hash),
             int(np.count_nonzero(turns.weight[lesson_turns[~(is_repeat & is_sampled)]])),
-            [Receipts(self.pending.receipts(learner), of_turn, is_event) for learner in self._learners],
+            [
+                Receipts(self.pending.receipts(learner), of_turn, is_event)
+                for learner in range(self.pending.learners)
+            ],
             functools.partial(self._finish, join, closed),
         )
 
@@ -150,7 +152,7 @@ class LabelJoin:
             id_hashes(events)[known],
         )
         every = np.arange(len(events))
-        no_receipts = [None] * len(self._learners)
+        no_receipts = [None] * self.pending.learners
         is_sampled = _are_sampled(outcomes.id_hash, settings)
         turns = _turns(every, known, outcomes.label, outcomes.weight, is_sampled, settings)
         learned = int(np.count_nonzero(turns.weight))

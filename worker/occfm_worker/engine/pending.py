@@ -117,6 +117,10 @@ class Pending:
         return len(self.entries.items)
 
     @property
+    def learners(self) -> int:
+        return len(self._receipts)
+
+    @property
     def held_features(self) -> int:
         return len(self._keys.items)
 
