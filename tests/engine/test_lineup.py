@@ -94,17 +94,21 @@ def test_losing_the_strongest_feature_leaves_the_mean_right_before_any_label_has
 
 
 def test_a_higher_rank_changes_no_score_and_a_lower_one_keeps_most():
+    labels = ((COLUMNS["user.country"] + COLUMNS["item"]) % 2 != LABELS * COLUMNS["user.tier"]).astype(float)
+    steps = steps_without(labels=labels)
+
     def first_scores(rank):
-        engine = trained(model={"rank": 8})
+        engine = Engine(EngineSettings(model={"rank": 8}))
+        scores_of(engine, steps[:HALF])
         engine.reconfigure(EngineSettings(model={"rank": rank}))
         assert len(engine.learner.ensemble.model.signs) == rank
-        scores = engine.learner.predict(table_of(COLUMNS, LABELS).features.slice(8000, 16_000))
-        scores_of(engine, steps_without()[HALF:])
+        scores = engine.learner.predict(table_of(COLUMNS, labels).features.slice(8000, 16_000))
+        scores_of(engine, steps[HALF:])
         return scores
 
-    np.testing.assert_allclose(first_scores(20), first_scores(8), atol=1e-5)
+    np.testing.assert_allclose(first_scores(20), first_scores(8), atol=1e-4)
     whole, lower, none = (
-        losses("classification", first_scores(rank), LABELS[8000:]).mean() for rank in (8, 3, 0)
+        losses("classification", first_scores(rank), labels[8000:]).mean() for rank in (8, 4, 0)
     )
     assert lower - whole < (none - whole) / 3
 

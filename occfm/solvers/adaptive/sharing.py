@@ -90,10 +90,10 @@ def join(ensemble: Ensemble, shard: int, shards: int) -> ShardRole:
         raise ValueError(f"there is no shard {shard} among {shards}")
     table = ensemble.table
     np.abs(ensemble.births, out=ensemble.births)
-    if shards > 1:
-        table.add_column(BASE, table.columns["cells"])
-    else:
+    if shards == 1:
         table.columns.pop(BASE, None)
+        return ShardRole()
+    table.add_column(BASE, table.columns["cells"])
     return ShardRole(shard, shards, int(table.index.counters[CLOCK]), float(ensemble.model.target["weight"]))
 
 

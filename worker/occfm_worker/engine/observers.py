@@ -65,7 +65,9 @@ class Observers:
         if settings.guard.action != "off":
             self.guard.see_examples(labels, lost[:, :FIRST_CANDIDATE], first_number)
         for column, comparison in enumerate(comparisons.values(), FIRST_CANDIDATE):
-            comparison.update(examples.number, weights, lost[:, MODEL], lost[:, column])
+            # Before the first label neither knows anything, and those zeros would widen the interval.
+            numbers = np.where((scores[:, MODEL] == 0) & (scores[:, column] == 0), -1, examples.number)
+            comparison.update(numbers, weights, lost[:, MODEL], lost[:, column])
         if self.segments:
             predicted = (
                 probabilities(scores[:, MODEL]) if settings.task == "classification" else scores[:, MODEL]
