@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from occfm_worker.errors import UsageError
-from occfm_worker.monitoring.catalogue import OUTCOME, REASON, SHARD_METRICS
+from occfm_worker.monitoring.catalogue import OUTCOME, REASON, SEGMENT, SHARD_METRICS
 from occfm_worker.monitoring.server import serve
 from occfm_worker.monitoring.status import WorkerStatus
 from occfm_worker.settings.monitoring import MetricsSettings
@@ -70,7 +70,7 @@ def test_healthz_follows_every_loop_and_ignores_outages(url, status):
 
 def test_counters_start_at_zero_and_gauges_wait_for_recovery(url, status):
     status.begin_recovery(1)
-    counters = [metric.name for metric in SHARD_METRICS if metric.kind == "counter"]
+    counters = [metric.name for metric in SHARD_METRICS if metric.kind == "counter" and metric.label != SEGMENT]
     assert {reading(url, name, application="ads", shard="1") for name in counters} == {0}
     found = samples(url)
     for name, label in (("occfm_join_outcomes_total", OUTCOME), ("occfm_dead_letters_total", REASON)):
