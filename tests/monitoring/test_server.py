@@ -70,7 +70,9 @@ def test_healthz_follows_every_loop_and_ignores_outages(url, status):
 
 def test_counters_start_at_zero_and_gauges_wait_for_recovery(url, status):
     status.begin_recovery(1)
-    counters = [metric.name for metric in SHARD_METRICS if metric.kind == "counter" and metric.label != SEGMENT]
+    counters = [
+        metric.name for metric in SHARD_METRICS if metric.kind == "counter" and metric.label != SEGMENT
+    ]
     assert {reading(url, name, application="ads", shard="1") for name in counters} == {0}
     found = samples(url)
     for name, label in (("occfm_join_outcomes_total", OUTCOME), ("occfm_dead_letters_total", REASON)):
