@@ -159,14 +159,14 @@ class FeatureTable:
         _fill_slots(self.index)
 
 
-@kernel
+@kernel(internal=True)
 def home_slot(slots: NDArray[np.int32], key: np.uint64) -> np.uint64:
     # Indexed keys are not hashes, so spread them.
     spread = (key ^ (key >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
     return (spread >> np.uint64(32)) & np.uint64(len(slots) - 1)
 
 
-@kernel
+@kernel(internal=True)
 def slot_of(slots: NDArray[np.int32], keys: Keys, key: np.uint64) -> np.uint64:
     """The slot that holds the key, or the empty one where it belongs."""
     slot = home_slot(slots, key)
@@ -181,7 +181,7 @@ def row_of(index: Index, key: np.uint64) -> int:
     return int(index.slots[slot_of(index.slots, index.keys, key)] - 1)
 
 
-@kernel
+@kernel(internal=True)
 def insert(index: Index, key: np.uint64) -> int:
     """Give a new key the next row. The caller has made sure that there is room."""
     row: int = index.counters[COUNT]

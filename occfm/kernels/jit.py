@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast, overload
 
 import numba
 
+from occfm.kernels.compiler import KernelCompiler
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OWN_IMPORT = re.compile(r"^from (occfm[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
@@ -32,7 +34,7 @@ def kernel(
 ) -> Any:
     """Compile on first call, to run without the GIL, and cache on disk.
 
-    internal: only kernels call it, which saves compiling a wrapper. Calling it from Python would crash.
+    internal: only kernels call it, so it gets no machine code of its own. Calling it from Python would crash.
     inline: it is internal, and is compiled into its callers.
     allocates: it makes arrays. Others skip reference counts, since their callers hold every array.
     reorder_sums: the compiler may vectorise its sums, which changes their rounding.
@@ -50,8 +52,9 @@ def kernel(
         forceinline=inline,
         fastmath={"reassoc", "contract"} if reorder_sums else False,
         _nrt=allocates,
+        pipeline_class=KernelCompiler,
     )
-    if numba.config.DISABLE_JIT:
+    if numba.config.DISABLE_JIT or inline or internal:  # The cache has these within their callers.
         return compiled
     try:
         compiled.enable_caching()

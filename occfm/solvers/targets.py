@@ -27,7 +27,7 @@ def new_targets(reach: float | None = None, centre: float = 0.0) -> Floats:
     return targets
 
 
-@kernel
+@kernel(internal=True)
 def warm_up(targets: Floats, label: float) -> bool:
     """Whether this target is one of the first, which only locate the rest: one of them may be wild."""
     if targets[COUNT] >= _WARM_UP:
@@ -47,7 +47,7 @@ def warm_up(targets: Floats, label: float) -> bool:
     return True
 
 
-@kernel
+@kernel(internal=True)
 def guarded(targets: Floats, label: float) -> float:
     """The target to learn from. Widens the range to hold it."""
     low, high, mean = targets[LOW], targets[HIGH], targets[MEAN]
@@ -58,7 +58,7 @@ def guarded(targets: Floats, label: float) -> float:
     return clipped
 
 
-@kernel
+@kernel(internal=True)
 def observe(targets: Floats, label: float, weight: float) -> None:
     before = targets[WEIGHT]
     targets[WEIGHT] += weight

@@ -1,5 +1,6 @@
 """A backtest from start to end: progress, the files asked for, the result and the gate."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from occfm.kernels.compiler import on_compile
 from occfm.storage.model_file import ModelFileError, write_state
 from occfm_worker.commands.backtest.preparation import prepare
 from occfm_worker.commands.backtest.request import Request
@@ -98,7 +100,13 @@ def _progress(origin: Origin, console: Console) -> Iterator[Watcher]:
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
     ) as bar:
-        task, events = bar.add_task("starting (the first run compiles)", total=1), 0
+        task, events = bar.add_task("starting", total=1), 0
+        compiled = itertools.count(1)
+
+        def show_kernel(name: str) -> None:
+            if (count := next(compiled)) == 1:
+                console.print("Compiling kernels, which is done once for each machine.")
+            bar.update(task, description=f"compiling kernel {count}, {name}")
 
         def show(output: StepOutput) -> None:
             nonlocal events
@@ -108,4 +116,8 @@ def _progress(origin: Origin, console: Console) -> Iterator[Watcher]:
                 task, completed=origin.progress, description=f"{events:,} events, {rate:,.0f}/s, time left"
             )
 
-        yield show
+        on_compile.append(show_kernel)
+        try:
+            yield show
+        finally:
+            on_compile.remove(show_kernel)
