@@ -58,6 +58,15 @@ def test_implicit_mode_sends_positives_only_and_closes_the_last_windows(tmp_path
     assert found["join"]["matched"] == in_time.sum() < found["labels"]
 
 
+def test_learning_early_helps_where_no_window_closes_before_the_file_ends(tmp_path):
+    columns, flags = timed_columns(3000), ("--label-time", "known", "--set", "labels.window=1d")
+    waiting = run(tmp_path, columns, *flags, *IMPLICIT)
+    early = run(tmp_path, columns, *flags, *IMPLICIT, "--set", "labels.learn=early")
+    assert (early["examples"], early["join"]) == (3000, waiting["join"])
+    assert early["log_loss"] < 0.9 * waiting["log_loss"]
+    assert "no effect" in run(tmp_path, columns, *flags, "--set", "labels.learn=early")["warnings"][0]
+
+
 @pytest.mark.parametrize("delay", [0, 50])
 def test_implicit_mode_takes_a_delay_in_events(tmp_path, delay):
     columns = timed_columns(1000)

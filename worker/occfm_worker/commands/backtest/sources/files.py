@@ -26,6 +26,8 @@ class FileSource:
             span = data.time_span(self._mode)
             self.overrides += span.overrides(labels)
             self.origin.warnings += span.warnings()
+            if labels.learn == "early" and not labels.learns_early:
+                self.origin.warnings.append("labels.learn has no effect without --set labels.mode=implicit.")
         else:
             # An implicit outcome is learned when its window closes, so that must be just when it is due.
             self.overrides += unset(labels, delay + 2 * (self._mode == "explicit"), 2 * delay)
