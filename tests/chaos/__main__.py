@@ -15,6 +15,7 @@ from benchmarks.measure import data_folder, print_table
 from tests.chaos.audit import audit, gather
 from tests.chaos.campaign import Campaign
 from tests.chaos.faults import KINDS
+from tests.chaos.operations import reshard_and_replay
 from tests.chaos.volume import why_no_volume
 from tests.support.apicurio import any_registry
 from tests.support.java import why_no_java
@@ -69,6 +70,8 @@ def main():
             "Every published score, and the final states, equal those of a clean rerun, bit for bit.",
             flush=True,
         )
+        kills = reshard_and_replay(campaign)
+        print(f"Shards went to 3 and back through {kills} kills, and replayed dead letters were scored once.")
         campaign.replace_features_topic()
         print(
             "A features topic that was created again stopped the workers, and --accept-gap repeated nothing."

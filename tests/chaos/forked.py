@@ -51,6 +51,16 @@ class _Fork:
             os.kill(self._process.pid, number)
 
 
+class ForkedCommand(_Fork):
+    def __init__(self, config, *arguments):
+        self._log = config.with_name(f"command-{next(_NUMBERS):04}.log")
+        self._log.touch()
+        super().__init__([*map(str, arguments), f"--config={config}"], self._log)
+
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+
 def _run(arguments, log):
     with log.open("a") as file:
         for descriptor in (1, 2):

@@ -79,4 +79,4 @@ def test_shards_move_as_workers_come_and_go_and_nothing_is_lost_or_repeated(boot
 
         refused = deployment.configure({"shards": 2}).occfm("run", "--set", "metrics.port=0")
         assert refused.returncode == 2
-        assert "shards = 4" in refused.stderr and "model.warm_start" in refused.stderr
+        assert "shards = 4" in refused.stderr and "occfm reshard 2" in refused.stderr

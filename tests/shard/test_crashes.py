@@ -7,7 +7,6 @@ from confluent_kafka import KafkaError, KafkaException
 
 from occfm_worker.formats.command import Command
 from occfm_worker.formats.errors import StoreUnavailable
-from occfm_worker.kafka.transactions import Fenced
 from tests.support.simulation import Crash, Simulation
 from tests.support.streams import fingerprint
 
@@ -29,16 +28,6 @@ def feed_with_garbage(simulation, count, first_id=0):
         simulation.cluster.append(simulation.names.features, [{"value": b"\xff garbage %d" % start}])
 
 
-def survive(simulation, shards, polls):
-    for _ in range(polls):
-        for number in range(simulation.settings.shards):
-            try:
-                shards[number] = shards.get(number) or simulation.start(number)
-                simulation.run(shards[number], polls=1)
-            except (Crash, Fenced):
-                shards.pop(number, None)
-
-
 def assert_exactly_once(simulation, shards, count):
     assert simulation.predicted_ids() == list(range(count))
     letters = sorted(letter["value"] for letter in simulation.read("dead_letters"))
@@ -54,7 +43,7 @@ def test_a_crash_at_any_one_point_leaves_the_model_of_an_uninterrupted_run(tmp_p
         )
         simulation.cluster.at = at
         feed_with_garbage(simulation, 150)
-        survive(simulation, shards, 30)
+        simulation.survive(shards, 30)
         assert_exactly_once(simulation, shards, 150)
         scores = {
             prediction["event_id"]: prediction["score"] for prediction in simulation.read("predictions")
@@ -91,7 +80,7 @@ def test_a_commit_that_times_out_and_then_fails_is_settled_by_recovery(simulate,
 
     feed_with_garbage(simulation, 100)
     simulation.cluster.at = fail
-    survive(simulation, shards, 40)
+    simulation.survive(shards, 40)
     assert not errors
     assert_exactly_once(simulation, shards, 100)
     simulation.assert_equals_a_clean_rerun(shards[0])
@@ -125,15 +114,15 @@ def test_random_faults_with_live_traffic_commands_and_merging(simulate, seed):
     simulation.cluster.at = fault
     for start in range(0, 600, 100):
         feed_with_garbage(simulation, 100, start)
-        survive(simulation, shards, 8)
+        simulation.survive(shards, 8)
         if start == 200 and (announced := simulation.read("models")):
             simulation.command(Command("rollback", announced[0]["model_version"], announced[0]["shard"]))
         elif start in (300, 400):
             simulation.command(Command("freeze" if start == 300 else "resume"))
     simulation.cluster.at = lambda point: None
-    survive(simulation, shards, 40)
+    simulation.survive(shards, 40)
     simulation.clock.seconds += 60  # An idle shard finds out that it was fenced at its next commit.
-    survive(simulation, shards, 3)
+    simulation.survive(shards, 3)
 
     assert len(set(faults)) > 1
     assert_exactly_once(simulation, shards, 600)

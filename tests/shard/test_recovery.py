@@ -191,7 +191,7 @@ def test_steps_are_repeated_under_the_settings_of_their_time(simulate):
         ({"model": {"solver": "linear"}}, "model.solver was adaptive and is now linear"),
         ({"labels": {"mode": "implicit"}}, "labels.mode was explicit"),
         ({"task": "regression"}, "task"),
-        ({"shards": 2}, "has run with shards = 1"),
+        ({"shards": 2}, "has shards = 1"),
     ],
 )
 def test_settings_that_would_change_the_meaning_of_the_state_are_refused(

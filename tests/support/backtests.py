@@ -31,9 +31,13 @@ class Finished(NamedTuple):
 
 
 def backtest(*arguments):
+    return occfm("backtest", *arguments)
+
+
+def occfm(*arguments):
     out, err = io.StringIO(), io.StringIO()
     with (
-        mock.patch.object(sys, "argv", ["occfm", "backtest", *map(str, arguments)]),
+        mock.patch.object(sys, "argv", ["occfm", *map(str, arguments)]),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

@@ -1,7 +1,9 @@
 """Real shards and a real store folder, on a fake Kafka and a fake clock, all on one thread."""
 
+import random
 from concurrent.futures import Future
 
+from occfm_worker.kafka.transactions import Fenced
 from occfm_worker.retrier import Clock, Retrier
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.context import ShardContext
@@ -107,6 +109,28 @@ class Simulation:
             self.clock.seconds += 0.05
             for shard in shards:
                 shard.poll()
+
+    def survive(self, shards, polls):
+        """Runs every shard, and recovers those that crash. `shards` has the running ones, by number."""
+        for _ in range(polls):
+            for number in range(self.settings.shards):
+                try:
+                    shards[number] = shards.get(number) or self.start(number)
+                    self.run(shards[number], polls=1)
+                except (Crash, Fenced):
+                    shards.pop(number, None)
+
+    def crash_at_random(self, seed, chance=0.04):
+        draw = random.Random(seed).random
+
+        def at(point):
+            if draw() < chance:
+                raise Crash
+
+        self.cluster.at = at
+
+    def calm(self):
+        self.cluster.at = lambda point: None
 
     def read(self, role):
         schema = {"predictions": "prediction", "dead_letters": "dead_letter", "models": "announcement"}[role]

@@ -10,9 +10,11 @@ import typer
 
 from occfm_worker.commands.backtest.cli import backtest
 from occfm_worker.commands.check.cli import check
+from occfm_worker.commands.dead_letters.cli import dead_letters
 from occfm_worker.commands.demo.cli import demo
 from occfm_worker.commands.feed.cli import feed
 from occfm_worker.commands.model.cli import model
+from occfm_worker.commands.reshard.cli import reshard
 from occfm_worker.commands.run.cli import run
 from occfm_worker.commands.serve.cli import serve
 from occfm_worker.errors import WorkerError
@@ -43,7 +45,9 @@ app.command()(serve)
 app.command()(feed)
 app.command()(backtest)
 app.command()(check)
+app.command()(reshard)
 app.add_typer(model, name="model")
+app.add_typer(dead_letters, name="dead-letters")
 
 
 def main() -> None:

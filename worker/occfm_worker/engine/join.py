@@ -60,6 +60,8 @@ class Waiting(NamedTuple):
     id_hash: Ints
     time_ms: Ints
     is_label: Bools
+    is_open: Bools
+    """An event that has no outcome yet."""
 
 
 class _Applied(NamedTuple):
@@ -227,7 +229,8 @@ class LabelJoin:
 
     def waiting(self) -> Waiting:
         entries = self.pending.entries.items
-        return Waiting(entries["id_hash"].copy(), entries["time_ms"].copy(), entries["kind"] == EARLY)
+        kinds = entries["kind"]
+        return Waiting(entries["id_hash"].copy(), entries["time_ms"].copy(), kinds == EARLY, kinds <= BLIND)
 
     def take_over(self, sources: Sequence[tuple["LabelJoin", Ints]]) -> None:
         """Go on with the entries at these rising places of other joins, from where the slowest one was."""

@@ -6,7 +6,7 @@ from typing import Literal, Self, get_args
 
 FORMAT_VERSION = 1
 
-Action = Literal["freeze", "resume", "rollback", "promote", "checkpoint"]
+Action = Literal["freeze", "resume", "rollback", "promote", "checkpoint", "replay"]
 
 
 @dataclass(frozen=True)

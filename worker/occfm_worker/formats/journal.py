@@ -1,6 +1,7 @@
 """The journal: one JSON record for each step, with all that it takes to repeat the step.
 
-Format 2 added the ids of the logs, each span's last record and corrected times, and the later marks.
+Format 2 added the ids of the logs, each span's last record and corrected times, the later marks, replayed
+dead letters, and resharding.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from occfm_worker.engine.comparison import Standing
 from occfm_worker.engine.records import Marks
 from occfm_worker.errors import UsageError
+from occfm_worker.formats.letters import LetterStep
 from occfm_worker.settings.kafka import InputRole as InputRole
 
 FORMAT_VERSION = 2
@@ -63,9 +65,20 @@ Spans = dict[InputRole, dict[int, Span]]
 class Action(NamedTuple):
     """A change that a step makes before it takes its records."""
 
-    do: Literal["freeze", "resume", "adopt", "absorb", "share", "accept_gap", "promote", "checkpoint"]
+    do: Literal[
+        "freeze",
+        "resume",
+        "adopt",
+        "absorb",
+        "share",
+        "accept_gap",
+        "promote",
+        "checkpoint",
+        "replay",
+        "reshard",
+    ]
     name: str = ""
-    """For `adopt` and `absorb`: the copy, in the store, of what is taken in."""
+    """For `adopt`, `absorb` and `reshard`: the copy, in the store, of what is taken in."""
     generation: int = 0
     """For `adopt` of the model, and `promote`: the generation that begins."""
     peer: int = 0
@@ -93,10 +106,17 @@ class Entry:
     """Of the challengers after the step, for `occfm model compare`."""
     promoted: dict[str, Any] | None = None
     """After a promotion: the settings of the model and the challengers, for `occfm model promote`."""
+    letters: LetterStep | None = None
+    """Such a step takes no other records."""
 
     @property
     def accepts_gap(self) -> bool:
         return Action("accept_gap") in self.actions
+
+    @property
+    def reshards(self) -> bool:
+        """Such a step takes in the shard's whole state, so it needs none of the steps before it."""
+        return any(action.do == "reshard" for action in self.actions)
 
     def encode(self) -> bytes:
         spans = {
@@ -105,6 +125,8 @@ class Entry:
         }
         actions = [action._asdict() for action in self.actions]
         body = {"format": FORMAT_VERSION} | vars(self) | {"spans": spans, "actions": actions}
+        if self.letters is None:
+            del body["letters"]
         return json.dumps(body, separators=(",", ":")).encode()
 
     @classmethod
@@ -124,6 +146,7 @@ class Entry:
             body["actions"] = [Action(**action) for action in body["actions"]]
             body["standings"] = {name: Standing(*each) for name, each in body.get("standings", {}).items()}
             body["logs"] = body.get("logs") and LogIds(*body["logs"])
+            body["letters"] = body.get("letters") and LetterStep(*body["letters"])
             body["marks"] = Marks(*body["marks"])._replace(fixed_idle=written_as == 1)
             return cls(**body)
         except (AttributeError, KeyError, TypeError) as error:

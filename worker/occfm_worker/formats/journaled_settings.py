@@ -95,8 +95,7 @@ class JournaledSettings(EngineSettings):
             yield self.model_copy(update={"input": self.input.model_copy(update=topics)})
 
     def require_successor(self, later: "JournaledSettings") -> None:
-        """Refuse a change that would give the saved state another meaning."""
-        require_same_shards(self.shards, later.shards)
+        """Refuse a change that would give the saved state another meaning. A later step may reshard."""
         if change := first_change(self, later, ("task", "labels.mode")):
             raise UsageError(
                 f"{change[0]} was {change[1]} and is now {change[2]}: set it back, or {NEW_APPLICATION}"
@@ -120,8 +119,8 @@ def _packed_schemas(settings: InputSettings) -> str:
 def require_same_shards(before: int, now: int) -> None:
     if before != now:
         raise UsageError(
-            f"this application has run with shards = {before}, and the setting is now {now}. Pending "
-            f"events and journals belong to their shard, so set it back, or {NEW_APPLICATION}"
+            f"this application has shards = {before}, and the setting is now {now}. Open events belong to "
+            f"their shard, so set it to {before}, or stop all workers and run `occfm reshard {now}`"
         )
 
 

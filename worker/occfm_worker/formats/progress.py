@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Self
 
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Checkpoint, Manifest
-from occfm_worker.formats.journal import UNKNOWN_LOGS, Entry, InputRole, LogIds, RecordId
-from occfm_worker.formats.journaled_settings import JournaledSettings, misfit
+from occfm_worker.formats.journal import UNKNOWN_LOGS, Action, Entry, InputRole, LogIds, RecordId
+from occfm_worker.formats.journaled_settings import JournaledSettings, misfit, require_same_shards
+from occfm_worker.formats.letters import ReplayedLetters
 
 _NOTE = re.compile(
     r"step=(\d+) shards=(\d+)(?: topic=(\S*))?(?: last=(\d+),(-?\d+),(\d+))?(?: labels=(\d+))?"
@@ -32,12 +33,18 @@ class Progress:
         self.clock_ms = 0
         self.commands_offset = 0
         self.positions: dict[InputRole, dict[int, Position]] = {role: {} for role in settings.topics}
+        self.closed_ms = 0
+        """About how far in event time windows have closed, for commands that load no engine."""
+        self.replayed = ReplayedLetters()
+        self.replaying = 0
+        """The step that began a replay of dead letters, until that ends."""
 
     def would_have(self, settings: JournaledSettings) -> JournaledSettings:
         """What would be in force, with these in the settings file."""
         return settings.under_promotions(self.settings, self.in_force)
 
     def require_successor(self, settings: JournaledSettings) -> None:
+        require_same_shards(self.settings.shards, settings.shards)
         self.settings.require_successor(settings)
         running, wanted = (
             each.model.options(each.task) for each in (self.in_force, self.would_have(settings))
@@ -57,6 +64,12 @@ class Progress:
                 self.in_force = self.in_force.promoted(action.challenger)
         self.logs = entry.logs or self.logs
         self.version, self.clock_ms, self.commands_offset = entry.step, entry.clock_ms, entry.commands_offset
+        self.closed_ms = max(self.closed_ms, min(entry.marks.labels_until_ms, entry.clock_ms))
+        if Action("replay") in entry.actions:
+            self.replaying = entry.step
+        if entry.letters:
+            self.replayed.add(entry.letters)
+            self.replaying *= not entry.letters.is_last
         for role, spans in entry.spans.items():
             before = {} if entry.accepts_gap else self.positions[role]
             self.positions[role] = {
@@ -71,6 +84,9 @@ class Progress:
             "logs": list(self.logs),
             "clock_ms": self.clock_ms,
             "commands_offset": self.commands_offset,
+            "closed_ms": self.closed_ms,
+            "replayed": self.replayed.values(),
+            "replaying": self.replaying,
             "positions": {
                 role: [
                     [number, offset, *(last or ())] for number, (offset, last) in sorted(positions.items())
@@ -81,7 +97,7 @@ class Progress:
 
     @staticmethod
     def of(checkpoint: Checkpoint | Manifest) -> "Progress":
-        """Format 1 has no promotions, and neither the logs' ids nor the last records."""
+        """Format 1 has no promotions or replays, and neither the logs' ids nor the last records."""
         values = checkpoint.values
         place = f"checkpoint {checkpoint.version}"
         progress = Progress(JournaledSettings.stored(values["settings"], place))
@@ -89,6 +105,8 @@ class Progress:
         progress.logs = logs_of(checkpoint)
         progress.version, progress.journal_offset = checkpoint.version, checkpoint.journal_offset
         progress.clock_ms, progress.commands_offset = values["clock_ms"], values["commands_offset"]
+        progress.closed_ms, progress.replaying = values.get("closed_ms", 0), values.get("replaying", 0)
+        progress.replayed = ReplayedLetters.of(values.get("replayed", {}))
         progress.positions = {
             role: {n: Position(offset, RecordId(*last) if last else None) for n, offset, *last in rows}
             for role, rows in values["positions"].items()

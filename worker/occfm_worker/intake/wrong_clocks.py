@@ -116,7 +116,7 @@ def _retimed(parts: dict[int, R], spans: Mapping[int, Span]) -> dict[int, R]:
     changed = {}
     for number, records in parts.items():
         # After an accepted gap the records may not be those that were judged.
-        if spans[number].retimed and len(records) == spans[number].accepted:
+        if number in spans and spans[number].retimed and len(records) == spans[number].accepted:
             places, times_ms = np.array(spans[number].retimed).T
             changed[number] = replace(records, time_ms=records.time_ms.copy())
             changed[number].time_ms[places] = times_ms

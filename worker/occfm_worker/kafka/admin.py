@@ -118,6 +118,14 @@ class Admin:
                 found[topic] = Described(str(topic_id) if has_id else "", len(described.partitions))
         return found
 
+    def members(self, group: str) -> list[str]:
+        """The host of each."""
+        described = self.ask(
+            f"describe group {group}",
+            lambda: self.client.describe_consumer_groups([group], request_timeout=self.timeout_s)[group],
+        )
+        return [member.host.removeprefix("/") for member in described.members]
+
     def topic_config(self, topic: str) -> dict[str, str]:
         return self._config(ConfigResource(ConfigResource.Type.TOPIC, topic), f"topic {topic}")
 

@@ -1,6 +1,7 @@
 """Sends an operator's command, and finds in the journal the steps that applied it."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 
 from confluent_kafka import KafkaException, Message, Producer
@@ -23,10 +24,19 @@ _TAIL = 100
 
 
 def send_command(
-    command: Command, kafka: KafkaSettings, application: str, names: TopicNames, shards: int, wait_s: float
+    command: Command,
+    kafka: KafkaSettings,
+    application: str,
+    names: TopicNames,
+    shards: int,
+    wait_s: float,
+    is_done: Callable[[Entry], bool] = lambda _: True,
 ) -> tuple[int, dict[int, Entry]]:
-    """Returns the command's offset and, for each shard that applied it in time, the step that did."""
-    _require_topics(kafka, names, shards)
+    """Returns the command's offset and, for each shard that applied it in time, the step that did.
+
+    Where that takes several steps, `is_done` is shown each, and says which is the last.
+    """
+    require_topics(kafka, names, shards)
     with closing(Cluster(kafka, application).reader()) as consumer:
         reader = TopicReader(
             consumer, names.journal, Offsets(consumer, _TIMEOUT_S).ends(names.journal, range(shards))
@@ -38,14 +48,15 @@ def send_command(
             time.sleep(0.05)
             messages, partitions, *_ = reader.fetch()
             for shard, message in zip(partitions.tolist(), messages, strict=True):
-                if (entry := Entry.decode(message.value())).commands_offset > offset:
-                    applied.setdefault(shard, entry)
+                entry = Entry.decode(message.value())
+                if entry.commands_offset > offset and shard not in applied and is_done(entry):
+                    applied[shard] = entry
     return offset, applied
 
 
 def last_entries(kafka: KafkaSettings, application: str, names: TopicNames, shards: int) -> dict[int, Entry]:
     """For each shard that has made a step."""
-    _require_topics(kafka, names, shards)
+    require_topics(kafka, names, shards)
     entries: dict[int, Entry] = {}
     with closing(Cluster(kafka, application).reader()) as consumer:
         offsets = Offsets(consumer, _TIMEOUT_S)
@@ -60,7 +71,7 @@ def last_entries(kafka: KafkaSettings, application: str, names: TopicNames, shar
     return entries
 
 
-def _require_topics(kafka: KafkaSettings, names: TopicNames, shards: int) -> None:
+def require_topics(kafka: KafkaSettings, names: TopicNames, shards: int) -> None:
     admin = Admin(kafka)
     for topic, needed in ((names.commands, 1), (names.journal, shards)):
         if admin.partitions(topic) < needed:

@@ -1,4 +1,4 @@
-"""Membership of the consumer group that deals the shards out: one for each journal partition."""
+"""Membership of the consumer group that deals the shards out: one for each partition of a topic."""
 
 import logging
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class SessionRefused(Exception):
 
 class GroupMembership:
     def __init__(
-        self, consumer: Consumer, journal: str, shards: int, on_release: Callable[[set[int], bool], None]
+        self, consumer: Consumer, topic: str, shards: int, on_release: Callable[[set[int], bool], None]
     ) -> None:
         """`on_release(shards, lost)` runs before shards pass to another worker, or after they were lost."""
         self.assigned: set[int] = set()
@@ -30,7 +30,7 @@ class GroupMembership:
         self._last_error: int | None = None
         self._on_release = on_release
         consumer.subscribe(
-            [journal],
+            [topic],
             on_assign=self._assign,
             on_revoke=lambda _, partitions: self._release(partitions, lost=False),
             on_lost=lambda _, partitions: self._release(partitions, lost=True),

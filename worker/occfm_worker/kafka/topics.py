@@ -3,14 +3,15 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError
-from confluent_kafka.admin import NewTopic  # type: ignore[attr-defined]
+from confluent_kafka.admin import NewPartitions, NewTopic  # type: ignore[attr-defined]
 
 from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.kafka.admin import Admin, BrokerUnavailable, Described, code_of
+from occfm_worker.kafka.admin import Admin, BrokerUnavailable, Described, NotAllowed, code_of
 from occfm_worker.settings.kafka import KafkaSettings, TopicNames
 from occfm_worker.settings.section import millis
 from occfm_worker.settings.topic_list import base_role
@@ -99,10 +100,51 @@ def partition_problem(names: TopicNames, counts: dict[str, int], shards: int) ->
     if counts["journal"] < shards:
         return (
             f"topic {names.journal} has {counts['journal']} partition(s), and each of {shards} shards needs "
-            "one. If the shard count has changed, set it back, or start a new application from an exported "
-            "model (model.warm_start)"
+            f"one. Stop the workers, and run `occfm reshard {shards}`"
         )
     return None
+
+
+def dealt_topic(admin: Admin, names: TopicNames, shards: int) -> str:
+    """The topic whose partitions the workers' group deals out, as tokens for the shards.
+
+    That is the journal. But a topic cannot shrink, and with spare partitions one worker could get all the
+    shards, and another none. So `make_room` then leaves an empty topic of the right size.
+    """
+    with suppress(NotAllowed):
+        if (
+            admin.partitions(names.journal) > shards > 1
+            and admin.partitions(_stand_in(names, shards)) == shards
+        ):
+            return _stand_in(names, shards)
+    return names.journal
+
+
+def make_room(admin: Admin, kafka: KafkaSettings, names: TopicNames, shards: int) -> None:
+    """For another count of shards. What it adds does the present count no harm."""
+    journal, count = names.journal, admin.partitions(names.journal)
+    grows, name = count < shards, journal if count < shards else _stand_in(names, shards)
+    try:
+        if grows:
+            admin.ask(
+                f"add partitions to topic {journal}",
+                lambda: admin.client.create_partitions([NewPartitions(journal, shards)])[journal],
+            )
+        elif count == shards or shards == 1 or admin.partitions(name):
+            return
+        else:
+            _create(admin, Needed("journal", name, shards, {}), kafka.replication_factor)
+    except NotAllowed as error:
+        verb = "--alter" if grows else "--create"
+        raise UsageError(
+            f"{error}. Grant it, or run kafka-topics.sh {verb} --topic {name} --partitions {shards}"
+            + ("" if grows else ", and give the workers Read on that topic")
+        ) from None
+    _await_partitions(admin, name, shards)
+
+
+def _stand_in(names: TopicNames, shards: int) -> str:
+    return f"{names.journal}.{shards}-shards"
 
 
 def describe_existing(
@@ -157,10 +199,10 @@ def _create(admin: Admin, topic: Needed, replication_factor: int | None) -> None
         log.info("created topic %s with %d partition(s)", topic.name, topic.partitions)
 
 
-def _await_partitions(admin: Admin, name: str) -> int:
+def _await_partitions(admin: Admin, name: str, least: int = 1) -> int:
     """The controller confirms a topic a moment before the brokers know it."""
     deadline = time.monotonic() + admin.timeout_s
-    while not (count := admin.partitions(name)):
+    while (count := admin.partitions(name)) < least:
         if time.monotonic() > deadline:
             raise BrokerUnavailable(f"topic {name} was created, but the brokers do not list it yet")
         time.sleep(0.05)

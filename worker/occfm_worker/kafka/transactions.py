@@ -62,14 +62,24 @@ class Transactions:
         """Returns once the predecessor's last transaction is decided, and it can commit no other."""
         self._call(lambda: self._producer.init_transactions(_CALL_TIMEOUT_S))
 
-    def commit(self, outgoing: Sequence[Outgoing], offsets: list[TopicPartition], entry: bytes) -> int:
-        """Returns the offset of the journal entry.
+    def commit(
+        self,
+        outgoing: Sequence[Outgoing],
+        offsets: list[TopicPartition],
+        entry: bytes,
+        last_look: Callable[[], None] | None = None,
+    ) -> int:
+        """Returns the offset of the journal entry. `last_look` may raise, once the brokers have the records.
 
         A producer whose transaction has failed is finished. An abort can leave it sequence numbers that a
         broker has already seen, and records sent under those would be acknowledged and dropped as duplicates.
         """
         try:
             self._attempt(outgoing, offsets, entry)
+            if last_look:
+                self._call(self._flush)
+                last_look()
+            self._call(lambda: self._producer.commit_transaction(_CALL_TIMEOUT_S))
         except (_MustAbort, WorkerError) as cause:
             with suppress(KafkaException):  # Frees the readers sooner than the successor's fence would.
                 self._producer.abort_transaction(_CALL_TIMEOUT_S)
@@ -90,7 +100,10 @@ class Transactions:
             self._send(records)
         if offsets:
             self._call(lambda: self._send_offsets(offsets))
-        self._call(lambda: producer.commit_transaction(_CALL_TIMEOUT_S))
+
+    def _flush(self) -> None:
+        if self._producer.flush(_CALL_TIMEOUT_S):
+            raise BrokerUnavailable("the producer's queue is not draining")
 
     def _send(self, records: Outgoing) -> None:
         produce: Callable[..., None] = self._producer.produce
@@ -151,8 +164,7 @@ class Transactions:
         try:
             call()
         except BufferError:
-            if self._producer.flush(_CALL_TIMEOUT_S):
-                raise BrokerUnavailable("the producer's queue is not draining") from None
+            self._flush()
             call()
 
 

@@ -67,6 +67,8 @@ class ShardStatus:
     """By reason."""
     retimed: Counter[str] = field(default_factory=Counter)
     """For `features` and `labels`: records that were stamped ahead of the rest."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """For `features` and `labels`: messages that gave no record, and are no dead letters."""
     unlearned_s: dict[Cause, float] = field(default_factory=dict)
     """When records last went unlearned in bulk."""
     lag_records: dict[str, int] = field(default_factory=dict)

@@ -105,10 +105,11 @@ class Settings(EngineSettings):
 
     @model_validator(mode="after")
     def _has_distinct_topics(self) -> Self:
+        inputs, events, labels = self.inputs, self.input.features, self.input.labels
         shared = [
-            name for name in self.inputs["features"].names if name in self.topic_names.inputs["labels"].names
+            name for name in inputs["features"].names if "labels" in inputs and name in inputs["labels"].names
         ]
-        if shared and "labels" in self.inputs and not (self.input.features.where or self.input.labels.where):
+        if shared and events.id == labels.id and not (events.where or labels.where):
             raise ValueError(
                 f"topics.features and topics.labels both have {shared[0]}, so every record would be its own "
                 "label. Tell events from labels with input.features.where and input.labels.where, or set "

@@ -5,14 +5,15 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Self, TypeVar
 
-from confluent_kafka import Consumer, Message
+from confluent_kafka import Consumer, Message, TopicPartition
 
 from occfm_worker.avro.decoder import Decoded, Decoder, event_decoder, label_decoder
 from occfm_worker.avro.registry import RegistryUnavailable
 from occfm_worker.engine.records import FOREVER
+from occfm_worker.errors import WorkerError
 from occfm_worker.formats.errors import StoreUnavailable
 from occfm_worker.formats.journal import InputRole, LogIds
 from occfm_worker.formats.journaled_settings import JournaledSettings
@@ -23,6 +24,7 @@ from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.continuity import truncations
 from occfm_worker.kafka.offsets import Offsets
 from occfm_worker.kafka.topics import describe_existing, input_roles
+from occfm_worker.kafka.transactions import Transactions
 from occfm_worker.monitoring.status import ShardStatus
 from occfm_worker.retrier import Retrier
 from occfm_worker.settings.root import Settings
@@ -33,6 +35,7 @@ from occfm_worker.store.store import CheckpointStore
 T = TypeVar("T")
 
 _WARNING_PAUSE_S = 60.0
+_PATIENCE_S = 30.0
 
 
 class ShardContext:
@@ -76,6 +79,30 @@ class ShardContext:
         if now_s >= self._warned_s.get(subject, -math.inf) + _WARNING_PAUSE_S:
             self._warned_s[subject] = now_s
             self.log.warning(message)
+
+    def fence(self, shard: int) -> Transactions:
+        """Returns once the shard's last transaction is decided, and nobody else can commit another."""
+        journal = TopicPartition(self.names.journal, shard)
+        transactions = Transactions(
+            self.cluster.producer(shard), self.surveyor.consumer_group_metadata(), journal, self.retrier
+        )
+        transactions.look_for_other_cause = self._require_outputs
+        transactions.fence_predecessor()
+        return transactions
+
+    def give_up_in_outages(self) -> None:
+        """A worker waits an outage out, and a command must not."""
+        well_s = self.clock.monotonic_s()
+
+        def beat() -> None:
+            nonlocal well_s
+            if not self.retrier.outages:
+                well_s = self.clock.monotonic_s()
+            elif self.clock.monotonic_s() > well_s + _PATIENCE_S:
+                silent = " and the ".join(sorted(self.retrier.outages))
+                raise WorkerError(f"the {silent} did not answer for {_PATIENCE_S:.0f} s")
+
+        self.retrier.on_beat = beat
 
     def reader(self, *, busy: bool = True) -> Consumer:
         return self._clients.enter_context(closing(self.cluster.reader(busy=busy)))
@@ -135,6 +162,10 @@ class ShardContext:
             )
 
         return decode
+
+    def _require_outputs(self) -> None:
+        with suppress(BrokerUnavailable):
+            self.describe(["predictions", "dead_letters", "journal", "models"])
 
     def _pause(self, seconds: float) -> None:
         """Not cut short by a request to stop, which would make a passing doubt a verdict."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from occfm_worker.engine.records import FOREVER, Events, Labels, Marks
+from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.journal import InputRole, LogIds
@@ -74,6 +74,11 @@ class LiveInputs:
             marks = Marks(0, 0)
         marks = marks._replace(max_pending=self._room(context.status.statistics))
         return cut._replace(given=cut.given._replace(marks=marks))
+
+    def cut_of(self, letters: StepInput) -> Cut:
+        """For records that come from the dead-letter topic, and leave the inputs where they are."""
+        marks = letters.marks._replace(max_pending=self._room(self._context.status.statistics))
+        return self.intake.nothing()._replace(given=letters._replace(marks=marks))
 
     def survey(self) -> dict[InputRole, dict[int, int]] | None:
         """About once a second, ask for the partitions' ends, which also shows an idle shard an outage."""

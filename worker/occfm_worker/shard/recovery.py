@@ -9,6 +9,7 @@ from occfm_worker.formats.errors import CorruptCheckpoint, NoSuchPlace, StoreUna
 from occfm_worker.formats.journal import LogIds
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.formats.progress import Progress, logs_of
+from occfm_worker.kafka.reader import Gap
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.history import History, replaced
@@ -39,7 +40,13 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
         resumed.settings.require_successor(settings)
 
     replay, began_s = Replay(context, resumed, history), context.clock.monotonic_s()
-    steps, same_build = _run(context, replay, history)
+    try:
+        steps, same_build = _run(context, replay, history)
+    except Gap:  # A shard that has been brought back needs nothing of its former life.
+        if not history.skip_to_resharding(resumed):
+            raise
+        replay = Replay(context, None, history)
+        steps, same_build = _run(context, replay, history)
     replay_s = context.clock.monotonic_s() - began_s
     state = replay.state or ShardState(context.number, settings)
     state.require_successor(settings)

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from confluent_kafka import Message
 
+from occfm.storage.model_file import CorruptFile
 from occfm.storage.state import State
 from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.errors import CorruptCheckpoint
+from occfm_worker.formats.handover import checkpoint_in
 from occfm_worker.formats.journal import Entry, InputRole, LogIds, Span
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.input_topic import Decode
@@ -19,6 +21,7 @@ from occfm_worker.kafka.reader import TopicReader, record_id
 from occfm_worker.settings.topic_list import TopicList
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.history import History, replaced
+from occfm_worker.shard.letters import letters_in, read_letters
 from occfm_worker.shard.state import ShardState, digest_of
 
 
@@ -50,11 +53,14 @@ class Replay:
         with self._clients:
             for offset, entry in self._history.after(self.state):
                 settings = self._settings_of(entry)
+                repeatable = self._repeatable(entry)
+                self.state = self._resharded(repeatable) or self.state
                 state = self.state = self.state or ShardState(self._context.number, settings)
-                given = self._input(entry, settings, entry.logs or state.logs)
+                logs = entry.logs or state.logs
+                given = self._letters(entry, settings) or self._input(entry, settings, logs)
                 if self.stop_at and self.stop_at[0] == entry.step:
                     state.engine.stop_at = self.stop_at[1]
-                output = state.apply(self._repeatable(entry), given, self._taken_in)
+                output = state.apply(repeatable, given, self._taken_in)
                 state.journal_offset = offset
                 yield Repeated(entry, output)
 
@@ -62,7 +68,7 @@ class Replay:
         if entry.settings is None:
             return self.state.settings if self.state else JournaledSettings.of(self._context.settings)
         self._decoders.clear()
-        if entry.accepts_gap:  # Offsets may go back.
+        if entry.accepts_gap or entry.reshards:  # Offsets may go back.
             self._readers.clear()
         return JournaledSettings.stored(entry.settings, f"step {entry.step} of the journal")
 
@@ -82,6 +88,26 @@ class Replay:
 
     def _taken_in(self, name: str) -> State:
         return self._models.pop(name)
+
+    def _resharded(self, entry: Entry) -> ShardState | None:
+        for action in entry.actions:
+            if action.do == "reshard" and action.name:
+                return ShardState.restore(self._context.number, checkpoint_in(self._taken_in(action.name)))
+        return None
+
+    def _letters(self, entry: Entry, settings: JournaledSettings) -> StepInput | None:
+        context = self._context
+        if entry.letters is None or not (name := entry.letters.name):
+            return None
+        try:
+            letters = letters_in(context.from_store(lambda: context.store.taken_in(name)))
+            reading = read_letters(letters, lambda role, topic: self._decoder(settings, role, topic))
+        except (CorruptCheckpoint, CorruptFile, UsageError) as error:
+            self._history.gap(f"step {entry.step} replayed dead letters: {error}")
+            return None
+        if fault := next(filter(None, reading.faults), None):
+            self._history.gap(f"a dead letter of step {entry.step} can no longer be decoded: {fault}")
+        return reading.given._replace(marks=entry.marks)
 
     def _input(self, entry: Entry, settings: JournaledSettings, logs: LogIds) -> StepInput:
         records: dict[InputRole, dict[int, Any]] = {"features": {}, "labels": {}}

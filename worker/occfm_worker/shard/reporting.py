@@ -37,13 +37,15 @@ class Reporting:
 
     def committed(self, entry: Entry, cut: Cut, predictions: Predictions) -> None:
         status, statistics = self._status, self._state.engine.statistics()
-        latencies_s = np.maximum(self._context.clock.now_ms() - predictions.time_ms, 0) / 1000
+        times_ms = predictions.time_ms[: 0 if entry.letters else None]  # A replayed event is old by design.
+        latencies_s = np.maximum(self._context.clock.now_ms() - times_ms, 0) / 1000
         buckets = np.searchsorted(LATENCY_BOUNDS_S, latencies_s)
         status.latency_counts = status.latency_counts + np.bincount(
             buckets, minlength=len(status.latency_counts)
         )
         status.latency_sum_s += float(latencies_s.sum())
         status.dead_letters.update(bad.reject.reason.value for bad in cut.rejected)
+        status.skipped.update(cut.skipped)
         status.merges += sum(action.do == "absorb" for action in entry.actions)
         status.predictions += len(predictions)
         status.version, status.statistics = entry.step, statistics
@@ -70,13 +72,15 @@ class Reporting:
                     self._status.retimed[role] += len(span.retimed)
                     context.warn(
                         f"clock of {role}",
-                        f"{len(span.retimed)} record(s) of topic {getattr(context.names, role)}, partition "
-                        f"{number}, between offsets {span.start} and {span.end - 1}, were stamped ahead of "
+                        f"{len(span.retimed)} record(s) of {context.names.inputs[role].place(number)}, "
+                        f"between offsets {span.start} and {span.end - 1}, were stamped ahead of "
                         "the rest, and are joined at their neighbours' time. Check the clocks of the "
                         "producers and of this worker",
                     )
         if statistics.labels_silent:
-            context.warn("silent", f"events are flowing, but topic {context.names.labels} has no new labels")
+            context.warn(
+                "silent", f"events are flowing, but topic {context.names.inputs['labels']} has no new labels"
+            )
 
     def refresh_regret(self, *, now: bool = False) -> None:
         """The estimate scores the whole reservoir, so it gets about 1% of the time."""

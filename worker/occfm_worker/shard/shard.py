@@ -1,27 +1,24 @@
 """The live loop of one shard. `_step` holds the commit order, which docs/guarantees.md explains."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-
-from confluent_kafka import TopicPartition
 
 from occfm.storage.state import State
 from occfm_worker.avro.encoders import Encoders
 from occfm_worker.engine.records import Predictions
 from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
-from occfm_worker.formats.letters import letter_headers
+from occfm_worker.formats.letters import LetterStep, letter_headers
 from occfm_worker.intake.intake import Cut
-from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.kafka.topics import TopicDeleted
-from occfm_worker.kafka.transactions import Outgoing, Transactions
+from occfm_worker.kafka.transactions import Outgoing
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.checkpointing import Checkpointing
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.inputs import LiveInputs
 from occfm_worker.shard.keeping import Keeping
+from occfm_worker.shard.letter_replay import LetterReplay, with_outcomes
 from occfm_worker.shard.operator import Operator
 from occfm_worker.shard.publishing import Publishing
 from occfm_worker.shard.recovery import recover
@@ -46,14 +43,7 @@ class Shard:
         self._journaled = JournaledSettings.of(settings)
         self._encoders = Encoders(settings.output, settings.registry, settings.limits, context.names, number)
         context.from_registry(self._encoders.frames)
-        self._transactions = Transactions(
-            context.cluster.producer(number),
-            context.surveyor.consumer_group_metadata(),
-            TopicPartition(context.names.journal, number),
-            context.retrier,
-        )
-        self._transactions.look_for_other_cause = self._require_outputs
-        self._transactions.fence_predecessor()
+        self._transactions = context.fence(number)
         recovered = recover(context, partition_counts, accept_gap=accept_gap)
         self.state = state = recovered.state
         self._logs = recovered.logs
@@ -66,6 +56,7 @@ class Shard:
         self._sharing = Sharing(context, state, self._models)
         self._publishing = Publishing(context, state)
         self._keeping = Keeping(context, state)
+        self._letters = LetterReplay(context, state)
         self._checkpointing = Checkpointing(context, state)
         if recovered.replayed_steps > 1 or not recovered.exact:
             self._checkpointing.note_work(recovered.replay_s)
@@ -105,10 +96,13 @@ class Shard:
         cut = self._cut()
         if cut.size or actions or self._is_step_due(cut):
             self._step(cut, actions, began_s)
+        began_s = context.clock.monotonic_s()
+        if letters := self._letters.next():
+            self._step(self._inputs.cut_of(letters.given), [], began_s, letters.step)
         self._chores()
         if cut.size or (self._inputs.intake.is_drained() and "broker" not in context.retrier.outages):
             context.status.progress_s = context.clock.monotonic_s()
-        return cut.fullness > 0.25
+        return cut.fullness > 0.25 or self._letters.has_more
 
     def finish(self) -> str | None:
         """Write and announce a last checkpoint, so that a successor has nothing to repeat.
@@ -134,6 +128,7 @@ class Shard:
             self._checkpointing.poll(wait=True)
 
     def close(self) -> None:
+        self._letters.close()
         self._sharing.close()
         self._publishing.close()
         self._keeping.close(wait=False)
@@ -166,7 +161,9 @@ class Shard:
             or (idle_s >= _CLOSING_STEP_S and close_ms is not None and close_ms <= min(cut.given.marks[:2]))
         )
 
-    def _step(self, cut: Cut, actions: list[Action], began_s: float) -> None:
+    def _step(
+        self, cut: Cut, actions: list[Action], began_s: float, letters: LetterStep | None = None
+    ) -> None:
         context, state = self._context, self.state
         # 1. Whatever the step takes in is already in the store. Describe the step.
         has_changed = (state.settings, state.logs) != (self._journaled, self._logs)
@@ -181,7 +178,9 @@ class Shard:
             settings=self._journaled.model_dump(mode="json") if is_new else None,
             logs=self._logs if is_new else None,
             actions=actions,
+            letters=letters,
         )
+        before = state.engine.statistics() if letters else None
         # 2. Compute it. From here until the commit, the state in memory is ahead of Kafka.
         self._operator.judge_warm_starts(cut.given)
         self._is_committed = False
@@ -189,6 +188,8 @@ class Shard:
         verbs = {action.do for action in actions}
         promoted = state.in_force.learners() if "promote" in verbs else None
         entry = replace(entry, digest=digest_of(output), standings=state.standings(), promoted=promoted)
+        if letters and before:
+            entry = replace(entry, letters=with_outcomes(letters, before, state.engine.statistics()))
         work_s = context.clock.monotonic_s() - began_s
         # 3. Commit its outputs, its input offsets and its entry in one transaction.
         outgoing = self._outgoing(entry.step, cut, output.predictions)
@@ -203,14 +204,10 @@ class Shard:
                 "topic %s has been truncated, so a checkpoint follows at once", context.names.journal
             )
             self._checkpointing.urgent = is_new = True
-        if cut.size or actions or is_new or len(output.examples.label):
+        if cut.size or actions or letters or is_new or len(output.examples.label):
             self._checkpointing.note_work(work_s)
         self._step_s = context.clock.monotonic_s()
         self._reporting.committed(entry, cut, output.predictions)
-
-    def _require_outputs(self) -> None:
-        with suppress(BrokerUnavailable):
-            self._context.describe(["predictions", "dead_letters", "journal", "models"])
 
     def _outgoing(self, version: int, cut: Cut, predictions: Predictions) -> list[Outgoing]:
         encoders, names = self._encoders, self._context.names

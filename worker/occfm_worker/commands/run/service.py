@@ -13,7 +13,7 @@ from occfm_worker.kafka.clients import consumer_config
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.group import GroupMembership, SessionRefused
 from occfm_worker.kafka.reader import Gap, calm_collector
-from occfm_worker.kafka.topics import ensure_topics
+from occfm_worker.kafka.topics import dealt_topic, ensure_topics
 from occfm_worker.kafka.transactions import Aborted, Fenced
 from occfm_worker.kafka.watch import TopicWatch
 from occfm_worker.monitoring.server import serve
@@ -106,9 +106,14 @@ class Worker:
             calm_collector()
             cluster = Cluster(settings.kafka, settings.application)
             watch = TopicWatch(cluster.admin(), settings.topic_names, settings.shards, counts)
+            dealt = retrier.retry(
+                "broker",
+                BrokerUnavailable,
+                lambda: dealt_topic(cluster.admin(), settings.topic_names, settings.shards),
+            )
             while True:
                 try:
-                    self._be_a_member(cluster, watch, stop)
+                    self._be_a_member(cluster, dealt, watch, stop)
                     break
                 except SessionRefused:
                     self._lengthen_session()
@@ -117,10 +122,10 @@ class Worker:
         if self._failure:
             raise self._failure
 
-    def _be_a_member(self, cluster: Cluster, watch: TopicWatch, stop: threading.Event) -> None:
+    def _be_a_member(self, cluster: Cluster, dealt: str, watch: TopicWatch, stop: threading.Event) -> None:
         settings = self._settings
         with closing(cluster.member(self._session_ms)) as consumer:
-            group = GroupMembership(consumer, settings.topic_names.journal, settings.shards, self._release)
+            group = GroupMembership(consumer, dealt, settings.shards, self._release)
             try:
                 while not stop.is_set() and self._failure is None:
                     group.poll(0.1)

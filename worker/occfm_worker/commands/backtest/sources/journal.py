@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from confluent_kafka import Message
 
 from occfm.analysis.regret import RegretReport
@@ -54,6 +55,9 @@ class JournalRun:
             store = CheckpointStore(settings.checkpoint, settings.application, shard)
             self._state = ShardState.restore(shard, store.load(find_checkpoint(store, checkpoint)))
         self._before = self.engine.statistics()
+        """What the engine's totals have that is not of this run."""
+        self._first_own = 0
+        """The number of the first event since the last resharding."""
 
     @property
     def engine(self) -> Engine:
@@ -69,19 +73,14 @@ class JournalRun:
                 raise WorkerError(f"cannot repeat the run: {gap}. Try {way_on}") from None
 
     def statistics(self) -> Statistics:
-        now, before = self.engine.statistics(), self._before
-        totals = {name: getattr(now, name) - getattr(before, name) for name in _TOTALS}
-        return replace(
-            now,
-            **totals,
-            segments={} if self._resumed else now.segments,
-            join={name: count - before.join[name] for name, count in now.join.items()},
-        )
+        own = _less(self.engine.statistics(), self._before)
+        return replace(own, segments={}) if self._resumed or self._first_own else own
 
     def regret(self, evaluation: Evaluation) -> RegretReport:
-        if not self._resumed:
+        if not self._resumed and not self._first_own:
             return self.engine.regret()
-        # The engine's own sums, and its sample for `hindsight`, reach back before the checkpoint.
+        # The engine's own sums, and its sample for `hindsight`, reach back before the checkpoint, or are
+        # another shard's.
         model, linear, constant = evaluation.everyone.losses().sum(axis=0).tolist()
         return RegretReport({CONSTANT: model - constant, LINEAR: model - linear}, 0.0)
 
@@ -91,10 +90,14 @@ class JournalRun:
         context.retrier.on_beat = lambda: watch.require(self._state.version, self.origin.title)
         last_offset = context.ends(topics.journal, [self._shard])[self._shard]
         replay = Replay(context, first if self._resumed else None)
+        first_number = self._before.events
         published, builds, strayed = None, set(), 0
         dead: set[object] = set()  # A topic with both roles lists a bad message twice.
         for repeated in replay:
-            self._state = state = replay.state or first
+            state = replay.state or first
+            if repeated.entry.reshards:
+                self._note_resharding(state)
+            self._state = state
             if state.settings.task != task:
                 raise UsageError(
                     f"the journal is for task = {state.settings.task}, but the settings say {task}"
@@ -111,11 +114,22 @@ class JournalRun:
             self.origin.progress = (state.journal_offset - first_offset) / (last_offset - first_offset)
             # Challengers come and go, so they have no column here.
             output, examples = repeated.output, repeated.output.examples
-            examples = examples._replace(scores=examples.scores[:, :FIRST_CANDIDATE])
+            # Events that a resharding brought have no place among this run's.
+            shift = self._before.events - first_number
+            numbers = np.where(examples.number < self._first_own, -1, examples.number - shift)
+            examples = examples._replace(number=numbers, scores=examples.scores[:, :FIRST_CANDIDATE])
             yield output._replace(scores=output.scores[:, :FIRST_CANDIDATE], examples=examples)
         if published is None:
             raise WorkerError(f"topic {topics.journal} has no step after step {first_step} to repeat")
         self._conclude(published, first_step + 1, strayed, builds)
+
+    def _note_resharding(self, state: ShardState) -> None:
+        now = state.engine.statistics()
+        self._before, self._first_own = _less(now, self.statistics()), now.events
+        self.origin.warnings.append(
+            f"Step {state.version:,} changed the count of shards to {state.settings.shards}. Open events "
+            "count in the shard that learned them."
+        )
 
     def _published(self, context: ShardContext, after_step: int) -> Published:
         settings, topic = self._settings, context.names.predictions
@@ -147,6 +161,11 @@ class JournalRun:
             origin.failures.append(
                 f"The run was on build {', '.join(sorted(builds))}, and this is {build_name()}."
             )
+
+
+def _less(now: Statistics, before: Statistics) -> Statistics:
+    totals = {name: getattr(now, name) - getattr(before, name) for name in _TOTALS}
+    return replace(now, **totals, join={name: count - before.join[name] for name, count in now.join.items()})
 
 
 class _Context(ShardContext):

@@ -1,0 +1,1 @@
+"""`occfm dead-letters`. The shards do the replay itself: see `shard/letter_replay.py`."""
