@@ -68,7 +68,7 @@ class Decoder(Generic[R]):
         return _names(self._reader.describe(message, LATEST_MS))
 
     def value(self, message: Message) -> Any:
-        """All of a message that `decode` has accepted, mapped or not."""
+        """All of a message that `decode` did not reject, mapped or not. None if it was skipped unread."""
         return self._reader.value(message)
 
     def misfits(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from confluent_kafka import Message
 
-from occfm.kernels.arrays import Ints
+from occfm.kernels.arrays import Bools, Ints
 from occfm_worker.avro import machine
 from occfm_worker.avro.framing import Catalog, frame_of, has_headers, wrong_framing
 from occfm_worker.avro.mapping import is_in_key
@@ -88,10 +88,7 @@ class Reader:
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[Events]:
         if not (self._headers or self._skips_tombstones):
             return self._decode(messages, latest_ms)
-        # These are left out unread, so they need not even be Avro.
-        wanted = has_headers(messages, self._headers or {})
-        if self._skips_tombstones:
-            wanted &= np.array([message.value() is not None for message in messages], bool)
+        wanted = self._are_wanted(messages)
         places = np.flatnonzero(wanted)
         decoded = self._decode([messages[place] for place in places.tolist()], latest_ms)
         wanted[places[decoded.skipped]] = False
@@ -108,10 +105,13 @@ class Reader:
         return self._records(message, self._catalog.payloads([message])[0][0], latest_ms, chosen)
 
     def value(self, message: Message) -> Any:
-        """With `TypedRecord`s, and only for a message that `decode` has accepted."""
+        """With `TypedRecord`s, for a message that `decode` did not reject. None if it was skipped unread."""
+        if not self._are_wanted([message])[0]:
+            return None
         payload = self._catalog.payloads([message])[0][0]
         frame = frame_of(payload, self._catalog.framing)
-        return self._fits[frame].schema.read(payload[len(frame) :], typed=True)
+        fit = self._fits[frame]
+        return None if fit.excluded else fit.schema.read(payload[len(frame) :], typed=True)
 
     def learn(self, frame: bytes) -> None:
         """Plan for the schema that a frame names. Raises `BadRecord` if there is none, or it does not fit."""
@@ -136,6 +136,13 @@ class Reader:
             reasons = [fit.fault for fit in fits if fit.fault] or [fit.excluded or "" for fit in fits]
             return list(dict.fromkeys(reasons))
         return [text for path, text in missing[-1].items() if all(path in other for other in missing)]
+
+    def _are_wanted(self, messages: Sequence[Message]) -> Bools:
+        """The others are left out unread, so they need not even be Avro."""
+        wanted = has_headers(messages, self._headers or {})
+        if self._skips_tombstones:
+            wanted &= np.array([message.value() is not None for message in messages], bool)
+        return wanted
 
     def _decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[Events]:
         payloads, tombstones = self._catalog.payloads(messages)

@@ -77,6 +77,8 @@ class Chunk(NamedTuple):
     """In a format that nests: the rows, with at least these of their top-level fields."""
     collections: Collection[str] = ()
     """The names of Parquet's lists and maps, which may have no column in this chunk."""
+    types: Cells | None = None
+    """In an Avro container: the full name of each row's record."""
 
 
 class Layout(ABC):

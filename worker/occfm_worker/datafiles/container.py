@@ -10,6 +10,7 @@ from typing import IO, Any
 import fastavro
 import numpy as np
 
+from occfm_worker.datafiles.cells import cells_of
 from occfm_worker.datafiles.chunks import Chunk, Layout
 from occfm_worker.datafiles.faults import BadDataError
 from occfm_worker.datafiles.nested import Moment, records_chunk
@@ -46,23 +47,34 @@ class AvroContainer(Layout):
         with self._source.open() as (data, progress):
             records = _records(data)
             while batch := list(islice(records, _ROWS_A_CHUNK)):
-                yield records_chunk(
-                    batch, np.arange(done, done := done + len(batch)) + 1, progress(), typed=True
-                )
+                rows = np.arange(done, done := done + len(batch)) + 1
+                chunk = records_chunk([record for _, record in batch], rows, progress(), typed=True)
+                yield chunk._replace(types=cells_of(name for name, _ in batch))
 
 
-def _records(data: IO[bytes]) -> Iterator[dict[str, Any]]:
+def _next_type(schema: Any, data: IO[bytes]) -> str:
+    if isinstance(schema, list):
+        start = data.tell()
+        branch: Any = fastavro.schemaless_reader(data, "long", None)
+        schema = schema[branch]
+        data.seek(start)
+    return str(schema.get("name", "") if isinstance(schema, dict) else schema)
+
+
+def _records(data: IO[bytes]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each with its full name."""
     row = 1
     try:
         blocks: Any = fastavro.block_reader(data)
-        schema = fastavro.parse_schema(
+        schema: Any = fastavro.parse_schema(
             json.loads(_TIME_TYPE.sub(r'\1@\2\3"', blocks.metadata["avro.schema"]))
         )
         for block in blocks:
             for _ in range(block.num_records):
+                name = _next_type(schema, block.bytes_)
                 if not isinstance(record := fastavro.schemaless_reader(block.bytes_, schema, None), dict):
                     raise BadDataError("the container holds plain values, not records with fields", row)
-                yield record
+                yield name, record
                 row += 1
     except BadDataError:
         raise

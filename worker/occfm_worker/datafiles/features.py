@@ -47,7 +47,7 @@ def column_features(column: Column, reading: Reading, decimal: Decimal | None) -
     if reading.number:
         yield _numeric(column, reading.field, read_numbers(column, decimal, _NOT_NUMERIC))
     if reading.category:
-        yield _categorical(reading.field, *_categories(column, reading))
+        yield categorical(reading.field, *_categories(column, reading))
 
 
 def known_reading(column: Column, reading: Reading, known: Keys) -> Reading:
@@ -65,7 +65,7 @@ def known_reading(column: Column, reading: Reading, known: Keys) -> Reading:
     spelt = [(tidied, _categories(column, tidied)) for tidied in tidyings if reading.category or either]
     for field in (reading.field, reading.field.lower(), *(f"{reading.field}.{kind}" for kind in _BRANCHES)):
         number = (reading.number or either) and knows(np.array([numeric_key(field)], np.uint64))
-        learned = next((tidied for tidied, cells in spelt if knows(_categorical(field, *cells).keys)), None)
+        learned = next((tidied for tidied, cells in spelt if knows(categorical(field, *cells).keys)), None)
         if number or learned:
             return (learned or reading)._replace(field=field, number=number, category=learned is not None)
     return reading
@@ -98,7 +98,7 @@ def _categories(column: Column, reading: Reading) -> tuple[Ints, Cells]:
     return present if column.rows is None else column.rows[present], cells.take(present)
 
 
-def _categorical(field: str, rows: Ints, cells: Cells) -> ColumnFeatures:
+def categorical(field: str, rows: Ints, cells: Cells) -> ColumnFeatures:
     keys = cells.hashes(np.uint64(hash_text(field)))
     keys &= np.uint64(MAX_INDEX)
     keys |= np.uint64(CATEGORY << 62)

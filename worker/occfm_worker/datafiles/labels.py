@@ -43,7 +43,7 @@ class LabelCoding:
     def read(self, column: Column) -> Floats:
         """NaN where a row has no label."""
         if self.positive is not None:
-            return _matches(column, self.positive)
+            return matches(column, self.positive)
         values = _values(column, self.decimal)
         if self.task == "regression":
             return values
@@ -64,7 +64,7 @@ def find_coding(columns: Iterable[Column], options: DataOptions, decimal: Decima
     if options.positive is not None:
         if options.task == "regression":
             raise BadDataError("--positive names a class, so it does not go with --task regression")
-        if not any((_matches(column, options.positive) == 1).any() for column in columns):
+        if not any((matches(column, options.positive) == 1).any() for column in columns):
             raise BadDataError(
                 f"no label is {quoted(options.positive.replace(ANY_OF, ' or '))}, which --positive names"
             )
@@ -127,7 +127,7 @@ def _values(column: Column, decimal: Decimal | None) -> Floats:
     return read_numbers(column, decimal, advice)
 
 
-def _matches(column: Column, positive: str) -> Floats:
+def matches(column: Column, positive: str) -> Floats:
     def plain(text: str) -> str | float:
         try:
             return float(text)

@@ -1,7 +1,7 @@
 """A topic's mapping, applied to a file, so that a model learned from the one fits the other."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,18 +9,20 @@ from occfm.features.keys import CATEGORY, INDEXED
 from occfm.features.mapping import MappedField, child_name, mapped_fields
 from occfm.features.named import FeatureError, features_of
 from occfm.features.rows import rows_of
+from occfm.features.timestamps import EARLIEST_MS, part_of
 from occfm_worker.datafiles.batch import Vocabulary, vocabulary_of
+from occfm_worker.datafiles.cells import cells_of
 from occfm_worker.datafiles.chunks import Chunk, Column, Features
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
+from occfm_worker.datafiles.features import categorical, gathered
 from occfm_worker.datafiles.labels import ANY_OF
 from occfm_worker.datafiles.options import DataOptions
-
-if TYPE_CHECKING:
-    from occfm_worker.settings.avro import InputSettings
+from occfm_worker.datafiles.times import TimeCoding, find_time_coding
+from occfm_worker.settings.avro import TIMESTAMP, InputSettings
 
 
 def with_mapped_roles(
-    options: DataOptions, given: "InputSettings", columns: dict[str, Column]
+    options: DataOptions, given: InputSettings, columns: dict[str, Column]
 ) -> tuple[DataOptions, list[str]]:
     """The options, with the settings' paths where no flag is given, and warnings of those not found."""
     events, spelt, warnings = given.features, {name.casefold(): name for name in columns}, []
@@ -44,15 +46,23 @@ def with_mapped_roles(
         # The unit is that of plain numbers. Text is ISO 8601 all the same.
         numbers = columns[found["time"]].cells.numbers()
         found |= {} if np.isnan(numbers).all() else {"time_format": events.time_unit}
-    ids = [path for path in events.id_paths if path in columns]
+    # One part of a longer id, such as the ad's, may well be a feature.
+    ids = [path for path in events.id_paths if path in columns and len(events.id_paths) == 1]
     return replace(options, **found, ignore=(*options.ignore, *ids)), warnings  # type: ignore[arg-type]
+
+
+def _paths_of(fields: Iterable[MappedField]) -> list[str]:
+    return list(dict.fromkeys(".".join(field.path) for field in fields))
 
 
 class FileMapping:
     """The settings' `fields` and `categorical`. Flat columns are read as such, and all else by record."""
 
-    def __init__(self, given: "InputSettings") -> None:
-        self._fields = mapped_fields(map(dict, given.features.fields), map(dict, given.features.categorical))
+    def __init__(self, given: InputSettings, options: DataOptions) -> None:
+        self._all = mapped_fields(map(dict, given.features.fields), map(dict, given.features.categorical))
+        self._fields = [field for field in self._all if not field.part]
+        self._options = options
+        self._codings: dict[str, TimeCoding] = {}
         self._paths = {".".join(field.path): field for field in self._fields}
         self._folded = {path.casefold(): field for path, field in self._paths.items()}
         self._doubtful: list[str] = []
@@ -77,8 +87,11 @@ class FileMapping:
         if column.flat and column.stored == "unknown":
             self._doubtful.append(column.name)
 
-    def split(self, chunk: Chunk) -> tuple[Features | None, list[Column]]:
-        """The features of the fields that need whole records, and the columns of all the other fields."""
+    def split(self, chunk: Chunk, time: str | None) -> tuple[tuple[Features, ...], list[Column]]:
+        """The features of timestamps and of fields that need whole records, and the other fields' columns.
+
+        The column `time` stands in for Kafka's timestamp.
+        """
         owners = {name: self.field_of(name) for name in chunk.columns}
         flat = {field for field in owners.values() if field and not field.keyed_by}
         flat -= {field for name, field in owners.items() if not chunk.columns[name].flat}
@@ -86,19 +99,29 @@ class FileMapping:
         self._met |= flat
         columns = [chunk.columns[name] for name, field in owners.items() if field in flat]
         nested = [field for field in self._fields if field not in flat]
-        return self._of_records(chunk, nested) if nested and chunk.records else None, columns
+        ready, spelt = [], {name.casefold(): column for name, column in chunk.columns.items()}
+        for field in (field for field in self._all if field.part):
+            path = (time or "") if field.path == (TIMESTAMP,) else ".".join(field.path)
+            column = chunk.columns.get(path) or spelt.get(path.casefold())
+            if column and (column.flat or field.path == (TIMESTAMP,)):
+                ready.append(self._of_times(chunk, column, field, is_clock=column.name == time))
+            else:
+                nested.append(field)
+        if nested and chunk.records:
+            ready.append(self._of_records(chunk, nested))
+        return tuple(ready), columns
 
     def check(self, first: Chunk) -> None:
-        self.split(first)
+        self.split(first, self._options.time)
         if not self._met:
             raise BadDataError(
-                f"the file has none of the fields of input.features ({listed(list(self._paths))}); "
+                f"the file has none of the fields of input.features ({listed(_paths_of(self._all))}); "
                 f"its columns are {listed(list(first.columns), 40)}"
             )
 
     def warnings(self) -> list[str]:
         """Complete once the file has been read."""
-        missing = [path for path, field in self._paths.items() if field not in self._met]
+        missing = _paths_of(field for field in self._all if field not in self._met)
         warnings = (
             [f"The file has no value for {listed(missing)}, which input.features lists."] if missing else []
         )
@@ -108,6 +131,22 @@ class FileMapping:
                 "Name any that is text in the topic in --categorical."
             )
         return warnings
+
+    def _of_times(self, chunk: Chunk, column: Column, field: MappedField, is_clock: bool) -> Features:
+        """A table spells times in more ways than a topic does, so they are read as its event times are."""
+        assert field.part
+        if column.name not in self._codings and column.cells.filled().any():
+            form = self._options.time_format if is_clock or self._options.time is None else None
+            self._codings[column.name] = find_time_coding(column, form, self._options.decimal)
+        times = column.by_row(self._codings.get(column.name, TimeCoding("ms")).read(column), len(chunk.lines))
+        rows = np.flatnonzero(np.isfinite(times) & (times != 0))
+        if (early := times[rows] < EARLIEST_MS).any():
+            raise BadDataError(f"{column.name} is not a time after 1973", chunk.lines[rows[early.argmax()]])
+        # No zone's offset has had seconds since then.
+        minutes, places = np.unique(times[rows] // 60_000, return_inverse=True)
+        parts = cells_of(str(part_of(60 * minute, field.part, field.zone)) for minute in minutes.tolist())
+        self._met |= {field} if len(rows) else set()
+        return gathered(len(chunk.lines), (), [categorical(field.name, rows, parts.take(places))])
 
     def _of_records(self, chunk: Chunk, fields: list[MappedField]) -> Features:
         assert chunk.records

@@ -9,7 +9,7 @@ import numpy as np
 
 from occfm.features.keys import INDEXED
 from occfm.features.mapping import MappedField, child_name
-from occfm.features.named import FeatureError, as_float, as_text, leaves
+from occfm.features.named import FeatureError, as_float, as_text, leaves, unwrapped
 from occfm.features.rows import LARGEST, Rows, bounds_of
 from occfm.kernels.arrays import Ints
 from occfm_worker.datafiles.cells import cells_of
@@ -77,7 +77,7 @@ class Flattener:
             self._columns[name][1].extend(values)
             return
         children: dict[str, _Values] = defaultdict(lambda: ([], []))
-        for row, value in zip(rows, values, strict=True):
+        for row, value in zip(rows, map(unwrapped, values), strict=True):
             if not isinstance(value, dict):
                 ids = (
                     isinstance(value, list)

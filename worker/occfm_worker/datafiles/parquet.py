@@ -79,6 +79,9 @@ class _Unpacker:
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
         if stored := _stored(array.type):
             self._columns[name] = _column(name, array, stored, self._lines)
+        elif name and _is_decimal(array.type):
+            self._collections.append(name)
+            self._flattener.add(name, _listed(array))
         elif pa.types.is_struct(array.type):
             fields = dict(zip(array.type.names, array.flatten(), strict=True))
             if {"indices", "values"} <= fields.keys() and not _stored(fields["values"].type):
@@ -128,6 +131,12 @@ class _Unpacker:
         self._flattener.add(
             name, _listed(pa.StructArray.from_arrays([indices, values], ["indices", "values"]))
         )
+
+
+def _is_decimal(kind: pa.DataType) -> bool:
+    """Debezium's, with a variable scale."""
+    is_struct = pa.types.is_struct(kind) and set(kind.names) == {"scale", "value"}
+    return is_struct and kind["value"].type in (pa.binary(), pa.large_binary())
 
 
 def _stored_items(array: pa.Array) -> Stored | None:

@@ -17,6 +17,7 @@ from occfm_worker.datafiles.chunks import Chunk, Layout, text_column
 from occfm_worker.datafiles.faults import BadDataError, NoRowsError
 from occfm_worker.datafiles.formats import find_layout
 from occfm_worker.datafiles.options import DataOptions
+from occfm_worker.datafiles.shaping import Shaper
 from occfm_worker.datafiles.source import FileBytes
 from occfm_worker.errors import UsageError
 
@@ -43,8 +44,8 @@ def shown(source: str) -> str:
 class Parts:
     """Sources are read in the order given, and the files within each by their paths, numbers by value."""
 
-    def __init__(self, sources: Sequence[str], options: DataOptions) -> None:
-        self._options = options
+    def __init__(self, sources: Sequence[str], options: DataOptions, shaper: Shaper | None = None) -> None:
+        self._options, self._shaper = options, shaper
         self.title = ", ".join(map(shown, sources[:3])) + (", ..." if len(sources) > 3 else "")
         self.parts = [part for source in sources for part in _parts_of(source)]
         self.skipped: Counter[str] = Counter()
@@ -77,9 +78,10 @@ class Parts:
                 self._kept[number], self.first = layout, self.first or layout
             self._unit, layout.skipped = layout.unit, self.skipped
             for chunk in layout.chunks():
-                yield _with_partition(chunk, part)._replace(
-                    progress=(number + chunk.progress) / len(self.parts)
-                )
+                chunk = _with_partition(self._shaper.exploded(chunk, layout) if self._shaper else chunk, part)
+                chunk = self._shaper.filtered(chunk, layout) if self._shaper else chunk
+                if len(chunk.lines):
+                    yield chunk._replace(progress=(number + chunk.progress) / len(self.parts))
 
 
 def _with_partition(chunk: Chunk, part: Part) -> Chunk:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,11 +20,10 @@ from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.ordering import in_time_order
 from occfm_worker.datafiles.parts import Parts
 from occfm_worker.datafiles.roles import ColumnRole, Roles
+from occfm_worker.datafiles.shaping import Shaper
 from occfm_worker.datafiles.times import TimeCoding, find_label_time_coding, find_time_coding
 from occfm_worker.engine.records import FOREVER, Events
-
-if TYPE_CHECKING:
-    from occfm_worker.settings.avro import InputSettings
+from occfm_worker.settings.avro import InputSettings
 
 _ONLY_POSITIVES = "; if only positives have one, use --set labels.mode=implicit"
 _CENTURY_MS = 36_500 * 86_400_000
@@ -34,7 +32,7 @@ _CENTURY_MS = 36_500 * 86_400_000
 def open_data(
     sources: Path | str | Sequence[Path | str],
     options: DataOptions | None = None,
-    mapping: "InputSettings | None" = None,
+    mapping: InputSettings | None = None,
 ) -> "DataFile":
     """Detects all that `options` and `mapping` leave open. A fault, here or later, raises `UsageError`."""
     named = [str(sources)] if isinstance(sources, Path | str) else list(map(str, sources))
@@ -42,8 +40,9 @@ def open_data(
 
 
 class DataFile:
-    def __init__(self, sources: list[str], options: DataOptions, mapping: "InputSettings | None") -> None:
-        self._parts = Parts(sources, options)
+    def __init__(self, sources: list[str], options: DataOptions, mapping: InputSettings | None) -> None:
+        self._shaper = Shaper(mapping.features) if mapping else None
+        self._parts = Parts(sources, options, self._shaper)
         self.path, self.title = Path(sources[0]), self._parts.title
         self.in_time_order = options.order == "time" or options.label_time is not None
         self._warnings: list[str] = []
@@ -51,7 +50,9 @@ class DataFile:
         with self._parts.faults_explained():
             chunks = self._parts.chunks()
             if (first := next(chunks, None)) is None or (layout := self._parts.first) is None:
-                raise BadDataError("there are no rows of data")
+                unshaped = not (mapping and (mapping.features.where or mapping.features.explode))
+                cause = "" if unshaped else f" that input.features keeps; it skipped {self.skipped()}"
+                raise BadDataError(f"there are no rows of data{cause}")
             self._layout, self._is_flat = layout, layout.named and not (first.features or first.collections)
             if mapping:
                 options = self._follow_mapping(mapping, options, first)
@@ -92,7 +93,9 @@ class DataFile:
 
     def warnings(self) -> list[str]:
         """Complete once the file has been read."""
-        return self._warnings + (self._mapping.warnings() if self._mapping else [])
+        return self._warnings + [
+            text for each in (self._shaper, self._mapping) if each for text in each.warnings()
+        ]
 
     def feature_mapping(self, of_settings: dict[str, object] | None) -> dict[str, object] | None:
         """One that gives a row, as a dictionary, the features that it has had here. None if none can."""
@@ -155,7 +158,7 @@ class DataFile:
                 longest, last_time = delays[sent].max(initial=longest), int(times[-1])
         return TimeSpan(*map(int, (events, first, last, longest, early)))
 
-    def _follow_mapping(self, mapping: "InputSettings", options: DataOptions, first: Chunk) -> DataOptions:
+    def _follow_mapping(self, mapping: InputSettings, options: DataOptions, first: Chunk) -> DataOptions:
         lists_features = mapping.features.fields or mapping.features.categorical
         if not (self._layout.tabular and self._layout.named):
             if lists_features:
@@ -163,7 +166,7 @@ class DataFile:
             return options
         options, self._warnings = with_mapped_roles(options, mapping, first.columns)
         if lists_features:
-            self._mapping = FileMapping(mapping)
+            self._mapping = FileMapping(mapping, options)
             self._mapping.check(first)
         return options
 
@@ -200,8 +203,7 @@ class DataFile:
     def _features(self, chunk: Chunk) -> Features:
         ready, columns = chunk.features, list(chunk.columns.values())
         if self._mapping:
-            nested, columns = self._mapping.split(chunk)
-            ready = (nested,) if nested else ()
+            ready, columns = self._mapping.split(chunk, self._roles.column(ColumnRole.TIME))
         entries = [
             found
             for column in columns

@@ -28,12 +28,12 @@ class Seen(NamedTuple):
     shard: int
 
 
-def check_room(events: Sampler, settings: Settings) -> Iterator[Finding]:
+def check_room(events: Sampler, events_per_record: float, settings: Settings) -> Iterator[Finding]:
     labels = settings.labels
     by_shard: Counter[int] = Counter()
     for partition, count in events.counts_since(time.time_ns() // 1_000_000 - millis(labels.window)).items():
         by_shard[partition % settings.shards] += count
-    busiest = max(by_shard.values())
+    busiest = round(max(by_shard.values()) * events_per_record)
     text = f"the last labels.window brought {counted(busiest, 'event')} for the busiest shard to hold"
     if busiest <= NEAR_THE_CAP * labels.max_pending:
         yield Finding("ok", text)
@@ -47,6 +47,7 @@ def check_room(events: Sampler, settings: Settings) -> Iterator[Finding]:
 
 def check_matching(
     events: Sampler,
+    events_per_record: float,
     event_decoder: Decoder[Events],
     label_messages: Sequence[Message],
     label_decoder: Decoder[Labels],
@@ -62,7 +63,8 @@ def check_matching(
     outcomes = OutcomeSample(
         event_decoder, decode_now(label_decoder, label_messages, settings).records, settings
     )
-    for batch in events.batches(EVENTS_SEARCHED, max(message.timestamp()[1] for message in label_messages)):
+    records = math.ceil(EVENTS_SEARCHED / max(events_per_record, 1))
+    for batch in events.batches(records, max(message.timestamp()[1] for message in label_messages)):
         seen = _seen(event_decoder, batch, settings)
         searched += len(seen)
         outcomes.add(batch)

@@ -9,18 +9,35 @@ from typing import Any
 import numpy as np
 from confluent_kafka import Message
 
+from occfm_worker.avro.census import Census, values_seen
 from occfm_worker.avro.decoder import Decoded, Decoder
+from occfm_worker.avro.rejects import Reason
 from occfm_worker.commands.check.findings import Finding, counted
+from occfm_worker.commands.check.sample import Sampler
 from occfm_worker.engine.records import Events
+from occfm_worker.settings.event_types import shares
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import millis
 
 _RECORDS_SHOWN = 3
 _FEATURES_SHOWN = 40
+RECORDS_SAMPLED, _MOST_SAMPLED = 1000, 100_000
+_OF_OTHER_TYPES = {Reason.MAPPING, Reason.BAD_ID, Reason.BAD_LABEL}
 
 
-def decode_now(decoder: Decoder[Any], messages: Sequence[Message], settings: Settings) -> Decoded[Any]:
+def decode_now(
+    decoder: Decoder[Any] | Census, messages: Sequence[Message], settings: Settings
+) -> Decoded[Any]:
     return decoder.decode(messages, time.time_ns() // 1_000_000 + millis(settings.merge.max_future))
+
+
+def newest_records(sampler: Sampler, decoder: Decoder[Any], settings: Settings) -> list[Message]:
+    """Where most are skipped, it reads further back, to find about as many of the others."""
+    messages = sampler.newest(RECORDS_SAMPLED)
+    kept = len(messages) - len(decode_now(decoder, messages, settings).skipped)
+    if sampler.cut_short and 2 * kept < len(messages):
+        return sampler.newest(min(RECORDS_SAMPLED * len(messages) // max(kept, 1), _MOST_SAMPLED))
+    return messages
 
 
 def check_records(
@@ -29,22 +46,33 @@ def check_records(
     if not messages:
         yield Finding("warning", "the topic is empty", "produce a few records, as `occfm feed` does")
         return
-    decoded = decode_now(decoder, messages, settings)
-    if len(decoded.accepted):
-        shown = [messages[place] for place in decoded.accepted[-_RECORDS_SHOWN:]]
-        details = [line for message in shown for line in _described(decoder, message)]
-        text = f"{len(decoded.accepted):,} of the newest {counted(len(messages), 'record')} can be used"
+    census = Census(decoder, role, settings)
+    decoded = decode_now(census, messages, settings)
+    used, kept = np.unique(decoded.accepted), len(messages) - len(decoded.skipped)
+    if len(used):
+        items = np.arange(len(decoded.accepted)) - decoded.accepted.searchsorted(decoded.accepted)
+        shown = zip(decoded.accepted[-_RECORDS_SHOWN:], items[-_RECORDS_SHOWN:].tolist(), strict=True)
+        details = [line for place, item in shown for line in _described(decoder, messages[place], item)]
+        text = f"{len(used):,} of the newest {counted(len(messages), 'record')} can be used"
+        if getattr(settings.input, role).explode:
+            text += f", and give {counted(len(decoded.accepted), 'event' if role == 'features' else 'label')}"
+        if len(decoded.skipped):
+            text += f"; {len(decoded.skipped):,} skipped"
         yield Finding("ok", text, details=details)
+    elif not kept:
+        yield _nothing_kept(role, decoder, messages, settings)
     mapping_advice = f"check input.{role} against the producer's schema (docs/your-topics.md)"
     if decoded.rejects:
         examples = {
             reject.reason: f"as at {_place(messages[reject.index])}: {reject.detail}"
             for reject in decoded.rejects
         }
+        may_be_others = examples.keys() & _OF_OTHER_TYPES
+        aside = f". If they are of another event type, set input.{role}.where" if may_be_others else ""
         yield Finding(
-            "FAILED" if len(decoded.rejects) > settings.breaker.max_share * len(messages) else "warning",
-            f"{len(decoded.rejects):,} of {len(messages):,} would be dead letters",
-            f"mend their producer, or {mapping_advice}",
+            "FAILED" if len(decoded.rejects) > settings.breaker.max_share * kept else "warning",
+            f"{len(decoded.rejects):,} of {kept:,} would be dead letters",
+            f"mend their producer, or {mapping_advice}{aside}",
             [
                 f"{count:,} × {reason}, {examples[reason]}"
                 for reason, count in Counter(reject.reason for reject in decoded.rejects).most_common()
@@ -57,6 +85,8 @@ def check_records(
         yield Finding("warning", text, "map simpler fields, if speed matters (docs/your-topics.md)")
     if len(decoded.accepted):
         yield from _oddities(decoded.records, settings, mapping_advice)
+    for doubt in census.doubts():
+        yield Finding("warning", *doubt)
 
 
 def check_next_records(
@@ -78,6 +108,19 @@ def check_next_records(
                 return
 
 
+def _nothing_kept(
+    role: str, decoder: Decoder[Any], messages: Sequence[Message], settings: Settings
+) -> Finding:
+    own = getattr(settings.input, role)
+    seen = {path: values_seen(decoder, messages[-RECORDS_SAMPLED:], path, own) for path in own.where}
+    return Finding(
+        "FAILED",
+        f"all of the newest {counted(len(messages), 'record')} would be skipped",
+        f"check input.{role}.{'where' if own.where else 'explode'}",
+        [f"{path} is {shares(values)}" for path, values in seen.items() if values],
+    )
+
+
 def _oddities(records: Any, settings: Settings, advice: str) -> Iterator[Finding]:
     """Mappings that decode without an error, and still cannot be what was meant."""
     is_events = isinstance(records, Events)
@@ -85,23 +128,23 @@ def _oddities(records: Any, settings: Settings, advice: str) -> Iterator[Finding
         yield Finding("FAILED", "no event has a feature", advice)
     if is_events and 2 * len(set(records.ids.tolist())) < len(records) and settings.labels.mode != "inline":
         text = "most ids repeat, and only an id's first event is learned"
-        yield Finding("warning", text, "set input.features.id to a field that is unique to each event")
-    if settings.labels.mode != ("inline" if is_events else "explicit"):
-        return
-    outcomes = records.label if is_events else records.value
-    if np.isnan(outcomes).all():
+        yield Finding(
+            "warning",
+            text,
+            "set input.features.id to a field, or a list of fields, that is unique to each event",
+        )
+    if is_events and settings.labels.mode == "inline" and np.isnan(records.label).all():
         yield Finding("FAILED", "no event carries a label, so nothing would be learned", advice)
-    elif len(outcomes) >= 100 and settings.task == "classification" and (outcomes == 1).all():
-        text = "every label is positive, so the model would learn to say yes"
-        yield Finding("warning", text, 'if only positives are sent, set labels.mode = "implicit"')
 
 
-def _described(decoder: Decoder[Any], message: Message) -> Iterator[str]:
-    record = decoder.describe(message)
+def _described(decoder: Decoder[Any], message: Message, item: int) -> Iterator[str]:
+    record = decoder.describe(message, item=item)
     when = datetime.fromtimestamp(record.time_ms / 1000, UTC).isoformat(timespec="milliseconds")
     label = "" if np.isnan(record.label) else f", label {record.label:g}"
     weight = "" if record.weight == 1 else f", weight {record.weight:g}"
     yield f"{_place(message)}: id {record.id!r}, time {when}{label}{weight}"
+    if record.copied:
+        yield f"    copied: {record.copied}"
     for _, name, value in record.features[:_FEATURES_SHOWN]:
         yield f"    {name}: {value:g}"
     if len(record.features) > _FEATURES_SHOWN:

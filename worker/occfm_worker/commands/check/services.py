@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
+from occfm_worker.avro.encoders import prediction_schema
 from occfm_worker.avro.registry import Registry, RegistryUnavailable
 from occfm_worker.avro.schemas import SchemaName
 from occfm_worker.commands.check.findings import Finding, counted
@@ -32,7 +33,7 @@ def check_registry(settings: Settings) -> Iterator[Finding]:
         return
     names = settings.topic_names
     outputs: dict[SchemaName, str] = {
-        "prediction": names.predictions,
+        prediction_schema(settings.output): names.predictions,
         "dead_letter": names.dead_letters,
         "announcement": names.models,
     }

@@ -15,7 +15,13 @@ from occfm_worker.commands.check.history import check_history
 from occfm_worker.commands.check.leaks import OutcomeSample
 from occfm_worker.commands.check.learners import check_named_fields, check_warm_starts
 from occfm_worker.commands.check.matching import check_matching, check_room, check_silence
-from occfm_worker.commands.check.records import check_next_records, check_records, decode_now
+from occfm_worker.commands.check.records import (
+    RECORDS_SAMPLED,
+    check_next_records,
+    check_records,
+    decode_now,
+    newest_records,
+)
 from occfm_worker.commands.check.rights import check_rights
 from occfm_worker.commands.check.sample import Sampler
 from occfm_worker.commands.check.services import check_endpoint, check_registry, check_store
@@ -29,8 +35,6 @@ from occfm_worker.settings.topic_list import base_role
 from occfm_worker.shard.warm_start import warm_starts
 from occfm_worker.store.store import CheckpointStore
 
-_RECORDS_SAMPLED = 1000
-
 
 class Checkup:
     def __init__(self, settings: Settings, console: Console, timeout_s: float = 10.0) -> None:
@@ -42,9 +46,9 @@ class Checkup:
         self._admin = Admin(settings.kafka, timeout_s)
         coding = (settings.input, settings.registry, settings.limits, settings.task, settings.labels.mode)
         self._decoders: dict[str, Decoder[Any]] = {
-            role: (event_decoder if base_role(role) == "features" else label_decoder)(
-                names.by_role[role], *coding
-            )
+            role: event_decoder(names.by_role[role], *coding, settings.output.copy)
+            if base_role(role) == "features"
+            else label_decoder(names.by_role[role], *coding)
             for role in input_roles(names, labels="labels" in settings.inputs)
         }
         self._patient_s = 3 * timeout_s
@@ -102,7 +106,7 @@ class Checkup:
         if role not in self._partitions:
             yield Finding("skipped", "the topic cannot be read yet")
             return
-        messages = self._sampler(role).newest(_RECORDS_SAMPLED)
+        messages = newest_records(self._sampler(role), self._decoders[role], self._settings)
         yield from check_records(base_role(role), self._decoders[role], messages, self._settings)
         self._samples[role] = messages
         if self._settings.breaker.enabled and role in self._next_offsets:
@@ -123,9 +127,17 @@ class Checkup:
             warm_starts(settings)
             and not CheckpointStore(settings.checkpoint, settings.application, 0).manifests()
         ):
-            first = sampler.first(settings.start, _RECORDS_SAMPLED)
+            first = sampler.first(settings.start, RECORDS_SAMPLED)
             if events := decode_now(decoder, first, settings).records:
                 yield from check_warm_starts(events, settings)
+
+    def _accepted(self, role: str) -> tuple[list[Message], float]:
+        """The sampled messages that give events or labels, and how many the average message gives."""
+        messages = self._samples[role]
+        decoded = decode_now(self._decoders[role], messages, self._settings)
+        sound = len(messages) - len(decoded.rejects)
+        accepted = [messages[place] for place in dict.fromkeys(decoded.accepted.tolist())]
+        return accepted, len(decoded.accepted) / sound if sound else 1.0
 
     def _join(self) -> Iterator[Finding]:
         if len(self._samples) < len(self._decoders):
@@ -134,12 +146,15 @@ class Checkup:
         inputs = self._settings.inputs
         cluster = Cluster(self._settings.kafka, self._settings.application)
         events = Sampler(cluster, inputs["features"], inputs["features"].numbers(self._partitions))
-        labels = [message for role in inputs["labels"].by_role for message in self._samples[role]]
-        yield from check_room(events, self._settings)
+        labels = [message for role in inputs["labels"].by_role for message in self._accepted(role)[0]]
+        yields = [self._accepted(role)[1] for role in inputs["features"].by_role]
+        events_per_record = sum(yields) / len(yields)
+        yield from check_room(events, events_per_record, self._settings)
         if self._settings.labels.mode == "implicit":
             yield from check_silence(labels, self._decoders["labels"], self._settings)
         yield from check_matching(
             events,
+            events_per_record,
             self._decoders["features"],
             labels,
             self._decoders["labels"],

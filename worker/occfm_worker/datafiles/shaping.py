@@ -1,0 +1,132 @@
+"""A topic's `where` and `explode`, applied to the rows of a file."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from occfm.features.named import FeatureError
+from occfm.features.records import items_of
+from occfm.kernels.arrays import Bools, Ints
+from occfm_worker.datafiles.cells import Cells
+from occfm_worker.datafiles.chunks import Chunk, Column, Layout, text_column
+from occfm_worker.datafiles.faults import BadDataError, listed, quoted
+from occfm_worker.datafiles.labels import ANY_OF, matches
+from occfm_worker.datafiles.nested import records_chunk
+from occfm_worker.settings.avro import TYPE, EventInput
+from occfm_worker.settings.event_types import EventTypes
+
+
+class Shaper:
+    """Either method may leave a chunk with no rows. What it leaves out, it counts in `layout.skipped`."""
+
+    def __init__(self, settings: EventInput) -> None:
+        self._settings = settings
+        self._types = EventTypes(settings)
+        self._unknown: set[str] = set()
+        """The paths of conditions that only a topic can answer."""
+
+    def exploded(self, chunk: Chunk, layout: Layout) -> Chunk:
+        """A table cannot hold an array, so its rows are items already."""
+        if not (self._settings.explode and chunk.records):
+            return chunk
+        explode = tuple(self._settings.explode.split("."))
+        names = {*chunk.columns, *chunk.collections}
+        items: list[dict[str, Any]] = []
+        counts = []
+        for record, line in zip(
+            chunk.records(names | {name.partition(".")[0] for name in names}), chunk.lines, strict=True
+        ):
+            try:
+                found = list(items_of(record, explode))
+            except FeatureError as error:
+                raise BadDataError(f"{error}, which input.features.explode needs", line) from None
+            items += found
+            counts.append(len(found))
+        layout.skipped["with no item to explode"] += counts.count(0)
+        rows = np.arange(len(counts)).repeat(counts)
+        items_chunk = records_chunk(items, chunk.lines[rows], chunk.progress, typed=layout.format != "jsonl")
+        return items_chunk._replace(types=chunk.types and chunk.types.take(rows))
+
+    def filtered(self, chunk: Chunk, layout: Layout) -> Chunk:
+        if not (layout.tabular and layout.named and len(chunk.lines)):
+            return chunk
+        kept = np.ones(len(chunk.lines), bool)
+        for path, values in self._settings.where.items():
+            kept &= self._meets(chunk, layout, path, values)
+        if not kept.all():
+            layout.skipped["left out by where"] += int(np.count_nonzero(~kept))
+            chunk = _rows_of(chunk, kept)
+        if self._settings.fields or self._settings.categorical:
+            self._count_types(chunk)
+        return chunk
+
+    def warnings(self) -> list[str]:
+        """Complete once the file has been read."""
+        unknown = f"The file does not keep {listed(sorted(self._unknown))}, so where goes without it."
+        return [unknown] * bool(self._unknown) + list(map(str, self._types.doubts()))
+
+    def _meets(self, chunk: Chunk, layout: Layout, path: str, values: tuple[str, ...]) -> Bools:
+        columns, size = _with_types(chunk), len(chunk.lines)
+        folded = (column for name, column in columns.items() if name.casefold() == path.casefold())
+        if column := columns.get(path) or next(folded, None):
+            return np.equal(column.by_row(matches(column, ANY_OF.join(values)), size), 1)
+        if "@" in path:
+            self._unknown.add(path)
+            return np.ones(size, bool)
+        if not (layout.nested or self._settings.is_of_item(path)):
+            raise BadDataError(
+                f"there is no column {quoted(path)}, which input.features.where names; if the rows are "
+                "chosen already, use --set input.features.where={}"
+            )
+        return np.zeros(size, bool)
+
+    def _count_types(self, chunk: Chunk) -> None:
+        for name, column in _with_types(chunk).items():
+            if column.numbers is None and self._types.may_tell_type(name):
+                for value, count in Counter(filter(None, column.cells.take(slice(1000)).texts())).items():
+                    self._types.add(name, value, count)
+
+
+def _with_types(chunk: Chunk) -> dict[str, Column]:
+    return chunk.columns | ({TYPE: text_column(TYPE, chunk.types, chunk.lines)} if chunk.types else {})
+
+
+def _rows_of(chunk: Chunk, kept: Bools) -> Chunk:
+    rows, records = np.flatnonzero(kept), chunk.records
+
+    def kept_records(names: Collection[str]) -> list[dict[str, Any]]:
+        assert records
+        every = records(names)
+        return [every[row] for row in rows.tolist()]
+
+    columns = {name: _cells_of(column, kept) for name, column in chunk.columns.items()}
+    return chunk._replace(
+        lines=chunk.lines[rows],
+        # The fields that only the other types have are gone with them.
+        columns={name: column for name, column in columns.items() if len(column.lines)},
+        features=tuple(each._replace(rows=each.rows.take(rows)) for each in chunk.features),
+        records=records and kept_records,
+        types=chunk.types and chunk.types.take(rows),
+    )
+
+
+def _cells_of(column: Column, kept: Bools) -> Column:
+    new_rows, old = np.cumsum(kept) - 1, column.categories
+    cells = kept if column.rows is None else kept[column.rows]
+
+    def categories() -> tuple[Ints, Cells]:
+        assert old
+        rows, texts = old()
+        return new_rows[rows[kept[rows]]], texts.take(kept[rows])
+
+    return replace(
+        column,
+        spell=lambda: column.cells.take(cells),
+        lines=column.lines[cells],
+        rows=None if column.rows is None else new_rows[column.rows[cells]],
+        numbers=None if column.numbers is None else column.numbers[cells],
+        categories=old and categories,
+    )
