@@ -1,4 +1,4 @@
-"""Whether one feature of the newest events all but gives their label."""
+"""Whether one feature of the newest events all but gives their label, or every one of them is positive."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +14,7 @@ from occfm_worker.engine.records import Events, Labels
 from occfm_worker.settings.root import Settings
 
 _MOST_NEGATIVES = 5000
+_FEWEST_EVENTS = 100
 
 
 class OutcomeSample:
@@ -21,10 +22,15 @@ class OutcomeSample:
 
     def __init__(self, decoder: Decoder[Events], labels: Labels | None, settings: Settings) -> None:
         self._decoder, self._labels, self._settings = decoder, labels, settings
-        self._known = {} if labels is None else dict(zip(labels.ids.tolist(), labels.value, strict=True))
+        self._known: dict[bytes, float] = {}
+        for event, value in () if labels is None else zip(labels.ids.tolist(), labels.value, strict=True):
+            if event not in self._known or (settings.labels.mode == "implicit" and value > 0):
+                self._known[event] = value
         self._messages: list[Message] = []
         self._rows: list[Rows] = []
         self._outcomes: list[float] = []
+        self._judged = self._negatives = 0
+        """In implicit mode: the events whose label the sample should hold, and those with no positive one."""
 
     def add(self, messages: Sequence[Message]) -> None:
         decoded = decode_now(self._decoder, messages, self._settings)
@@ -34,7 +40,10 @@ class OutcomeSample:
         if self._labels is not None and self._settings.labels.mode == "implicit":
             # An older event's label may lie before the sample, and a newer one's may be still to come.
             first_ms, last_ms = np.quantile(self._labels.time_ms, [0, 0.5])
-            silent = np.isnan(outcomes) & (events.time_ms >= first_ms) & (events.time_ms <= last_ms)
+            judged = (events.time_ms >= first_ms) & (events.time_ms <= last_ms)
+            silent = np.isnan(outcomes) & judged
+            self._judged += int(judged.sum())
+            self._negatives += int(np.sum(judged & (outcomes != 1)))
             outcomes[np.flatnonzero(silent)[: max(0, _MOST_NEGATIVES - self._outcomes.count(0))]] = 0
         kept = np.flatnonzero(~np.isnan(outcomes))
         self._messages += [messages[place] for place in decoded.accepted[kept]]
@@ -45,6 +54,12 @@ class OutcomeSample:
         def names(row: int) -> dict[int, str]:
             return self._decoder.names(self._messages[row])
 
+        if self._judged >= _FEWEST_EVENTS and not self._negatives:
+            yield Finding(
+                "warning",
+                "every event has a positive label, so the model would learn to say yes",
+                "keep only the positives with input.labels.where, or set input.labels.label and positive",
+            )
         if self._outcomes and (
             leaks := leaking_features(concat_rows(self._rows), np.array(self._outcomes), names)
         ):

@@ -16,16 +16,20 @@ from occfm_worker.commands.check.records import decode_now
 from occfm_worker.commands.check.sample import Sampler
 from occfm_worker.engine.join_rules import NEAR_THE_CAP, USUAL_GAPS_IN_A_SILENCE
 from occfm_worker.engine.records import Events, Labels
+from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import millis
 
 EVENTS_SEARCHED = 500_000
+_HOUR_MS = 3_600_000
+_FEWEST_DELAYS = 20
 
 
 class Seen(NamedTuple):
     id: bytes
     time_ms: int
     shard: int
+    outcome: float
 
 
 def check_room(events: Sampler, events_per_record: float, settings: Settings) -> Iterator[Finding]:
@@ -109,6 +113,27 @@ def check_matching(
             "produce both topics with the same key and partitioner, or set shards = 1",
         )
     yield from outcomes.findings()
+    positive_delays_ms = [label.time_ms - event.time_ms for event, label in pairs if label.outcome > 0]
+    yield from _check_waiting([delay for delay in positive_delays_ms if delay <= window_ms], settings.labels)
+
+
+def _check_waiting(delays_ms: Sequence[int], labels: LabelSettings) -> Iterator[Finding]:
+    """Whether the window is long beside the usual delay of a positive."""
+    window_ms = millis(labels.window)
+    if labels.mode != "implicit" or labels.learns_early or window_ms < _HOUR_MS:
+        return
+    text = (
+        f"the model learns only when a window closes, so it is always {rough_duration(window_ms)} old, "
+        "and knows nothing for that long after its start"
+    )
+    advice = 'set labels.learn = "early" (docs/slow-conversions.md)'
+    if len(delays_ms) < _FEWEST_DELAYS:
+        if window_ms >= 24 * _HOUR_MS:
+            yield Finding("warning", text, advice)
+    elif (median_ms := float(np.median(delays_ms))) < window_ms / 4:
+        yield Finding(
+            "warning", f"{text}. Half of the positives came within {rough_duration(median_ms)}", advice
+        )
 
 
 def check_silence(
@@ -144,7 +169,9 @@ def check_silence(
 def _seen(decoder: Decoder[Any], messages: Sequence[Message], settings: Settings) -> list[Seen]:
     decoded = decode_now(decoder, messages, settings)
     shards = [(messages[place].partition() or 0) % settings.shards for place in decoded.accepted.tolist()]
-    return list(map(Seen, decoded.records.ids.tolist(), decoded.records.time_ms.tolist(), shards))
+    records = decoded.records
+    outcomes = records.value if isinstance(records, Labels) else records.label
+    return list(map(Seen, records.ids.tolist(), records.time_ms.tolist(), shards, outcomes.tolist()))
 
 
 def _delays(delays_ms: Any) -> str:

@@ -63,7 +63,7 @@ class Checkup:
             f"application {settings.application}: {settings.task} with the {settings.model.solver} solver, "
             f"{settings.labels.mode} labels, {counted(settings.shards, 'shard')}"
         )
-        self._step("Settings", [Finding("ok", summary), *check_endpoint(settings)])
+        self._step("Settings", [Finding("ok", summary), *_unused(settings), *check_endpoint(settings)])
         is_usable = False
         if self._step("Brokers", check_brokers(admin, self._names.features)):
             self._step("Authentication", describe_sign_in(settings.kafka))
@@ -160,6 +160,12 @@ class Checkup:
             self._decoders["labels"],
             self._settings,
         )
+
+
+def _unused(settings: Settings) -> Iterator[Finding]:
+    if settings.labels.learn == "early" and not settings.labels.learns_early:
+        text = f'labels.learn = "early" has no effect: {settings.labels.mode} labels are learned at once'
+        yield Finding("warning", text, 'if only positives are sent, set labels.mode = "implicit"')
 
 
 def _guarded(findings: Iterable[Finding]) -> Iterator[Finding]:
