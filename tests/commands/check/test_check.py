@@ -6,7 +6,7 @@ from occfm_worker.avro.schemas import schema_text
 from occfm_worker.commands.check import matching
 from occfm_worker.settings.root import load_settings
 from occfm_worker.store.store import CheckpointStore
-from tests.avro.topics import map_of, record, saved, written
+from tests.avro.topics import record, saved, written
 from tests.support.checkpoints import checkpoint_of
 from tests.support.checkup import lines_at, run_check
 from tests.support.deployment import now_ms
@@ -189,7 +189,9 @@ def test_a_checkpoint_must_fit_the_task(ready):
 
 
 def test_a_mapping_that_needs_the_slow_decoder(ready):
-    schema = record("View", nested=map_of(map_of("double")))
-    ready.send([{"key": b"1", "value": written(schema, {"nested": {"a": {"b": 2.0}}})}])
+    schema = record("View", nested=record("Chain", n="int", rest=["null", "Chain"]))
+    ready.send(
+        [{"key": b"1", "value": written(schema, {"nested": {"n": 1, "rest": {"n": 2, "rest": None}}})}]
+    )
     mapping = {"schema_file": saved(ready.folder, schema), "fields": ["nested"]}
     assert "beyond the compiled decoder" in run_check(ready.configure({"input.features": mapping}))
