@@ -171,4 +171,4 @@ def test_check_names_the_mistakes_that_would_still_give_a_model(applications):
     report = run_check(applications["purchase"], "labels.learn=at_close")
     assert "Half of the positives came within 33.3m" in report and 'set labels.learn = "early"' in report
     report = run_check(applications["click"], "input.labels.where={}")
-    assert "action is scroll in" in report and "every event has a positive label" in report
+    assert "action is scroll in" in report and "every event is positive" in report

@@ -104,8 +104,8 @@ def _graph(panel: Panel) -> timeseries.Panel:
         .tooltip(common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI))
         .targets([query.range() for query in _queries(panel)])
     )
-    if panel.classification_only:
-        graph.no_value("No data (classification only)")
+    if panel.only_with:
+        graph.no_value(f"No data ({panel.only_with} only)")
     return _described(graph, panel)
 
 

@@ -11,7 +11,8 @@ class Panel(NamedTuple):
     """PromQL by legend."""
     limits: tuple[tuple[float | None, str], ...] = ()
     """Colours, each from a value upward. A panel that has them shows one figure, and the others a graph."""
-    classification_only: bool = False
+    only_with: str = ""
+    """What it takes for there to be any data."""
 
 
 APPLICATION = 'application="$application"'
@@ -108,10 +109,16 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
               {"{{instance}}": of_workers("rate(process_cpu_seconds_total[$__rate_interval])")}),
     ),
     "Is the join healthy?": (
+        Panel("Skipped records", "Records a second that `where` or an empty array keeps from the join.", "cps",
+              {"{{input}}": per_second("skipped_records_total", "input")}),
         Panel("Join outcomes", "Records a second, for each outcome that occurs.", "cps",
               {"{{outcome}}": f"{per_second('join_outcomes_total', 'outcome')} > 0"}),
         Panel("Label delay", "From an event to its label. Keep p99 well inside `labels.window`.", "s",
               quantiles("label_delay_seconds")),
+        Panel("Learned delay",
+              "The age by which each share of the positives comes, as early learning estimates it. Unlike "
+              "the label delay, it allows for the positives that are still to come.", "s",
+              {"{{share}}": current("learned_delay_seconds", "share")}, only_with="early learning"),
         Panel("Join occupancy", "What the join holds, over `labels.max_pending`. When full, it samples.",
               "percentunit",
               {"shard {{shard}}": f"{current('pending_records')} / {current('pending_records_limit')}"}),
@@ -133,7 +140,7 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
               {"{{comparator}}": ratio(total(current("regret", "shard, comparator"), "comparator"),
                                        total(current("lifetime_weight")))}),
         Panel("AUC", "How well the recent examples are ranked. 0.5 is chance.", "none",
-              {"shard {{shard}}": current("recent_auc")}, classification_only=True),
+              {"shard {{shard}}": current("recent_auc")}, only_with="classification"),
     ),
     "Is it calibrated?": (
         Panel("Predicted and observed", "The mean prediction and the mean label over the window.", "none",
@@ -143,7 +150,7 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
               "Predicted minus observed rate of recent examples, for each tenth of probability with a weight "
               "over 100. Above zero the model predicts too much.", "percentunit",
               {"{{bin}}": f"{total(series('recent_predicted') + ' - ' + series('recent_observed'), 'bin')} "
-                          f"/ ({RECENT_WEIGHT} > 100)"}, classification_only=True),
+                          f"/ ({RECENT_WEIGHT} > 100)"}, only_with="classification"),
     ),
     "Does it serve every segment?": (
         Panel("Worst calibration",

@@ -12,6 +12,7 @@ from deploy.generate import ROOT, TABLES
 from tests.support.deployment import Deployment, RunningWorker, now_ms
 from tests.support.messages import event, label
 from tests.support.prometheus import Prometheus, prometheus, run_tool
+from tests.support.waiting import free_port
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/occfm.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
@@ -53,13 +54,17 @@ def stream(deployment, worker):
     worker.wait_for_metric("occfm_dead_letters_total", 1)
 
 
+def scraping(folder, port):
+    job = {"job_name": "occfm", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+    return prometheus(folder, {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
+
+
 @pytest.fixture(scope="module")
 def watched(bootstrap, tmp_path_factory):
     folder = tmp_path_factory.mktemp("watched")
     with Deployment(bootstrap, folder, SETTINGS).create_topics() as deployment:
         worker = deployment.start()
-        job = {"job_name": "occfm", "static_configs": [{"targets": [f"127.0.0.1:{worker.port}"]}]}
-        with prometheus(folder, {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}) as server:
+        with scraping(folder, worker.port) as server:
             worker.wait_for(lambda: server.value("occfm_predictions_total") == 0, "a scrape before any event")
             stream(deployment, worker)
             done = "sum(occfm_dead_letters_total) * sum(occfm_checkpoints_total) * count(occfm_regret)"
@@ -72,7 +77,7 @@ def assert_finite(result):
     assert all(math.isfinite(value) for _, value in result), result
 
 
-@pytest.mark.parametrize("title", PANELS)
+@pytest.mark.parametrize("title", sorted(PANELS.keys() - {"Learned delay"}))
 def test_every_query_gives_finite_series_that_its_legend_tells_apart(watched, title):
     for target in PANELS[title]["targets"]:
         result = watched.query(target["expr"])
@@ -101,6 +106,30 @@ def test_the_loss_panel_equals_the_backtest(watched):
     watched.worker.wait_for(regret_is_the_same, "the worker to refresh its regret", timeout=60, every=0.5)
 
 
+def test_the_learned_delay_is_shown_and_recovered(deployment):
+    deployment.configure({"labels": {"mode": "implicit", "window": "1d", "learn": "early", "idle": "1d"}})
+    random, end_ms, port = np.random.default_rng(0), now_ms(), free_port()
+    times = end_ms - 10_000 * np.arange(3000, 0, -1)
+    due = np.where(random.random(3000) < 0.5, times + random.exponential(1_000_000, 3000), np.inf)
+    deployment.create_topics().send(
+        [event(n, int(time_ms), categorical={"user": str(n % 3)}) for n, time_ms in enumerate(times)],
+        [label(n, int(due[n]), 1.0) for n in np.argsort(due) if due[n] < end_ms],
+    )
+    first = deployment.start_here("step.max_records=500")
+    first.wait_for_total("labels", np.sum(due < end_ms))
+    first.wait_for_total("events", 3000)
+    shard = first.status.shards[0]
+    first.stop()
+    learned = shard.statistics.learned_delay_s
+    assert learned[0.5] == pytest.approx(1000 * math.log(2), rel=0.15)
+    second = deployment.start_here("metrics.enabled=true", f"metrics.port={port}")
+    with scraping(deployment.folder, port) as server:
+        shown = second.wait_for(
+            lambda: Watched(deployment, second, server).panel("Learned delay", "share"), "a scrape"
+        )
+    assert shown == {f"{share:g}": age_s for share, age_s in learned.items()}
+
+
 def test_the_first_figure_says_running(watched):
     assert watched.query(PANELS["Shards running"]["targets"][0]["expr"]) == [({}, 1)]
 
@@ -126,7 +155,8 @@ def test_the_real_endpoint_has_the_whole_catalogue_and_passes_the_linter(watched
     run_tool("promtool", "check", "metrics", input=watched.worker.get("/metrics")[1])
     stored = set(watched.prometheus.api("label/__name__/values"))
     for metric in (metric for table in TABLES.values() for metric in table):
-        assert metric.name + ("_bucket" if metric.kind == "histogram" else "") in stored
+        is_there = metric.name + ("_bucket" if metric.kind == "histogram" else "") in stored
+        assert is_there != (metric.name == "occfm_learned_delay_seconds"), metric.name
 
 
 def test_panels_are_described_and_do_not_overlap():

@@ -61,9 +61,12 @@ def test_implicit_mode_sends_positives_only_and_closes_the_last_windows(tmp_path
 def test_learning_early_helps_where_no_window_closes_before_the_file_ends(tmp_path):
     columns, flags = timed_columns(3000), ("--label-time", "known", "--set", "labels.window=1d")
     waiting = run(tmp_path, columns, *flags, *IMPLICIT)
-    early = run(tmp_path, columns, *flags, *IMPLICIT, "--set", "labels.learn=early")
+    shown = backtest("--data", tmp_path / "data.csv", *flags, *IMPLICIT, "--set=labels.learn=early", "--json")
+    early = shown.json
     assert (early["examples"], early["join"]) == (3000, waiting["join"])
     assert early["log_loss"] < 0.9 * waiting["log_loss"]
+    assert early["learned_delay_seconds"]["0.5"] == pytest.approx(1800, rel=0.15)
+    assert "half of the positives come within" in shown.err
     assert "no effect" in run(tmp_path, columns, *flags, "--set", "labels.learn=early")["warnings"][0]
 
 

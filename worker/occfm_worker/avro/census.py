@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from confluent_kafka import Message
@@ -13,23 +13,33 @@ from occfm_worker.avro.decoder import Decoded, Decoder
 from occfm_worker.avro.framing import headers_of
 from occfm_worker.avro.writer_schema import TypedRecord
 from occfm_worker.engine.records import Events
-from occfm_worker.settings.avro import HEADER, TYPE, TopicInput
-from occfm_worker.settings.event_types import Doubt, EventTypes, shares
-from occfm_worker.settings.root import Settings
+from occfm_worker.settings.avro import HEADER, TYPE, InputSettings, TopicInput
+from occfm_worker.settings.engine import LabelSettings
+from occfm_worker.settings.event_types import Doubt, EventTypes, one_class, shares
 
-_FIRST_SAMPLE, _LATER_SAMPLE = 1000, 10
-"""Messages read whole from the first batches, and then from each."""
+_FIRST_SAMPLE, _LATER_SHARE = 1000, 0.005
+"""How many messages are read whole from the first batches, and which share of those after them."""
 _FEWEST_LABELS = 100
 _MOST_VALUES = 1000
+
+
+class _Settings(Protocol):
+    @property
+    def task(self) -> str: ...
+    @property
+    def input(self) -> InputSettings: ...
+    @property
+    def labels(self) -> LabelSettings: ...
 
 
 class Census:
     """It decodes as the decoder does, and takes note of what it sees."""
 
-    def __init__(self, decoder: Decoder[Any], role: str, settings: Settings) -> None:
-        self._decoder, self._section, self._settings = decoder, f"input.{role}", settings
+    def __init__(self, decoder: Decoder[Any], role: str, settings: _Settings) -> None:
+        self._decoder, self._settings = decoder, settings
         self._own: TopicInput = getattr(settings.input, role)
-        self._types = EventTypes(self._own)
+        self.types = EventTypes(self._own)
+        self._random = np.random.default_rng(0)
         self._has_labels = (role == "features") == (settings.labels.mode == "inline")
         self._sampled = self._labels = self._positives = self._negatives = 0
         self._label_values: Counter[str] = Counter()
@@ -41,37 +51,34 @@ class Census:
         self._labels += int(np.count_nonzero(labels == labels))
         self._positives += int(np.count_nonzero(labels > 0))
         self._negatives += int(np.count_nonzero(labels < 1))
-        places, rows = np.unique(decoded.accepted, return_index=True)
-        sizes = np.diff(records.features.bounds)[rows] if isinstance(records, Events) else np.zeros_like(rows)
+        firsts = np.flatnonzero(np.diff(decoded.accepted, prepend=-1))
         # At random, since types often take turns.
-        wanted = min(len(places), max(_FIRST_SAMPLE - self._sampled, _LATER_SAMPLE))
-        for chosen in np.random.default_rng(self._sampled).choice(len(places), wanted, replace=False):
-            self._note(messages[places[chosen]], int(sizes[chosen]))
-        self._sampled += wanted
+        share = max((_FIRST_SAMPLE - self._sampled) / max(len(firsts), 1), _LATER_SHARE)
+        for row in firsts[self._random.random(len(firsts)) < share].tolist():
+            size = np.ptp(records.features.bounds[row : row + 2]) if isinstance(records, Events) else 0
+            self._note(messages[decoded.accepted[row]], int(size))
+            self._sampled += 1
         return decoded
 
+    def label_values(self) -> str:
+        """What `positive` was held against, as a remark. Empty without that setting."""
+        return f" ({self._own.label} is {shares(self._label_values)})" if self._label_values else ""
+
     def doubts(self) -> Iterator[Doubt]:
-        yield from self._types.doubts()
-        section, settings = self._section, self._settings
+        yield from self.types.doubts()
+        settings, seen = self._settings, self.label_values()
         if not self._has_labels or settings.task != "classification" or self._labels < _FEWEST_LABELS:
             return
-        seen = f" ({self._own.label} is {shares(self._label_values)})" if self._label_values else ""
         if not self._positives:
-            yield Doubt(
-                f"no label is positive{seen}, so the model would learn to say no",
-                f"list the values that mean yes in {section}.positive, and check {section}.label and where",
-            )
+            yield one_class("label", settings.labels.mode, seen, is_positive=False)
         elif not self._negatives and settings.labels.mode != "implicit":
-            yield Doubt(
-                f"every label is positive{seen}, so the model would learn to say yes",
-                'if only positives are sent, set labels.mode = "implicit"',
-            )
+            yield one_class("label", settings.labels.mode, seen, is_positive=True)
 
     def _note(self, message: Message, features: int) -> None:
         record = self._decoder.value(message)
         for path, value in (*_texts(record), *_headers(message)):
-            if self._types.may_tell_type(path):
-                self._types.add(path, value, features=features)
+            if self.types.may_tell_type(path):
+                self.types.add(path, value, features=features)
         if self._own.positive and self._own.label and len(self._label_values) < _MOST_VALUES:
             self._label_values.update(_values(record, self._own.label, self._own))
 

@@ -97,6 +97,10 @@ class DataFile:
             text for each in (self._shaper, self._mapping) if each for text in each.warnings()
         ]
 
+    def has_several_types(self) -> bool:
+        """Whether one of the warnings says so."""
+        return bool(self._shaper and any(self._shaper.types.doubts()))
+
     def feature_mapping(self, of_settings: dict[str, object] | None) -> dict[str, object] | None:
         """One that gives a row, as a dictionary, the features that it has had here. None if none can."""
         if self._mapping:

@@ -24,7 +24,7 @@ class Shaper:
 
     def __init__(self, settings: EventInput) -> None:
         self._settings = settings
-        self._types = EventTypes(settings)
+        self.types = EventTypes(settings)
         self._unknown: set[str] = set()
         """The paths of conditions that only a topic can answer."""
 
@@ -66,7 +66,7 @@ class Shaper:
     def warnings(self) -> list[str]:
         """Complete once the file has been read."""
         unknown = f"The file does not keep {listed(sorted(self._unknown))}, so where goes without it."
-        return [unknown] * bool(self._unknown) + list(map(str, self._types.doubts()))
+        return [unknown] * bool(self._unknown) + list(map(str, self.types.doubts()))
 
     def _meets(self, chunk: Chunk, layout: Layout, path: str, values: tuple[str, ...]) -> Bools:
         columns, size = _with_types(chunk), len(chunk.lines)
@@ -85,9 +85,9 @@ class Shaper:
 
     def _count_types(self, chunk: Chunk) -> None:
         for name, column in _with_types(chunk).items():
-            if column.numbers is None and self._types.may_tell_type(name):
+            if column.numbers is None and self.types.may_tell_type(name):
                 for value, count in Counter(filter(None, column.cells.take(slice(1000)).texts())).items():
-                    self._types.add(name, value, count)
+                    self.types.add(name, value, count)
 
 
 def _with_types(chunk: Chunk) -> dict[str, Column]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import get_args
 
 from occfm_worker.avro.rejects import Reason
+from occfm_worker.engine.delays import SHARES
 from occfm_worker.engine.statistics import Join
 from occfm_worker.monitoring.metric import Buckets, Label, Metric, Reading
 from occfm_worker.monitoring.status import LATENCY_BOUNDS_S, Cause, Phase
@@ -25,6 +26,7 @@ PREDICTOR = Label("predictor", ("model", "linear"))
 COMPARATOR = Label("comparator", ("constant", "linear", "hindsight"))
 ANY_PREDICTOR = PREDICTOR._replace(more="and for `occfm_loss_total` each challenger's name")
 SEGMENT = Label("segment", (), "each of `metrics.segments`. The label `value` goes with it")
+SHARE = Label("share", tuple(f"{share:g}" for share in SHARES))
 BIN = Label("bin", tuple(f"{tenth / 10:.1f}-{(tenth + 1) / 10:.1f}" for tenth in range(10)))
 
 
@@ -32,6 +34,11 @@ def _recent_auc(shard: ModelView) -> Reading:
     if shard.fixed.task != "classification":
         return None
     return math.nan if shard.statistics.recent_auc is None else shard.statistics.recent_auc
+
+
+def _learned_delays(shard: ModelView) -> Reading:
+    ages_s = shard.statistics.learned_delay_s
+    return ages_s and dict(zip(SHARE.values, ages_s.values(), strict=True))
 
 
 def _recent_column(column: int) -> Callable[[ModelView], Reading]:
@@ -176,6 +183,9 @@ MODEL_METRICS: tuple[Metric[ModelView], ...] = (
     Metric("occfm_label_silence_limit_seconds", "gauge",
            "The setting `labels.idle`, or more where labels are rare.",
            lambda shard: shard.statistics.silence_limit_s),
+    Metric("occfm_learned_delay_seconds", "gauge",
+           "The age by which this share of the positives has come. Only with `labels.learn = \"early\"`.",
+           _learned_delays, SHARE),
     Metric("occfm_regret", "gauge",
            "The model's lifetime loss minus the comparator's. It can fall and can be negative.",
            lambda shard: shard.status.regret or None, COMPARATOR),

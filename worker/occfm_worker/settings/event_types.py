@@ -1,4 +1,4 @@
-"""Notices that records are of several event types which the settings take for one."""
+"""What gives a confident wrong answer: several event types taken for one, or a class that never occurs."""
 
 import re
 from collections import Counter, defaultdict
@@ -65,6 +65,22 @@ class EventTypes:
             f"the records seem to be of several types, and {effect} ({path} is {shares(counts)})",
             f'list the types that are meant in {section}.where, as in {{ "{path}" = ["{likeliest}"] }}',
         )
+
+
+def one_class(what: str, mode: str, seen: str = "", *, is_positive: bool) -> Doubt:
+    """For topics, where every label, event or example is of one class."""
+    section = "input.features" if mode == "inline" else "input.labels"
+    if not is_positive:
+        return Doubt(
+            f"no {what} is positive{seen}, so the model would learn to say no",
+            f"list the values that mean yes in {section}.positive, and check {section}.label and where",
+        )
+    advice = {
+        "implicit": f"keep only the positives with {section}.where, or set {section}.label and positive",
+        "explicit": 'if only positives are sent, set labels.mode = "implicit"',
+        "inline": f"check {section}.label and positive",
+    }
+    return Doubt(f"every {what} is positive{seen}, so the model would learn to say yes", advice[mode])
 
 
 def shares(counts: Counter[str]) -> str:

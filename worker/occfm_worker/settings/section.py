@@ -39,6 +39,13 @@ def format_duration(duration: timedelta) -> str:
     return next(f"{total // size}{unit}" for unit, size in _UNIT_MS.items() if total % size == 0)
 
 
+def rough_duration(duration_ms: float) -> str:
+    for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000)):
+        if abs(duration_ms) >= size:
+            return f"{round(duration_ms / size, 1):g}{unit}"
+    return f"{duration_ms:.0f}ms"
+
+
 def millis(duration: timedelta) -> int:
     return duration // timedelta(milliseconds=1)
 

@@ -17,7 +17,7 @@ from occfm_worker.commands.backtest.run import Run, evaluate
 from occfm_worker.commands.backtest.sample import Sample
 from occfm_worker.commands.backtest.source import Origin
 from occfm_worker.commands.backtest.terminal import plain, print_result
-from occfm_worker.commands.backtest.verdict import evidence_of, title_of
+from occfm_worker.commands.backtest.verdict import ONE_CLASS, evidence_of, title_of
 from occfm_worker.engine.records import StepOutput
 from occfm_worker.errors import UsageError, WorkerError
 
@@ -80,6 +80,9 @@ def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> Non
 def gate(result: Result, names: Sequence[str]) -> Iterator[str]:
     """A higher loss fails even inside its interval, and so does a comparison that could not be made."""
     rivals = {pair.second: pair for pair in result.rivals}
+    if names and result.one_class:
+        yield ONE_CLASS
+        return
     for name in names:
         if name not in rivals:
             yield f"No example has both a label and a score from {title_of(name)}."

@@ -83,6 +83,9 @@ class Result:
     Until then no candidate knows even the labels' scale, and a few such guesses would swamp the rest."""
     left_out: int | None = None
     """In a judged result, how many examples were scored too early."""
+    one_class: bool = False
+    """Whether every example was positive, or none. A constant is then perfect, and no comparison tells."""
+    several_types: bool = False
 
     @property
     def loss_name(self) -> str:
@@ -121,6 +124,8 @@ class Result:
             "model": statistics.model._asdict(),
             "warnings": self.warnings,
         }
+        if delays := statistics.learned_delay_s:
+            document["learned_delay_seconds"] = {f"{share:g}": age_s for share, age_s in delays.items()}
         if segments := self.segments:
             document["segments"] = {name: [row._asdict() for row in rows] for name, rows in segments.items()}
         if judged := self.judged:

@@ -22,6 +22,7 @@ from occfm_worker.engine.records import Events, Examples, StepInput, StepOutput
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.engine import MODEL, EngineSettings
+from occfm_worker.settings.event_types import one_class
 
 if TYPE_CHECKING:
     from occfm_worker.shard.warm_start import WarmStart
@@ -144,6 +145,7 @@ def evaluate(
                 watch(output)
     seconds = time.perf_counter() - began_s - sum(compiling_s)
     statistics, regret, origin = run.statistics(), run.regret(evaluation), run.origin
+    missing = _missing_class(evaluation, run.engine.settings, origin)
     result = Result(
         task,
         statistics,
@@ -153,8 +155,10 @@ def evaluate(
         origin.dead_letters,
         regret.hindsight_error,
         evaluation.differences(),
-        origin.warnings + list(_doubts(statistics, origin)),
+        origin.warnings + missing + list(_doubts(statistics, origin)),
         compile_seconds=sum(compiling_s),
+        one_class=bool(missing),
+        several_types=origin.several_types,
     )
     left_out = evaluation.everyone.tally.examples - judged.everyone.tally.examples
     fair = replace(result, measures=judged.measures(), differences=judged.differences(), left_out=left_out)
@@ -163,6 +167,18 @@ def evaluate(
 
 def _only(examples: Examples, kept: Bools) -> Examples:
     return Examples._make(column[kept] if isinstance(column, np.ndarray) else None for column in examples)
+
+
+def _missing_class(evaluation: Evaluation, settings: EngineSettings, origin: Origin) -> list[str]:
+    cells, mode = evaluation.everyone.tally.cells, settings.labels.mode
+    weight, positive = cells.weight.sum(), cells.label.sum()
+    if settings.task != "classification" or not weight or 0 < positive < weight:
+        return []
+    doubt = one_class("example", mode, origin.label_values, is_positive=positive > 0)
+    if origin.own_ids:
+        window = ", and that labels.window is long enough" * (mode == "implicit" and not positive)
+        doubt = doubt._replace(advice=f"check --label and --positive{window}")
+    return [str(doubt)]
 
 
 def _doubts(statistics: Statistics, origin: Origin) -> Iterator[str]:

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from occfm_worker.engine.records import StepInput
 from occfm_worker.settings.engine import EngineSettings
+
+if TYPE_CHECKING:
+    from occfm_worker.avro.census import Census
 
 Names = Callable[[int, int], dict[int, str]]
 """For a partition and an event's place in it within the step: that event's feature names, by key."""
@@ -37,12 +40,23 @@ class Origin:
     progress: float = 0.0
     dead_letters: int = 0
     warnings: list[str] = field(default_factory=list)
+    several_types: bool = False
+    """Whether one of the warnings is that the records seem to be of several event types."""
+    label_values: str = ""
+    """What the labels were, as a remark, for when they turn out to be all of one class."""
     failures: list[str] = field(default_factory=list)
     """Findings that make the command fail, once it has shown the result."""
     extras: dict[str, object] = field(default_factory=dict)
     """More keys for `--json`."""
     mapping: dict[str, object] | None = None
     """How a record becomes features, for a saved model. None if each of its entries is one."""
+
+    def note(self, censuses: "Iterable[Census]") -> None:
+        for census in censuses:
+            self.label_values = self.label_values or census.label_values()
+            for doubt in map(str, census.types.doubts()):
+                self.several_types = True
+                self.warnings += [doubt] * (doubt not in self.warnings)
 
 
 class Source(Protocol):

@@ -10,6 +10,7 @@ from rich.text import Text
 from occfm_worker.commands.backtest.result import MEASURES, Result
 from occfm_worker.commands.backtest.verdict import figure, left_out_of, signed, span, verdict_of
 from occfm_worker.settings.engine import MODEL
+from occfm_worker.settings.section import rough_duration
 
 _COLOURS = {"better": "green", "worse": "red", "undecided": "yellow"}
 _SEGMENT_ROWS = 15
@@ -120,6 +121,9 @@ def _counts(result: Result) -> Iterator[str]:
         yield left_out_of(result)
     if statistics.open_events:
         yield f"{statistics.open_events:,} events were still open at the end, and count in no measure."
+    if delays := statistics.learned_delay_s:
+        half, most = (rough_duration(1000 * delays[share]) for share in (0.5, 0.9))
+        yield f"The delay that was learned: half of the positives come within {half}, and 90% within {most}."
     outcomes = [f"{count:,} {name.replace('_', ' ')}" for name, count in statistics.join.items() if count]
     if sum(statistics.join.values()) > statistics.join.get("matched", 0):
         yield f"Join: {', '.join(outcomes)}."

@@ -6,6 +6,7 @@ from occfm_worker.commands.backtest.measures.bootstrap import FEWEST_EXAMPLES
 from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, Difference, Finding, Result
 from occfm_worker.settings.engine import LINEAR
 
+ONE_CLASS = "All examples are of one class: see the warning."
 _TITLES = {LINEAR: "the linear baseline", CONSTANT: "the best constant", INCUMBENT: "the incumbent"}
 _HEADLINES: dict[Finding, str] = {
     "better": "The model beats {}",
@@ -23,6 +24,8 @@ class Verdict(NamedTuple):
 def verdict_of(result: Result) -> Verdict:
     """The model against the incumbent or, with none, the stronger baseline."""
     rivals = {pair.second: pair for pair in result.rivals}
+    if result.one_class:
+        return Verdict("undecided", "Nothing to judge", ONE_CLASS)
     if not rivals:
         cause = (
             "Every event was scored before the first label came."
@@ -36,7 +39,12 @@ def verdict_of(result: Result) -> Verdict:
     if stronger:
         best = max(stronger, key=lambda rival: rival.difference)
         evidence.append(f"It is beaten by {title_of(best.second)}, by {best.difference:.4g}.")
-    return Verdict(pair.finding, _HEADLINES[pair.finding].format(title_of(pair.second)), " ".join(evidence))
+    headline = _HEADLINES[pair.finding].format(title_of(pair.second))
+    if result.several_types:
+        # Telling the types apart is easy, and looks like skill.
+        doubt = f"{headline}, but on records that seem to be of several types: see the warning."
+        return Verdict("undecided", "In doubt", " ".join([doubt, *evidence]))
+    return Verdict(pair.finding, headline, " ".join(evidence))
 
 
 def left_out_of(result: Result) -> str:

@@ -31,13 +31,6 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def rough_duration(duration_ms: float) -> str:
-    for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000)):
-        if abs(duration_ms) >= size:
-            return f"{round(duration_ms / size, 1):g}{unit}"
-    return f"{duration_ms:.0f}ms"
-
-
 def _printable(text: str) -> str:
     """Ids and feature names come from the topics, and must not reach a terminal as control codes."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -11,6 +11,7 @@ from occfm_worker.avro.decoder import Decoder
 from occfm_worker.commands.check.findings import Finding
 from occfm_worker.commands.check.records import decode_now
 from occfm_worker.engine.records import Events, Labels
+from occfm_worker.settings.event_types import one_class
 from occfm_worker.settings.root import Settings
 
 _MOST_NEGATIVES = 5000
@@ -55,11 +56,7 @@ class OutcomeSample:
             return self._decoder.names(self._messages[row])
 
         if self._judged >= _FEWEST_EVENTS and not self._negatives:
-            yield Finding(
-                "warning",
-                "every event has a positive label, so the model would learn to say yes",
-                "keep only the positives with input.labels.where, or set input.labels.label and positive",
-            )
+            yield Finding("warning", *one_class("event", "implicit", is_positive=True))
         if self._outcomes and (
             leaks := leaking_features(concat_rows(self._rows), np.array(self._outcomes), names)
         ):

@@ -10,7 +10,7 @@ import numpy as np
 from confluent_kafka import Message
 
 from occfm_worker.avro.decoder import Decoder
-from occfm_worker.commands.check.findings import Finding, counted, rough_duration
+from occfm_worker.commands.check.findings import Finding, counted
 from occfm_worker.commands.check.leaks import OutcomeSample
 from occfm_worker.commands.check.records import decode_now
 from occfm_worker.commands.check.sample import Sampler
@@ -18,7 +18,7 @@ from occfm_worker.engine.join_rules import NEAR_THE_CAP, USUAL_GAPS_IN_A_SILENCE
 from occfm_worker.engine.records import Events, Labels
 from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.root import Settings
-from occfm_worker.settings.section import millis
+from occfm_worker.settings.section import millis, rough_duration
 
 EVENTS_SEARCHED = 500_000
 _HOUR_MS = 3_600_000

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from occfm_worker.commands.check.findings import Finding, counted, rough_duration
+from occfm_worker.commands.check.findings import Finding, counted
 from occfm_worker.kafka.admin import Admin, NotAllowed
 from occfm_worker.kafka.clients import producer_config
 from occfm_worker.kafka.cluster import BATCH_BYTES
 from occfm_worker.kafka.topics import INPUTS, missing_advice, needed_topics, partition_problem
 from occfm_worker.settings.root import Settings
-from occfm_worker.settings.section import millis
+from occfm_worker.settings.section import millis, rough_duration
 from occfm_worker.settings.topic_list import base_role
 
 _LARGEST_ENTRY_BYTES = 131_072

@@ -44,6 +44,7 @@ class FileSource:
             yield Step(given, self._names)
         self.origin.facts["skipped"] = self._data.skipped()
         self.origin.warnings += self._data.warnings()
+        self.origin.several_types = self._data.has_several_types()
         self.origin.mapping = self._data.feature_mapping(self.origin.mapping)
 
     def _facts(self) -> dict[str, str]:

@@ -8,7 +8,8 @@ import numpy as np
 from confluent_kafka import Message
 
 from occfm.analysis.regret import RegretReport
-from occfm_worker.avro.decoder import Decoded, event_decoder
+from occfm_worker.avro.census import Census
+from occfm_worker.avro.decoder import Decoded, event_decoder, label_decoder
 from occfm_worker.avro.encoders import Writer
 from occfm_worker.commands.backtest.measures.evaluation import Evaluation
 from occfm_worker.commands.backtest.result import CONSTANT
@@ -19,7 +20,7 @@ from occfm_worker.commands.backtest.sources.ranges import partitions_of
 from occfm_worker.commands.backtest.sources.stall import StallWatch
 from occfm_worker.commands.backtest.start import find_checkpoint
 from occfm_worker.engine.engine import Engine
-from occfm_worker.engine.records import FIRST_CANDIDATE, StepInput, StepOutput
+from occfm_worker.engine.records import FIRST_CANDIDATE, FOREVER, StepInput, StepOutput
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.journal import InputRole
@@ -65,12 +66,13 @@ class JournalRun:
 
     def outputs(self, sample: Sample | None) -> Iterator[StepOutput]:
         with _Context(self._settings, self._shard) as context:
-            context.sample = sample
+            context.sample, context.censuses = sample, []
             try:
                 yield from self._repeat(context)
             except Gap as gap:
                 way_on = "a later --checkpoint" if self._resumed else "--checkpoint oldest"
                 raise WorkerError(f"cannot repeat the run: {gap}. Try {way_on}") from None
+            self.origin.note(context.censuses)
 
     def statistics(self) -> Statistics:
         own = _less(self.engine.statistics(), self._before)
@@ -169,14 +171,14 @@ def _less(now: Statistics, before: Statistics) -> Statistics:
 
 
 class _Context(ShardContext):
-    """Shows the events to a sample as they are decoded, which is one partition of one step at a time."""
+    """Shows the records to a census and a sample as they are decoded: one partition of one step at a time."""
 
     sample: Sample | None = None
+    censuses: list[Census]
 
     def decoder(self, journaled: JournaledSettings, role: InputRole, topic: str, *, live: bool) -> Decode:
-        decode, sample = super().decoder(journaled, role, topic, live=live), self.sample
-        if role == "labels" or sample is None:
-            return decode
+        if live:
+            return super().decoder(journaled, role, topic, live=live)
         reading = (
             journaled.input,
             self.settings.registry,
@@ -184,16 +186,17 @@ class _Context(ShardContext):
             journaled.task,
             journaled.labels.mode,
         )
-        names_in = event_decoder(topic, *reading).names
+        own = (event_decoder if role == "features" else label_decoder)(topic, *reading)
+        self.censuses.append(census := Census(own, role, journaled))
 
         def decode_and_show(messages: Sequence[Message]) -> Decoded[Any]:
-            decoded = decode(messages)
+            decoded = self.from_registry(lambda: census.decode(messages, FOREVER))
 
             def names(_: int, row: int) -> dict[int, str]:
-                return names_in(messages[decoded.accepted[row]])
+                return own.names(messages[decoded.accepted[row]])
 
-            if messages:
-                sample.add(Step(StepInput({messages[0].partition() or 0: decoded.records}, {}), names))
+            if messages and self.sample and role == "features":
+                self.sample.add(Step(StepInput({messages[0].partition() or 0: decoded.records}, {}), names))
             return decoded
 
         return decode_and_show

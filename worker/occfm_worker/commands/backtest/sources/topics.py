@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
+from occfm_worker.avro.census import Census
 from occfm_worker.avro.decoder import Decoder, event_decoder, label_decoder
 from occfm_worker.commands.backtest.source import Origin, Step
 from occfm_worker.commands.backtest.sources.bounds import parse_bound
@@ -43,6 +44,7 @@ class TopicSource:
             for role, topics in inputs.items()
             for topic in topics.names
         }
+        self._censuses = {key: Census(decoder, key[0], settings) for key, decoder in self._decoders.items()}
         self._skipped: Counter[str] = Counter()
         self._retimed, self._has_events = 0, False
         self._reasons: Counter[str] = Counter()
@@ -74,7 +76,7 @@ class TopicSource:
                     kind,
                     TopicReader(consumer, *self.ranges[role]),
                     lambda topic: functools.partial(
-                        self._decoders[role, topic].decode, latest_ms=self._latest_ms
+                        self._censuses[role, topic].decode, latest_ms=self._latest_ms
                     ),
                     self._settings,
                 )
@@ -87,6 +89,7 @@ class TopicSource:
             yield from self._drain(intake)
         misfits = (misfit for decoder in self._decoders.values() for misfit in decoder.misfits())
         self.origin.warnings += dict.fromkeys(misfits)
+        self.origin.note(self._censuses.values())
         if skipped := +self._skipped:
             self.origin.facts["skipped"] = ", ".join(
                 f"{n:,} records as {role}" for role, n in skipped.items()
