@@ -3,7 +3,7 @@
 It is a faster way to what `named.features_of` defines, and takes only the plain cases of that.
 """
 
-import functools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
@@ -12,109 +12,119 @@ from typing import Any
 
 import numpy as np
 
-from occfm.features.keys import CATEGORY, hash_bytes, hash_text, numeric_key, tagged
+from occfm.features.keys import CATEGORY, hash_bytes, tagged
 from occfm.features.mapping import FieldNames, MappedField, child_name
 from occfm.features.named import Feature, as_text
 from occfm.features.rows import LARGEST, Rows
-from occfm.kernels.arrays import Bytes, Floats, Ints, Keys
+from occfm.kernels.arrays import Bytes, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 
 _SPARSEST = 8
+_TEXTS, _NUMBERS = range(2)
 
-_seed_of = functools.lru_cache(1 << 12)(lambda name: np.uint64(hash_text(name)))
-_key_of = functools.lru_cache(1 << 12)(lambda name: np.uint64(numeric_key(name)))
+KeysOf = Callable[[str], tuple[int, int] | None]
+"""For a name: the seed of its categories' keys, and its key as a number. None if it is to be left out."""
 
 
-class NotPlain(Exception):
+class _NotPlain(Exception):
     """These values must be taken one at a time."""
 
 
 class Columns:
-    """Gathers features. Each comes with its owner, the place of its record."""
+    """Gathers features, each with its owner, which is the row that it goes to."""
 
-    def __init__(self, records: int, is_ignored: Callable[[str], bool]) -> None:
-        self._everyone = np.arange(records)
-        self._is_ignored = is_ignored
-        self._parts: list[tuple[Ints, Keys, Floats]] = []
+    def __init__(self, keys_of: KeysOf) -> None:
+        self._keys_of = keys_of
+        self._plan: list[int] = []
+        """Each column's kind, its key or seed, and its length."""
+        self._owners: list[Ints] = []
+        self._texts: list[bytes] = []
+        """UTF-8, with a zero byte after each."""
+        self._numbers: list[float] = []
 
-    def add_field(self, records: Sequence[dict[Any, Any]], field: MappedField) -> bool:
+    def add_field(self, records: Sequence[dict[Any, Any]], owners: Ints, field: MappedField) -> bool:
         """Whether it was plain. If not, nothing has been added."""
         if field.keyed_by is not None or field.part is not None:
             return False
-        before = len(self._parts)
+        before = len(self._plan), len(self._owners), len(self._texts), len(self._numbers)
         try:
-            self._add(field, field.path[1:], field.name, _entries(records, field.path[0]), self._everyone)
-        except (NotPlain, RecursionError):
-            del self._parts[before:]
+            self._add(field, field.path[1:], field.name, _entries(records, field.path[0]), owners)
+        except (_NotPlain, OverflowError, RecursionError, ValueError):
+            for gathered, size in zip(
+                (self._plan, self._owners, self._texts, self._numbers), before, strict=True
+            ):
+                del gathered[size:]
             return False
         return True
 
-    def add_features(self, owners: list[int], features: list[Feature]) -> None:
-        keys = np.array([feature.key for feature in features], np.uint64)
-        self._parts.append((np.array(owners, np.int64), keys, np.array([each.value for each in features])))
+    def add_features(self, owner: int, features: list[Feature]) -> None:
+        self._owners.append(np.full(len(features), owner))
+        for key, _, value in features:
+            self._plan += _NUMBERS, key, 1
+            self._numbers.append(value)
 
-    def rows(self) -> Rows:
-        if not self._parts:
-            self.add_features([], [])
-        owners, keys, values = map(np.concatenate, zip(*self._parts, strict=True))
-        bounds = np.zeros(len(self._everyone) + 2, np.int64)
-        _group(owners, keys, values, bounds, *(grouped := (np.empty_like(keys), np.empty(len(keys), "f4"))))
-        return Rows(bounds[:-1], *grouped)
+    def rows(self, count: int) -> Rows:
+        plan, owners = (
+            np.array(self._plan, np.uint64),
+            np.concatenate(self._owners or [np.zeros(0, np.int64)]),
+        )
+        numbers = np.frombuffer(struct.pack(f"{len(self._numbers)}f", *self._numbers), np.float32)
+        return Rows(*_by_owner(plan, owners, np.frombuffer(b"".join(self._texts), np.uint8), numbers, count))
 
     def _add(self, field: MappedField, path: FieldNames, name: str, values: list[Any], owners: Ints) -> None:
         """`path` is what is left of the field's."""
-        if not path and self._add_texts(name, values, owners):
-            return
         kinds = set(map(type, values))
-        if NoneType in kinds:
+        if not path and kinds <= {int, float} and not field.categorical:
+            if not math.hypot(*values) <= LARGEST:  # Which bounds them all, and is NaN if any is.
+                raise _NotPlain
+            if keys := self._keys_of(name):
+                self._plan += _NUMBERS, keys[_NUMBERS], len(values)
+                self._owners.append(owners)
+                self._numbers += values
+        elif not path and kinds == {str}:
+            self._add_texts(name, ("\0".join(values) + "\0").encode("utf-8", "surrogatepass"), owners)
+        elif not path and kinds == {int}:
+            self._add_texts(name, b"%d\0" * len(values) % tuple(values), owners)
+        elif NoneType in kinds:
             present = [place for place, value in enumerate(values) if value is not None]
             self._add(field, path, name, [values[place] for place in present], owners[present])
-        elif kinds == {dict} and path:
+        elif values:
+            self._add_nested(field, path, name, values, owners, kinds)
+
+    def _add_nested(
+        self,
+        field: MappedField,
+        path: FieldNames,
+        name: str,
+        values: list[Any],
+        owners: Ints,
+        kinds: set[type],
+    ) -> None:
+        if path:
+            if kinds != {dict}:
+                raise _NotPlain
             self._add(field, path[1:], name, _entries(values, path[0]), owners)
+        elif kinds == {bool}:
+            self._add(field, (), name, list(map(as_text, values)), owners)
         elif kinds == {dict}:
             keys = set().union(*values)
             # A record with `scale` may be a decimal.
             if "scale" in keys or not has_regular_keys(values, keys):
-                raise NotPlain
+                raise _NotPlain
             for key in keys:
                 self._add(field, (), child_name(name, key), _entries(values, key), owners)
-        elif not values:
-            return
-        elif path:
-            raise NotPlain
-        elif kinds == {list}:
-            items, owners = list(chain.from_iterable(values)), np.repeat(owners, list(map(len, values)))
-            if not self._add_texts(name, items, owners):
-                raise NotPlain
-        elif kinds == {bool} or (kinds == {int} and field.categorical):
-            self._add_texts(name, list(map(as_text if bool in kinds else repr, values)), owners)
-        elif kinds <= {int, float} and not field.categorical:
-            self._add_numbers(name, values, owners)
+        elif kinds == {list} and set(map(type, items := list(chain.from_iterable(values)))) <= {str}:
+            self._add(field, (), name, items, owners.repeat(list(map(len, values))))
         else:
-            raise NotPlain
+            raise _NotPlain
 
-    def _add_texts(self, name: str, texts: list[Any], owners: Ints) -> bool:
-        """Whether they were all text."""
-        try:
-            data = "\0".join(texts).encode("utf-8", "surrogatepass")
-        except TypeError:
-            return False
-        if texts and not self._is_ignored(name):
-            keys, ones = np.empty(len(texts), np.uint64), np.empty(len(texts))
-            if not _hash_texts(_seed_of(name), np.frombuffer(data, np.uint8), keys, ones):
-                raise NotPlain
-            self._parts.append((owners, keys, ones))
-        return True
-
-    def _add_numbers(self, name: str, numbers: list[Any], owners: Ints) -> None:
-        try:
-            values = np.frombuffer(struct.pack(f"{len(numbers)}d", *numbers))
-        except (OverflowError, struct.error):
-            raise NotPlain from None
-        if not _fill_if_sound(keys := np.empty(len(values), np.uint64), _key_of(name), values):
-            raise NotPlain
-        if not self._is_ignored(name):
-            self._parts.append((owners, keys, values))
+    def _add_texts(self, name: str, texts: bytes, owners: Ints) -> None:
+        if texts.count(0) != len(owners):
+            raise _NotPlain
+        if keys := self._keys_of(name):
+            self._plan += _TEXTS, keys[_TEXTS], len(owners)
+            self._owners.append(owners)
+            self._texts.append(texts)
 
 
 def has_regular_keys(records: Sequence[Any], keys: set[Any]) -> bool:
@@ -127,37 +137,34 @@ def _entries(records: Sequence[dict[Any, Any]], key: str) -> list[Any]:
     return list(map(dict.get, records, repeat(key)))
 
 
-@kernel
-def _hash_texts(seed: np.uint64, data: Bytes, keys: Keys, values: Floats) -> bool:
-    """The texts have a zero byte between them. False if one of them holds such a byte itself."""
-    start = count = 0
-    for stop in range(len(data) + 1):
-        if stop == len(data) or data[stop] == 0:
-            if count == len(keys):
-                return False
-            keys[count], values[count] = tagged(CATEGORY, hash_bytes(seed, data, start, stop)), 1.0
-            start, count = stop + 1, count + 1
-    return True
+@kernel(allocates=True)
+def _by_owner(
+    plan: Keys, owners: Ints, texts: Bytes, numbers: Floats32, count: int
+) -> tuple[Ints, Keys, Floats32]:
+    """A counting sort."""
+    bounds = np.zeros(count + 2, np.int64)
+    keys, values = np.empty(len(owners), np.uint64), np.empty(len(owners), np.float32)
+    _place_all(plan, owners, texts, numbers, Rows(bounds, keys, values))
+    return bounds[:-1], keys, values
 
 
-@kernel
-def _fill_if_sound(keys: Keys, key: np.uint64, values: Floats) -> bool:
-    sound = True
-    for at in range(len(values)):
-        keys[at] = key
-        sound &= abs(values[at]) <= LARGEST
-    return sound
-
-
-@kernel
-def _group(
-    owners: Ints, keys: Keys, values: Floats, bounds: Ints, new_keys: Keys, new_values: Floats
-) -> None:
-    """A counting sort by owner. `bounds` starts as zeros, and has one place to spare."""
+@kernel(internal=True)
+def _place_all(plan: Keys, owners: Ints, texts: Bytes, numbers: Floats32, rows: Rows) -> None:
     for owner in owners:
-        bounds[owner + 2] += 1
-    for place in range(2, len(bounds)):
-        bounds[place] += bounds[place - 1]
-    for at in range(len(owners)):
-        place = bounds[owners[at] + 1]
-        new_keys[place], new_values[place], bounds[owners[at] + 1] = keys[at], values[at], place + 1
+        rows.bounds[owner + 2] += 1
+    for row in range(2, len(rows.bounds)):
+        rows.bounds[row] += rows.bounds[row - 1]
+    at = start = number = 0
+    for column in range(0, len(plan), 3):
+        kind, key = plan[column], plan[column + 1]
+        for _ in range(plan[column + 2]):
+            place = rows.bounds[owners[at] + 1]
+            rows.bounds[owners[at] + 1], at = place + 1, at + 1
+            if kind == _NUMBERS:
+                rows.keys[place], rows.values[place], number = key, numbers[number], number + 1
+                continue
+            stop = start
+            while texts[stop] != 0:
+                stop += 1
+            rows.keys[place], rows.values[place] = tagged(CATEGORY, hash_bytes(key, texts, start, stop)), 1.0
+            start = stop + 1

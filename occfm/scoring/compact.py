@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.example import Example, count_bins, example_for, gather
+from occfm.features.keys import FIRST_GIVEN
 from occfm.features.rows import Rows
 from occfm.features.scaling import SCALE
 from occfm.features.table import LIMIT, UNSEEN, Index, row_of, slot_of
-from occfm.kernels.arrays import CACHE_LINE, Bytes, Floats, Floats32, Ints, Keys, Record
+from occfm.kernels.arrays import CACHE_LINE, Bytes, Floats, Floats32, Ints, Keys, Record, aligned_zeros
 from occfm.kernels.jit import kernel
+from occfm.kernels.lanes import LANES, Lanes, load, splat, store
 from occfm.kernels.prefetch import prefetch
 from occfm.scoring.changes import has_scale
 from occfm.scoring.reading import NO_CONTEXT
@@ -31,16 +33,20 @@ _EDGES = np.dtype(
 )
 _MOST_BINS = BINS_OF_A_NUMBER * MOST_BINNED
 _SUMS, _SQUARES = range(2)
-_MEETS_CONTEXT = -1
+_NOT_APART = -1
+_FLOATS_IN_A_LINE = CACHE_LINE // 4
 
 
 class _Weights(NamedTuple):
     """`bins` and `bin_slots` are what `add_bins` needs of the solver's model."""
 
     rows: Floats32
+    """(rows, lines, 2, lanes): padded with zeros to whole cache lines."""
     bias: float
-    of_sums: Floats
-    of_pairs: Floats
+    unit: float
+    of_sums: Floats32
+    of_pairs: Floats32
+    """These two have the shape of a row, and are in `unit`, which keeps their terms within float32."""
     squares: Floats
     square_slots: Bytes
     """For each row, its z's place in `squares`, whose first is zero."""
@@ -73,7 +79,7 @@ class _Pool:
         """The chosen rows come first in it, multiplied by `factors`, which may also widen them."""
         size = len(chosen) + spare
         keys, scales = np.zeros(size, np.uint64), np.zeros(size, SCALE)
-        rows = np.zeros((size, len(factors)), np.float32)
+        rows = aligned_zeros((size, len(_padded(factors))), np.float32)
         keys[: len(chosen)] = self.keys[chosen]
         numeric = np.flatnonzero(has_scale(keys))
         scales[numeric] = self.scales[chosen[numeric]]
@@ -85,17 +91,21 @@ class CompactModel:
     """Whatever it is made from is checked first, and raises `CorruptFile` if unsound."""
 
     def __init__(self, state: State, pool: _Pool, slots: NDArray[np.int32]) -> None:
-        self._pool = pool
+        self._pool, self._width = pool, len(state.arrays["factors"])
         counters, given = np.zeros(LIMIT + 1, np.int64), state.arrays
-        counters[LIMIT] = self._limit = state.values["max_features"]
+        counters[LIMIT] = state.values["max_features"]
         self._index = Index(slots, pool.keys, np.zeros(0, np.int64), pool.scales, counters)
         bins, binned = np.zeros(1, _EDGES)[0], len(given["binned"])
         bins["in_use"], bins["has_edges"], bins["edges"][:binned] = binned, 1, given["edges"]
+        self._of_sums, self._of_pairs = _padded(given["of_sums"]), _padded(given["of_pairs"])
+        unit = float(np.abs(self._of_sums).max(initial=1.0))
+        lines = pool.rows.shape[1] // _FLOATS_IN_A_LINE, 2, LANES
         self._weights = _Weights(
-            pool.rows,
+            pool.rows.reshape(len(pool.rows), *lines),
             state.values["bias"],
-            given["of_sums"],
-            given["of_pairs"],
+            unit,
+            (self._of_sums / unit).astype(np.float32).reshape(lines),
+            (self._of_pairs / unit).astype(np.float32).reshape(lines),
             np.append(0.0, given["squares"]),
             self._numbered(given["squared"]),
             bins,
@@ -109,18 +119,19 @@ class CompactModel:
         scales = np.zeros(len(keys), SCALE)
         scales[has_scale(keys)] = whole.arrays["scales"].view(SCALE)
         pool = _Pool(keys, scales, whole.arrays["rows"], len(keys))
-        return cls(whole, pool, _slots_for(keys, np.arange(len(keys)), len(keys)))
+        pool = pool.copy(every := np.arange(len(keys)), np.ones_like(whole.arrays["factors"]), len(keys) // 2)
+        return cls(whole, pool, _slots_for(pool.keys, every, len(keys)))
 
     def after(self, change: State) -> Self:
         """The next version. Call it on the newest only."""
         change = _checked(change)
         keys, factors, evicted = (change.arrays[name] for name in ("keys", "factors", "evicted"))
         pool, slots = self._pool, self._index.slots
-        require(len(factors) >= pool.rows.shape[1], "its rows are narrower than those before")
+        require(len(factors) >= self._width, "its rows are narrower than those before")
         lost = self._rows_of(evicted)
         lost = lost[lost != UNSEEN]
         needed = int(np.count_nonzero(slots) + np.count_nonzero(self._rows_of(keys) == UNSEEN)) - len(lost)
-        keeps_rows = len(factors) == pool.rows.shape[1] and (factors == 1).all()
+        keeps_rows = len(factors) == self._width and (factors == 1).all()
         places = pool.take(len(keys)) if keeps_rows else None
         if places is None:
             kept = self._rows_but(lost)
@@ -132,7 +143,7 @@ class CompactModel:
             pool.retire(lost, self)
         else:
             slots = slots.copy()
-        pool.keys[places], pool.rows[places] = keys, change.arrays["rows"]
+        pool.keys[places], pool.rows[places, : len(factors)] = keys, change.arrays["rows"]
         pool.scales[places[has_scale(keys)]] = change.arrays["scales"].view(SCALE)
         replaced = np.empty(len(keys), np.int64)
         _point(slots, pool.keys, places, replaced)
@@ -144,12 +155,9 @@ class CompactModel:
 
         None if the two cannot be scored apart: they share a feature, or may be too many for the table.
         """
-        example, shared = example_for(rows, _MOST_BINS), example_for(context, _MOST_BINS)
-        if len(context.keys) and len(example.keys) + len(shared.keys) > self._limit:
-            return None
-        scores, sums = np.empty(rows.size), np.empty((2, 2, self._pool.rows.shape[1]), np.float32)
-        unknown = _score_all(self._weights, self._index, rows, context, example, shared, sums, scores)
-        return None if unknown == _MEETS_CONTEXT else (scores, unknown)
+        scores = np.empty(rows.size)
+        unknown = _score(self._weights, self._index, rows, context, scores)
+        return None if unknown == _NOT_APART else (scores, unknown)
 
     def predict(self, rows: Rows) -> Floats:
         scored = self.score(rows, NO_CONTEXT)
@@ -165,11 +173,11 @@ class CompactModel:
     def factors(self, among: Keys) -> Factors:
         weights, places = self._weights, self._rows_of(among)
         known = places != UNSEEN
-        rows, squares = np.zeros((len(among), len(weights.of_sums))), np.zeros(len(among))
-        rows[known] = weights.rows[places[known]]
+        rows, squares = np.zeros((len(among), len(self._of_sums))), np.zeros(len(among))
+        rows[known] = self._pool.rows[places[known]]
         squares[known] = weights.squares[weights.square_slots[places[known]]]
-        u, signs = rows * np.sqrt(np.abs(weights.of_pairs)), np.sign(weights.of_pairs)
-        return Factors(among, weights.bias, rows @ weights.of_sums, u, signs, 2 * squares - u**2 @ signs)
+        u, signs = rows * np.sqrt(np.abs(self._of_pairs)), np.sign(self._of_pairs)
+        return Factors(among, weights.bias, rows @ self._of_sums, u, signs, 2 * squares - u**2 @ signs)
 
     def _rows_of(self, keys: Keys) -> Ints:
         rows = np.empty(len(keys), np.int64)
@@ -191,6 +199,7 @@ class CompactModel:
 def _checked(state: State) -> State:
     keys, width = array_in(state, "keys", np.uint64, (None,)), len(array_in(state, "factors", "f4", (None,)))
     squared, binned = (len(array_in(state, name, np.uint64, (None,))) for name in ("squared", "binned"))
+    require(width > 0, "its rows are empty")
     require(squared < 256 and binned <= MOST_BINNED, "it has too many squares or bins")
     layout: dict[str, tuple[str, tuple[int | None, ...]]] = {
         "rows": ("f4", (len(keys), width)),
@@ -203,6 +212,10 @@ def _checked(state: State) -> State:
     }
     values = {"bias": value_in(state, "bias", float), "max_features": count_in(state, "max_features")}
     return State(values, state.arrays | {name: array_in(state, name, *kind) for name, kind in layout.items()})
+
+
+def _padded(row: NDArray[Any]) -> NDArray[Any]:
+    return np.pad(row, (0, -len(row) % _FLOATS_IN_A_LINE))
 
 
 def _slots_for(keys: Keys, rows: Ints, needed: int) -> NDArray[np.int32]:
@@ -229,11 +242,31 @@ def _find(index: Index, keys: Keys, rows: Ints) -> None:
 def _multiply(rows: Floats32, chosen: Ints, factors: Floats32, products: Floats32) -> None:
     for at in range(len(chosen)):
         row, product = rows[chosen[at]], products[at]
-        for column in range(len(row)):
+        for column in range(min(len(row), len(factors))):
             product[column] = row[column] * factors[column]
 
 
-@kernel
+@kernel(allocates=True)
+def _score(weights: _Weights, index: Index, rows: Rows, context: Rows, scores: Floats) -> int:
+    """Makes the scratch space, which would take Python longer than the scoring of a small request."""
+    widest = 0
+    for row in range(len(scores)):
+        widest = max(widest, rows.bounds[row + 1] - rows.bounds[row])
+    example, shared = _new_example(widest), _new_example(context.bounds[1] - context.bounds[0])
+    if context.bounds[1] > context.bounds[0] and len(example.keys) + len(shared.keys) > index.counters[LIMIT]:
+        return _NOT_APART
+    sums = np.zeros((2, weights.rows.shape[1] + 1, 2, 2, LANES), np.float32)
+    return _score_all(weights, index, rows, context, example, shared, sums, scores)
+
+
+@kernel(internal=True, allocates=True)
+def _new_example(width: int) -> Example:
+    width += _MOST_BINS
+    keys, places = np.empty(width, np.uint64), np.empty(width, np.int64)
+    return Example(keys, places, np.empty(width), np.empty(width), np.zeros(1, np.int64))
+
+
+@kernel(internal=True)
 def _score_all(
     weights: _Weights,
     index: Index,
@@ -244,25 +277,18 @@ def _score_all(
     sums: Floats32,
     scores: Floats,
 ) -> int:
-    """`sums` is scratch space of shape (2, 2, width). Returns the unknown features, or `_MEETS_CONTEXT`."""
-    of_context, of_both = sums[0], sums[1]
-    for column in range(sums.shape[2]):
-        of_context[_SUMS, column] = of_context[_SQUARES, column] = 0.0
+    """Returns the count of unknown features, or `_NOT_APART`."""
     _open(weights, index, context, 0, shared)
-    shared_part, unknown = _add_features(weights, shared, of_context)
+    _, shared_squares, unknown = _add_features(weights, shared, sums[0], sums[1])
     unknown *= len(scores)
     for row in range(len(scores)):
         if row + 2 < len(scores):
             _look_ahead(weights, index, rows, row)
-        _open(weights, index, rows, row, example)
+        add_bins(weights, index, example, gather(index, rows, row, example, False))  # type: ignore[arg-type]
         if _have_a_key_in_common(example, shared):
-            return _MEETS_CONTEXT
-        for column in range(sums.shape[2]):
-            of_both[_SUMS, column] = of_context[_SUMS, column]
-            of_both[_SQUARES, column] = of_context[_SQUARES, column]
-        own_part, missing = _add_features(weights, example, of_both)
-        scores[row] = weights.bias + shared_part + own_part + _total(weights, of_both)
-        unknown += missing
+            return _NOT_APART
+        terms, squares, missing = _add_features(weights, example, sums[1], sums[0])
+        scores[row], unknown = weights.bias + terms + squares + shared_squares, unknown + missing
     return unknown
 
 
@@ -272,43 +298,58 @@ def _open(weights: Any, index: Index, rows: Rows, row: int, example: Example) ->
 
 
 @kernel(inline=True)
-def _add_features(weights: _Weights, example: Example, sums: Floats32) -> tuple[float, int]:
-    """Add to s and q. Returns Σ z_i x_i², and how many of the record's own features are unknown."""
-    squares, unknown, bins = 0.0, 0, count_bins(example)
+def _add_features(
+    weights: _Weights, example: Example, before: Floats32, after: Floats32
+) -> tuple[float, float, int]:
+    """Add the example to s and q, of shape (lines + 1, 2, 2, lanes). Only its keys stay as they were.
+
+    Returns the score's terms in s and q, the example's Σ z_i x_i², and how many of its features are unknown.
+    """
+    squares, known, unknown = 0.0, 0, 0
     for at in range(example.size[0]):
-        if example.rows[at] == UNSEEN:
-            unknown += at >= bins
-            continue
-        row, x = weights.rows[example.rows[at]], np.float32(example.values[at])
-        squares += weights.squares[weights.square_slots[example.rows[at]]] * x * x
-        for column in range(len(row)):
-            term = x * row[column]
-            sums[_SUMS, column] += term
-            sums[_SQUARES, column] += term * term
-    return squares, unknown
-
-
-@kernel(internal=True, reorder_sums=True)
-def _total(weights: _Weights, sums: Floats32) -> float:
+        row, x = example.rows[at], example.values[at]
+        if row == UNSEEN:
+            unknown += example.keys[at] >= FIRST_GIVEN
+        else:
+            squares += weights.squares[weights.square_slots[np.uint64(row)]] * x * x
+            example.rows[known], example.values[known], known = row, x, known + 1
+    terms = splat(0.0)
+    # A cache line at a time, so that an addition need not wait for the one before.
+    for line in range(np.uint64(weights.rows.shape[1])):
+        s, q = load(before, line, 0, _SUMS), load(before, line, 0, _SQUARES)
+        next_s, next_q = load(before, line, 1, _SUMS), load(before, line, 1, _SQUARES)
+        for at in range(np.uint64(known)):
+            x, row = splat(example.values[at]), np.uint64(example.rows[at])
+            term, next_term = x * load(weights.rows, row, line, 0), x * load(weights.rows, row, line, 1)
+            s, q, next_s, next_q = (
+                s + term,
+                q + term * term,
+                next_s + next_term,
+                next_q + next_term * next_term,
+            )
+        terms += _close(weights, after, line, 0, s, q) + _close(weights, after, line, 1, next_s, next_q)
+    store(after, len(after) - 1, 0, 0, terms)
     total = 0.0
-    for column in range(sums.shape[1]):
-        s = np.float64(sums[_SUMS, column])
-        total += weights.of_sums[column] * s + 0.5 * weights.of_pairs[column] * (
-            s * s - sums[_SQUARES, column]
-        )
-    return total
+    for lane in range(LANES):
+        total += after[-1, 0, 0, lane]
+    return weights.unit * total, squares, unknown
+
+
+@kernel(inline=True)
+def _close(weights: _Weights, sums: Floats32, line: int, half: int, s: Lanes, q: Lanes) -> Lanes:
+    store(sums, line, half, _SUMS, s)
+    store(sums, line, half, _SQUARES, q)
+    return load(weights.of_sums, line, half) * s + load(weights.of_pairs, line, half) * (0.5 * (s * s - q))
 
 
 @kernel(inline=True)
 def _have_a_key_in_common(first: Example, second: Example) -> bool:
-    """Both are in key order."""
-    at, other = count_bins(first), count_bins(second)
-    while at < first.size[0] and other < second.size[0]:
-        if first.keys[at] == second.keys[other]:
-            return True
-        is_behind = first.keys[at] < second.keys[other]
-        at, other = at + is_behind, other + 1 - is_behind
-    return False
+    found = 0
+    for at in range(count_bins(first), first.size[0]):  # Quadratic, but vectorised and free of branches.
+        key = first.keys[at]
+        for other in range(np.uint64(second.size[0])):
+            found += key == second.keys[other]
+    return found > 0
 
 
 @kernel(inline=True)
@@ -318,5 +359,5 @@ def _look_ahead(weights: _Weights, index: Index, rows: Rows, row: int) -> None:
         likely = fetch_likely_row(index, rows.keys[at])
         if likely >= 0:
             prefetch(weights.square_slots, likely, 0)
-            for line in range(weights.rows.strides[0] // CACHE_LINE + 2):
+            for line in range(weights.rows.strides[0] // CACHE_LINE):
                 prefetch(weights.rows, likely, line)

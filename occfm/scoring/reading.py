@@ -1,11 +1,13 @@
 """Records to rows, by the mapping that a model was learned under."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from occfm.features.example import FIRST_CATEGORY
+from occfm.features.keys import hash_text, numeric_key
 from occfm.features.mapping import MappedField, is_of_item
 from occfm.features.named import Feature, FeatureError, array_at, features_of, named_features, value_at
 from occfm.features.records import RecordFeatures, items_of
@@ -16,7 +18,6 @@ from occfm.scoring.columns import Columns, has_regular_keys
 Record = Mapping[Any, Any]
 
 NO_CONTEXT = rows_of([[]])
-_FEWEST_FOR_COLUMNS = 6
 
 
 class RecordError(ValueError):
@@ -42,7 +43,8 @@ class Events(NamedTuple):
     """How many events in a row each of `shared` has."""
 
     def widths(self) -> Ints:
-        widths: Ints = np.diff(self.own.bounds) + np.repeat(np.diff(self.shared.bounds), self.counts)
+        own, shared = self.own.bounds, self.shared.bounds
+        widths: Ints = own[1:] - own[:-1] + (shared[1:] - shared[:-1]).repeat(self.counts)
         return widths
 
     def joined(self) -> Rows:
@@ -57,7 +59,10 @@ class RecordReader:
 
     def __init__(self, mapping: Mapping[str, Any] | None, ignore: Iterable[str]) -> None:
         self._mapped = None if mapping is None else RecordFeatures(mapping)
-        self._ignored = tuple(f"{entry}." for entry in ignore)
+        self._ignored = ignored = tuple(f"{entry}." for entry in ignore)
+        self._keys_of = functools.lru_cache(1 << 12)(
+            lambda name: None if f"{name}.".startswith(ignored) else (hash_text(name), numeric_key(name))
+        )
 
     def events(self, records: Sequence[Record], context: Record | None) -> Events:
         """Raises `RecordError`."""
@@ -65,13 +70,13 @@ class RecordReader:
             _require_dictionary(context, None)
         if self._mapped is not None and self._mapped.explode:
             return self._exploded(self._mapped, records, context)
-        fields = None if self._mapped is None else self._mapped.shared
-        own, names = self._rows(records, fields, range(len(records)))
-        if not context:
-            return Events(own, NO_CONTEXT, np.array([own.size]))
-        if common := names & context.keys():
+        fields, size = None if self._mapped is None else self._mapped.shared, len(records)
+        columns, owners = Columns(self._keys_of), np.arange(size + 1)
+        names = self._add(columns, records, owners[:size], fields, range(size))
+        if context and (common := names & self._add(columns, [context], owners[size:], fields, [None])):
             _refuse_clashes(records, context, _fields_among(fields, common))
-        return Events(own, self._rows([context], fields, [None])[0], np.array([own.size]))
+        rows = columns.rows(size + 1)
+        return Events(rows.slice(0, size), rows.slice(size, size + 1), np.array([size]))
 
     def count_events(self, records: Sequence[Record], context: Record | None) -> int:
         """Far quicker than reading them."""
@@ -94,9 +99,10 @@ class RecordReader:
         """With a context, the records are its items."""
         wholes = records if context is None else [_with_items(context, mapped.explode, records)]
         places: Sequence[int | None] = range(len(records)) if context is None else [None]
-        shared, _ = self._rows(wholes, mapped.shared, places)
+        columns = Columns(self._keys_of)
+        self._add(columns, wholes, np.arange(len(wholes)), mapped.shared, places)
         items, counts = [], []
-        owners: list[int | None] = []
+        item_places: list[int | None] = []
         # Each item gets a copy of its record, so that is first cut down to the arrays that items need.
         arrays = [mapped.explode, *(field.keyed_by for field in mapped.of_item if field.keyed_by)]
         for place, record in zip(places, wholes, strict=True):
@@ -109,32 +115,34 @@ class RecordReader:
                     raise RecordError(place, ".".join(path), str(error)) from None
             own = list(items_of(bare, mapped.explode))
             items += own
-            owners += range(len(own)) if place is None else [place] * len(own)
+            item_places += range(len(own)) if place is None else [place] * len(own)
             counts.append(len(own))
-        return Events(self._rows(items, mapped.of_item, owners)[0], shared, np.array(counts, np.int64))
+        size = len(wholes) + len(items)
+        self._add(columns, items, np.arange(len(wholes), size), mapped.of_item, item_places)
+        rows = columns.rows(size)
+        return Events(rows.slice(len(wholes), size), rows.slice(0, len(wholes)), np.array(counts, np.int64))
 
-    def _rows(
-        self, records: Sequence[Any], fields: list[MappedField] | None, places: Sequence[int | None]
-    ) -> tuple[Rows, set[Any]]:
-        """With the names at the top of the records. `places` has what to call each in an error."""
-        if not (is_plain := set(map(type, records)) <= {dict}):
+    def _add(
+        self,
+        columns: Columns,
+        records: Sequence[Any],
+        owners: Ints,
+        fields: list[MappedField] | None,
+        places: Sequence[int | None],
+    ) -> set[Any]:
+        """Returns the names at the top of the records. `places` has what to call each in an error."""
+        if not (are_plain := set(map(type, records)) <= {dict}):
             for record, place in zip(records, places, strict=True):
                 _require_dictionary(record, place)
         names: set[Any] = set().union(*records)
-        columns, slow = Columns(len(records), self._is_ignored), None
+        left = None
         if fields is not None or has_regular_keys(records, names):
-            slow = _fields_among(fields, names)
-            if is_plain and len(records) >= _FEWEST_FOR_COLUMNS:
-                slow = [field for field in slow if not columns.add_field(records, field)]
-        if slow is None or slow:
-            owners: list[int] = []
-            features: list[Feature] = []
-            for owner, (record, place) in enumerate(zip(records, places, strict=True)):
-                found = self._features(record, slow, place)
-                features += found
-                owners += [owner] * len(found)
-            columns.add_features(owners, features)
-        return columns.rows(), names
+            among = _fields_among(fields, names)
+            left = [field for field in among if not (are_plain and columns.add_field(records, owners, field))]
+        if left != []:
+            for record, owner, place in zip(records, owners, places, strict=True):
+                columns.add_features(owner, self._features(record, left, place))
+        return names
 
     def _features(self, record: Record, fields: list[MappedField] | None, place: int | None) -> list[Feature]:
         try:
@@ -142,10 +150,7 @@ class RecordReader:
         except (FeatureError, RecursionError) as error:
             problem = str(error) if isinstance(error, FeatureError) else "it is nested too deeply"
             raise RecordError(place, _field_at_fault(record, fields), problem) from None
-        return [each for each in found if not self._is_ignored(_name_of(each))] if self._ignored else found
-
-    def _is_ignored(self, name: str) -> bool:
-        return f"{name}.".startswith(self._ignored)
+        return [each for each in found if self._keys_of(_name_of(each))] if self._ignored else found
 
 
 def _name_of(feature: Feature) -> str:

@@ -44,7 +44,7 @@ class LearnerModel:
         self._learner, self._known = learner, KnownKeys(model)
 
     def score(self, rows: Rows, context: Rows) -> tuple[Floats, int] | None:
-        if len(context.keys):
+        if context.bounds[1] > context.bounds[0]:
             return None
         features, known = self._known.count_in(rows)
         return self.predict(rows), features - known

@@ -22,7 +22,7 @@ _LAST_REQUESTS_S = 10
 
 def run_server(settings: Settings, model: str | None, stop: threading.Event) -> None:
     with ExitStack() as stack:
-        listener = stack.enter_context(_listen(settings.serve))
+        listener = stack.enter_context(listen(settings.serve))
         source = _source(settings, model)
         app = Routes(settings, source).app()
         stack.enter_context(closing(source)).start()
@@ -59,7 +59,7 @@ def _source(settings: Settings, model: str | None) -> Source:
         raise UsageError(f"cannot use the {'store' if model is None else 'model file'}: {error}") from None
 
 
-def _listen(serve: ServeSettings) -> socket.socket:
+def listen(serve: ServeSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in serve.host else socket.AF_INET
     try:
         listener = socket.create_server((serve.host, serve.port), family=family)

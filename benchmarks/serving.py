@@ -1,0 +1,191 @@
+"""The time to score 200 candidates: in the library beside its peers, over HTTP, and while versions change."""
+
+import argparse
+import itertools
+import json
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from starlette.requests import Request
+from starlette.responses import Response
+from vowpalwabbit import Workspace
+
+import occfm
+from benchmarks import ranking
+from benchmarks.measure import print_table
+from occfm.scoring.changes import Changes, whole_model
+from occfm.scoring.publications import Head
+from occfm.solvers.saving import save_model
+from occfm_worker.commands.serve.answers import Answer
+from occfm_worker.commands.serve.app import Routes
+from occfm_worker.commands.serve.server import http_server, listen
+from occfm_worker.settings.root import Settings
+from occfm_worker.settings.serving import ServeSettings
+from occfm_worker.store.folder import Folder
+from occfm_worker.store.published import Publications
+
+REQUESTS, ROUNDS = 300, 7
+INTERVAL_S, EVENTS_IN_AN_INTERVAL, REQUESTS_IN_A_SECOND = 2, 20_000, 250
+
+Contender = tuple[Callable[[Any], object], Sequence[Any]]
+
+
+def costs_us(contenders: Mapping[str, Contender], clock: Callable[[], float]) -> dict[str, float]:
+    """The CPU time of a request: the median of rounds, in which the contenders take turns."""
+    rounds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _, (name, (answer, questions)) in itertools.product(range(ROUNDS), contenders.items()):
+        began = clock()
+        for question in questions:
+            answer(question)
+        rounds[name].append(1e6 * (clock() - began) / len(questions))
+    return {name: float(np.median(costs)) for name, costs in rounds.items()}
+
+
+def vw_line(record: ranking.Record, own: Sequence[str]) -> str:
+    words = {
+        name: f"{name}{':' if isinstance(value, float) else '='}{value}" for name, value in record.items()
+    }
+    shared = (word for name, word in words.items() if name not in (*own, "clicked"))
+    return f"|c {' '.join(shared)} |a {' '.join(words[name] for name in own)}"
+
+
+def in_the_library(path: Path, scorer: occfm.Scorer, requests: list[Any]) -> None:
+    estimator, own = occfm.load(path), list(requests[0][0][0])
+    whole = [[context | each for each in candidates] for candidates, context in requests]
+    named = [
+        [each | {"user": str(each["user"]), "ad": str(each["ad"])} for each in some] for some in whole[:10]
+    ]
+    np.testing.assert_allclose(scorer.score(*requests[0]), estimator.predict_proba(named[0])[:, 1], atol=1e-5)
+    vw = Workspace("--loss_function logistic --link logistic -b 24 -q ca --quiet")
+    for each in ranking.impressions(10_000, seed=0):
+        vw.learn(f"{2 * each['clicked'] - 1} {vw_line(each, own)}")
+    lines = [[vw_line(each, own) for each in some] for some in whole[:20]]
+    costs = costs_us(
+        {
+            "Scorer.score, with a context": (lambda request: scorer.score(*request), requests),
+            "Scorer.score, whole records": (scorer.score, whole[:50]),
+            "predict_proba": (estimator.predict_proba, named),
+            "Vowpal Wabbit, -q, lines ready": (lambda some: [vw.predict(line) for line in some], lines),
+        },
+        time.thread_time,
+    )
+    ours = next(iter(costs.values()))
+    print_table(
+        ["200 candidates", "CPU time", "Ratio"],
+        [[name, f"{cost:,.0f} µs", f"{cost / ours:.1f}"] for name, cost in costs.items()],
+    )
+
+
+class WithAConstant(Routes):
+    """`:explain` reads and parses a body as `:predict` does, and scores nothing."""
+
+    async def _explain(self, request: Request) -> Response:
+        return await self._answer(
+            request, lambda *_: Answer({"predictions": [0.5] * ranking.CANDIDATES, "model_version": 0}, 0, 0)
+        )
+
+
+def over_http(scorer: occfm.Scorer, requests: list[Any]) -> None:
+    server, listener = (
+        http_server(WithAConstant(Settings(), scorer._source).app()),
+        listen(ServeSettings(port=0)),
+    )
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    client = HTTPConnection(*listener.getsockname())
+    client.connect()
+    client.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    bodies = [json.dumps({"instances": each, "context": context}).encode() for each, context in requests]
+
+    def post(verb: str, body: bytes) -> None:
+        client.request("POST", f"/v1/models/occfm:{verb}", body)
+        assert (reply := client.getresponse()).status == 200 and reply.read()
+
+    costs = costs_us(
+        {
+            "occfm serve": (lambda body: post("predict", body), bodies),
+            "The same, answering a constant": (lambda body: post("explain", body), bodies),
+        },
+        lambda: time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)),
+    )
+    server.should_exit = True
+    thread.join()
+    least = min(costs.values())
+    print_table(
+        ["Over HTTP", "Server's CPU time", "Requests a second, on one core", "Ratio"],
+        [
+            [name, f"{cost:,.0f} µs", f"{1e6 / cost:,.0f}", f"{least / cost:.2f}"]
+            for name, cost in costs.items()
+        ],
+    )
+
+
+def while_swapping(learner: Any, folder: Path, requests: list[Any], swaps: int) -> None:
+    """Intervals with a change take turns with intervals in which the same requests go to a fixed model."""
+    store, changes = Publications(Folder(str(folder), {}), "occfm"), Changes(learner.ensemble)
+    values = {"mapping": ranking.MAPPING, "task": "classification", "time_ms": 0}
+    for sequence in range(2 + swaps):
+        if sequence:
+            ranking.teach(learner, ranking.impressions(EVENTS_IN_AN_INTERVAL, seed=sequence))
+        state = changes.take() or whole_model(learner.ensemble)
+        state.values.update(values, version=sequence)
+        store.put("line", sequence, "change" if sequence else "whole", state)
+
+    def announce(sequence: int) -> None:
+        store.announce(Head("line", [0], sequence, 0, sequence, 0, 1000 * INTERVAL_S))
+
+    def latencies() -> list[float]:
+        began, taken = time.perf_counter(), []
+        for number in range(INTERVAL_S * REQUESTS_IN_A_SECOND):
+            time.sleep(max(began + number / REQUESTS_IN_A_SECOND - time.perf_counter(), 0))
+            asked = time.perf_counter()
+            scorer.score(*requests[number % len(requests)])
+            taken.append(time.perf_counter() - asked)
+        return taken
+
+    announce(1)
+    fixed, swapping = [], []
+    with occfm.Scorer.follow(folder) as scorer:
+        for sequence in range(2, 2 + swaps):
+            announce(sequence)
+            swapping += latencies()
+            while scorer.version != sequence:
+                swapping += latencies()
+            fixed += latencies()
+    print_table(
+        ["Scorer.score, by the clock", "Median", "p99", "p99 ratio"],
+        [
+            [
+                name,
+                *(f"{1e6 * np.quantile(taken, share):,.0f} µs" for share in (0.5, 0.99)),
+                f"{np.quantile(taken, 0.99) / np.quantile(fixed, 0.99):.2f}",
+            ]
+            for name, taken in (("A fixed model", fixed), (f"A new version every {INTERVAL_S} s", swapping))
+        ],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--swaps", type=int, default=12)
+    arguments = parser.parse_args()
+    learner, requests = ranking.trained(), ranking.requests(REQUESTS)
+    print(f"{learner.summary().features:,} features, and {learner.summary().rank} atoms.\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        save_model(learner, path := Path(scratch, "model.safetensors"), mapping=ranking.MAPPING)
+        scorer = occfm.Scorer.load(path)
+        in_the_library(path, scorer, requests)
+        over_http(scorer, requests)
+        if arguments.swaps:
+            while_swapping(learner, Path(scratch), requests, arguments.swaps)
+
+
+if __name__ == "__main__":
+    main()
