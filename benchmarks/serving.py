@@ -22,7 +22,6 @@ from benchmarks import ranking
 from benchmarks.measure import print_table
 from occfm.scoring.changes import Changes, whole_model
 from occfm.scoring.publications import Head
-from occfm.solvers.saving import save_model
 from occfm_worker.commands.serve.answers import Answer
 from occfm_worker.commands.serve.app import Routes
 from occfm_worker.commands.serve.server import http_server, listen
@@ -30,6 +29,7 @@ from occfm_worker.settings.root import Settings
 from occfm_worker.settings.serving import ServeSettings
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.published import Publications
+from tests.support.serving import save_with
 
 REQUESTS, ROUNDS = 300, 7
 INTERVAL_S, EVENTS_IN_AN_INTERVAL, REQUESTS_IN_A_SECOND = 2, 20_000, 250
@@ -179,7 +179,7 @@ def main() -> None:
     learner, requests = ranking.trained(), ranking.requests(REQUESTS)
     print(f"{learner.summary().features:,} features, and {learner.summary().rank} atoms.\n")
     with tempfile.TemporaryDirectory() as scratch:
-        save_model(learner, path := Path(scratch, "model.safetensors"), mapping=ranking.MAPPING)
+        save_with(learner, path := Path(scratch, "model.safetensors"), mapping=ranking.MAPPING)
         scorer = occfm.Scorer.load(path)
         in_the_library(path, scorer, requests)
         over_http(scorer, requests)

@@ -1,6 +1,7 @@
 """Records to rows, by the mapping that a model was learned under."""
 
 import functools
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from occfm.scoring.columns import Columns, has_regular_keys
 Record = Mapping[Any, Any]
 
 NO_CONTEXT = rows_of([[]])
+_TIMESTAMP = "@timestamp"
 
 
 class RecordError(ValueError):
@@ -59,10 +61,25 @@ class RecordReader:
 
     def __init__(self, mapping: Mapping[str, Any] | None, ignore: Iterable[str]) -> None:
         self._mapped = None if mapping is None else RecordFeatures(mapping)
+        shared = self._mapped.shared if self._mapped else []
+        self._reads_timestamp = any(field.path == (_TIMESTAMP,) for field in shared)
         self._ignored = ignored = tuple(f"{entry}." for entry in ignore)
         self._keys_of = functools.lru_cache(1 << 12)(
             lambda name: None if f"{name}.".startswith(ignored) else (hash_text(name), numeric_key(name))
         )
+
+    def stamped(self, records: list[Any], context: Any) -> tuple[list[Any], Any]:
+        """Where the mapping reads Kafka's timestamp and a request gives none, the present stands in."""
+        if not self._reads_timestamp or _has_timestamp(context) or not isinstance(context, Mapping | None):
+            return records, context
+        assert self._mapped is not None
+        now = {_TIMESTAMP: int(1000 * time.time())}
+        if context is not None if self._mapped.explode else not any(map(_has_timestamp, records)):
+            return records, {**(context or {}), **now}
+        lacking = [isinstance(each, Mapping) and not _has_timestamp(each) for each in records]
+        return [
+            {**each, **now} if lacks else each for each, lacks in zip(records, lacking, strict=True)
+        ], context
 
     def events(self, records: Sequence[Record], context: Record | None) -> Events:
         """Raises `RecordError`."""
@@ -151,6 +168,10 @@ class RecordReader:
             problem = str(error) if isinstance(error, FeatureError) else "it is nested too deeply"
             raise RecordError(place, _field_at_fault(record, fields), problem) from None
         return [each for each in found if self._keys_of(_name_of(each))] if self._ignored else found
+
+
+def _has_timestamp(record: object) -> bool:
+    return isinstance(record, Mapping) and record.get(_TIMESTAMP) is not None
 
 
 def _name_of(feature: Feature) -> str:

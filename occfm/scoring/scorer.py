@@ -63,7 +63,7 @@ class Scorer:
             raise TypeError(f"records must be a list of dictionaries, not one {type(records).__name__}")
         version = self._current()
         listed = records if isinstance(records, list) else list(records)
-        return version.score(version.reader.events(listed, context))[0]
+        return version.score(version.reader.events(*version.reader.stamped(listed, context)))[0]
 
     @property
     def version(self) -> int | None:

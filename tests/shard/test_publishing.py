@@ -6,16 +6,18 @@ import numpy as np
 import pytest
 
 from occfm import Scorer
-from occfm.features.named import named_rows
+from occfm.features.records import RecordFeatures
+from occfm.features.rows import rows_of
 from occfm.scoring.follower import Follower
 from occfm.solvers.losses import probabilities
 from occfm_worker.formats.command import Command
 from occfm_worker.formats.errors import StoreUnavailable
 from occfm_worker.store.folder import Folder
+from tests.support import messages
 from tests.support.simulation import InlineExecutor, Simulation
+from tests.support.streams import EPOCH_MS
 
-PLAIN = [{"user": f"u{n % 7}", "item": f"i{n % 5}"} for n in range(35)]
-RECORDS = [{"categorical": each} for each in PLAIN]
+RECORDS = [{"categorical": {"user": f"u{n % 7}", "item": f"i{n % 5}"}} for n in range(35)]
 
 
 class Followed:
@@ -31,12 +33,38 @@ class Followed:
         self._fed += count
         self.simulation.run(self.shard, polls=polls)
 
-    def assert_current(self):
+    def assert_current(self, records=RECORDS):
         self.follower.poll()
         assert (self.follower.failure, self.scorer.version) == (None, self.shard.state.version)
-        expected = probabilities(self.shard.state.engine.learner.predict(named_rows(PLAIN)))
-        np.testing.assert_allclose(self.scorer.score(RECORDS), expected, atol=1e-5)
+        rows = rows_of([(key, value) for key, _, value in RecordFeatures({}).of(each)[0]] for each in records)
+        expected = probabilities(self.shard.state.engine.learner.predict(rows))
+        np.testing.assert_allclose(self.scorer.score(records), expected, atol=1e-5)
         return expected
+
+    def send(self, records, labels=()):
+        """With `labels`, a positive for each true one, as implicit mode has them, or else all of them."""
+        first, self._fed = self._fed, self._fed + len(records)
+        names, is_implicit = self.simulation.names, self.simulation.settings.labels.mode == "implicit"
+        events = [messages.event(n, EPOCH_MS + n, **each) for n, each in enumerate(records, first)]
+        outcomes = [
+            messages.label(n, EPOCH_MS + n + n % 20, float(each))
+            for n, each in enumerate(labels, first)
+            if each or not is_implicit
+        ]
+        for topic, some in ((names.features, events), (names.labels, outcomes)):
+            self.simulation.cluster.append(topic, [each | {"partition": 0} for each in some])
+        self.simulation.run(self.shard, polls=len(records) // 15 + 6)
+
+    def assert_scores_as_published(self, records):
+        """Returns the scores."""
+        self.send(records)
+        self.follower.poll()
+        published = self.simulation.read("predictions")[-len(records) :]
+        assert self.follower.failure is None and self.scorer.version == self.shard.state.version
+        expected = [each["probability"] for each in published]
+        np.testing.assert_allclose(self.scorer.score(records), expected, atol=1e-5)
+        assert np.ptp(expected) > 0.01
+        return np.array(expected)
 
     def newest(self, kind):
         return max(self.home.rglob(f"*.{kind}.safetensors"))
@@ -64,17 +92,67 @@ def test_it_follows_learning_a_rollback_and_a_new_worker(tmp_path, monkeypatch, 
     assert len(list(followed.home.rglob("*.safetensors"))) < 16
 
 
-def test_its_scores_are_those_that_the_shard_publishes(followed):
-    followed.learn(300, polls=20)
-    followed.simulation.feed(35, 350, labelled=False)
-    followed.simulation.run(followed.shard, polls=5)
-    followed.follower.poll()
-    published = {
-        int(each["event_id"]): each["probability"] for each in followed.simulation.read("predictions")
-    }
-    expected = [published[n] for n in range(350, 385)]
-    assert np.ptp(expected) > 0.05
-    np.testing.assert_allclose(followed.scorer.score(RECORDS), expected, atol=1e-5)
+def varied(count, seed):
+    """Records with features of every kind, and their labels."""
+    random = np.random.default_rng(seed)
+    drawn = zip(
+        *random.integers([[7], [5], [400]], size=(3, count)), random.lognormal(size=count), strict=True
+    )
+    records = [
+        {
+            "categorical": {"user": f"u{user}", "item": f"i{item}", "page.id": f"p{page}"},
+            "numeric": {"price": price},
+            "indices": [3, 17],
+            "values": [item - 2.0, user / 7],
+        }
+        for user, item, page, price in drawn
+    ]
+    return records, [(each["values"][0] > 0) != (each["numeric"]["price"] > 1) for each in records]
+
+
+def test_its_scores_are_the_published_ones_through_every_change_of_the_model(tmp_path, monkeypatch):
+    challengers = {"blind": {"ignore": ["page", "17"], "rank": 2}, "plain": {"solver": "linear"}}
+    followed = Followed(tmp_path, monkeypatch, model={"max_features": 150}, challengers=challengers)
+    simulation, (probes, _) = followed.simulation, varied(30, 0)
+    followed.send(*varied(600, 1))
+    scores = followed.assert_scores_as_published(probes)
+    assert followed.shard.status.statistics.model.evictions > 100
+
+    def restart(**sections):
+        simulation.change(**sections)
+        followed.shard = simulation.start()
+        simulation.run(followed.shard, polls=3)  # It may publish before the step that makes the change.
+
+    def promote(*names):
+        for name in names:
+            simulation.command(Command("promote", challenger=name))
+
+    fields = [{"path": "categorical", "name": ""}, {"path": "values", "name": "", "keyed_by": "indices"}]
+    changes = [
+        lambda: promote("blind"),
+        lambda: promote("plain"),
+        lambda: promote("plain", "blind"),
+        lambda: restart(model={"rank": 1}),
+        lambda: restart(model={"rank": 12, "ignore": ["item", "3"]}),
+        lambda: restart(input={"features": {"fields": fields}}),
+        lambda: simulation.command(Command("rollback", simulation.read("models")[2]["model_version"])),
+    ]
+    for seed, change in enumerate(changes, 2):
+        change()
+        simulation.run(followed.shard, polls=4)
+        assert abs(followed.assert_scores_as_published(probes) - scores).max() > 1e-3, seed
+        followed.send(*varied(100, seed))
+        scores = followed.assert_scores_as_published(probes)
+
+
+@pytest.mark.parametrize("solver", ["adaptive", "linear"])
+def test_it_follows_a_model_that_learns_early(tmp_path, monkeypatch, solver):
+    labels = {"mode": "implicit", "window": "300ms", "learn": "early"}
+    followed = Followed(tmp_path, monkeypatch, partitions=1, labels=labels, model={"solver": solver})
+    for _ in range(4):
+        records, positives = varied(150, 0)
+        followed.send(records, positives)
+        assert np.ptp(followed.assert_current(records)) > 0.01
 
 
 def test_an_idle_worker_writes_no_model_but_keeps_the_follower_young(followed):

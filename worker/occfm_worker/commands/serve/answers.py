@@ -57,11 +57,13 @@ def parse(body: bytes, settings: Settings) -> Question:
 
 
 def predictions(question: Question, version: Version, settings: Settings) -> Answer:
+    question = Question(*version.reader.stamped(*question))
     return _scored(version, *_events(question, version, settings))
 
 
 def explanations(question: Question, version: Version, settings: Settings) -> Answer:
     """Each is as `occfm model explain --json` gives it."""
+    question = Question(*version.reader.stamped(*question))
     events, widths = _events(question, version, settings)
     if (terms := int((widths * (widths + 1) // 2 + 1).sum())) > MOST_TERMS:
         problem = f"the explanations would have {terms:,} terms, and the most is {MOST_TERMS:,}"

@@ -1,0 +1,47 @@
+"""The app of `occfm serve` on a thread of this process, and a client for it."""
+
+import json
+import threading
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+
+from occfm.solvers.saving import model_state
+from occfm.storage.model_file import write_state
+from occfm_worker.commands.serve.app import Routes
+from occfm_worker.commands.serve.server import http_server, listen
+from occfm_worker.settings.serving import ServeSettings
+
+
+def save_with(learner, path, **values):
+    """A model file with what a worker adds to one, such as `mapping` and `version`."""
+    state = model_state(learner)
+    write_state(state._replace(values=state.values | values), path)
+
+
+class Client:
+    def __init__(self, port, application):
+        self.port, self.model = port, f"/v1/models/{application}"
+
+    def ask(self, path, body=None, **headers):
+        """The status, and the answer as JSON or else as text. A dictionary is sent as JSON."""
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            data = json.dumps(body) if isinstance(body, dict) else body
+            connection.request("GET" if body is None else "POST", path, data, headers)
+            reply = connection.getresponse()
+            text = reply.read().decode()
+        return reply.status, json.loads(text) if "json" in reply.headers["content-type"] else text
+
+    def predict(self, instances, **more):
+        return self.ask(f"{self.model}:predict", {"instances": instances, **more})
+
+
+@contextmanager
+def serving(settings, source):
+    server, listener = http_server(Routes(settings, source).app()), listen(ServeSettings(port=0))
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield Client(listener.getsockname()[1], settings.application)
+    finally:
+        server.should_exit = True
+        thread.join()
