@@ -38,7 +38,7 @@ def check_turns(task: Task, rows: Rows, turns: Turns) -> None:
 
 
 def check_receipts(turns: Turns, receipts: Receipts, receipt_bytes: int) -> None:
-    table, of_turn, issues = receipts
+    table, of_turn, issues, _ = receipts
     if table.shape[1:] != (receipt_bytes,) or not table.flags.c_contiguous:
         raise ValueError("these receipts are from another solver")
     if not len(turns.row) == len(of_turn) == len(issues):

@@ -53,11 +53,14 @@ class Hedged:
         used, of_turn = np.unique(np.append(NO_RECEIPT, receipts.of_turn), return_inverse=True)
         used, of_turn = used[1:], of_turn[1:] + NO_RECEIPT
         theirs, ours = (part.copy() for part in np.hsplit(receipts.table[used], [Adaptive.receipt_bytes]))
+        came_back = receipts.came_back[used] if len(receipts.came_back) else receipts.came_back
         every = np.arange(len(turns.row))
         is_near_limit = isinstance(self._convex, SparingDescent) and self._convex.may_reach_limit(rows, turns)
         with undone_at_limit(self, is_near_limit):
             scores, scaled = self._adaptive.run(
-                rows, turns._replace(capture=every >= 0), Receipts(theirs, of_turn, receipts.issues)
+                rows,
+                turns._replace(capture=every >= 0),
+                Receipts(theirs, of_turn, receipts.issues, came_back),
             )
             in_turn = turns._replace(row=every, capture=every < 0)
             convex = self._convex.run(without_bins(scaled), in_turn, scaled=True).scores

@@ -79,6 +79,9 @@ class Receipts(NamedTuple):
     """Each turn's row of the table, or `NO_RECEIPT`."""
     issues: Bools
     """Whether the turn writes it."""
+    came_back: Bools = np.zeros(0, bool)
+    """Empty, or for each row of the table, whether it has come back before. A caller that says so may keep
+    receipts as they were issued, and need not keep what a later turn writes to them."""
 
 
 def no_receipts(turns: Turns, receipt_bytes: int) -> Receipts:

@@ -170,9 +170,11 @@ class Adaptive:
     def _run(self, rows: Rows, turns: Turns, receipts: Receipts | None, prescaled: bool = False) -> Outcome:
         ensemble, spare = self.ensemble, BINS_OF_A_NUMBER * MOST_BINNED
         example, captured = example_for(rows, spare), captured_for(rows, turns.row[turns.capture], spare)
-        table, of_turn, issues = receipts or no_receipts(turns, self.receipt_bytes)
+        table, of_turn, issues, came_back = receipts or no_receipts(turns, self.receipt_bytes)
         scratch, scores, turn = scratch_for(ensemble.model, len(example.keys)), np.empty(len(turns.row)), 0
         kept = table.reshape(-1).view(RECEIPT)
+        if came_back.any():
+            kept["fade"][came_back & (kept["fade"] >= 0)] = np.inf
         work = Work(rows, turns, kept, of_turn, issues, prescaled, example, scratch, captured, scores)
         while True:
             turn, reason = take_turns(ensemble.model, ensemble.table.index, ensemble.window, work, turn)
