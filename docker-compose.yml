@@ -78,6 +78,20 @@ services:
     depends_on:
       worker: {condition: service_healthy}
 
+  serve:
+    <<: *occfm
+    command: [serve, --config, /etc/occfm/occfm.toml]
+    environment: {OCCFM_SERVE__HOST: 0.0.0.0}
+    ports: ["127.0.0.1:8501:8501"]
+    volumes:
+      - ./deploy/compose/occfm.toml:/etc/occfm/occfm.toml:ro
+      - checkpoints:/var/lib/occfm:ro
+    depends_on:
+      worker: {condition: service_started}
+    healthcheck:
+      <<: *patience
+      test: [CMD, python3, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8501/readyz')"]
+
   prometheus:
     image: prom/prometheus:v3.5.0
     command: [--config.file=/etc/occfm/compose/prometheus.yml, --storage.tsdb.path=/prometheus]

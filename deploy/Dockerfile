@@ -17,6 +17,6 @@ ENV OCCFM_LOG__FORMAT=json
 # Numeric, so that Kubernetes can see that it is not root.
 USER 10001:10001
 WORKDIR /var/lib/occfm
-EXPOSE 9464
+EXPOSE 9464 8501
 ENTRYPOINT ["occfm"]
 CMD ["run", "--config", "/etc/occfm/occfm.toml"]

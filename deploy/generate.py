@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from deploy.grafana.dashboard import dashboard_json
+from occfm_worker.commands.serve.measures import SERVE_METRICS
 from occfm_worker.monitoring.catalogue import ASSIGNED, INFO, MODEL_METRICS, SHARD_METRICS, WORKER_METRICS
 from occfm_worker.monitoring.metric import Metric
 
@@ -17,6 +18,7 @@ TABLES: dict[str, tuple[Metric[Any], ...]] = {
     "For each worker": (INFO, ASSIGNED, *WORKER_METRICS),
     "For each shard, from when it is assigned": SHARD_METRICS,
     "For each shard, once it has recovered": MODEL_METRICS,
+    "For each `occfm serve`, on its own port": SERVE_METRICS,
 }
 
 

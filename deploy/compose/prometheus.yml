@@ -14,3 +14,6 @@ scrape_configs:
         type: A
         port: 9464
         refresh_interval: 5s
+  - job_name: occfm-serve
+    static_configs:
+      - targets: ["serve:8501"]

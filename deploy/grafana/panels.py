@@ -1,5 +1,6 @@
 """What the dashboard shows: questions, in the order in which to ask them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 
@@ -50,13 +51,18 @@ def of_workers(expression: str) -> str:
     return f"{expression} and on (job, instance) occfm_info{{{APPLICATION}}}"
 
 
+def served(counter: str, by: str = "") -> str:
+    """The servers' series have no `shard`."""
+    return total(f"rate(occfm_serve_{counter}{{{APPLICATION}}}[$__rate_interval])", by)
+
+
 def ratio(numerator: str, denominator: str) -> str:
     """With nothing to divide by, the graph has a gap."""
     return f"{numerator} / on () group_left () ({denominator} > 0)"
 
 
-def quantiles(histogram: str) -> dict[str, str]:
-    buckets = per_second(f"{histogram}_bucket", "le")
+def quantiles(histogram: str, rate: Callable[[str, str], str] = per_second) -> dict[str, str]:
+    buckets = rate(f"{histogram}_bucket", "le")
     return {f"p{percent}": f"histogram_quantile({percent / 100}, {buckets})" for percent in (50, 90, 99)}
 
 
@@ -170,6 +176,19 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
               {"shard {{shard}}": current("checkpoint_size_bytes")}),
         Panel("Checkpoint writes", "Checkpoints written, and attempts that failed, over the window.", "short",
               {"written": increase("checkpoints_total"), "failed": increase("checkpoint_failures_total")}),
+    ),
+    "Is the served model fresh?": (
+        Panel("Served model's age", "For each `occfm serve`: the time since the worker last had its model.",
+              "s", {"{{instance}}": f"occfm_serve_model_age_seconds{{{APPLICATION}}}",
+                    "interval": f"max(occfm_serve_publish_interval_seconds{{{APPLICATION}}})"}),
+        Panel("Requests", "Requests a second to predict or explain, with each status that occurs.", "reqps",
+              {"all": served("requests_total"), "{{code}}": f"{served('requests_total', 'code')} > 0"}),
+        Panel("Request latency", "From a request's headers to its answer.", "s",
+              quantiles("request_duration_seconds", served)),
+        Panel("Unknown features",
+              "The share of the requests' features that the model does not know. It is high if their records "
+              "differ from those of the features topic.", "percentunit",
+              {"unknown": ratio(served("unknown_features_total"), served("features_total"))}),
     ),
     "The model": (
         Panel("Version", "The number of the last committed step. It only rises.", "none",

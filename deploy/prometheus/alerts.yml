@@ -18,7 +18,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The worker at {{ $labels.instance }} cannot be scraped."
+          summary: "The worker or server at {{ $labels.instance }} cannot be scraped."
           runbook: docs/runbook.md#occfmworkerdown
 
       - alert: OccfmShardUnassigned
@@ -301,3 +301,18 @@ groups:
         annotations:
           summary: "Shard {{ $labels.shard }} of {{ $labels.application }} replayed to slightly different scores."
           runbook: docs/runbook.md#occfmreplaymismatch
+
+  - name: occfm-serving
+    rules:
+      - alert: OccfmServedModelStale
+        # With `--model` there is no interval, and the model is as old as it is meant to be.
+        expr: |
+          group by (namespace, application) (
+            occfm_serve_model_age_seconds > 3 * occfm_serve_publish_interval_seconds + 60
+            or occfm_serve_model_loaded == 0
+          )
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "A server of {{ $labels.application }} has a stale model, or none."
+          runbook: docs/runbook.md#occfmservedmodelstale

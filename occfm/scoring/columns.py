@@ -46,13 +46,12 @@ class Columns:
         """Whether it was plain. If not, nothing has been added."""
         if field.keyed_by is not None or field.part is not None:
             return False
-        before = len(self._plan), len(self._owners), len(self._texts), len(self._numbers)
+        lists: tuple[list[Any], ...] = self._plan, self._owners, self._texts, self._numbers
+        before = tuple(map(len, lists))
         try:
             self._add(field, field.path[1:], field.name, _entries(records, field.path[0]), owners)
         except (_NotPlain, OverflowError, RecursionError, ValueError):
-            for gathered, size in zip(
-                (self._plan, self._owners, self._texts, self._numbers), before, strict=True
-            ):
+            for gathered, size in zip(lists, before, strict=True):
                 del gathered[size:]
             return False
         return True

@@ -3,9 +3,11 @@
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import numpy as np
 
+from occfm_worker.commands.serve.measures import Measures
 from occfm_worker.engine.statistics import SegmentSums
 from occfm_worker.monitoring.collector import StatusCollector
 from occfm_worker.monitoring.status import WorkerStatus
@@ -46,6 +48,7 @@ class Fleet:
         self.unreachable = set()
         self.stuck_since = None
         self.stalled = False
+        self.server = None
         self.history = statistics(10**9)
         self.regret = -1e8
         self.checkpoint_time_s = None
@@ -68,6 +71,15 @@ class Fleet:
         status.started_s = 60 * self.minute
         if finish:
             status.recovered(self.history if shard == 0 else statistics())
+        return self
+
+    def serve(self, age_s, interval_s=2):
+        """With no age there is no model, and with no interval it is from a file."""
+        current = age_s and SimpleNamespace(number=1, age_s=age_s)
+        head = interval_s and SimpleNamespace(interval_ms=1000 * interval_s)
+        self.server = Measures(
+            self.fixed.application, SimpleNamespace(current=current, head=head, failures=0)
+        )
         return self
 
     def set(self, **fields):
@@ -133,10 +145,15 @@ class Fleet:
                 loop.progress_s = time.monotonic() - 60 * (loop is self.shard and self.stalled)
                 stuck = loop is self.shard and self.stuck_since is not None
                 loop.beat_s = time.monotonic() - (60 * (self.minute - self.stuck_since) if stuck else 0)
-            for family in StatusCollector(self.fixed, worker).collect():
-                if family.type != "histogram" and not family.name.startswith("occfm_recent"):
-                    for sample in family.samples:
-                        self._record(sample.name, sample.labels | target, sample.value)
+            self._collect(StatusCollector(self.fixed, worker), target)
+        if self.server:
+            self._collect(self.server, {"job": "occfm-serve", "instance": "server"})
+
+    def _collect(self, collector, target):
+        for family in collector.collect():
+            if family.type != "histogram" and not family.name.startswith("occfm_recent"):
+                for sample in family.samples:
+                    self._record(sample.name, sample.labels | target, sample.value)
 
     def _record(self, name, labels, value):
         selector = ",".join(f'{label}="{text}"' for label, text in labels.items())

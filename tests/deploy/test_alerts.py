@@ -153,6 +153,12 @@ STORIES = {
         lambda f: f.run(5).recover("b").set(digest_mismatches=3).run(2),
         lambda f: f.set(digest_mismatches=3).run(62),
     ),
+    "OccfmServedModelStale": (
+        lambda f: f.serve(70).run(5),
+        lambda f: f.serve(70).run(3),
+        lambda f: f.serve(200, interval_s=60).run(5),
+        lambda f: f.serve(10**6, interval_s=None).run(5),
+    ),
 }
 
 # Other ways into an alert.
@@ -165,6 +171,7 @@ FIRING = [
     ("OccfmMiscalibrated", lambda f: f.run(35, predicted=0.19)),
     ("OccfmMiscalibrated", lambda f: f.run(35, observed=0)),
     ("OccfmCheckpointStale", lambda f: f.run(25, checkpoints=False)),
+    ("OccfmServedModelStale", lambda f: f.serve(None, interval_s=None).run(5)),
 ]
 QUIET = [(alert, story) for alert, stories in STORIES.items() for story in stories[1:]]
 

@@ -12,9 +12,11 @@ import yaml
 from deploy.generate import ROOT
 from occfm_worker.settings.monitoring import MetricsSettings
 from occfm_worker.settings.root import load_settings
+from occfm_worker.settings.serving import ServeSettings
 from tests.support.deployment import OCCFM
 from tests.support.prometheus import get, reading
 from tests.support.registry import StandInRegistry
+from tests.support.serving import Client
 from tests.support.topics import read_topic, unique_name
 from tests.support.waiting import free_port, wait_for
 
@@ -36,13 +38,16 @@ def test_the_addresses_that_the_other_test_replaces_lead_to_the_services():
         registry["SCHEMA_REGISTRY_LISTENERS"].replace("0.0.0.0", "schema-registry") == settings.registry.url
     )
     assert IMAGE_VARIABLES["OCCFM_METRICS__HOST"] == "0.0.0.0"
-    (job,) = yaml.safe_load((ROOT / "deploy/compose/prometheus.yml").read_text())["scrape_configs"]
+    job, serving = yaml.safe_load((ROOT / "deploy/compose/prometheus.yml").read_text())["scrape_configs"]
     (target,) = job["dns_sd_configs"]
     assert (target["names"], target["port"]) == (["worker"], settings.metrics.port)
+    assert serving["static_configs"] == [{"targets": [f"serve:{settings.serve.port}"]}]
+    assert SERVICES["serve"]["environment"] == {"OCCFM_SERVE__HOST": "0.0.0.0"}
+    assert SERVICES["serve"]["ports"] == [f"127.0.0.1:{settings.serve.port}:{settings.serve.port}"]
 
 
-def test_the_worker_and_the_feeder_run_learn_and_stop(bootstrap, tmp_path):
-    application, port = unique_name(), free_port()
+def test_the_worker_the_feeder_and_the_server_run_and_stop(bootstrap, tmp_path):
+    application, port, serve_port = unique_name(), free_port(), free_port()
     url = f"http://127.0.0.1:{port}"
     with StandInRegistry() as registry, ExitStack() as running:
         here = {
@@ -51,6 +56,7 @@ def test_the_worker_and_the_feeder_run_learn_and_stop(bootstrap, tmp_path):
             "OCCFM_REGISTRY__URL": registry.url,
             "OCCFM_METRICS__HOST": "127.0.0.1",
             "OCCFM_METRICS__PORT": str(port),
+            "OCCFM_SERVE__PORT": str(serve_port),
             "PYTHONPATH": str(ROOT),
         }
         processes = {}
@@ -67,13 +73,15 @@ def test_the_worker_and_the_feeder_run_learn_and_stop(bootstrap, tmp_path):
                 assert process.poll() is None, (tmp_path / f"{name}.log").read_text()
             return True
 
-        def is_healthy():
-            *_, code = SERVICES["worker"]["healthcheck"]["test"]
-            check = [sys.executable, "-c", code.replace(str(MetricsSettings().port), str(port))]
-            return subprocess.run(check, capture_output=True).returncode == 0
+        def is_healthy(name="worker"):
+            *_, code = SERVICES[name]["healthcheck"]["test"]
+            code = code.replace(str(MetricsSettings().port), str(port))
+            code = code.replace(f":{ServeSettings().port}/", f":{serve_port}/")
+            return subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
         assert not is_healthy()
         start("worker")
+        start("serve")
         wait_for(lambda: all_run() and get(f"{url}/readyz")[0] == 200, "the worker", timeout=300, every=0.2)
         assert is_healthy()
         start("feeder")
@@ -83,6 +91,8 @@ def test_the_worker_and_the_feeder_run_learn_and_stop(bootstrap, tmp_path):
         )
         assert reading(url, "occfm_dead_letters_total") == 0
         assert reading(url, "occfm_join_outcomes_total", outcome="matched") > 2000
+        wait_for(lambda: all_run() and is_healthy("serve"), "the server", timeout=300, every=0.5)
+        assert 0 < Client(serve_port, application).predict([{}])[1]["predictions"][0] < 1
         for process in reversed(processes.values()):
             process.terminate()
             assert process.wait(120) == 0

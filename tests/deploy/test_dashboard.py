@@ -9,15 +9,19 @@ import numpy as np
 import pytest
 
 from deploy.generate import ROOT, TABLES
+from occfm import Scorer
+from occfm_worker.settings.root import load_settings
 from tests.support.deployment import Deployment, RunningWorker, now_ms
 from tests.support.messages import event, label
 from tests.support.prometheus import Prometheus, prometheus, run_tool
+from tests.support.serving import serving
 from tests.support.waiting import free_port
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/occfm.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
 ROUNDS, EVENTS_A_ROUND = 8, 1000
 SETTINGS = {"checkpoint.interval": "1s", "metrics.segments": ["user"], "challengers.blind.ignore": ["item"]}
+SETTINGS |= {"publish.interval": "500ms"}
 EVENTS = ROUNDS * EVENTS_A_ROUND
 
 
@@ -54,8 +58,8 @@ def stream(deployment, worker):
     worker.wait_for_metric("occfm_dead_letters_total", 1)
 
 
-def scraping(folder, port):
-    job = {"job_name": "occfm", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+def scraping(folder, *ports):
+    job = {"job_name": "occfm", "static_configs": [{"targets": [f"127.0.0.1:{port}" for port in ports]}]}
     return prometheus(folder, {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
 
 
@@ -64,10 +68,16 @@ def watched(bootstrap, tmp_path_factory):
     folder = tmp_path_factory.mktemp("watched")
     with Deployment(bootstrap, folder, SETTINGS).create_topics() as deployment:
         worker = deployment.start()
-        with scraping(folder, worker.port) as server:
-            worker.wait_for(lambda: server.value("occfm_predictions_total") == 0, "a scrape before any event")
+        settings = load_settings(deployment.config)
+        scorer = Scorer.follow(settings.checkpoint.store, settings.application, timeout=300)
+        client = deployment.enter_context(serving(settings, deployment.enter_context(scorer)._source))
+        with scraping(folder, worker.port, client.port) as server:
+            first = "sum(occfm_predictions_total) + sum(occfm_serve_requests_total)"
+            worker.wait_for(lambda: server.value(first) == 0, "a scrape before any event")
             stream(deployment, worker)
+            client.predict([{"categorical": {"user": "1", "item": "new"}}])
             done = "sum(occfm_dead_letters_total) * sum(occfm_checkpoints_total) * count(occfm_regret)"
+            done += " * sum(occfm_serve_requests_total)"
             worker.wait_for(lambda: server.value(done), "a scrape of the end, with a checkpoint")
             yield Watched(deployment, worker, server)
 
@@ -132,6 +142,10 @@ def test_the_learned_delay_is_shown_and_recovered(deployment):
 
 def test_the_first_figure_says_running(watched):
     assert watched.query(PANELS["Shards running"]["targets"][0]["expr"]) == [({}, 1)]
+
+
+def test_the_served_model_knows_one_of_the_two_features_it_was_asked_about(watched):
+    assert watched.query(PANELS["Unknown features"]["targets"][0]["expr"]) == [({}, pytest.approx(0.5))]
 
 
 def test_the_variables_find_the_application_and_its_shards(watched):

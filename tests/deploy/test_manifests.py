@@ -10,17 +10,24 @@ import yaml
 from deploy.generate import ROOT, generated_files
 from occfm_worker.settings.monitoring import MetricsSettings
 from occfm_worker.settings.root import load_settings
+from occfm_worker.settings.serving import ServeSettings
 from tests.support.prometheus import run_tool
 
 
 @pytest.fixture(scope="module")
-def manifests():
-    return run_tool("kustomize", "build", ROOT / "deploy/kubernetes/monitored")
+def manifests(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manifests")
+    shutil.copytree(ROOT / "deploy", folder / "deploy")
+    (folder / "kustomization.yaml").write_text(
+        "resources: [deploy/kubernetes/monitored, deploy/kubernetes/serve]"
+    )
+    return run_tool("kustomize", "build", folder)
 
 
-def resource(manifests, kind):
+def resource(manifests, kind, name="occfm"):
+    """A ConfigMap's name ends in a hash."""
     found = (each for each in yaml.safe_load_all(manifests) if each["kind"] == kind)
-    return next(each for each in found if each["metadata"]["name"] != "occfm-dashboard")
+    return next(each for each in found if re.fullmatch(rf"{name}(-\w{{10}})?", each["metadata"]["name"]))
 
 
 def test_generated_files_are_current():
@@ -37,14 +44,32 @@ def test_the_manifests_fit_the_schemas_of_kubernetes(manifests, tmp_path):
     assert passed == {"configmap", "deployment", "poddisruptionbudget", "service"}
 
 
-def test_the_monitor_finds_the_port_that_the_worker_opens(manifests):
-    monitor, service = resource(manifests, "ServiceMonitor")["spec"], resource(manifests, "Service")
-    pod = resource(manifests, "Deployment")["spec"]["template"]
+@pytest.mark.parametrize(("name", "section"), [("occfm", MetricsSettings), ("occfm-serve", ServeSettings)])
+def test_the_monitor_finds_the_port_that_the_pod_opens(manifests, name, section):
+    monitor, service = (
+        resource(manifests, "ServiceMonitor", name)["spec"],
+        resource(manifests, "Service", name),
+    )
+    pod = resource(manifests, "Deployment", name)["spec"]["template"]
     (container,), (port,) = pod["spec"]["containers"], service["spec"]["ports"]
     assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
     assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
     assert [endpoint["port"] for endpoint in monitor["endpoints"]] == [port["name"]]
-    assert container["ports"] == [{"name": port["targetPort"], "containerPort": MetricsSettings().port}]
+    assert container["ports"] == [{"name": port["targetPort"], "containerPort": section().port}]
+
+
+def test_the_server_has_the_workers_settings_and_none_of_their_kafka_secrets(
+    manifests, tmp_path, monkeypatch
+):
+    pod = resource(manifests, "Deployment", "occfm-serve")["spec"]["template"]["spec"]
+    shared = resource(manifests, "ConfigMap")
+    assert pod["volumes"][0]["configMap"]["name"] == shared["metadata"]["name"]
+    (tmp_path / "occfm.toml").write_text(shared["data"]["occfm.toml"])
+    for variable in pod["containers"][0]["env"]:
+        monkeypatch.setenv(variable["name"], variable.get("value", "from the secret"))
+    settings = load_settings(tmp_path / "occfm.toml")
+    assert (settings.serve.host, settings.serve.token.reveal()) == ("0.0.0.0", "from the secret")
+    assert settings.publish.interval
 
 
 def test_the_settings_load_with_the_secrets_where_the_pod_mounts_them(manifests, tmp_path):
@@ -61,7 +86,7 @@ def test_the_settings_load_with_the_secrets_where_the_pod_mounts_them(manifests,
 
 def test_compose_pins_its_images_keeps_to_loopback_and_mounts_what_exists():
     services = json.loads(run_tool("docker-compose", "config", "--format=json", cwd=ROOT))["services"]
-    assert len(services) == 6
+    assert len(services) == 7
     for name, service in services.items():
         assert "build" in service or re.search(r":v?\d+\.\d+\.\d+$", service["image"])
         assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
