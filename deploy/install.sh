@@ -23,11 +23,19 @@ export TMPDIR="$scratch" NUMBA_CACHE_DIR="$prefix/kernels"
 "$prefix/bin/occfm" demo --events 20000
 "$prefix/bin/occfm" demo --events 3000 --set model.solver=ocg
 "$prefix/bin/occfm" demo --data "$scratch/ratings.csv" --task regression
-# The demo has one shard, and so merges nothing. -P keeps the checkout off the path.
+# The demo neither merges nor serves. -P keeps the checkout off the path.
 . deploy/numba-target.sh
 "$prefix/venv/bin/python" -P -c '
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.warm_up import warm_up
-warm_up(Settings(shards=2))'
+warm_up(Settings(shards=2, publish={"interval": "2s"}))
+
+import os
+import occfm
+from occfm.scoring.follower import Fixed
+from occfm.scoring.version import Version
+from occfm_worker.commands.serve.app import Routes
+occfm.OCCFMClassifier().fit([{"a": "b"}, {"c": 2}], [0, 1]).save(path := os.environ["TMPDIR"] + "/model")
+Routes(Settings(), Fixed(Version.at(path, {})))'
 # numba writes some of its files for their owner alone.
 chmod -R a+rX "$prefix"

@@ -120,7 +120,9 @@ class Version:
 
     def _tried(self) -> Self:
         """Load or compile the kernels now, and not within a request."""
-        self.score(RecordReader(None, ()).events([{"text": "", "number": 1.0}] * 100, None))
+        events = RecordReader(None, ()).events([{"text": "", "number": 1.0}], None)
+        self.score(events)
+        self.model.scale(events.joined())
         return self
 
 

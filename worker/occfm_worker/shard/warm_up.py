@@ -2,6 +2,7 @@
 
 from confluent_kafka import Message
 
+from occfm.scoring.changes import ensemble_of, whole_model
 from occfm_worker.avro.decoder import event_decoder, label_decoder
 from occfm_worker.avro.encoders import Encoders, Writer
 from occfm_worker.engine.lineup import Sharer
@@ -43,6 +44,8 @@ def warm_up(settings: Settings) -> None:
     engine.regret()
     engine.statistics()
     engine.state()
+    if settings.publish.interval and (ensemble := ensemble_of(engine.learner)):
+        whole_model(ensemble)
     cramped = journaled.model_copy(
         update={"model": journaled.model.model_copy(update={"max_features": _FEW_FEATURES})}
     )
