@@ -1,8 +1,13 @@
-"""The cache of machine code, which leans on a private part of numba."""
+"""Compiling and the cache of machine code, which lean on private parts of numba."""
 
 import os
 import subprocess
 import sys
+
+import numpy as np
+import pytest
+
+from occfm.kernels.jit import kernel
 
 CALLER = """
 from occfm.kernels.jit import kernel
@@ -38,3 +43,47 @@ def test_a_kernel_is_cached_until_a_module_that_it_imports_changes(tmp_path):
         [b"1", b"1"],
         [b"2", b"0"],
     ]
+
+
+def test_two_processes_that_need_a_kernel_compile_it_once(tmp_path):
+    package = tmp_path / "occfm_example"
+    package.mkdir()
+    (package / "__init__.py").touch()
+    (package / "caller.py").write_text(CALLER)
+    (package / "callee.py").write_text(CALLEE.format(7))
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    command = [sys.executable, "-B", "-c", RUN]
+    both = [subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE) for _ in range(2)]
+    assert sorted(each.communicate()[0].split() for each in both) == [[b"7", b"0"], [b"7", b"1"]]
+
+
+def test_a_kernel_is_called_from_python_as_well_as_from_a_kernel():
+    assert (_twice_the_last(np.arange(4.0)), _item(np.arange(4.0), -2)) == (6.0, 2.0)
+
+
+@pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, lambda grid: grid[::2, ::-1]])
+def test_items_are_read_and_written_as_numpy_does(layout):
+    compiled, plain = (layout(np.arange(20, dtype=np.int16).reshape(4, 5)) for _ in range(2))
+    assert _shift(compiled, 2.5) == _shift.py_func(plain, 2.5)
+    assert np.array_equal(compiled, plain)
+
+
+@kernel(inline=True)
+def _item(values, place):
+    return values[place]
+
+
+@kernel
+def _twice_the_last(values):
+    return 2 * _item(values, -1)
+
+
+@kernel
+def _shift(grid, step):
+    before = 0
+    for row in range(len(grid)):
+        if row % 2:
+            odd = grid[row, -1]
+        grid[row, -1 - row] = before + step
+        before = grid[-1 - row, np.uint8(row)]
+    return before + odd

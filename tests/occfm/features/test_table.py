@@ -1,4 +1,3 @@
-import numba
 import numpy as np
 import pytest
 
@@ -6,9 +5,6 @@ from occfm.features.example import admit, example_for, gather, has_room, in_key_
 from occfm.features.keys import category_key, index_key
 from occfm.features.rows import rows_of
 from occfm.features.table import UNSEEN, FeatureTable
-
-# Both are compiled into their callers, and have no way in from Python.
-gather, admit = numba.njit(gather.py_func), numba.njit(admit.py_func)
 
 
 def new_table(max_features=1_000_000):

@@ -1,8 +1,13 @@
 """Compiles or loads the kernels before a worker joins its group, so that a standby is ready to take over."""
 
+import numpy as np
 from confluent_kafka import Message
 
+from occfm.features.keys import index_key
+from occfm.features.rows import rows_of
 from occfm.scoring.changes import ensemble_of, whole_model
+from occfm.solvers.learner import Options, in_order
+from occfm.solvers.registry import new_learner
 from occfm_worker.avro.decoder import event_decoder, label_decoder
 from occfm_worker.avro.encoders import Encoders, Writer
 from occfm_worker.engine.lineup import Sharer
@@ -17,6 +22,13 @@ _EXAMPLES = 400
 _FEW_FEATURES = 10
 """Fewer than the examples have, so that some are evicted."""
 _START_MS = 1_700_000_000_000
+
+
+def warm_up_solver(options: Options) -> None:
+    """Needs no other kernel first, so a second process can compile those meanwhile."""
+    numbers = np.arange(_EXAMPLES)
+    rows = rows_of([(index_key(n % 5), 1), (index_key(5 + n % 7), 1)] for n in numbers.tolist())
+    new_learner(options).run(rows, in_order(((numbers % 5 + numbers % 7) % 2).astype(np.float64)))
 
 
 def warm_up(settings: Settings) -> None:

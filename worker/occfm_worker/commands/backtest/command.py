@@ -1,6 +1,5 @@
 """A backtest from start to end: progress, the files asked for, the result and the gate."""
 
-import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,9 +7,9 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from occfm.kernels.compiler import on_compile
 from occfm.storage.model_file import ModelFileError, write_state
 from occfm_worker.commands.backtest.preparation import prepare
+from occfm_worker.commands.backtest.rehearsal import rehearse
 from occfm_worker.commands.backtest.request import Request
 from occfm_worker.commands.backtest.result import CONSTANT, INCUMBENT, Result
 from occfm_worker.commands.backtest.run import Run, evaluate
@@ -18,6 +17,7 @@ from occfm_worker.commands.backtest.sample import Sample
 from occfm_worker.commands.backtest.source import Origin
 from occfm_worker.commands.backtest.terminal import plain, print_result
 from occfm_worker.commands.backtest.verdict import ONE_CLASS, evidence_of, title_of
+from occfm_worker.commands.compiling import Compiling, without_solver
 from occfm_worker.engine.records import StepOutput
 from occfm_worker.errors import UsageError, WorkerError
 
@@ -26,20 +26,31 @@ Watcher = Callable[[StepOutput], None]
 
 def run_command(request: Request, *, as_json: bool) -> None:
     notes = Console(stderr=True, highlight=False)
-    run = prepare(request)
+
+    def tell(count: int, _: str) -> None:
+        if count == 1:
+            notes.print("Compiling kernels, which is done once for each machine.")
+
+    with Compiling(tell) as compiling:
+        run = prepare(request)
+        compiling.leave_to_helper(rehearse, without_solver(run.engine.settings))
+        _check_rivals(request, run)
+        try:
+            _carry_out(request, run, notes, compiling, as_json)
+        except (OSError, ModelFileError) as error:
+            raise WorkerError(f"cannot write the results: {error}") from None
+
+
+def _check_rivals(request: Request, run: Run) -> None:
     rivals = [*run.names[1:], INCUMBENT, CONSTANT]
     for name in request.fail_if_worse_than:
         if name not in rivals:
             raise UsageError(
                 f"--fail-if-worse-than: {name!r} is none of {', '.join(rivals)}; --compare adds a solver"
             )
-    try:
-        _carry_out(request, run, notes, as_json)
-    except (OSError, ModelFileError) as error:
-        raise WorkerError(f"cannot write the results: {error}") from None
 
 
-def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> None:
+def _carry_out(request: Request, run: Run, notes: Console, compiling: Compiling, as_json: bool) -> None:
     sample, table = Sample() if request.report else None, None
     if request.predictions:
         from occfm_worker.commands.backtest.predictions import PredictionTable
@@ -49,7 +60,7 @@ def _carry_out(request: Request, run: Run, notes: Console, as_json: bool) -> Non
     told = _tell(notes, run.origin, 0)
     if request.optimal:
         notes.print("After the pass, the search for the best fixed model may take minutes.")
-    with _progress(run.origin, notes) as show:
+    with _progress(run.origin, notes, compiling) as show:
         result, evaluations = evaluate(run, sample, [show, table.add] if table else [show])
     _tell(notes, run.origin, told)
     notes.print()
@@ -98,18 +109,15 @@ def _tell(notes: Console, origin: Origin, told: int) -> int:
 
 
 @contextmanager
-def _progress(origin: Origin, console: Console) -> Iterator[Watcher]:
+def _progress(origin: Origin, console: Console, compiling: Compiling) -> Iterator[Watcher]:
     columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
     ) as bar:
         task, events = bar.add_task("starting", total=1), 0
-        compiled = itertools.count(1)
-
-        def show_kernel(name: str) -> None:
-            if (count := next(compiled)) == 1:
-                console.print("Compiling kernels, which is done once for each machine.")
-            bar.update(task, description=f"compiling kernel {count}, {name}")
+        compiling.tell.append(
+            lambda count, name: bar.update(task, description=f"compiling kernel {count}, {name}")
+        )
 
         def show(output: StepOutput) -> None:
             nonlocal events
@@ -119,8 +127,4 @@ def _progress(origin: Origin, console: Console) -> Iterator[Watcher]:
                 task, completed=origin.progress, description=f"{events:,} events, {rate:,.0f}/s, time left"
             )
 
-        on_compile.append(show_kernel)
-        try:
-            yield show
-        finally:
-            on_compile.remove(show_kernel)
+        yield show

@@ -34,7 +34,6 @@ def demo(
     from rich.console import Console
 
     from occfm_worker.commands.backtest.terminal import plain
-    from occfm_worker.commands.demo.compiling import compile_kernels
     from occfm_worker.commands.demo.display import Display
     from occfm_worker.commands.demo.session import Session
     from occfm_worker.commands.demo.settings import demo_settings, labels_asked
@@ -65,7 +64,6 @@ def demo(
     console.print(*map(plain, [*lines, f"Events go through it as Avro.{late}", ""]), sep="\n")
 
     with Display(console, task) as display:
-        compile_kernels(settings)
         outcome = Session(settings, delay, display.update).run(batches, events, stop_on_signal())
     if file:
         console.print(f"  skipped: {data.skipped()}")

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing, suppress
 
+from occfm_worker.commands.compiling import Compiling, without_solver
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.clients import consumer_config
@@ -23,7 +24,7 @@ from occfm_worker.settings.root import Settings
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.history import GAP_CURE
 from occfm_worker.shard.shard import Shard
-from occfm_worker.shard.warm_up import warm_up
+from occfm_worker.shard.warm_up import warm_up, warm_up_solver
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +102,7 @@ class Worker:
             )
             counts = retrier.retry("broker", BrokerUnavailable, self._ensure_topics)
             self._beat(False)
-            log.info("loading kernels; the first start on a machine compiles them, in about half a minute")
-            warm_up(settings)
+            self._load_kernels()
             calm_collector()
             cluster = Cluster(settings.kafka, settings.application)
             watch = TopicWatch(cluster.admin(), settings.topic_names, settings.shards, counts)
@@ -121,6 +121,19 @@ class Worker:
             raise WorkerError(f"cannot recover exactly: {self._failure}. {GAP_CURE}")
         if self._failure:
             raise self._failure
+
+    def _load_kernels(self) -> None:
+        def tell(count: int, name: str) -> None:
+            self._beat(False)
+            if count == 1:
+                log.info("compiling kernels, which is done once for each machine")
+            elif count % 5 == 0:
+                log.info("compiling kernel %d, %s", count, name)
+
+        with Compiling(tell) as compiling:
+            compiling.leave_to_helper(warm_up, without_solver(self._settings))
+            warm_up_solver(self._settings.model.options(self._settings.task))
+            warm_up(self._settings)
 
     def _be_a_member(self, cluster: Cluster, dealt: str, watch: TopicWatch, stop: threading.Event) -> None:
         settings = self._settings
