@@ -50,6 +50,13 @@ def test_the_guard_names_a_bug_within_1000_labels(cause):
     )
 
 
+def test_a_mend_after_the_guard_was_cleared_does_not_trip_it_and_a_relapse_does():
+    is_broken = np.isin(np.arange(len(LABELS)) // 4000, (3, 5))
+    prices = COLUMNS["price"] * np.where(is_broken, 100, 1)
+    found = guard_alarms(table_of(COLUMNS | {"price": prices}, LABELS), "classification")
+    assert [at // 4000 for at, _ in found] == [3, 5]
+
+
 def test_the_guard_is_quiet_on_a_steady_stream_with_a_clock_rare_positives_and_wild_values():
     random, count = np.random.default_rng(2), 100_000
     columns, _ = shop(count)

@@ -190,7 +190,7 @@ def _slot_of(fields: NDArray[Any], tag: np.uint32, key: np.uint64) -> int:
     return free
 
 
-@kernel(internal=True)
+@kernel
 def _close_fields(fields: NDArray[Any], signals: NDArray[Any], seen: int) -> None:
     for slot in range(_SLOTS):
         field, presence, size = fields[slot], signals[slot, _PRESENCE], signals[slot, _SIZE]

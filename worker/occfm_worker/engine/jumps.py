@@ -26,6 +26,8 @@ SIGNAL = np.dtype(
         ("alarm_at", "i8"),
         ("before", "f8"),
         ("after", "f8"),
+        # 1 from an alarm until a jump back to `before`, which is a mend and no cause for another.
+        ("away", "i8"),
     ]
 )
 
@@ -46,7 +48,7 @@ def add_value(signal: Record, value: float) -> None:
     signal.square += value * value
 
 
-@kernel(internal=True)
+@kernel
 def close_block(signal: Record, least_fall: float, least_rise: float, alarms: int, now: int) -> None:
     """`alarms` has `FALLS`, `RISES`, both or neither. Either way, a jump sets a new level."""
     mean = signal.sum / signal.count
@@ -58,8 +60,10 @@ def close_block(signal: Record, least_fall: float, least_rise: float, alarms: in
         margin = _DEVIATIONS * math.sqrt(max(signal.variance, signal.noise, noise, signal.held_noise[1]))
         rose = min(mean, signal.held[1]) - signal.level > max(margin, least_rise)
         if rose or signal.level - max(mean, signal.held[1]) > max(margin, least_fall):
-            if alarms & (RISES if rose else FALLS) and signal.alarm_at == 0:
-                signal.alarm_at, signal.before, signal.after = now, signal.level, mean
+            if signal.away and abs(mean - signal.before) <= margin:
+                signal.away = 0
+            elif alarms & (RISES if rose else FALLS) and signal.alarm_at == 0:
+                signal.alarm_at, signal.before, signal.after, signal.away = now, signal.level, mean, 1
             signal.level = signal.held[0] = signal.held[1] = mean
     if learned == 0:
         signal.level, signal.noise = signal.held[0], signal.held_noise[0]
