@@ -31,6 +31,8 @@ def figures(campaign, evidence, learned):
         "Steps that they repeated": sum(recoveries),
         "Steps committed": len(entries),
         "Shares absorbed": sum(action.do == "absorb" for entry in entries for action in entry.actions),
+        "Commands": len(evidence.commands),
+        "Steps under new settings": sum(bool(entry.settings) for entry in entries) - len(evidence.journals),
         "Predictions": len(evidence.predictions),
         "Dead letters": len(evidence.letters),
         "Examples learned": len(learned),

@@ -1,14 +1,16 @@
 """Holds what the workers published to the stream's ledger, and to a clean rerun of the journal.
 
-The rerun uses no checkpoint and no recovery code. Its shards take each other's shares from the rerun itself.
+The rerun uses no checkpoint and no recovery code. Shares and rollbacks' models come from the rerun itself.
 """
 
 import bisect
+import copy
 from collections import Counter
 from typing import NamedTuple
 
 from occfm_worker.avro.decoder import event_decoder, label_decoder
 from occfm_worker.engine.records import FOREVER, StepInput
+from occfm_worker.formats.command import Command
 from occfm_worker.formats.journal import Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.settings.root import load_settings
@@ -34,6 +36,8 @@ class Evidence(NamedTuple):
     letters: list
     journals: list
     finals: list
+    commands: dict
+    """By the generation that each would begin."""
 
 
 def gather(deployment):
@@ -48,6 +52,10 @@ def gather(deployment):
         published(deployment, "dead_letter", topics.dead_letters),
         [[Entry.decode(each.value()) for each in journal if each.partition() == shard] for shard in shards],
         [store.load(store.manifests()[0]) for store in stores],
+        {
+            each.offset() + 1: Command.decode(each.value())
+            for each in read_topic(deployment.bootstrap, topics.commands)
+        },
     )
 
 
@@ -59,6 +67,7 @@ def published(deployment, schema_name, topic):
 def audit(evidence, traffic):
     """Raises AssertionError if a guarantee was broken. Returns what was learned: (id, label, weight)."""
     _answered_once(evidence, traffic)
+    _followed_once(evidence)
     reruns = _rerun(evidence)
     learned = [example for rerun in reruns for example in rerun.learned]
     _learned_once(learned, evidence, traffic)
@@ -78,6 +87,13 @@ def _answered_once(evidence, traffic):
     assert_same("dead labels", dead_labels, traffic.broken_labels)
 
 
+def _followed_once(evidence):
+    asked = [("adopt" if each.action == "rollback" else each.action) for each in evidence.commands.values()]
+    for shard, journal in enumerate(evidence.journals):
+        done = [act.do for entry in journal for act in entry.actions if act.do not in ("share", "absorb")]
+        assert done == asked, f"shard {shard} applied the commands {done}, and was sent {asked}"
+
+
 def _learned_once(learned, evidence, traffic):
     names = {name for name, _, _ in learned}
     closed_ms = max(traffic.times.values()) - millis(evidence.settings.labels.window) - _LAST_WINDOWS_MS
@@ -87,11 +103,13 @@ def _learned_once(learned, evidence, traffic):
 
 def _rerun(evidence):
     predictions = {each["event_id"]: each for each in evidence.predictions}
-    shares = {shard: [] for shard in range(evidence.settings.shards)}
-    waiting = [_Rerun(shard, evidence, predictions, shares) for shard in shares]
+    shares, models = {}, {}
+    waiting = [
+        _Rerun(shard, evidence, predictions, shares, models) for shard in range(len(evidence.journals))
+    ]
     reruns = list(waiting)
     while waiting := [rerun for rerun in waiting if not rerun.is_done]:
-        assert sum(rerun.advance() for rerun in waiting), "a shard absorbed a share that no peer made"
+        assert sum(rerun.advance() for rerun in waiting), "a shard took in what no shard made"
     assert_same("events in the rerun", [name for rerun in reruns for name in rerun.scored], list(predictions))
     return reruns
 
@@ -99,7 +117,8 @@ def _rerun(evidence):
 class _Rerun:
     """One shard's journal, in a fresh engine."""
 
-    def __init__(self, shard, evidence, predictions, shares):
+    def __init__(self, shard, evidence, predictions, shares, models):
+        """`shares` are by shard, generation and sequence, and `models` by shard and version."""
         self.scored, self.learned = [], []
         self._entries, self._final = evidence.journals[shard], evidence.finals[shard]
         steps = [entry.step for entry in self._entries]
@@ -107,8 +126,10 @@ class _Rerun:
         assert self._final.version <= len(steps), (
             f"shard {shard} has a checkpoint of steps that it never made"
         )
-        self._state = ShardState(shard, JournaledSettings.of(evidence.settings))
-        self._predictions, self._shares = predictions, shares
+        self._state = ShardState(shard, _settings_of(self._entries[0]))
+        self._predictions, self._shares, self._models = predictions, shares, models
+        self._commands = evidence.commands
+        self._wanted = {each.version for each in evidence.commands.values() if each.shard == shard}
         self._events = _Inputs(evidence, "features", event_decoder)
         self._labels = _Inputs(evidence, "labels", label_decoder)
 
@@ -121,33 +142,41 @@ class _Rerun:
         return self._state.engine.statistics().open_events
 
     def advance(self):
-        """Repeats steps until one needs a share that its peer has yet to make. Returns how many."""
+        """Repeats steps until one needs a share or a model that its peer has yet to make. Returns how many."""
         before = self._state.version
         while not self.is_done and (taken := self._taken_in(self._entries[self._state.version])) is not None:
             self._step(self._entries[self._state.version], taken)
         return self._state.version - before
 
     def _taken_in(self, entry):
-        taken, counts = {}, Counter(self._state.exchange.absorbed)
+        exchange = self._state.exchange
+        taken, counts = {}, Counter(exchange.absorbed)
         for action in entry.actions:
             if action.do == "absorb":
                 assert action.name, f"step {entry.step} did without a share"
-                if counts[action.peer] == len(self._shares[action.peer]):
-                    return None
-                taken[action.name] = self._shares[action.peer][counts[action.peer]]
+                taken[action.name] = self._shares.get((action.peer, exchange.generation, counts[action.peer]))
                 counts[action.peer] += 1
-        return taken
+            elif action.do == "adopt":
+                rollback = self._commands[action.generation]
+                taken[action.name] = copy.deepcopy(self._models.get((rollback.shard, rollback.version)))
+        return None if any(each is None for each in taken.values()) else taken
 
     def _step(self, entry, taken):
         state, spans = self._state, entry.spans
+        for inputs in (self._events, self._labels) if entry.settings else ():
+            inputs.read_as(_settings_of(entry))
         given = StepInput(
             self._events.take(spans["features"]), self._labels.take(spans["labels"]), entry.marks
         )
         output = state.apply(entry, given, taken.pop)
-        self._shares[state.number] += [share for _, share in state.exchange.unsent]
-        state.exchange.unsent.clear()
-        for peer, count in state.exchange.absorbed.items():
-            self._shares[peer][:count] = [None] * count  # With two shards, nobody else needs them.
+        exchange = state.exchange
+        self._shares |= {(state.number, exchange.generation, n): share for n, share in exchange.unsent}
+        exchange.unsent.clear()
+        for peer, count in exchange.absorbed.items():  # With two shards, nobody else needs them.
+            for sequence in range(count):
+                self._shares.pop((peer, exchange.generation, sequence), None)
+        if entry.step in self._wanted:
+            self._models[state.number, entry.step] = copy.deepcopy(state.model_part()["model"])
 
         names = [name.decode() for name in output.predictions.ids.tolist()]
         for name, score in zip(names, output.predictions.score.tolist(), strict=True):
@@ -159,20 +188,27 @@ class _Rerun:
             (self.scored[n] for n in examples.number), examples.label, examples.weight, strict=True
         )
         if entry.step == self._final.version:
-            for name, part in state.engine.state().items():
+            for name, part in state.checkpoint().parts.items():
                 assert bits_of(self._final.parts[name]) == bits_of(part), f"the final {name} differs"
+
+
+def _settings_of(entry):
+    return JournaledSettings.stored(entry.settings, f"step {entry.step}")
 
 
 class _Inputs:
     """One topic, handed out by the journal's ranges, which must follow each other without gap or overlap."""
 
     def __init__(self, evidence, role, make_decoder):
-        settings = evidence.settings
-        others = (settings.input, settings.registry, settings.limits, settings.task, settings.labels.mode)
-        self._decoder = make_decoder(getattr(settings.topic_names, role), *others)
+        self._topic, self._registry = getattr(evidence.settings.topic_names, role), evidence.settings.registry
+        self._make_decoder = make_decoder
         self._messages, self._positions = {}, {}
         for message in evidence.inputs[role]:
             self._messages.setdefault(message.partition(), []).append(message)
+
+    def read_as(self, settings):
+        others = (settings.input, self._registry, settings.limits, settings.task, settings.labels.mode)
+        self._decoder = self._make_decoder(self._topic, *others)
 
     def take(self, spans):
         records = {}

@@ -11,9 +11,9 @@ from confluent_kafka.admin import NewTopic
 
 from tests.chaos.audit import published
 from tests.chaos.brokers import SHORT_SESSIONS, Brokers
-from tests.chaos.faults import Faults
 from tests.chaos.fleet import Fleet
 from tests.chaos.forked import start_warming
+from tests.chaos.steering import FIELDS, RIVAL, Steering
 from tests.chaos.traffic import Traffic
 from tests.chaos.volume import Volume
 from tests.support.broker import Broker
@@ -31,11 +31,14 @@ SETTINGS = {
     "shards": 2,
     "kafka.client": {"session.timeout.ms": 2000, "heartbeat.interval.ms": 300, "fetch.wait.max.ms": 200},
     "input.features.framing": "confluent",
+    "input.features.fields": FIELDS,
     "input.labels.framing": "confluent",
     "output.framing": "confluent",
     "labels.mode": "implicit",
     "labels.window": f"{WINDOW_S}s",
     "model.max_features": 2000,
+    f"challengers.{RIVAL}": {"rank": 2, "ignore": ["numeric"]},
+    "metrics.segments": ["categorical.group"],
     "step.interval": "300ms",
     "checkpoint.interval": "2s",
     "checkpoint.keep": 3,
@@ -59,7 +62,7 @@ class Campaign(ExitStack):
         """
         began_s, struck = time.monotonic(), []
         self._set_up()
-        with self.traffic, Faults(self, WINDOW_S, random.Random(self.seed)) as faults:
+        with self.traffic, Steering(self, WINDOW_S, random.Random(self.seed)) as faults:
             self.fleet.settle()
             for number, kind in enumerate(kinds, 1):
                 if time.monotonic() - began_s > limit_s:

@@ -35,6 +35,7 @@ class Faults:
     def __init__(self, campaign, window_s, random):
         self._campaign, self._window_s, self._random = campaign, window_s, random
         self._fleet, self._brokers, self._traffic = campaign.fleet, campaign.brokers, campaign.traffic
+        self._deployment = campaign.deployment
         self._volume, self._topics = campaign.volume, campaign.deployment.topics
         self._pool, self._lasting = ThreadPoolExecutor(16), {}
 
@@ -114,7 +115,7 @@ class Faults:
     @fault
     def lose_replicas(self, shard):
         broker = self._without_broker(shard)
-        for replica in (broker.folder / "data").glob(f"{self._campaign.deployment.application}.*"):
+        for replica in (broker.folder / "data").glob(f"{self._deployment.application}.*"):
             shutil.rmtree(replica)
         broker.launch()
 
@@ -255,10 +256,11 @@ class Faults:
         self._volume.mend()
         fleet.await_checkpoint(shard)
 
-    def _extra_events(self, partition, count, indices):
+    def _extra_events(self, partition, count, indices, **fields):
         for _ in range(count):
             self._traffic.expect(name := self._traffic.new_id(), time_ms := now_ms())
-            self._traffic.send(self._topics.features, self._traffic.event(name, time_ms, partition, indices))
+            event = self._traffic.event(name, time_ms, partition, indices, **fields)
+            self._traffic.send(self._topics.features, event)
 
     def _wrong_clock(self, shard):
         """Ids and partitions: of one record, or of a second of a producer that writes to them all."""

@@ -8,16 +8,17 @@ from tests.chaos.volume import why_no_volume
 from tests.support.stream import frappe
 from tests.support.topics import drop_before, produce, read_topic
 
-# Those that take no time of their own come first, and last through the others.
+# Those that take no time of their own come first, and last through the others. `promote` kills
+# a worker in a step, and `roll_back` in a checkpoint.
 KINDS = (
     "stray_records",
     "labels_ahead",
     "events_ahead",
     "open_transaction",
-    "kill_mid_step",
+    "promote",
     "registry_outage",
     "kill_broker",
-    "kill_mid_checkpoint",
+    "roll_back",
     "zombie",
     "fill_store",
     "kill_mid_recovery",

@@ -47,9 +47,10 @@ class Traffic(Stream):
     def new_id(self):
         return f"extra-{next(self._numbers)}"
 
-    def event(self, name, time_ms, partition, indices=(0,)):
+    def event(self, name, time_ms, partition, indices=(0,), **fields):
         """A record of the features topic. `expect` enters it in the ledger."""
-        record = messages.event(name, time_ms, indices=list(indices), values=[1.0] * len(indices))
+        fields["categorical"] = {"group": str(sum(indices[:2]) % 5)}
+        record = messages.event(name, time_ms, indices=list(indices), values=[1.0] * len(indices), **fields)
         return self._framed(self._deployment.topics.features, record, partition)
 
     def label(self, name, time_ms, partition, weight=1.0):
