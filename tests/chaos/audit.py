@@ -142,7 +142,7 @@ class _Rerun:
         return self._state.engine.statistics().open_events
 
     def advance(self):
-        """Repeats steps until one needs a share or a model that its peer has yet to make. Returns how many."""
+        """Repeats steps until one needs what its peer has yet to make. Returns how many."""
         before = self._state.version
         while not self.is_done and (taken := self._taken_in(self._entries[self._state.version])) is not None:
             self._step(self._entries[self._state.version], taken)

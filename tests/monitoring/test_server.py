@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from occfm_worker.engine.statistics import SegmentSums
 from occfm_worker.errors import UsageError
 from occfm_worker.monitoring.catalogue import OUTCOME, REASON, SEGMENT, SHARD_METRICS
 from occfm_worker.monitoring.server import serve
@@ -99,6 +100,15 @@ def test_data_cannot_add_a_label_value(url, status):
     before = len(samples(url))
     shard.dead_letters["something from a record"] += 1
     assert len(samples(url)) == before
+
+
+def test_the_values_of_segments_stay_text(url, status):
+    values = ('a"} 1\nforged_total{b="', "back\\slash\\", "<b>=1+1", "\x1b\x00\r", "ø😀", "")
+    shard = status.begin_recovery(0)
+    shard.recovered(statistics())
+    shard.statistics = statistics(segments={'land"\n': SegmentSums(values, np.ones((len(values), 4)))})
+    found = [each.labels for each in samples(url) if each.name == "occfm_segment_weight_total"]
+    assert [(each["segment"], each["value"]) for each in found] == [('land"\n', value) for value in values]
 
 
 def test_ranking_and_calibration_are_for_classification(url, status):

@@ -81,6 +81,25 @@ def test_it_names_what_matters_and_users_text_stays_text(open_report, tmp_path):
     assert page.locator("img, i, td b, script").count() == 0
 
 
+def test_segments_are_worst_first_and_their_values_stay_text(open_report, tmp_path):
+    field = "<i>land</i>"
+    values = ['</td><img src="x.png" onerror="alert(1)">', "=cmd|'/c calc'!A1", "{{ 7 * 7 }} &amp;", "[red]"]
+    random = np.random.default_rng(0)
+    places = random.integers(len(values), size=4000)
+    # One value's rate jumps halfway, and the model ignores the field.
+    labels = random.random(4000) < np.where((places == 1) & (np.arange(4000) > 2000), 0.8, 0.2)
+    columns = {field: np.array(values)[places], "slot": random.choice(list("pq"), 4000), "click": labels * 1}
+    given = ("--data", write_csv(tmp_path / "data.csv", columns), "--label", "click", "--by", field)
+    page, found = open_report(*given, "--set", f'model.ignore=["{field}"]')
+    shown = page.locator(".segments .name").all_inner_texts()
+    assert shown == [row["value"] for row in found["segments"][field]]
+    assert shown[0] == values[1] and sorted(shown) == sorted(values)
+    assert f"By {field}" in page.locator("h2").all_inner_texts()
+    assert page.locator("img, i, script").count() == 0
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
 @pytest.mark.parametrize("labels", [[0, 1], [0] * 500, [2.5] * 500, [1e12, -1e12, 3.0] * 200])
 def test_data_with_little_to_say_still_gives_a_sound_page(open_report, tmp_path, labels):
     data = write_csv(tmp_path / "data.csv", {"colour": ["red"] * len(labels), "label": labels})

@@ -23,9 +23,10 @@ class Week:
     def __init__(self, deployment):
         self.deployment, self.worker, self.sent = deployment, None, 0
         self.random, self.names = random.Random(0), {}
+        self.start_ms = now_ms() - 60_000
 
     def send(self, count, inverted=False):
-        events, labels, first_ms = [], [], now_ms()
+        events, labels = [], []
         for number in range(self.sent, self.sent + count):
             country, placement = self.random.randrange(3), self.random.randrange(2)
             features = {
@@ -34,8 +35,8 @@ class Week:
                 "browser": str(number % 4),
             }
             clicked = self.random.random() < 0.03 + 0.05 * country + 0.35 * placement
-            events.append(messages.event(number, first_ms, categorical=features))
-            labels.append(messages.label(number, first_ms + 1, float(clicked != inverted)))
+            events.append(messages.event(number, self.start_ms + number, categorical=features))
+            labels.append(messages.label(number, self.start_ms + number + 5, float(clicked != inverted)))
         self.deployment.send(events, labels)
         self.sent += count
         self.worker.wait_for_total("examples", self.sent)

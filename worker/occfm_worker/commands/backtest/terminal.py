@@ -18,9 +18,10 @@ _SEGMENT_ROWS = 15
 
 def print_result(result: Result, console: Console) -> None:
     tables = [_measures(result), *([_differences(result)] if result.differences else []), _regret(result)]
-    tables += [
-        _table(*segment_table(result, name, _SEGMENT_ROWS), bold="") for name in result.statistics.segments
-    ]
+    for name in result.statistics.segments:
+        (title, *headings), rows = segment_table(result, name, _SEGMENT_ROWS)
+        tables.append(table := _table(["Value", *headings], rows, bold=""))
+        table.title, table.title_justify = plain(title, "bold"), "left"
     for table in tables:
         console.print(table)
         console.print()

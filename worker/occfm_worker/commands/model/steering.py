@@ -17,8 +17,8 @@ from occfm_worker.shard.changes import out_of_line
 _DONE = {
     "freeze": "frozen",
     "resume": "learning",
-    "rollback": "rolled back",
-    "promote": "promoted",
+    "rollback": "rolled back, with effect",
+    "promote": "promoted, with effect",
     "checkpoint": "writing a checkpoint",
 }
 

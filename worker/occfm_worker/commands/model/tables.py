@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.table import Column, Table
 
+_LEAST_WIDTH = 110
+"""So that an interval stays on one line."""
+
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     first, *others = header
@@ -12,4 +15,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(text if text.isprintable() else repr(text) for text in map(str, row)))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = max(console.width, _LEAST_WIDTH)
+    console.print(table)

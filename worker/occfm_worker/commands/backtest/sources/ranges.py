@@ -44,6 +44,8 @@ class Survey:
         self._cluster, self._offsets, self._high_watermarks = cluster, offsets, high_watermarks
 
     def range_of(self, role: InputRole, topic: str, numbers: list[int], start: Bound, end: Bound) -> Range:
+        # First, or what a live producer adds between the two questions would pass for an open transaction.
+        written = self._high_watermarks.ends(topic, numbers)
         whole = Range(topic, self._offsets.starts(topic, numbers), self._offsets.ends(topic, numbers))
         asked = self._resolve(role, whole, start, whole.starts)
         starts, ends = _within(whole, asked), _within(whole, self._resolve(role, whole, end, whole.ends))
@@ -51,7 +53,6 @@ class Survey:
             self._warn_of_retention(topic, cut)
         elif start.time_ms is not None and role not in start.offsets:
             self._check_retention(whole, start.time_ms)
-        written = self._high_watermarks.ends(topic, numbers)
         if end.time_ms is None and any(ends[n] == whole.ends[n] < written[n] for n in numbers):
             self.warnings.append(f"Topic {topic} is read only up to a transaction that may still be open.")
         return Range(topic, starts, {number: max(starts[number], ends[number]) for number in numbers})
