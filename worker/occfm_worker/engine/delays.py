@@ -38,7 +38,7 @@ SHARES = (0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 
 _WINDOWS_OF_MEMORY, _LEAST_MEMORY = 2.0, 2000.0
 _MOST_BETWEEN_FITS = 256
-_KNOWN_SHARE, _KNOWN_COUNT = 0.7, 50.0
+_KNOWN_SHARE, _KNOWN_COUNT = 0.95, 50.0
 _TAIL_STAGES = 12
 """The decay is fitted to ages from an eighth of the greatest."""
 _USUAL_DECAY, _DECAY_PRIOR = 8.0, 0.01
