@@ -145,7 +145,7 @@ def admit(index: Index, example: Example, size: int) -> None:
         index.used[row] = index.counters[CLOCK]
 
 
-@kernel(internal=True)
+@kernel
 def capture(captured: Captured, example: Example, size: int) -> None:
     start = captured.rows.bounds[captured.taken[0]]
     for at in range(size):
@@ -161,7 +161,7 @@ def _capture_all(index: Index, rows: Rows, example: Example, captured: Captured,
         capture(captured, example, gather(index, rows, row, example, prescaled))
 
 
-@kernel(internal=True)
+@kernel
 def _are_all_rising(rows: Rows) -> bool:
     for row in range(len(rows.bounds) - 1):
         if not _is_rising(rows.keys[rows.bounds[row] : rows.bounds[row + 1]]):
@@ -169,7 +169,7 @@ def _are_all_rising(rows: Rows) -> bool:
     return True
 
 
-@kernel(internal=True)
+@kernel
 def _is_rising(keys: Keys) -> bool:
     rising = True
     for at in range(1, len(keys)):
@@ -197,7 +197,7 @@ def _sort_all(rows: Rows, ordered: Rows, scratch: Example) -> bool:
     return True
 
 
-@kernel(internal=True)
+@kernel
 def _sort(keys: Keys, values: Floats32, ordered: Keys, sums: Floats) -> None:
     """Order by key, so that the order of features changes no bit. Repeats add up and leave zeros behind."""
     size = len(keys)
@@ -218,7 +218,7 @@ def _sort(keys: Keys, values: Floats32, ordered: Keys, sums: Floats) -> None:
         sums[rank] += values[at]
 
 
-@kernel(internal=True)
+@kernel
 def _shell_sort(keys: Keys, values: Floats, size: int) -> None:
     gap = size
     while gap > 1:

@@ -46,7 +46,7 @@ def _hash_all(seed: np.uint64, data: Bytes) -> np.uint64:
     return hash_bytes(seed, data, 0, len(data))
 
 
-@kernel(internal=True)
+@kernel
 def tagged(kind: int, bits: np.uint64) -> np.uint64:
     return (np.uint64(kind) << _KIND_SHIFT) | (bits & _PAYLOAD)
 

@@ -29,14 +29,14 @@ _TRIAL = 1024
 _MOST_ABSENCES = 0.01
 
 
-@kernel(internal=True)
+@kernel
 def _compressed(value: float, typical: float, tail: float) -> float:
     # Counts and amounts that span orders of magnitude do best as logarithms, so their knee comes early.
     size, knee = abs(value), typical * max(1.0, min(20.0 - 36.0 * abs(tail), 8.0))
     return value if size <= knee else math.copysign(knee * (1.0 + math.log(size / knee)), value)
 
 
-@kernel(internal=True)
+@kernel
 def scaled_value(scale: np.void, value: float) -> float:
     count, mean, square = scale["count"], scale["mean"], scale["variance"]
     if count == 0.0 or (square == 0.0 and value == mean):
@@ -52,7 +52,7 @@ def scaled_value(scale: np.void, value: float) -> float:
     return max(-LARGEST, min(value, LARGEST))
 
 
-@kernel(internal=True)
+@kernel
 def observe_value(scale: np.void, value: float, absences: int) -> None:
     """Take in a value that is not zero, after `absences` examples without the feature."""
     count = scale["count"] + 1.0

@@ -1,13 +1,15 @@
 """Feature keys to dense rows, with growth and eviction. Kernels use it through `example.py`."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from occfm.features.scaling import SCALE
-from occfm.kernels.arrays import Ints, Keys, aligned_zeros
+from occfm.features.slots import Slots, fill_slots, move_keys, slot_of, slots_for
+from occfm.kernels.arrays import Ints, Keys, capacity_for, enlarged
 from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in, count_in, require
 from occfm.storage.state import State
@@ -17,23 +19,58 @@ COUNT, ROOM, LIMIT, CLOCK, EVICTIONS = range(5)
 
 UNSEEN = -1
 
-_FIRST_CAPACITY = 4096
-# Pages that nothing has touched cost no memory, so long strides are free and make copies rare.
-_GROWTH = 256
-_EVICTED_AT_ONCE = 1 / 16
+_FEWEST_SLOTS_FOR = 4096
 _MOST_ROWS = 2**31 - 1
+_STRETCH = 1 << 18
+"""The rows that one call of `make_room` works on, so that it is as quick in a large table as in this."""
+_EVICTED_AT_ONCE = _GROWTH_A_STRETCH = 1 / 16
+_FULLEST = 9 / 16
+"""Of the slots. Larger ones are begun at a half, and are ready before this."""
 
 
 class Index(NamedTuple):
     """The table as kernels see it. Rows 0 to `counters[COUNT]` are in use."""
 
-    slots: NDArray[np.int32]
-    """Open addressing with linear probing: a row plus one, or zero. At most half are filled."""
+    slots: Slots
     keys: Keys
     used: Ints
     """The clock when each row was last learned from."""
     scales: NDArray[np.void]
     counters: Ints
+
+
+class Moves(NamedTuple):
+    """Rows that leave, and the last rows, which fill their gaps."""
+
+    before: int
+    """The count of rows."""
+    gone: Ints
+    movers: Ints
+    gaps: Ints
+
+    @classmethod
+    def without(cls, gone: Ints, count: int) -> Self:
+        """`gone` must rise."""
+        left = count - len(gone)
+        stays = np.ones(len(gone), bool)
+        stays[gone[gone >= left] - left] = False
+        return cls(count, gone, left + np.flatnonzero(stays), gone[gone < left])
+
+    @property
+    def after(self) -> int:
+        return self.before - len(self.gone)
+
+    def of(self, rows: NDArray[Any]) -> Ints:
+        """Their new places, or `UNSEEN`."""
+        places = rows.astype(np.int64)
+        places[np.isin(rows, self.gone, kind="table")] = UNSEEN
+        moved = places >= self.after
+        places[moved] = self.gaps[np.searchsorted(self.movers, places[moved])]
+        return places
+
+    def apply(self, array: NDArray[Any]) -> None:
+        array[self.gaps] = array[self.movers]
+        array[self.after : self.before] = 0
 
 
 Columns = Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
@@ -51,6 +88,8 @@ class FeatureTable:
         counters = np.array([0, 0, min(max_features, _MOST_ROWS), 0, 0], np.int64)
         slots, keys, used = np.zeros(2, np.int32), np.zeros(0, np.uint64), np.zeros(0, np.int64)
         self.index = Index(slots, keys, used, np.zeros(0, SCALE), counters)
+        self._larger: tuple[Slots, int] | None = None
+        """Slots that are being filled, and how many rows they have so far."""
 
     @property
     def count(self) -> int:
@@ -78,25 +117,26 @@ class FeatureTable:
         _find_all(self.index, keys, rows)
         return rows
 
-    def make_room(self, rows: Ints) -> Ints | None:
+    def make_room(self, rows: Ints, release: Callable[[Moves], None] | None = None) -> Moves | None:
         """Make room for the `UNSEEN` among `rows`, keeping the others.
 
-        If that evicts features, some rows move: the result then gives each old row's new place, or `UNSEEN`.
+        If that evicts features, some rows move. `release` is told how, while they are all still in place.
         """
-        fresh = int(np.count_nonzero(rows == UNSEEN))
-        moves = self._evict(fresh, rows[rows != UNSEEN]) if self.count + fresh > self.limit else None
+        fresh, moves = int(np.count_nonzero(rows == UNSEEN)), None
+        if self.count + fresh > self.limit:
+            moves = Moves.without(self._unused_for_longest(fresh, rows[rows != UNSEEN]), self.count)
+            if release:
+                release(moves)
+            self._evict(moves)
         needed = self.count + fresh
         if needed > len(self.index.keys):
-            self._resize(min(max(needed, _FIRST_CAPACITY, _GROWTH * self.count), self.limit))
-        if moves is not None or 2 * needed > len(self.index.slots):
-            self._rehash(needed)
-        self.index.counters[ROOM] = min(len(self.index.keys), len(self.index.slots) // 2, self.limit)
+            self._resize(needed)
+        self.index.counters[ROOM] = min(self._grow_slots(needed), len(self.index.keys), self.limit)
         return moves
 
     def add_column(self, name: str, like: NDArray[Any]) -> None:
         """A further array, which starts as a copy of `like`."""
-        self.columns[name] = aligned_zeros((len(self.index.keys), *like.shape[1:]), like.dtype)
-        self.columns[name][: self.count] = like[: self.count]
+        self.columns[name] = enlarged(like, self.count, len(self.index.keys))
 
     def state(self) -> State:
         count, index = self.count, self.index
@@ -118,61 +158,56 @@ class FeatureTable:
             for name, like in self.columns.items()
         }
         counters[[COUNT, CLOCK, EVICTIONS]] = count, count_in(state, "clock"), count_in(state, "evictions")
-        self.index = Index(self.index.slots, keys, used, scales, counters)
-        self._rehash(count)
+        self.index = Index(slots_for(max(count, _FEWEST_SLOTS_FOR)), keys, used, scales, counters)
+        fill_slots(self.index.slots, keys, 0, count)
         require(np.count_nonzero(self.index.slots) == count, "a feature has two rows")
 
-    def _evict(self, fresh: int, kept: Ints) -> Ints:
-        """Drop the rows unused for longest, many at once to spread the cost. The last rows fill the gaps."""
-        count = self.count
-        used = self.index.used[:count].copy()
-        used[kept] = np.iinfo(np.int64).max
-        wanted = count - self.limit + max(fresh, int(self.limit * _EVICTED_AT_ONCE))
-        lost = min(wanted, count - len(kept))
+    def _unused_for_longest(self, fresh: int, kept: Ints) -> Ints:
+        """Many at once, to spread the cost. In a large table they are chosen among every nth row, in turn."""
+        wanted = self.count - self.limit + max(fresh, int(min(self.limit, _STRETCH) * _EVICTED_AT_ONCE))
+        stride = max(self.count // max(int(wanted / _EVICTED_AT_ONCE) + len(kept), _STRETCH), 1)
+        first = self.evictions // int(_STRETCH * _EVICTED_AT_ONCE) % stride
+        used, kept = self.index.used[first : self.count : stride].copy(), kept[kept % stride == first]
+        used[kept // stride] = np.iinfo(np.int64).max
+        lost = min(wanted, len(used) - len(kept))
         last = np.partition(used, lost - 1)[lost - 1]
         gone = used < last
         gone[np.flatnonzero(used == last)[: lost - np.count_nonzero(gone)]] = True
-        left = count - lost
-        gaps, movers = np.flatnonzero(gone[:left]), left + np.flatnonzero(~gone[left:])
-        for array in (self.index.keys, self.index.used, self.index.scales, *self.columns.values()):
-            array[gaps] = array[movers]
-            array[left:count] = 0
-        self.index.counters[COUNT] = left
-        self.index.counters[EVICTIONS] += lost
-        moves = np.where(gone, UNSEEN, np.arange(count))
-        moves[movers] = gaps
-        return moves
+        return first + stride * np.flatnonzero(gone)
 
-    def _resize(self, capacity: int) -> None:
-        def resized(array: NDArray[Any]) -> NDArray[Any]:
-            larger = aligned_zeros((capacity, *array.shape[1:]), array.dtype)
-            larger[: self.count] = array[: self.count]
-            return larger
+    def _evict(self, moves: Moves) -> None:
+        index, self._larger = self.index, None
+        places = np.append(np.full(len(moves.gone), UNSEEN), moves.gaps)
+        move_keys(index.slots, index.keys, np.append(moves.gone, moves.movers), places)
+        for array in (index.keys, index.used, index.scales, *self.columns.values()):
+            moves.apply(array)
+        index.counters[COUNT] = moves.after
+        index.counters[EVICTIONS] += len(moves.gone)
 
-        slots, keys, used, scales, counters = self.index
-        self.index = Index(slots, resized(keys), resized(used), resized(scales), counters)
-        self.columns = {name: resized(array) for name, array in self.columns.items()}
+    def _resize(self, needed: int) -> None:
+        slots, *arrays, counters = self.index
+        widest = max(a.itemsize * math.prod(a.shape[1:]) for a in (*arrays, *self.columns.values()))
+        capacity = capacity_for(needed, widest, self.limit)
+        keys, used, scales = (enlarged(array, self.count, capacity) for array in arrays)
+        self.index = Index(slots, keys, used, scales, counters)
+        self.columns = {name: enlarged(array, self.count, capacity) for name, array in self.columns.items()}
 
-    def _rehash(self, needed: int) -> None:
-        size = 1 << (2 * max(needed, _FIRST_CAPACITY) - 1).bit_length()
-        self.index = self.index._replace(slots=np.zeros(size, np.int32))
-        _fill_slots(self.index)
-
-
-@kernel(internal=True)
-def home_slot(slots: NDArray[np.int32], key: np.uint64) -> np.uint64:
-    # Indexed keys are not hashes, so spread them.
-    spread = (key ^ (key >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-    return (spread >> np.uint64(32)) & np.uint64(len(slots) - 1)
-
-
-@kernel(internal=True)
-def slot_of(slots: NDArray[np.int32], keys: Keys, key: np.uint64) -> np.uint64:
-    """The slot that holds the key, or the empty one where it belongs."""
-    slot = home_slot(slots, key)
-    while slots[slot] != 0 and keys[np.uint64(slots[slot] - 1)] != key:
-        slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
-    return slot
+    def _grow_slots(self, needed: int) -> int:
+        """Go on filling larger ones if they are due. Returns the rows that fit until the next call."""
+        size = len(self.index.slots)
+        if self.limit <= _FULLEST * size:
+            return self.limit
+        if 2 * needed <= size:
+            return size // 2
+        larger, start = self._larger or (slots_for(max(needed, _FEWEST_SLOTS_FOR)), 0)
+        room = needed + int(_STRETCH * _GROWTH_A_STRETCH)
+        stop = self.count if room > _FULLEST * size else min(start + _STRETCH, self.count)
+        fill_slots(larger, self.index.keys, start, stop)
+        if stop < self.count:
+            self._larger = larger, stop
+            return room
+        self.index, self._larger = self.index._replace(slots=larger), None
+        return self._grow_slots(needed)
 
 
 @kernel(inline=True)
@@ -181,7 +216,7 @@ def row_of(index: Index, key: np.uint64) -> int:
     return int(index.slots[slot_of(index.slots, index.keys, key)] - 1)
 
 
-@kernel(internal=True)
+@kernel
 def insert(index: Index, key: np.uint64) -> int:
     """Give a new key the next row. The caller has made sure that there is room."""
     row: int = index.counters[COUNT]
@@ -189,12 +224,6 @@ def insert(index: Index, key: np.uint64) -> int:
     index.keys[row] = key
     index.counters[COUNT] = row + 1
     return row
-
-
-@kernel
-def _fill_slots(index: Index) -> None:
-    for row in range(index.counters[COUNT]):
-        index.slots[slot_of(index.slots, index.keys, index.keys[row])] = row + 1
 
 
 @kernel

@@ -17,6 +17,8 @@ Record = Any
 
 CACHE_LINE = 64
 
+_FIRST_CAPACITY, _RESERVED_BYTES = 4096, 2**31
+
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Zeros that start on a cache line."""
@@ -24,3 +26,17 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     memory = np.zeros(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def capacity_for(needed: int, row_bytes: int, most: int) -> int:
+    """Rows to allocate. Untouched pages cost no memory, so one long stride saves every copy."""
+    if needed <= _FIRST_CAPACITY:
+        return min(_FIRST_CAPACITY, most)
+    return min(max(_RESERVED_BYTES // row_bytes, 2 * needed), most)
+
+
+def enlarged(array: NDArray[Any], kept: int, capacity: int) -> NDArray[Any]:
+    """The first rows of an array, and zeros after them."""
+    larger = aligned_zeros((capacity, *array.shape[1:]), array.dtype)
+    larger[:kept] = array[:kept]
+    return larger

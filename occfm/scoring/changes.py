@@ -32,6 +32,7 @@ from occfm.solvers.learner import Learner
 from occfm.storage.state import State
 
 _WITH_ATOMS = np.arange(LANES) != LINEAR
+_FIRST_ATOM = 1 + LANES
 _FETCH_AHEAD = 4
 
 
@@ -47,8 +48,7 @@ def has_scale(keys: Keys) -> Bools:
 
 def whole_model(ensemble: Ensemble) -> State:
     """Like a change, it holds no view of live memory."""
-    ones = np.ones(ensemble.model.cells.shape[1:], np.float32)
-    return _packed(ensemble, np.arange(ensemble.table.count), np.zeros(0, np.uint64), ones)
+    return _packed(ensemble, np.arange(ensemble.table.count), np.zeros(0, np.uint64), Edits(*ensemble.ones()))
 
 
 class Changes:
@@ -62,31 +62,28 @@ class Changes:
         """What turns the model at the last call into today's. None if they are the same."""
         table, edits = self.ensemble.table, self._edits
         has_learned = table.index.counters[CLOCK] != self._clock
-        if not (has_learned or edits.keys or (edits.factors != 1).any()):
+        if not (
+            has_learned or edits.keys or (edits.weight_factors != 1).any() or (edits.cell_factors != 1).any()
+        ):
             return None
-        # An eviction moves rows, so a key that has left its row may still be in the table.
-        stayed = np.zeros(len(self._keys), bool)
-        stayed[: table.count] = self._keys[: table.count] == table.keys[: len(self._keys)]
-        displaced = self._keys[~stayed]
         changed = table.index.used[: table.count] > self._clock
-        edited = table.rows_of(np.concatenate([self._dense_keys, *edits.keys]))
+        edited = table.rows_of(keys := np.concatenate([self._dense_keys, *edits.keys]))
         changed[edited[edited != UNSEEN]] = True
-        evicted = displaced[table.rows_of(displaced) == UNSEEN]
         self._start()
-        return _packed(self.ensemble, np.flatnonzero(changed), evicted, edits.factors)
+        return _packed(self.ensemble, np.flatnonzero(changed), np.unique(keys[edited == UNSEEN]), edits)
 
     def close(self) -> None:
         self.ensemble.edits = None
 
     def _start(self) -> None:
         table, model = self.ensemble.table, self.ensemble.model
-        self._edits = self.ensemble.edits = Edits(np.ones(model.cells.shape[1:], np.float32))
-        self._clock, self._keys = int(table.index.counters[CLOCK]), table.keys.copy()
+        self._edits = self.ensemble.edits = Edits(*self.ensemble.ones())
+        self._clock = int(table.index.counters[CLOCK])
         # Every example moves the weights in the dense covariance.
         self._dense_keys = table.keys[model.dense["rows"][1 : model.dense["size"]]]
 
 
-def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, factors: Floats32) -> State:
+def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> State:
     """A follower drops the `evicted`, multiplies its other rows by `factors`, and then takes these."""
     model, table, rank = ensemble.model, ensemble.table, int(ensemble.model.members["rank"])
     form, dense, bins = model.forms["published"], model.dense, model.bins
@@ -94,18 +91,18 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, factors: Floats32) ->
     def laid_out(linear: float, weights: NDArray[Any], atoms: NDArray[Any]) -> NDArray[Any]:
         return np.concatenate([[linear], weights, atoms[:rank, _WITH_ATOMS].reshape(-1)])
 
-    places = np.arange(factors.size).reshape(factors.shape)
-    sources = laid_out(0, places[WEIGHT], places[ATOMS:])[1:].astype(np.uint64)
-    keys, packed = table.keys[rows], np.empty((len(rows), 1 + len(sources)), np.float32)
-    _copy_rows(model.cells.reshape(len(model.cells), factors.size), rows, sources, packed)
-    packed[:, 0] = model.linear.weights[rows, VALUE]
+    parts = np.arange(edits.cell_factors.size, dtype=np.uint64).reshape(-1, LANES)
+    sources = parts[ATOMS : ATOMS + rank, _WITH_ATOMS].reshape(-1)
+    keys, packed = table.keys[rows], np.zeros((len(rows), _FIRST_ATOM + len(sources)), np.float32)
+    _copy_atoms(model.cells.reshape(len(model.cells), parts.size), model.cell_of[rows] - 1, sources, packed)
+    packed[:, 0], packed[:, 1:_FIRST_ATOM] = model.linear.weights[rows, VALUE], model.weights[rows, WEIGHT]
     squared, binned = np.flatnonzero(dense["is_square"]), bins["has_edges"] > 0
     arrays = {
         "keys": keys,
         "rows": packed,
         "scales": table.index.scales[rows[has_scale(keys)]].view(np.float64),
         "evicted": evicted,
-        "factors": laid_out(1.0, factors[WEIGHT], factors[ATOMS:]).astype(np.float32),
+        "factors": laid_out(1.0, edits.weight_factors[WEIGHT], edits.cell_factors[ATOMS:]).astype(np.float32),
         "of_sums": laid_out(form[OF_LINEAR], form[:LANES], np.zeros(model.signs.shape)),
         "of_pairs": laid_out(0.0, np.zeros(LANES), model.signs * form[:LANES]),
         "squared": table.keys[dense["rows"][squared]],
@@ -117,11 +114,13 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, factors: Floats32) ->
 
 
 @kernel
-def _copy_rows(cells: Floats32, rows: Ints, sources: Keys, packed: Floats32) -> None:
-    """Into all but the first column of `packed`."""
-    for at in range(len(rows)):
-        for line in range(cells.strides[0] // CACHE_LINE):
-            prefetch(cells, rows[min(at + _FETCH_AHEAD, len(rows) - 1)], line)
-        cell, row = cells[rows[at]], packed[at, 1:]
-        for column in range(len(sources)):
-            row[column] = cell[sources[column]]
+def _copy_atoms(cells: Floats32, places: NDArray[np.int32], sources: Keys, packed: Floats32) -> None:
+    for at in range(len(places)):
+        ahead = places[min(at + _FETCH_AHEAD, len(places) - 1)]
+        if ahead >= 0:
+            for line in range(cells.strides[0] // CACHE_LINE):
+                prefetch(cells, ahead, line)
+        if places[at] >= 0:
+            cell, row = cells[places[at]], packed[at, _FIRST_ATOM:]
+            for column in range(len(sources)):
+                row[column] = cell[sources[column]]

@@ -15,7 +15,8 @@ from occfm.features.example import Example, count_bins, example_for, gather
 from occfm.features.keys import FIRST_GIVEN
 from occfm.features.rows import Rows
 from occfm.features.scaling import SCALE
-from occfm.features.table import LIMIT, UNSEEN, Index, row_of, slot_of
+from occfm.features.slots import slot_of
+from occfm.features.table import LIMIT, UNSEEN, Index, row_of
 from occfm.kernels.arrays import CACHE_LINE, Bytes, Floats, Floats32, Ints, Keys, Record, aligned_zeros
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, load, splat, store

@@ -57,7 +57,7 @@ class Hedged:
         every = np.arange(len(turns.row))
         is_near_limit = isinstance(self._convex, SparingDescent) and self._convex.may_reach_limit(rows, turns)
         with undone_at_limit(self, is_near_limit):
-            scores, scaled = self._adaptive.run(
+            scores, scaled, _ = self._adaptive.run(
                 rows,
                 turns._replace(capture=every >= 0),
                 Receipts(theirs, of_turn, receipts.issues, came_back),

@@ -94,6 +94,8 @@ class Outcome(NamedTuple):
     """Each turn's score before it learned: the target's estimate, or the log-odds."""
     captured: Rows
     """For each turn with `capture`, in order: its features as the model saw them, after scaling."""
+    linear: Floats | None = None
+    """The scores of a solver's own linear expert."""
 
 
 class Factors(NamedTuple):

@@ -7,7 +7,8 @@ import numpy as np
 
 from occfm.features.example import FIRST_CATEGORY
 from occfm.features.rows import Rows
-from occfm.features.table import COUNT, Index, home_slot
+from occfm.features.slots import home_slot
+from occfm.features.table import COUNT, Index
 from occfm.kernels.jit import kernel
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.learner import Turns

@@ -15,20 +15,20 @@ def sigmoid(score: float) -> float:
     return (1.0 if score >= 0 else decay) / (1.0 + decay)
 
 
-@kernel(internal=True)
+@kernel
 def loss_of(logistic: bool, score: float, label: float) -> float:
     if logistic:
         return max(score, 0.0) - label * score + math.log1p(math.exp(-abs(score)))
     return (score - label) * (score - label)
 
 
-@kernel(internal=True)
+@kernel
 def gradient_of(logistic: bool, score: float, label: float) -> float:
     """The derivative of `loss_of` in the score."""
     return sigmoid(score) - label if logistic else 2.0 * (score - label)
 
 
-@kernel(internal=True)
+@kernel
 def credence(turns: Turns, turn: int, score: float) -> float:
     """The chance that a turn's label is final: (1 − p) / (1 − p + p · unseen), with p from the score."""
     if len(turns.unseen) == 0 or turns.unseen[turn] == 0.0:

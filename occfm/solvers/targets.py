@@ -27,7 +27,7 @@ def new_targets(reach: float | None = None, centre: float = 0.0) -> Floats:
     return targets
 
 
-@kernel(internal=True)
+@kernel
 def warm_up(targets: Floats, label: float) -> bool:
     """Whether this target is one of the first, which only locate the rest: one of them may be wild."""
     if targets[COUNT] >= _WARM_UP:
@@ -47,7 +47,7 @@ def warm_up(targets: Floats, label: float) -> bool:
     return True
 
 
-@kernel(internal=True)
+@kernel
 def guarded(targets: Floats, label: float) -> float:
     """The target to learn from. Widens the range to hold it."""
     low, high, mean = targets[LOW], targets[HIGH], targets[MEAN]
@@ -58,7 +58,7 @@ def guarded(targets: Floats, label: float) -> float:
     return clipped
 
 
-@kernel(internal=True)
+@kernel
 def observe(targets: Floats, label: float, weight: float) -> None:
     before = targets[WEIGHT]
     targets[WEIGHT] += weight

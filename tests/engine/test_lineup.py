@@ -138,3 +138,21 @@ def test_frozen_challengers_do_not_learn_what_the_model_is_spared():
     engine.frozen = True
     scores = scores_of(engine, steps_without()[HALF:])
     np.testing.assert_array_equal(scores[:, FIRST_CANDIDATE], scores[:, MODEL])
+
+
+@pytest.mark.parametrize("change", ["none", "freeze", "adopt", "promote"])
+def test_the_baseline_is_the_linear_solver_whatever_becomes_of_the_model(change):
+    settings = EngineSettings(challengers={"other": {"solver": "fm"}})
+    engine, steps = Engine(settings), steps_without()
+    first = scores_of(engine, steps[:HALF])
+    assert "baseline" not in engine.state()["engine"].values
+    engine.frozen = change == "freeze"
+    if change == "adopt":
+        engine.adopt(Engine(settings).learner)
+    elif change == "promote":
+        engine.promote("other")
+    second = scores_of(engine, steps[HALF : HALF + 2])
+    engine = Engine.restore(engine.settings, engine.state())
+    scores = np.concatenate([first, second, scores_of(engine, steps[HALF + 2 :])])
+    expected = scores_of(Engine(EngineSettings(model={"solver": "linear"})), steps)[:, MODEL]
+    np.testing.assert_allclose(scores[:, BASELINE], expected, atol=1e-9)

@@ -353,7 +353,7 @@ def test_no_flag_lets_another_cluster_use_the_store(simulate, same_id):
 
 def test_a_checkpoint_and_a_share_with_right_checksums_and_a_short_array_are_passed_over(simulate, caplog):
     def shortened(state):
-        name = next(name for name in state.arrays if name.endswith("cells"))
+        name = next(name for name in state.arrays if name.endswith("weights"))
         return state._replace(arrays=state.arrays | {name: state.arrays[name][:-1]})
 
     simulation = simulate(shards=2, checkpoint=RARELY, sharing={"examples": 10**6})

@@ -79,7 +79,7 @@ def forget_open_events(blend: Record) -> None:
     blend["open"] = blend["open_terms"] = blend["open_count"] = 0
 
 
-@kernel(internal=True)
+@kernel
 def open_event(blend: Record, logistic: bool, receipt: Record, work: Floats) -> None:
     """Count a scored event among the open ones. `work` has the shape (TERMS + 1, TERMS + 1)."""
     receipt.fade = blend.fade
@@ -91,14 +91,14 @@ def open_event(blend: Record, logistic: bool, receipt: Record, work: Floats) -> 
     blend.shift += (shift - blend.shift) / min(blend.shift_count + 32.0, _SHIFT_LENGTH)
 
 
-@kernel(internal=True)
+@kernel
 def close_event(blend: Record, logistic: bool, receipt: Record, work: Floats) -> None:
     if 0.0 <= receipt.fade <= blend.fade:
         _add_open(blend, logistic, receipt, -math.exp(receipt.fade - blend.fade), work)
         receipt.fade = math.inf
 
 
-@kernel(internal=True)
+@kernel
 def add_label(
     blend: Record, logistic: bool, receipt: Record, label: float, weight: float, work: Floats
 ) -> None:
@@ -142,7 +142,7 @@ def is_fit_due(blend: Record, labels: int) -> bool:
     return bool(blend.lag > 0.0 and labels - blend.fitted_labels > min(labels // 8, _MOST_BETWEEN_FITS))
 
 
-@kernel(internal=True)
+@kernel
 def fit(blend: Record, target: Record, work: Floats) -> None:
     """Solve for the weights. `dependence` is how many labels are worth one of a shuffled stream."""
     # Labels that come in runs say less. So do those of a stream that has moved on, which shows as
@@ -191,7 +191,7 @@ def _fill_terms(receipt: Record, z: Floats) -> None:
     z[MIX_TERM], z[LINEAR_TERM], z[BIAS_TERM] = clipped(receipt.mix), clipped(receipt.linear), 1.0
 
 
-@kernel(internal=True)
+@kernel
 def _add_open(blend: Record, logistic: bool, receipt: Record, times: float, work: Floats) -> None:
     """All but the label's part, which is not known until the fit."""
     z, score = work[0], clipped(receipt.blend)

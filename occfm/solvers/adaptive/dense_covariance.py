@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.example import Example
-from occfm.features.table import UNSEEN
+from occfm.features.table import UNSEEN, Moves
 from occfm.kernels.arrays import Bools, Floats, Ints, Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, accumulate, load, splat, store
@@ -83,7 +83,7 @@ def find_direction(model: Model, example: Example, size: int) -> float:
 @kernel(inline=True)
 def move_dense(model: Model, step: Lanes) -> None:
     """Move each slot's weight by `step` times its part of `direction`."""
-    dense, members, cells = model.dense, model.members, model.cells
+    dense, members, weights = model.dense, model.members, model.weights
     store(members.bias, load(members.bias) + step * dense.direction[0])
     # Three sums take turns, since one would make each slot wait for the last.
     growth = second = third = splat(0.0)
@@ -92,9 +92,9 @@ def move_dense(model: Model, step: Lanes) -> None:
         if dense.is_square[slot]:
             store(dense.squares, slot, load(dense.squares, slot) + change)
         else:
-            old = load(cells, dense.rows[slot], WEIGHT)
+            old = load(weights, dense.rows[slot], WEIGHT)
             new = old + change
-            store(cells, dense.rows[slot], WEIGHT, new)
+            store(weights, dense.rows[slot], WEIGHT, new)
             growth, second, third = second, third, growth + (new - old) * (new + old)
     accumulate(members.weight_square, growth + second + third)
 
@@ -130,7 +130,7 @@ def assign_slots(model: Model, frequent: Frequent) -> None:
 
     newcomers = wanted[slots[wanted] == 0]
     prior = np.where(np.isin(newcomers, numbers), _NUMBER_PRIOR, _INDICATOR_PRIOR) / width
-    posterior = prior / (1 + prior * model.cells[newcomers, WEIGHT_CURVATURE, LINEAR])
+    posterior = prior / (1 + prior * model.weights[newcomers, WEIGHT_CURVATURE, LINEAR])
     slots[newcomers] = _add(dense, newcomers, posterior)
 
     newly_squared = squared[dense["square_slot"][slots[squared]] == 0]
@@ -173,9 +173,9 @@ def check_slots(model: Model, features: int) -> None:
     )
 
 
-def release_evicted(model: Model, moves: Ints) -> None:
+def release_evicted(model: Model, moves: Moves) -> None:
     rows = model.dense["rows"][1 : model.dense["size"]]
-    rows[:] = moves[rows]
+    rows[:] = moves.of(rows)
     _keep(model, model.dense["rows"] != UNSEEN)
 
 

@@ -9,7 +9,8 @@ from occfm.kernels.arrays import Floats32, Keys
 class Edits:
     """A row that learns from an example is stamped with the clock, and needs no entry here."""
 
-    factors: Floats32
-    """In the shape of a cell: what every cell has been multiplied by."""
+    weight_factors: Floats32
+    cell_factors: Floats32
+    """What every feature's weights, and every cell, have been multiplied by."""
     keys: list[Keys] = field(default_factory=list)
-    """Features whose rows have changed in any other way."""
+    """Features whose rows have changed in any other way, or have been evicted."""

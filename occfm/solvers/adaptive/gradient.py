@@ -12,7 +12,8 @@ from occfm.features.table import UNSEEN
 from occfm.kernels.arrays import Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, accumulate, larger, load, root, splat, store
-from occfm.solvers.adaptive.members import add_feature, clear, fetch_cell, pair_terms
+from occfm.solvers.adaptive.cells import fetch_cell
+from occfm.solvers.adaptive.members import add_feature, clear, pair_terms
 from occfm.solvers.adaptive.model import ATOMS, Model
 from occfm.solvers.adaptive.target import derivatives, precision, standard_label
 from occfm.solvers.adaptive.window import ENTRIES, EXAMPLES, OLDEST, Window, span_of
@@ -25,38 +26,36 @@ _KRYLOV_DEPTH = 6
 
 
 class GradientOperator(NamedTuple):
-    """The window as a sparse matrix over its own features, with the loss's derivatives g and h."""
+    """The window as a sparse matrix over its features' cells, with the loss's derivatives g and h."""
 
     bounds: Ints
     columns: NDArray[np.uint32]
     values: Floats32
     derivatives: Floats32
     """(examples, 2, lanes)."""
-    rows: Ints
-    """Each column's row in the table."""
+    places: Ints
+    """Each column's cell."""
     diagonals: Floats32
     """(columns, 2, lanes): Σ g x² and Σ h x²."""
     searched: int
     """The operator covers this many examples. Any others are held out."""
 
 
-def take_gradient(
-    model: Model, window: Window, features: int, searched: int
-) -> tuple[GradientOperator, Floats]:
+def take_gradient(model: Model, window: Window, searched: int) -> tuple[GradientOperator, Floats]:
     """Also returns, if examples are held out, how much their loss would rise without each present atom."""
-    entries = window.entries
+    entries, cells = window.entries, int(model.members["cell_count"])
     operator = GradientOperator(
         np.zeros(window.size + 1, np.int64),
         np.empty(entries, np.uint32),
         np.empty(entries, np.float32),
         np.empty((window.size, 2, LANES), np.float32),
-        np.empty(min(entries, features), np.int64),
-        np.zeros((min(entries, features), 2, LANES), np.float32),
+        np.empty(min(entries, cells), np.int64),
+        np.zeros((min(entries, cells), 2, LANES), np.float32),
         searched,
     )
     costs, sums = np.zeros(model.signs.shape), np.empty_like(model.signs)
-    columns = _fill(model, window, operator, np.zeros(features, np.uint32), sums, costs)
-    return operator._replace(rows=operator.rows[:columns], diagonals=operator.diagonals[:columns]), costs
+    columns = _fill(model, window, operator, np.zeros(cells, np.uint32), sums, costs)
+    return operator._replace(places=operator.places[:columns], diagonals=operator.diagonals[:columns]), costs
 
 
 def extreme_vectors(operator: GradientOperator, scales: Floats32, keys: Keys, count: int) -> Floats32:
@@ -96,15 +95,19 @@ def _fill(
         scores = load(model.members.bias)
         for at in range(start, stop):
             row, value = window.rows[at & (ENTRIES - 1)], window.values[at & (ENTRIES - 1)]
-            fetch_cell(model, max(window.rows[(at + _FETCH_AHEAD) & (ENTRIES - 1)], 0))
-            if row != UNSEEN:
-                if column_of[row] == 0:
-                    operator.rows[columns] = row
+            ahead = max(window.rows[(at + _FETCH_AHEAD) & (ENTRIES - 1)], 0)
+            fetch_cell(model, model.cell_of[ahead] - 1)
+            if row == UNSEEN:
+                continue
+            scores += add_feature(model, sums, row, value)
+            place = model.cell_of[row] - 1
+            if place >= 0:
+                if column_of[place] == 0:
+                    operator.places[columns] = place
                     columns += 1
-                    column_of[row] = columns
-                operator.columns[filled], operator.values[filled] = column_of[row] - 1, value
+                    column_of[place] = columns
+                operator.columns[filled], operator.values[filled] = column_of[place] - 1, value
                 filled += 1
-                scores += add_feature(model, sums, row, value)
         operator.bounds[example + 1] = filled
         label = standard_label(model.target, window.labels[position & (EXAMPLES - 1)])
         gradient, curvature = derivatives(model.target, scores + pair_terms(model, sums), label)
@@ -136,7 +139,9 @@ def _add_costs(model: Model, operator: GradientOperator, example: int, sums: Flo
     for atom in range(model.members.rank):
         term = load(sums, atom) * load(sums, atom)
         for at in range(operator.bounds[example], operator.bounds[example + 1]):
-            part = load(model.cells, operator.rows[operator.columns[at]], ATOMS + atom) * operator.values[at]
+            part = (
+                load(model.cells, operator.places[operator.columns[at]], ATOMS + atom) * operator.values[at]
+            )
             term -= part * part
         term *= 0.5 * load(model.signs, atom)
         accumulate(costs, atom, term * (0.5 * curvature * term - gradient))

@@ -30,9 +30,9 @@ _CLEAR_GAIN = 10.0
 class Proposal(NamedTuple):
     """At most one new atom for each member."""
 
-    rows: Ints
+    cells: Ints
     entries: Floats32
-    """(rows, lanes)."""
+    """(cells, lanes)."""
     signs: Floats32
     """(rank, lanes): the new atom's sign at its place, and zero elsewhere."""
 
@@ -46,11 +46,12 @@ def propose_atoms(model: Model, window: Window, keys: Keys, choosing: Bools) -> 
     swapping = not free[:, choosing].any()
     window = window if swapping else window.ending(_ENTRIES_FOR_FREE_PLACES)
     searched = window.size - int(swapping * _HELD_OUT * window.size)
-    operator, costs = take_gradient(model, window, len(keys), searched)
+    operator, costs = take_gradient(model, window, searched)
+    keys = keys[model.owners[operator.places]]
     # Scaling by curvature keeps frequent features from taking every atom.
     scales = 1 / np.sqrt(operator.diagonals[:, CURVATURE] + np.float32(_PRIOR_CURVATURE))
-    scales[keys[operator.rows] < FIRST_GIVEN] *= model.members["binned"]
-    salted = keys[operator.rows] + np.uint64(model.target["count"])
+    scales[keys < FIRST_GIVEN] *= model.members["binned"]
+    salted = keys + np.uint64(model.target["count"])
     vectors = extreme_vectors(operator, scales, salted, _CANDIDATES)
     vectors *= scales
     costs = costs if swapping else np.where(free, 0.0, np.inf)
@@ -64,7 +65,7 @@ def propose_atoms(model: Model, window: Window, keys: Keys, choosing: Bools) -> 
             signs[places, lanes] = np.sign(steps) * taken
             costs[signs != 0] = np.inf
             vector *= np.sqrt(np.abs(steps)).astype(np.float32)
-            proposals.append(Proposal(operator.rows, vector, signs))
+            proposals.append(Proposal(operator.places, vector, signs))
     return proposals
 
 
@@ -115,8 +116,8 @@ def install(model: Model, proposal: Proposal) -> None:
             continue
         members.rank = max(members.rank, atom + 1)
         store(model.signs, atom, load(model.signs, atom) + signs)
-        for at in range(len(proposal.rows)):
-            cell, entries = model.cells[proposal.rows[at]], load(proposal.entries, at) * magnitude(signs)
+        for at in range(len(proposal.cells)):
+            cell, entries = model.cells[proposal.cells[at]], load(proposal.entries, at) * magnitude(signs)
             old = load(cell, SELF)
             new = old + signs * entries * entries
             store(cell, ATOMS + atom, load(cell, ATOMS + atom) + entries)

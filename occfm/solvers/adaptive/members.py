@@ -1,6 +1,8 @@
-"""Scoring an example with every member, and the second-order step that refines the cells that it touches."""
+"""Scoring an example with every member, and the second-order step that refines the features that it has."""
 
 from typing import NamedTuple
+
+import numpy as np
 
 from occfm.features.example import Example
 from occfm.features.keys import FIRST_GIVEN
@@ -8,7 +10,6 @@ from occfm.features.table import UNSEEN
 from occfm.kernels.arrays import Floats32, Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import (
-    LANES,
     Lanes,
     accumulate,
     larger,
@@ -18,10 +19,8 @@ from occfm.kernels.lanes import (
     splat,
     store,
 )
-from occfm.kernels.prefetch import prefetch
 from occfm.solvers.adaptive.dense_covariance import find_direction, move_dense
 from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, SELF, WEIGHT, WEIGHT_CURVATURE, Model, Scratch
-from occfm.solvers.baselines.linear import VALUE
 
 _WEIGHT_GAIN, _ATOM_GAIN, _ATOM_GRADIENT = range(3)
 _WIDTH_MEMORY, _BIN_WIDTH_MEMORY = 65536, 1024
@@ -44,22 +43,16 @@ def clear(sums: Floats32, rank: int) -> None:
 
 
 @kernel(inline=True)
-def fetch_cell(model: Model, row: int) -> None:
-    """Start to bring a cell into the cache. Two parts fill a line."""
-    for line in range((ATOMS + model.members.rank + 1) // 2):
-        prefetch(model.cells, row, line)
-
-
-@kernel(inline=True)
 def add_feature(model: Model, sums: Floats32, row: int, value: float) -> Lanes:
     """Add a feature's part to each u_jᵀx in `sums`, and return the terms of f that involve it alone."""
-    dense, cell, x = model.dense, model.cells[row], splat(value)
-    for atom in range(model.members.rank):
-        store(sums, atom, load(sums, atom) + x * load(cell, ATOMS + atom))
-    square = load(cell, SELF) * -0.5
+    dense, place, x, square = model.dense, model.cell_of[np.uint64(row)] - 1, splat(value), splat(0.0)
+    if place >= 0:
+        for atom in range(model.members.rank):
+            store(sums, atom, load(sums, atom) + x * load(model.cells, place, ATOMS + atom))
+        square = load(model.cells, place, SELF) * -0.5
     if dense.square_count:
-        square += load(dense.squares, dense.square_slot[model.dense_slots[row]])
-    return x * (load(cell, WEIGHT) + x * square)
+        square += load(dense.squares, dense.square_slot[model.dense_slots[np.uint64(row)]])
+    return x * (load(model.weights, row, WEIGHT) + x * square)
 
 
 @kernel(inline=True)
@@ -139,7 +132,7 @@ def refine(model: Model, scratch: Scratch, example: Example, size: int, loss: Lo
         1.0 + loss.curvature * (joint * spread + bias_gain + _find_gains(model, scratch, example, size))
     )
     step, evidence = (0.0 - loss.gradient) * damping, loss.evidence * damping
-    _move_cells(model, scratch, example, size, step, evidence)
+    _move_features(model, scratch, example, size, step, evidence)
     store(members.bias, load(members.bias) + step * bias_gain)
     store(members.bias_curvature, load(members.bias_curvature) + evidence)
     move_dense(model, step * joint)
@@ -153,23 +146,26 @@ def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> 
     weight_prior, atom_prior = priors(members)
     reach = splat(0.0)
     for at in range(size):
-        cell, x = model.cells[example.rows[at]], _value_to_learn(model.members, example, at)
-        weight_gain = gain(weight_prior, load(cell, WEIGHT_CURVATURE), load(members.weight_boldness), floor)
-        weight_gain *= 1.0 - load(members.joint) * min(model.dense_slots[example.rows[at]], 1)
-        atom_gain = gain(atom_prior, load(cell, ATOM_CURVATURE), load(members.atom_boldness), floor)
-        atom_gradient = splat(0.0)
-        for atom in range(members.rank):
-            others = load(scratch.sums, atom) - x * load(cell, ATOMS + atom)
-            atom_gradient += others * others
-        reach += x * x * (weight_gain + atom_gain * atom_gradient)
+        row, x = np.uint64(example.rows[at]), _value_to_learn(members, example, at)
+        curvature = load(model.weights, row, WEIGHT_CURVATURE)
+        weight_gain = gain(weight_prior, curvature, load(members.weight_boldness), floor)
+        weight_gain *= 1.0 - load(members.joint) * min(model.dense_slots[row], 1)
         store(scratch.steps, at, _WEIGHT_GAIN, weight_gain)
-        store(scratch.steps, at, _ATOM_GAIN, atom_gain)
-        store(scratch.steps, at, _ATOM_GRADIENT, atom_gradient)
+        place, atom_gain, atom_gradient = model.cell_of[row] - 1, splat(0.0), splat(0.0)
+        if place >= 0:
+            cell = model.cells[place]
+            atom_gain = gain(atom_prior, load(cell, ATOM_CURVATURE), load(members.atom_boldness), floor)
+            for atom in range(members.rank):
+                others = load(scratch.sums, atom) - x * load(cell, ATOMS + atom)
+                atom_gradient += others * others
+            store(scratch.steps, at, _ATOM_GAIN, atom_gain)
+            store(scratch.steps, at, _ATOM_GRADIENT, atom_gradient)
+        reach += x * x * (weight_gain + atom_gain * atom_gradient)
     return reach
 
 
 @kernel(inline=True)
-def _move_cells(
+def _move_features(
     model: Model, scratch: Scratch, example: Example, size: int, step: Lanes, evidence: Lanes
 ) -> None:
     rank, signs, steps = model.members.rank, model.signs, scratch.steps
@@ -178,50 +174,26 @@ def _move_cells(
         atoms += magnitude(load(signs, atom))
     atom_evidence = evidence / larger(atoms, 1.0)  # A feature's atoms share one sum: their mean.
     for at in range(size):
-        cell, x = model.cells[example.rows[at]], _value_to_learn(model.members, example, at)
-        store(cell, WEIGHT_CURVATURE, load(cell, WEIGHT_CURVATURE) + x * x * evidence)
-        fresh = x * x * atom_evidence * load(steps, at, _ATOM_GRADIENT)
-        store(cell, ATOM_CURVATURE, load(cell, ATOM_CURVATURE) + fresh)
-        old = load(cell, WEIGHT)
+        row, x = np.uint64(example.rows[at]), _value_to_learn(model.members, example, at)
+        weights, place = model.weights[row], model.cell_of[row] - 1
+        store(weights, WEIGHT_CURVATURE, load(weights, WEIGHT_CURVATURE) + x * x * evidence)
+        old = load(weights, WEIGHT)
         new = old + step * x * load(steps, at, _WEIGHT_GAIN)
-        store(cell, WEIGHT, new)
+        store(weights, WEIGHT, new)
         weight_growth += (new - old) * (new + old)
+        if place < 0:
+            continue
+        cell, fresh = model.cells[place], x * x * atom_evidence * load(steps, at, _ATOM_GRADIENT)
+        store(cell, ATOM_CURVATURE, load(cell, ATOM_CURVATURE) + fresh)
         atom_step = step * x * load(steps, at, _ATOM_GAIN)
         own = growth = splat(0.0)
         for atom in range(rank):
-            old, sign = load(cell, ATOMS + atom), load(signs, atom)
-            new = old + atom_step * sign * (load(scratch.sums, atom) - x * old)
+            old = load(cell, ATOMS + atom)
+            new = old + atom_step * load(model.live_signs, atom) * (load(scratch.sums, atom) - x * old)
             store(cell, ATOMS + atom, new)
-            own += sign * new * new
+            own += load(signs, atom) * new * new
             growth += (new - old) * (new + old)
         mass_growth += growth + (magnitude(own) - magnitude(load(cell, SELF)))
         store(cell, SELF, own)
     accumulate(model.members.weight_square, weight_growth)
     accumulate(model.members.atom_mass, mass_growth)
-
-
-@kernel(inline=True)
-def count_cell(model: Model, cell: Floats32, times: float) -> None:
-    """Bring a cell's Σ_j s_j u_ij² up to date, and add its share to the norms' sums `times` times."""
-    own = mass = splat(0.0)
-    for atom in range(model.members.rank):
-        square = load(cell, ATOMS + atom) * load(cell, ATOMS + atom)
-        own += load(model.signs, atom) * square
-        mass += square
-    store(cell, SELF, own)
-    accumulate(model.members.atom_mass, (mass + magnitude(own)) * times)
-    accumulate(model.members.weight_square, load(cell, WEIGHT) * load(cell, WEIGHT) * times)
-
-
-@kernel
-def rescale_cells(model: Model, count: int, factors: Floats32) -> None:
-    """Multiply every cell by `factors`, and count the norms afresh."""
-    for lane in range(LANES):
-        model.members.weight_square[lane] = model.members.atom_mass[lane] = 0.0
-    model.members.linear_square = 0.0
-    for row in range(count):
-        model.members.linear_square += model.linear.weights[row, VALUE] ** 2
-        cell = model.cells[row]
-        for part in range(len(factors)):
-            store(cell, part, load(cell, part) * load(factors, part))
-        count_cell(model, cell, 1.0)

@@ -19,8 +19,10 @@ from occfm.solvers.adaptive.receipt import RECEIPT
 from occfm.solvers.adaptive.recipes import Recipe
 from occfm.solvers.baselines.linear import LinearModel
 
-WEIGHT, WEIGHT_CURVATURE, ATOM_CURVATURE, SELF, ATOMS = range(5)
-"""A feature's cell holds w_i, the curvature sums of w_i and of u_i, Σ_j s_j u_ij², and then u_i."""
+WEIGHT, WEIGHT_CURVATURE = range(2)
+"""Every feature's weights hold w_i and its curvature sum."""
+ATOM_CURVATURE, SELF, ATOMS = range(3)
+"""A cell holds the curvature sum of u_i, Σ_j s_j u_ij², and then u_i. Without one, u_i is zero."""
 
 MEMBERS = np.dtype(
     [
@@ -37,6 +39,9 @@ MEMBERS = np.dtype(
         ("bin_width", "f8"),
         # No member has an atom at this place or after.
         ("rank", "i8"),
+        # The cells in use, and how many of them, from the first, may still hold atoms that are retiring.
+        ("cell_count", "i8"),
+        ("cells_to_sweep", "i8"),
     ]
 )
 
@@ -54,13 +59,21 @@ class Model(NamedTuple):
     forms: Record
     hedge: Floats
     linear: LinearModel
+    weights: Floats32
+    """(features, 2, lanes)."""
+    cell_of: NDArray[np.int32]
+    """Each feature's cell plus one, or minus the times that it has been learned from without one."""
     cells: Floats32
-    """(features, 4 + rank, lanes): all that an example needs of a feature lies together."""
+    """(cells, 2 + rank, lanes)."""
+    owners: NDArray[np.int32]
+    """Each cell's feature."""
     dense_slots: NDArray[np.uint8]
     """Each feature's slot in the dense covariance, or zero."""
     bin_slots: NDArray[np.uint8]
     signs: Floats32
     """(rank, lanes): ±1, or 0 where a member has no atom."""
+    live_signs: Floats32
+    """The same, but 0 for an atom that is retiring: it learns no more, and is being swept from the cells."""
 
 
 class Scratch(NamedTuple):

@@ -82,7 +82,7 @@ def norm_bound(model: Model, norms: Floats32) -> float:
     return bound * _MARGIN
 
 
-@kernel(internal=True)
+@kernel
 def _pull_into_ball(model: Model, norms: Floats32) -> None:
     """Take the first model that fits on the path through the linear member and the offset to zero.
 

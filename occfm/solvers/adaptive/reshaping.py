@@ -3,13 +3,13 @@
 import numpy as np
 
 from occfm.features.keys import FIRST_GIVEN
-from occfm.features.table import UNSEEN
 from occfm.kernels.arrays import Floats, Keys
 from occfm.kernels.lanes import LANES
+from occfm.solvers.adaptive.cells import cells_of
 from occfm.solvers.adaptive.ensemble import BASE, Ensemble
-from occfm.solvers.adaptive.members import rescale_cells
 from occfm.solvers.adaptive.model import ATOMS, WEIGHT
 from occfm.solvers.adaptive.publishing import OF_LINEAR, OFFSET
+from occfm.solvers.adaptive.restoring import restore_ensemble
 from occfm.solvers.baselines.linear import VALUE
 
 
@@ -20,24 +20,23 @@ def with_rank(ensemble: Ensemble, rank: int) -> Ensemble:
         return ensemble
     kept = np.broadcast_to(np.arange(places)[:, None], (places, LANES))
     if rank < places:
-        rows = ensemble.window.filled()["rows"]
-        rows, counts = np.unique(rows[rows != UNSEEN], return_counts=True)
-        mass = np.einsum("i,ijk->jk", counts, np.square(model.cells[rows, ATOMS:])) * (model.signs != 0)
+        rows, counts = ensemble.window.distinct_rows()
+        squares = np.square(model.cells[cells_of(model, rows), ATOMS:])
+        mass = np.einsum("i,ijk->jk", counts[model.cell_of[rows] > 0], squares) * (model.live_signs != 0)
         kept = np.sort(np.argsort(-mass, axis=0, kind="stable")[:rank], axis=0)
     model.members["rank"] = min(model.members["rank"], rank)
     state = ensemble.state()
     for name, first in (
-        ("atoms/signs", 0),
-        ("atoms/births", 0),
-        *((f"table/columns/{n}", ATOMS) for n in ("cells", BASE)),
+        *((f"atoms/{part}", 0) for part in ("signs", "live_signs", "births")),
+        *((f"cells/{part}", ATOMS) for part in ("own", BASE)),
     ):
         if (old := state.arrays.get(name)) is not None:
             new = state.arrays[name] = np.zeros((*old.shape[:-2], first + rank, LANES), old.dtype)
             new[..., :first, :] = old[..., :first, :]
             for (place, lane), source in np.ndenumerate(kept):
                 new[..., first + place, lane] = old[..., first + source, lane]
-    resized = Ensemble.restore(bool(model.target["logistic"]), ensemble.table.limit, state)
-    _count_norms(resized)
+    resized = restore_ensemble(bool(model.target["logistic"]), ensemble.table.limit, state)
+    resized.rescale(*resized.ones())
     return resized
 
 
@@ -55,13 +54,9 @@ def shift_experts(ensemble: Ensemble, biases: Floats, keys: Keys, weights: Float
     model.members["bias"] += biases[:LANES] / unit
     model.linear.bias[VALUE] += biases[OF_LINEAR]
     # Every shard makes this change for itself, so it must not be shared.
-    for name in {"cells", BASE} & table.columns.keys():
+    for name in {"weights", BASE} & table.columns.keys():
         table.columns[name][rows, WEIGHT] += weights[:, :LANES] / unit
     model.linear.weights[rows, VALUE] += weights[:, OF_LINEAR] * (keys >= FIRST_GIVEN)
     # The window's examples have the features that are gone.
     ensemble.window.keep_latest(1)
-    _count_norms(ensemble)
-
-
-def _count_norms(ensemble: Ensemble) -> None:
-    rescale_cells(ensemble.model, ensemble.table.count, np.ones(ensemble.model.cells.shape[1:], np.float32))
+    ensemble.rescale(*ensemble.ones())

@@ -16,34 +16,38 @@ its first share arrives, the others choose stand-ins, which are never merged.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.scaling import SCALE
 from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index, insert
-from occfm.kernels.arrays import Bools, Floats32, Ints, Keys
+from occfm.kernels.arrays import Bools, Floats32, Ints, Keys, enlarged
 from occfm.kernels.jit import kernel
-from occfm.kernels.lanes import LANES, Lanes, larger, load, store
+from occfm.kernels.lanes import LANES, Lanes, accumulate, larger, load, store
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.adaptive.bins import SIXTEENTHS, adopt_edges
+from occfm.solvers.adaptive.cells import cells_of, count_cell, fetch_cell, give_cell
 from occfm.solvers.adaptive.ensemble import BASE, Ensemble
-from occfm.solvers.adaptive.members import count_cell, gain, priors
+from occfm.solvers.adaptive.members import gain, priors
 from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model
 from occfm.storage.checked import array_in, count_in, require, value_in
 from occfm.storage.migrations import share_from_format_1
 from occfm.storage.state import State
 
-_WEIGHT, _ATOMS = 0, 3
-_STIFFNESS, _FRESH, _KNOWN = range(3)
-"""A shared cell has κP, ΔH and the sender's other curvature: for the weight, then for the atoms."""
-_PULLS = 6
-"""Then it has Δθ + κP · ΔH · θ′, for the weight and each atom."""
+_STIFFNESS, _FRESH, _KNOWN, _PULLS = range(4)
+"""Shared weights, and a shared cell, have κP, ΔH and the sender's other curvature. Then they have
+Δθ + κP · ΔH · θ′: for the weight, or for each atom."""
 
 _FETCH_AHEAD = 2
 _UNCOUNTED = 1e-4
 """A float32 sum stops growing at last, so ΔH is taken to be at least this share of it."""
+
+
+class _Parts(NamedTuple):
+    weights: Floats32
+    cells: Floats32
 
 
 @dataclass
@@ -92,24 +96,31 @@ def join(ensemble: Ensemble, shard: int, shards: int) -> ShardRole:
     np.abs(ensemble.births, out=ensemble.births)
     if shards == 1:
         table.columns.pop(BASE, None)
+        ensemble.base_cells = None
         return ShardRole()
-    table.add_column(BASE, table.columns["cells"])
+    table.add_column(BASE, table.columns["weights"])
+    ensemble.base_cells = enlarged(ensemble.model.cells, ensemble.cell_count, len(ensemble.model.cells))
     return ShardRole(shard, shards, int(table.index.counters[CLOCK]), float(ensemble.model.target["weight"]))
 
 
 def make_share(ensemble: Ensemble, role: ShardRole) -> State:
     model, table, target = ensemble.model, ensemble.table, ensemble.model.target
     rows = np.flatnonzero(table.index.used[: table.count] > role.shared_at)
-    cells = np.empty((len(rows), _PULLS + 1 + len(model.signs), LANES), np.float32)
-    _pack(model, _base(table), rows, math.sqrt(model.members["width"]), cells)
+    has_cell = model.cell_of[rows] > 0
+    shared = _Parts(
+        np.empty((len(rows), _PULLS + 1, LANES), np.float32),
+        np.empty((np.count_nonzero(has_cell), _PULLS + len(model.signs), LANES), np.float32),
+    )
+    _pack(model, _base(ensemble), rows, cells_of(model, rows), math.sqrt(model.members["width"]), shared)
     values = {name: float(target[name]) for name in ("offset", "unit")}
     values["weight"] = float(target["weight"]) - role.shared_weight
     role.shared_at, role.shared_weight = int(table.index.counters[CLOCK]), float(target["weight"])
     arrays = {
         "keys": table.keys[rows],
         "scales": table.index.scales[rows].view(np.float64),
-        "cells": cells,
-        "signs": model.signs.copy(),
+        "has_cell": has_cell.view(np.uint8),
+        **shared._asdict(),
+        "signs": model.live_signs.copy(),
         "births": ensemble.births.copy(),
         "bias": model.members["bias"].copy(),
         "mix": model.mix["weights"].copy(),
@@ -121,7 +132,7 @@ def make_share(ensemble: Ensemble, role: ShardRole) -> State:
 
 def absorb_share(ensemble: Ensemble, role: ShardRole, peer: int, share: State) -> None:
     table, target, given = ensemble.table, ensemble.model.target, _checked(share)
-    _base(table)
+    _base(ensemble)
     if given["signs"].shape != ensemble.model.signs.shape:
         ours, theirs = len(ensemble.model.signs), len(given["signs"])
         raise ValueError(f"shard {peer} has rank {theirs} and this one has {ours}, so they cannot merge")
@@ -140,9 +151,11 @@ def absorb_share(ensemble: Ensemble, role: ShardRole, peer: int, share: State) -
     if table.evictions != evictions:
         rows = table.rows_of(keys)
     masks = np.array([common, adopted], np.float32)
-    _insert_all(table.index, keys, rows, role.shared_at)
+    has_cell = given["has_cell"][: len(rows)] != 0
+    _insert_all(ensemble.model, table.index, keys, rows, has_cell, role.shared_at)
     ensemble.note_edited(rows)
-    _merge(ensemble.model, _base(table), rows, given["cells"], masks, ratio)
+    places, shared = cells_of(ensemble.model, rows[has_cell]), _Parts(given["weights"], given["cells"])
+    _merge(ensemble.model, _base(ensemble), rows, places, shared, masks, ratio)
     _merge_scales(table, rows, given["scales"].view(SCALE)[: len(rows)])
     adopt_edges(ensemble.model.bins, table, given["binned"], given["edges"])
 
@@ -161,10 +174,13 @@ def _checked(share: State) -> dict[str, NDArray[Any]]:
         require(value_in(share, name, float) >= 0 or name == "offset", f"the share's {name} is negative")
     count, binned = (len(array_in(share, name, np.uint64, (None,))) for name in ("keys", "binned"))
     rank = len(array_in(share, "signs", np.float32, (None, LANES)))
+    cells = int(np.count_nonzero(array_in(share, "has_cell", np.uint8, (count,))))
     layout: dict[str, tuple[type, tuple[int, ...]]] = {
         "keys": (np.uint64, (count,)),
         "scales": (np.float64, (count * SCALE.itemsize // 8,)),
-        "cells": (np.float32, (count, _PULLS + 1 + rank, LANES)),
+        "has_cell": (np.uint8, (count,)),
+        "weights": (np.float32, (count, _PULLS + 1, LANES)),
+        "cells": (np.float32, (cells, _PULLS + rank, LANES)),
         "signs": (np.float32, (rank, LANES)),
         "births": (np.int64, (rank, LANES)),
         "bias": (np.float32, (LANES,)),
@@ -175,10 +191,10 @@ def _checked(share: State) -> dict[str, NDArray[Any]]:
     return {name: array_in(share, name, *kind) for name, kind in layout.items()}
 
 
-def _base(table: FeatureTable) -> Floats32:
-    if BASE not in table.columns:
+def _base(ensemble: Ensemble) -> _Parts:
+    if ensemble.base_cells is None:
         raise ValueError("a model must join its shards before it can merge with them")
-    return table.columns[BASE]
+    return _Parts(ensemble.table.columns[BASE], ensemble.base_cells)
 
 
 def _adopt_atoms(ensemble: Ensemble, chosen: Bools, share: State) -> Bools:
@@ -186,10 +202,9 @@ def _adopt_atoms(ensemble: Ensemble, chosen: Bools, share: State) -> Bools:
     places: Bools = chosen & (share.arrays["births"] != ensemble.births)
     ensemble.drop_atoms(places)
     model = ensemble.model
-    model.signs[places], ensemble.births[places] = (
-        share.arrays["signs"][places],
-        share.arrays["births"][places],
-    )
+    places &= ~ensemble.retiring  # A later share fills those.
+    model.signs[places] = model.live_signs[places] = share.arrays["signs"][places]
+    ensemble.births[places] = share.arrays["births"][places]
     model.members["rank"] = np.max(np.flatnonzero(model.signs.any(axis=1)) + 1, initial=model.members["rank"])
     places &= model.signs != 0
     return places
@@ -205,31 +220,36 @@ def _merge_scales(table: FeatureTable, rows: Ints, given: NDArray[np.void]) -> N
 
 
 @kernel(inline=True)
-def _fetch(model: Model, base: Floats32, row: int) -> None:
-    for line in range((base.shape[1] + 1) // 2):
-        prefetch(model.cells, row, line)
-        prefetch(base, row, line)
+def _fetch(model: Model, base: _Parts, places: Ints, at: int) -> None:
+    place = places[min(at + _FETCH_AHEAD, len(places) - 1)]
+    fetch_cell(model, place)
+    for line in range((base.cells.shape[1] + 1) // 2):
+        prefetch(base.cells, place, line)
 
 
 @kernel
-def _pack(model: Model, base: Floats32, rows: Ints, kappa: float, shared: Floats32) -> None:
+def _pack(model: Model, base: _Parts, rows: Ints, places: Ints, kappa: float, shared: _Parts) -> None:
     members, floor = model.members, load(model.members.floor)
     weight_prior, atom_prior = priors(members)
     for at in range(len(rows)):
-        _fetch(model, base, rows[min(at + _FETCH_AHEAD, len(rows) - 1)])
-        cell, old, out = model.cells[rows[at]], base[rows[at]], shared[at]
+        own, old, out = model.weights[rows[at]], base.weights[rows[at]], shared.weights[at]
         known = load(old, WEIGHT_CURVATURE)
         stiffness = kappa * gain(weight_prior, known, load(members.weight_boldness), floor)
-        pull = _pack_evidence(out[_WEIGHT:], stiffness, known, load(cell, WEIGHT_CURVATURE))
-        store(out, _PULLS, load(cell, WEIGHT) - load(old, WEIGHT) + pull * load(cell, WEIGHT))
+        pull = _pack_evidence(out, stiffness, known, load(own, WEIGHT_CURVATURE))
+        store(out, _PULLS, load(own, WEIGHT) - load(old, WEIGHT) + pull * load(own, WEIGHT))
+        for part in range(len(own)):
+            store(old, part, load(own, part))
+    for at in range(len(places)):
+        _fetch(model, base, places, at)
+        own, old, out = model.cells[places[at]], base.cells[places[at]], shared.cells[at]
         known = load(old, ATOM_CURVATURE)
         stiffness = kappa * gain(atom_prior, known, load(members.atom_boldness), floor)
-        pull = _pack_evidence(out[_ATOMS:], stiffness, known, load(cell, ATOM_CURVATURE))
+        pull = _pack_evidence(out, stiffness, known, load(own, ATOM_CURVATURE))
         for atom in range(len(model.signs)):
-            now = load(cell, ATOMS + atom)
-            store(out, _PULLS + 1 + atom, now - load(old, ATOMS + atom) + pull * now)
-        for part in range(len(cell)):
-            store(old, part, load(cell, part))
+            now = load(own, ATOMS + atom)
+            store(out, _PULLS + atom, now - load(old, ATOMS + atom) + pull * now)
+        for part in range(len(own)):
+            store(old, part, load(own, part))
 
 
 @kernel(inline=True)
@@ -242,31 +262,39 @@ def _pack_evidence(out: Floats32, stiffness: Lanes, known: Lanes, curvature: Lan
 
 
 @kernel
-def _insert_all(index: Index, keys: Keys, rows: Ints, stamp: int) -> None:
+def _insert_all(model: Model, index: Index, keys: Keys, rows: Ints, has_cell: Bools, stamp: int) -> None:
     """The stamp keeps a peer's features from eviction, but not so late that they would be shared again."""
     for at in range(len(rows)):
         if rows[at] == UNSEEN:
             rows[at] = insert(index, keys[at])
         index.used[rows[at]] = max(index.used[rows[at]], stamp)
+        if has_cell[at] and model.cell_of[rows[at]] <= 0:
+            give_cell(model, rows[at])
 
 
 @kernel
-def _merge(model: Model, base: Floats32, rows: Ints, shared: Floats32, masks: Floats32, ratio: float) -> None:
+def _merge(
+    model: Model, base: _Parts, rows: Ints, places: Ints, shared: _Parts, masks: Floats32, ratio: float
+) -> None:
     """`masks` marks the atoms that both shards have, and then those that this one takes over."""
-    atom_ratio = math.sqrt(ratio)
     for at in range(len(rows)):
-        _fetch(model, base, rows[min(at + _FETCH_AHEAD, len(rows) - 1)])
-        cell, old, given = model.cells[rows[at]], base[rows[at]], shared[at]
-        count_cell(model, cell, -1.0)
-        pull, damping = _merge_evidence(cell, old, WEIGHT_CURVATURE, given[_WEIGHT:])
-        _shift(cell, old, WEIGHT, damping * (load(given, _PULLS) * ratio - pull * load(cell, WEIGHT)))
-        pull, damping = _merge_evidence(cell, old, ATOM_CURVATURE, given[_ATOMS:])
+        own, old, given = model.weights[rows[at]], base.weights[rows[at]], shared.weights[at]
+        pull, damping = _merge_evidence(own, old, WEIGHT_CURVATURE, given)
+        before = load(own, WEIGHT)
+        _shift(own, old, WEIGHT, damping * (load(given, _PULLS) * ratio - pull * before))
+        accumulate(model.members.weight_square, (load(own, WEIGHT) - before) * (load(own, WEIGHT) + before))
+    atom_ratio = math.sqrt(ratio)
+    for at in range(len(places)):
+        _fetch(model, base, places, at)
+        own, old, given = model.cells[places[at]], base.cells[places[at]], shared.cells[at]
+        count_cell(model, own, -1.0)
+        pull, damping = _merge_evidence(own, old, ATOM_CURVATURE, given)
         whole = 1.0 / (1.0 + pull)
         for atom in range(model.members.rank):
-            wish = load(given, _PULLS + 1 + atom) * atom_ratio - pull * load(cell, ATOMS + atom)
+            wish = load(given, _PULLS + atom) * atom_ratio - pull * load(own, ATOMS + atom)
             taken = damping * load(masks, 0, atom) + whole * load(masks, 1, atom)
-            _shift(cell, old, ATOMS + atom, wish * taken)
-        count_cell(model, cell, 1.0)
+            _shift(own, old, ATOMS + atom, wish * taken)
+        count_cell(model, own, 1.0)
 
 
 @kernel(inline=True)

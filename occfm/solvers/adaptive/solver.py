@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from occfm.features.example import captured_for, example_for
+from occfm.features.keys import FIRST_GIVEN
 from occfm.features.rows import Rows
 from occfm.features.table import UNSEEN
 from occfm.kernels.arrays import Floats, Keys
@@ -23,15 +24,17 @@ from occfm.solvers.adaptive.publishing import norm_bound, publish
 from occfm.solvers.adaptive.receipt import RECEIPT
 from occfm.solvers.adaptive.recipes import KEEPER, LINEAR
 from occfm.solvers.adaptive.reshaping import expert_forms, shift_experts, with_rank
+from occfm.solvers.adaptive.restoring import restore_ensemble
 from occfm.solvers.adaptive.sharing import ShardRole, absorb_share, join, make_share
 from occfm.solvers.adaptive.target import FIRST_LABELS, start_from, unit_is_stale
 from occfm.solvers.adaptive.turns import FINISHED, NEEDS_ROOM, Work, take_turns
+from occfm.solvers.baselines.linear import Linear
 from occfm.solvers.checks import check_receipts, check_rows, check_turns
 from occfm.solvers.factors import select
 from occfm.solvers.learner import Factors, Options, Outcome, Receipts, Summary, Turns, no_receipts
 from occfm.storage.checked import count_in, require
 from occfm.storage.migrations import adaptive_from_format_1
-from occfm.storage.state import State
+from occfm.storage.state import State, nest
 
 DEFAULT_RANK = 16
 
@@ -40,6 +43,7 @@ _FIRST_BLOCK, _LONGEST_BUSY_BLOCK, _LONGEST_IDLE_BLOCK = 64, 8192, 65536
 _BUSY_GROWTH, _IDLE_GROWTH = 1.3, 4.0
 _ASSIGNMENT_SAMPLE, _LONGEST_ASSIGNMENT = 2048, 32768
 _SOONEST_EDGES, _LATEST_EDGES = 32, 4096
+_BETWEEN_SWEEPS = 2048
 _SMALLEST_TABLE_FOR_BINS = 2000
 """They take up to 640 rows, and would crowd the user's features out of a smaller one."""
 
@@ -114,15 +118,28 @@ class Adaptive:
     @classmethod
     def restore(cls, options: Options, state: State) -> Self:
         """A changed `radius`, `rank` or `max_features` takes effect at once."""
-        ensemble = Ensemble.restore(options.task == "classification", options.max_features, state)
+        is_format_1 = state.version == 1
+        state = adaptive_from_format_1(state) if is_format_1 else state
+        ensemble = restore_ensemble(
+            options.task == "classification", options.max_features, state, is_format_1
+        )
         learner = cls(options, with_rank(ensemble, _rank_of(options)))
-        state = adaptive_from_format_1(state) if state.version == 1 else state
         schedule, counts = state.part("schedule"), ("next_step", "next_assignment", "restarts", "next_edges")
         block = schedule.values.get("block")
         require(isinstance(block, int | float) and block >= 1, f"the block is {block!r}")
         learner.schedule = Schedule(schedule.values["block"], *(count_in(schedule, name) for name in counts))
         learner._role = ShardRole.restore(state.part("shard"))
         return learner
+
+    def linear_expert(self) -> Linear:
+        """A copy that goes on alone."""
+        table, linear = self.ensemble.table.state(), self.ensemble.model.linear
+        given = table.arrays["keys"] >= FIRST_GIVEN
+        arrays = {name: table.arrays[name][given] for name in ("keys", "used", "scales")}
+        arrays["columns/weights"] = table.arrays["columns/linear"][given]
+        own = State({}, {"bias": linear.bias, "targets": linear.targets}).copy()
+        options = Options(self.options.task, "linear", max_features=self.options.max_features)
+        return Linear.restore(options, nest(table=State(table.values, arrays), solver=own))
 
     def expert_scores(self, rows: Rows) -> Floats:
         """Those of the members, then the linear expert's."""
@@ -171,15 +188,19 @@ class Adaptive:
         ensemble, spare = self.ensemble, BINS_OF_A_NUMBER * MOST_BINNED
         example, captured = example_for(rows, spare), captured_for(rows, turns.row[turns.capture], spare)
         table, of_turn, issues, came_back = receipts or no_receipts(turns, self.receipt_bytes)
-        scratch, scores, turn = scratch_for(ensemble.model, len(example.keys)), np.empty(len(turns.row)), 0
+        scratch, scores, turn = (
+            scratch_for(ensemble.model, len(example.keys)),
+            np.empty((2, len(turns.row))),
+            0,
+        )
         kept = table.reshape(-1).view(RECEIPT)
         if came_back.any():
             kept["fade"][came_back & (kept["fade"] >= 0)] = np.inf
-        work = Work(rows, turns, kept, of_turn, issues, prescaled, example, scratch, captured, scores)
+        work = Work(rows, turns, kept, of_turn, issues, prescaled, example, scratch, captured, *scores)
         while True:
             turn, reason = take_turns(ensemble.model, ensemble.table.index, ensemble.window, work, turn)
             if reason == FINISHED:
-                return Outcome(work.scores, captured.filled())
+                return Outcome(work.scores, captured.filled(), work.linear_scores)
             if reason == NEEDS_ROOM:
                 ensemble.make_room(example.seen())
             else:
@@ -213,7 +234,12 @@ class Adaptive:
                 schedule.next_edges = examples + min(max(examples // 4, _SOONEST_EDGES), _LATEST_EDGES)
             due.append(schedule.next_edges)
         if examples >= schedule.next_step:
-            self._take_linear_step()
+            if ensemble.retiring.any():
+                ensemble.sweep()
+            if not ensemble.retiring.any():
+                self._take_linear_step()
+        if ensemble.retiring.any():
+            schedule.next_step = examples + _BETWEEN_SWEEPS
         starting = regression and examples < FIRST_LABELS
         model.drift["due"] = 0 if starting else min(schedule.next_step, *due)
         self._publish()
@@ -245,6 +271,6 @@ class Adaptive:
             schedule.block = min(schedule.block * _BUSY_GROWTH, _LONGEST_BUSY_BLOCK)
         else:
             schedule.block = min(schedule.block * _IDLE_GROWTH, _LONGEST_IDLE_BLOCK)
-        # A swap passes over every feature, which a large table must not pay for often.
-        rest = ensemble.table.count if proposals and swapping else 0
+        # A swap passes over every cell, which a large model must not pay for often.
+        rest = ensemble.cell_count if swapping and proposals else 0
         schedule.next_step = ensemble.examples + max(int(schedule.block), rest)

@@ -14,11 +14,11 @@ from occfm.kernels.lanes import LANES, larger, load, magnitude
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.adaptive import blend
 from occfm.solvers.adaptive.bins import add_bins, sample_values
+from occfm.solvers.adaptive.cells import count_sightings, fetch_cell, has_spare_cells
 from occfm.solvers.adaptive.dense_covariance import update_covariance
 from occfm.solvers.adaptive.drift import detect_drift
 from occfm.solvers.adaptive.members import (
     LossTerms,
-    fetch_cell,
     keep_own_levels,
     observe_width,
     refine,
@@ -68,6 +68,7 @@ class Work(NamedTuple):
     scratch: Scratch
     captured: Captured
     scores: Floats
+    linear_scores: Floats
 
 
 @kernel
@@ -81,10 +82,10 @@ def take_turns(model: Model, index: Index, window: Window, work: Work, first: in
         if not work.prescaled:
             size = add_bins(model, index, example, size)
         bins, learning = count_bins(example), turns.weight[turn] > 0.0
-        if learning and not has_room(index, example, size):
+        if learning and not (has_room(index, example, size) and has_spare_cells(model, index, size)):
             return turn, NEEDS_ROOM
         score_members(model, scratch, example, size)
-        linear = score_linear(model.linear, example, bins)
+        work.linear_scores[turn] = linear = score_linear(model.linear, example, bins)
         work.scores[turn] = score_by(model.forms.published, scratch.scores, linear)
         if turns.capture[turn]:
             capture(work.captured, example, size)
@@ -97,6 +98,7 @@ def take_turns(model: Model, index: Index, window: Window, work: Work, first: in
         label = weight = trust = 0.0
         if learning:
             admit(index, example, size)
+            count_sightings(model, example, size)
             sample_values(model, example, bins, size)
             model.members.linear_square += learn_linear(
                 model.linear,
@@ -204,5 +206,6 @@ def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after
         row = fetch_likely_row(index, rows.keys[at])
         if row >= 0:
             prefetch(model.dense_slots, row, 0)
+            prefetch(model.weights, row, 0)
             prefetch(model.linear.weights, row, 0)
-            fetch_cell(model, row)
+            fetch_cell(model, model.cell_of[row] - 1)

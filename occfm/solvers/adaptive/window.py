@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from occfm.features.example import Example
 from occfm.features.keys import FIRST_GIVEN
-from occfm.features.table import UNSEEN
+from occfm.features.table import UNSEEN, Moves
 from occfm.kernels.arrays import Bools, Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in, require, require_within
@@ -89,12 +89,17 @@ class Window(NamedTuple):
         require_within("starts", starts, max(end - ENTRIES, 0), end + 1)
         require((starts[1:] >= starts[:-1]).all(), "the window's examples are out of order")
 
+    def distinct_rows(self) -> tuple[Ints, Ints]:
+        """Those in the ring, and how often each is."""
+        rows = self.rows[: self.positions[NEXT_ENTRY]]
+        return np.unique(rows[rows != UNSEEN].astype(np.int64), return_counts=True)
+
     def keep_latest(self, count: int) -> None:
         self.positions[OLDEST] = max(self.positions[OLDEST], self.positions[NEXT] - max(count, 1))
 
-    def follow_eviction(self, moves: Ints) -> None:
+    def follow_eviction(self, moves: Moves) -> None:
         rows = self.rows[: self.positions[NEXT_ENTRY]]
-        rows[:] = np.where(rows == UNSEEN, UNSEEN, moves[rows])
+        rows[:] = moves.of(rows)
 
 
 def new_window() -> Window:

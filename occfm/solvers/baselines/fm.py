@@ -111,7 +111,7 @@ def _take_turns(model: _FmModel, index: Index, job: Job, start: int) -> int:
     return len(job.scores)
 
 
-@kernel(internal=True)
+@kernel
 def _start_factors(v: Floats, index: Index, first: int) -> None:
     """From a hash of the key, so that the start is the same whenever and wherever a feature appears."""
     for row in range(first, index.counters[COUNT]):
@@ -119,7 +119,7 @@ def _start_factors(v: Floats, index: Index, first: int) -> None:
             v[row, factor] = _FIRST_SIZE * np.int64(mix(mix(index.keys[row]) + np.uint64(factor))) / 2.0**63
 
 
-@kernel(internal=True)
+@kernel
 def _output(model: _FmModel, example: Example) -> float:
     """ŷ before it is centred and scaled. Leaves Vᵀx in `model.sums`."""
     total: float = model.w0[0]
@@ -136,7 +136,7 @@ def _output(model: _FmModel, example: Example) -> float:
     return total
 
 
-@kernel(internal=True)
+@kernel
 def _descend(model: _FmModel, example: Example, weight: float, gradient: float, curvature: float) -> None:
     """One step, shortened where it would overshoot, as a plain one does on wide or heavy examples."""
     v = model.v

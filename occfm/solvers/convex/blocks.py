@@ -224,7 +224,7 @@ def _take_turns(model: _ConvexModel, index: Index, job: Job, start: int) -> tupl
     return len(job.scores), _DONE
 
 
-@kernel(internal=True)
+@kernel
 def _half_quadratic_form(matrix: Spectral, example: Example) -> float:
     """½ x̂ᵀCx̂."""
     total = 0.0
@@ -238,7 +238,7 @@ def _half_quadratic_form(matrix: Spectral, example: Example) -> float:
     return 0.5 * total
 
 
-@kernel(internal=True)
+@kernel
 def _count_length(progress: Floats, length: float) -> float:
     """Update the mean of ‖x̂‖², and return the fraction of this one that counts as ordinary."""
     usual = progress[USUAL_SQUARE]
@@ -248,7 +248,7 @@ def _count_length(progress: Floats, length: float) -> float:
     return ordinary / length
 
 
-@kernel(internal=True)
+@kernel
 def squared_norm(example: Example) -> float:
     """‖x̂‖²."""
     total = 1.0

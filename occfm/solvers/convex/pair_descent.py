@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.features.example import Example, admit
-from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index, home_slot, slot_of
+from occfm.features.slots import home_slot, slot_of
+from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.prefetch import prefetch

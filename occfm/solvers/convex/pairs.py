@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.example import Example
-from occfm.features.table import UNSEEN, home_slot, slot_of
+from occfm.features.slots import home_slot, slot_of
+from occfm.features.table import UNSEEN, Moves
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.prefetch import prefetch
@@ -114,9 +115,10 @@ class PairSums:
         _fill_slots(self.entries)
 
 
-def moved_places(moves: Ints) -> Ints:
+def moved_places(moves: Moves) -> Ints:
     """Where each place goes when the table's rows move. Negative for one that is lost."""
-    return np.append(0, np.where(moves == UNSEEN, -1, moves + 1))
+    rows = moves.of(np.arange(moves.before))
+    return np.append(0, np.where(rows == UNSEEN, -1, rows + 1))
 
 
 @kernel(inline=True)

@@ -75,7 +75,7 @@ def dot(first: Floats, second: Floats) -> float:
     return total
 
 
-@kernel(internal=True)
+@kernel
 def add_multiple(target: Floats, factor: float, source: Floats) -> None:
     for place in range(len(source)):
         target[place] += factor * source[place]

@@ -86,7 +86,7 @@ def test_optimal_regret_is_bracketed_and_no_less_than_hindsight(solver):
     rows, labels = mixed_stream("regression", 200, levels=2)
     # A table too small for bins, which would cost cvxpy minutes.
     learner, ones = new_learner(Options("regression", solver, block=8, max_features=100)), np.ones(200)
-    scores, scaled = learner.run(rows, capturing(labels))
+    scores, scaled, _ = learner.run(rows, capturing(labels))
     online, radius = losses("regression", scores, labels).sum(), learner.summary().radius
     lower, upper = optimal_regret("regression", scaled, labels, ones, online, radius, learner.factors())
     exact = online - least_loss("regression", scaled, labels, ones, radius)

@@ -124,3 +124,15 @@ def test_sorting_ahead_changes_nothing_that_a_solver_sees(width, distinct):
     if distinct > 30:
         last = ordered.keys[ordered.bounds[-2] :]
         assert last.tolist() == sorted(key for key, _ in examples[-1])
+
+
+@pytest.mark.parametrize("limit", [20_000, 10**9])
+def test_larger_slots_are_filled_in_stretches_while_features_keep_coming(monkeypatch, limit):
+    monkeypatch.setattr("occfm.features.table._STRETCH", 256)
+    table, unfinished = new_table(limit), 0
+    for start in range(1, 30_000, 500):
+        learn(table, [ones(0, *range(first, first + 10)) for first in range(start, start + 500, 10)])
+        unfinished += table._larger is not None
+        assert table.rows_of(table.keys).tolist() == list(range(table.count))
+        assert np.count_nonzero(table.index.slots) == table.count <= 0.57 * len(table.index.slots)
+    assert unfinished and table.count + table.evictions == 30_001

@@ -73,7 +73,7 @@ def test_every_step_equals_the_dense_transcription(solver, dense, task, seed):
     rows, labels = mixed_stream(task, 100, seed)
     options = Options(task, solver, radius=RADIUS, eta=ETA, block=1)
     whole, stepped = new_learner(options), new_learner(options)
-    scores, scaled = whole.run(rows, capturing(labels))
+    scores, scaled, _ = whole.run(rows, capturing(labels))
     xs = dense_rows(scaled, whole.factors().keys)
     for t, expected in enumerate(dense(task, xs, labels)):
         stepped.run(rows.slice(t, t + 1), in_order(labels[t : t + 1]))

@@ -94,7 +94,7 @@ def test_in_a_small_ball_the_hedged_solver_has_far_less_regret():
     clicks, regrets = ClickStream(0, users=10, items=8).take(40_000), {}
     for solver in ("adaptive", "hedged"):
         learner = new_learner(Options("classification", solver, radius=10.0))
-        scores, scaled = learner.run(clicks.rows, capturing(clicks.labels))
+        scores, scaled, _ = learner.run(clicks.rows, capturing(clicks.labels))
         regrets[solver] = losses("classification", scores, clicks.labels).sum()
     best = solve("classification", without_bins(scaled), clicks.labels, 10.0, iterations=100).bound
     assert regrets["hedged"] - best < 0.6 * (regrets["adaptive"] - best)

@@ -8,7 +8,7 @@ import numpy as np
 from occfm.analysis.regret import Regret, RegretReport
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bools, Ints
-from occfm.solvers.learner import Learner, Outcome, Receipts, Turns
+from occfm.solvers.learner import Learner, Receipts, Turns
 from occfm.solvers.saving import model_state
 from occfm.storage.state import State, nest
 from occfm_worker.engine.delays import quantiles_s
@@ -91,7 +91,7 @@ class Engine:
         if self.stop_at is not None:
             self._stop_if_reached(events, plan, views[MODEL], model_turns)
         scores = np.empty((len(events), len(views) + 1))
-        outcome_of = self._run(views, plan, turns, model_turns)
+        outcome_of = self.lineup.run(views, turns, model_turns, None if self.frozen else plan.receipts)
         for column, outcome in enumerate(outcome_of):
             scores[:, column] = outcome.scores[plan.event_turns]
         scores[:, _INCUMBENT], captured = events.incumbent, outcome_of[MODEL].captured
@@ -121,14 +121,6 @@ class Engine:
         ignored = [self.lineup.ignored_by(name) for name in self.lineup.learners]
         views = {names: self.observers.without(names, plan.features) for names in set(ignored)}
         return [views[names] for names in ignored]
-
-    def _run(self, views: list[Rows], plan: Plan, turns: Turns, model_turns: Turns) -> list[Outcome]:
-        outcomes, uncaptured = [], np.zeros(len(turns.row), bool)
-        for column, learner in enumerate(self.lineup.learners.values()):
-            own = turns if column == BASELINE else model_turns
-            own = own if column == MODEL else own._replace(capture=uncaptured)
-            outcomes.append(learner.run(views[column], own, None if self.frozen else plan.receipts[column]))
-        return outcomes
 
     def _stop_if_reached(self, events: Events, plan: Plan, rows: Rows, turns: Turns) -> None:
         if self.stop_at in (ids := events.ids.tolist()):

@@ -1,11 +1,14 @@
 """The learners that take the same turns: the model, the linear baseline and the challengers."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
+import numpy as np
+
 from occfm.features.rows import Rows
-from occfm.solvers.learner import Learner, Options
+from occfm.solvers.adaptive.solver import Adaptive
+from occfm.solvers.learner import Learner, Options, Outcome, Receipts, Turns
 from occfm.solvers.refit import can_become, refitted
 from occfm.solvers.registry import new_learner
 from occfm.solvers.saving import learner_of, model_state
@@ -41,6 +44,25 @@ class Lineup:
         self._shard, self._shards = shard, shards
         self.learners = {name: self._new(name) for name in (MODEL, LINEAR, *settings.challengers)}
         self.comparisons = {name: Comparison(0) for name in settings.challengers}
+        self._baseline_rests = isinstance(self.learners[MODEL], Adaptive)
+        """The model's linear expert is the same learner, and answers for it until the two must part."""
+
+    def run(
+        self, views: list[Rows], turns: Turns, model_turns: Turns, receipts: Sequence[Receipts | None] | None
+    ) -> list[Outcome]:
+        """`model_turns` are for all but the baseline. Without receipts, the model is frozen."""
+        if receipts is None:
+            self._wake_baseline()
+        outcomes: list[Outcome] = []
+        uncaptured = np.zeros(len(turns.row), bool)
+        for column, (name, learner) in enumerate(self.learners.items()):
+            if name == LINEAR and self._baseline_rests and (scores := outcomes[0].linear) is not None:
+                outcomes.append(outcomes[0]._replace(scores=scores))
+                continue
+            own = turns if name == LINEAR else model_turns
+            own = own if name == MODEL else own._replace(capture=uncaptured)
+            outcomes.append(learner.run(views[column], own, receipts[column] if receipts else None))
+        return outcomes
 
     def ignored_by(self, name: str) -> tuple[str, ...]:
         """The baseline has the model's features, or it would not show what interactions are worth."""
@@ -72,6 +94,8 @@ class Lineup:
 
     def adopt(self, name: str, learner: Learner, sample: SampleRows, event: int) -> Sources:
         """What its predecessor said of the open events is no evidence about the newcomer."""
+        if name == MODEL:
+            self._wake_baseline()
         rows = sample(self.ignored_by(name))
         self.learners[name] = self._joined(refitted(learner, self._options(name), rows, rows))
         self.learners[name].void_receipts()
@@ -84,6 +108,8 @@ class Lineup:
         return sources
 
     def promote(self, name: str, sample: SampleRows, event: int) -> Sources:
+        if not isinstance(self.learners[name], Adaptive):
+            self._wake_baseline()
         before, learners = sample(self.ignored_by(LINEAR)), self.learners
         self.settings = self.settings.promoted(name)
         learners[MODEL], learners[name] = learners[name], learners[MODEL]
@@ -121,14 +147,22 @@ class Lineup:
             name: nest(model=model_state(self.learners[name]), comparison=comparison.state())
             for name, comparison in self.comparisons.items()
         }
-        return {"baseline": model_state(self.learners[LINEAR]), "challengers": nest(**challengers)}
+        baseline = {} if self._baseline_rests else {"baseline": model_state(self.learners[LINEAR])}
+        return baseline | {"challengers": nest(**challengers)}
 
     def restore(self, model: State, rest: State) -> None:
-        self.learners |= {MODEL: learner_of(model), LINEAR: learner_of(rest.part("baseline"))}
+        self.learners[MODEL] = learner_of(model)
+        self._baseline_rests = self._baseline_rests and "baseline" not in rest.values
+        if not self._baseline_rests:
+            self.learners[LINEAR] = learner_of(rest.part("baseline"))
         for name, comparison in self.comparisons.items():
             challenger = rest.part("challengers").part(name)
             self.learners[name] = learner_of(challenger.part("model"))
             comparison.restore(challenger.part("comparison"))
+
+    def _wake_baseline(self) -> None:
+        if self._baseline_rests and isinstance(model := self.learners[MODEL], Adaptive):
+            self.learners[LINEAR], self._baseline_rests = model.linear_expert(), False
 
     def _start(self, name: str, sample: SampleRows) -> str | None:
         """A challenger, as a copy of the model where it can be."""

@@ -18,7 +18,7 @@ KEYS = np.array([category_key("field", str(value)) for value in range(FEATURES)]
 
 
 def trained(count=300):
-    """A model, with its examples as a dense matrix whose columns are the table's rows."""
+    """A model, with its examples as a dense matrix whose columns are the table's rows and the cells."""
     rng = np.random.default_rng(0)
     chosen = rng.integers(0, 4, (count, 3)) + np.array([0, 4, 8])
     labels = (rng.random(count) < np.where((chosen[:, 0] + chosen[:, 1]) % 2, 0.8, 0.3)).astype(float)
@@ -31,10 +31,11 @@ def trained(count=300):
 
 
 def member_chances(model, x):
-    cells = model.cells[:FEATURES].astype(float)
-    u = cells[:, ATOMS:]
+    u = model.cells[:FEATURES, ATOMS:].astype(float)
     pairs = np.einsum("ni,ijk->njk", x, u) ** 2 - np.einsum("ni,ijk->njk", x**2, u**2)
-    scores = model.members["bias"] + x @ cells[:, WEIGHT] + 0.5 * (model.signs * pairs).sum(axis=1)
+    scores = (
+        model.members["bias"] + x @ model.weights[:FEATURES, WEIGHT] + 0.5 * (model.signs * pairs).sum(axis=1)
+    )
     return probabilities(scores + model.target["offset"])
 
 
@@ -45,10 +46,11 @@ def test_one_step_is_a_damped_diagonal_newton_step():
     members["weight_boldness"] = members["atom_boldness"] = members["floor"] = members["joint"] = 0
     members["thinning"] = 0
     used, before = np.flatnonzero(x[0]), model.cells[:FEATURES, :, lane].astype(float)
+    weights = model.weights[used, :, lane].astype(float)
     chance = member_chances(model, x[:1])[0, lane]
     gradient, curvature, cells = chance - 1, chance * (1 - chance), before[used]
     jacobian = model.signs[:, lane] * (cells[:, ATOMS:].sum(axis=0) - cells[:, ATOMS:])
-    weight_gains = 1 / (3 / members["weight_prior"][lane] + cells[:, WEIGHT_CURVATURE])
+    weight_gains = 1 / (3 / members["weight_prior"][lane] + weights[:, WEIGHT_CURVATURE])
     atom_gains = 1 / (3 / members["atom_prior"][lane] + cells[:, ATOM_CURVATURE])
     bias_gain = 1 / (10 + members["bias_curvature"][lane])
     step = -gradient / (
@@ -57,7 +59,9 @@ def test_one_step_is_a_damped_diagonal_newton_step():
 
     learner.run(rows.slice(0, 1), in_order(np.ones(1)))
     change = model.cells[:FEATURES, :, lane] - before
-    np.testing.assert_allclose(change[used, WEIGHT], step * weight_gains, rtol=2e-3)
+    np.testing.assert_allclose(
+        model.weights[used, WEIGHT, lane] - weights[:, WEIGHT], step * weight_gains, rtol=2e-3
+    )
     np.testing.assert_allclose(
         change[used, ATOMS:], step * atom_gains[:, None] * jacobian, rtol=2e-3, atol=1e-6
     )
@@ -67,10 +71,10 @@ def test_one_step_is_a_damped_diagonal_newton_step():
 def test_the_gradient_is_taken_at_todays_members():
     learner, _, x, labels = trained()
     model, window = learner.ensemble.model, learner.ensemble.window
-    operator, _ = take_gradient(model, window, FEATURES, window.size)
+    operator, _ = take_gradient(model, window, window.size)
     chances = member_chances(model, x)
     np.testing.assert_allclose(operator.derivatives[:, GRADIENT], chances - labels[:, None], atol=1e-4)
-    expected = x[:, operator.rows].T @ (chances * (1 - chances))
+    expected = x[:, operator.places].T @ (chances * (1 - chances))
     np.testing.assert_allclose(operator.diagonals[:, CURVATURE], expected, rtol=1e-3)
 
 
@@ -78,11 +82,11 @@ def test_the_gradient_is_taken_at_todays_members():
 def test_lanczos_finds_the_eigenvalue_of_largest_size(monkeypatch, depth, least):
     monkeypatch.setattr(gradients, "_KRYLOV_DEPTH", depth)
     learner, _, x, _ = trained()
-    operator, _ = take_gradient(learner.ensemble.model, learner.ensemble.window, FEATURES, len(x))
+    operator, _ = take_gradient(learner.ensemble.model, learner.ensemble.window, len(x))
     scales = np.random.default_rng(1).uniform(0.5, 1, (FEATURES, LANES)).astype(np.float32)
     vectors = extreme_vectors(operator, scales, KEYS, 1)[0]
     for lane in range(LANES):
-        scaled = x[:, operator.rows] * scales[:, lane]
+        scaled = x[:, operator.places] * scales[:, lane]
         matrix = scaled.T @ (operator.derivatives[:, GRADIENT, lane, None] * scaled)
         np.fill_diagonal(matrix, 0)
         largest, vector = np.abs(np.linalg.eigvalsh(matrix)).max(), vectors[:, lane]

@@ -32,7 +32,7 @@ def exchange(learners):
 
 
 def evidence(learner):
-    return learner.ensemble.table.column("cells")[:, WEIGHT_CURVATURE].sum(axis=0, dtype=float)
+    return learner.ensemble.table.column("weights")[:, WEIGHT_CURVATURE].sum(axis=0, dtype=float)
 
 
 @pytest.mark.parametrize("stream", [STREAMS[0], STREAMS[3]], ids=lambda stream: stream.name)

@@ -75,7 +75,7 @@ def test_a_diverged_member_is_reset():
     learner, stream = classifier(), ClickStream(0)
     clicks = stream.take(5000)
     losses_of(learner, clicks.rows, clicks.labels)
-    weights = learner.ensemble.table.column("cells")[:, WEIGHT, 3]
+    weights = learner.ensemble.table.column("weights")[:, WEIGHT, 3]
     weights[:] = 1000 * np.random.default_rng(0).normal(size=len(weights))
     clicks = stream.take(5000)
     assert losses_of(learner, clicks.rows, clicks.labels)[-2000:].mean() < 0.6
