@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 from starlette.requests import Request
 from starlette.responses import Response
 from vowpalwabbit import Workspace
@@ -22,8 +23,11 @@ from benchmarks import ranking
 from benchmarks.measure import print_table
 from occfm.scoring.changes import Changes, whole_model
 from occfm.scoring.publications import Head
+from occfm.scoring.reading import RecordReader
+from occfm.scoring.version import Version
 from occfm_worker.commands.serve.answers import Answer
 from occfm_worker.commands.serve.app import Routes
+from occfm_worker.commands.serve.scanner import Scanner
 from occfm_worker.commands.serve.server import http_server, listen
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.serving import ServeSettings
@@ -84,12 +88,16 @@ def in_the_library(path: Path, scorer: occfm.Scorer, requests: list[Any]) -> Non
 
 
 class WithAConstant(Routes):
-    """`:explain` reads and parses a body as `:predict` does, and scores nothing."""
+    """`:explain` reads a body as `:predict` does, parses it, and scores nothing."""
 
     async def _explain(self, request: Request) -> Response:
-        return await self._answer(
-            request, lambda *_: Answer({"predictions": [0.5] * ranking.CANDIDATES, "model_version": 0}, 0, 0)
-        )
+        def work(body: bytes, version: Version, _: Settings) -> Answer:
+            assert self._scanner.events(body) if request.scope["query_string"] else from_json(body)
+            return Answer({"predictions": [0.5] * ranking.CANDIDATES, "model_version": version.number}, 0, 0)
+
+        return await self._answer(request, work)
+
+    _scanner = Scanner(RecordReader(ranking.MAPPING, ()))
 
 
 def over_http(scorer: occfm.Scorer, requests: list[Any]) -> None:
@@ -111,17 +119,18 @@ def over_http(scorer: occfm.Scorer, requests: list[Any]) -> None:
     costs = costs_us(
         {
             "occfm serve": (lambda body: post("predict", body), bodies),
-            "The same, answering a constant": (lambda body: post("explain", body), bodies),
+            "Parsing to dictionaries, and a constant": (lambda body: post("explain", body), bodies),
+            "Scanning, and a constant": (lambda body: post("explain?scan", body), bodies),
         },
         lambda: time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)),
     )
     server.should_exit = True
     thread.join()
-    least = min(costs.values())
+    ours = costs["occfm serve"]
     print_table(
-        ["Over HTTP", "Server's CPU time", "Requests a second, on one core", "Ratio"],
+        ["Over HTTP", "Server's CPU time", "Requests a second, on one core", "Our rate, as a share"],
         [
-            [name, f"{cost:,.0f} µs", f"{1e6 / cost:,.0f}", f"{least / cost:.2f}"]
+            [name, f"{cost:,.0f} µs", f"{1e6 / cost:,.0f}", f"{cost / ours:.2f}"]
             for name, cost in costs.items()
         ],
     )

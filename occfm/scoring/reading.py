@@ -63,6 +63,8 @@ class RecordReader:
         self._mapped = None if mapping is None else RecordFeatures(mapping)
         shared = self._mapped.shared if self._mapped else []
         self._reads_timestamp = any(field.path == (_TIMESTAMP,) for field in shared)
+        self.reshapes = self._reads_timestamp or bool(self._mapped and self._mapped.explode)
+        """Whether an event has more to it than the values of one record and of the context."""
         self._ignored = ignored = tuple(f"{entry}." for entry in ignore)
         self._keys_of = functools.lru_cache(1 << 12)(
             lambda name: None if f"{name}.".startswith(ignored) else (hash_text(name), numeric_key(name))

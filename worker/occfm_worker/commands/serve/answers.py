@@ -1,6 +1,7 @@
 """From a request's body to its answer, within the limits."""
 
 import codecs
+import functools
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ from pydantic_core import from_json
 from occfm.analysis.explain import explain
 from occfm.kernels.arrays import Bytes, Ints
 from occfm.kernels.jit import kernel
-from occfm.scoring.reading import Events, RecordError
+from occfm.scoring.reading import Events, RecordError, RecordReader
 from occfm.scoring.version import Version
+from occfm_worker.commands.serve.scanner import DEEPEST, Scanner
 from occfm_worker.settings.root import Settings
 
 MOST_FEATURES = 1_000_000
@@ -22,6 +24,7 @@ MOST_TERMS = 100_000
 _QUOTE, _BACKSLASH, _OPENING, _CLOSING = b'"\\{}'
 _TO_BRACE = ord("{") - ord("[")
 _ENVELOPE_DEPTH = 2
+_scanner = functools.lru_cache(1)(Scanner)
 
 
 class Refusal(Exception):
@@ -42,6 +45,13 @@ class Answer(NamedTuple):
     unknown: int
 
 
+def load_kernels(settings: Settings) -> None:
+    """Or else the first request would wait for them."""
+    body = b'{"instances": [{"a": 1}]}'
+    parse(body, settings)
+    Scanner(RecordReader(None, ())).events(body)
+
+
 def parse(body: bytes, settings: Settings) -> Question:
     if _depth_of(np.frombuffer(body, np.uint8)) > settings.limits.max_depth + _ENVELOPE_DEPTH:
         problem = f"a record is nested more deeply than limits.max_depth = {settings.limits.max_depth}"
@@ -56,14 +66,19 @@ def parse(body: bytes, settings: Settings) -> Question:
     return Question(request["instances"], request.get("context"))
 
 
-def predictions(question: Question, version: Version, settings: Settings) -> Answer:
-    question = Question(*version.reader.stamped(*question))
+def predictions(body: bytes, version: Version, settings: Settings) -> Answer:
+    if settings.limits.max_depth > DEEPEST and (events := _scanner(version.reader).events(body)):
+        widths = events.widths()
+        is_small = len(widths) <= settings.serve.max_instances and widths.sum() <= MOST_FEATURES
+        if is_small and widths.max() <= settings.limits.max_features:
+            return _scored(version, events, widths)
+    question = Question(*version.reader.stamped(*parse(body, settings)))
     return _scored(version, *_events(question, version, settings))
 
 
-def explanations(question: Question, version: Version, settings: Settings) -> Answer:
+def explanations(body: bytes, version: Version, settings: Settings) -> Answer:
     """Each is as `occfm model explain --json` gives it."""
-    question = Question(*version.reader.stamped(*question))
+    question = Question(*version.reader.stamped(*parse(body, settings)))
     events, widths = _events(question, version, settings)
     if (terms := int((widths * (widths + 1) // 2 + 1).sum())) > MOST_TERMS:
         problem = f"the explanations would have {terms:,} terms, and the most is {MOST_TERMS:,}"

@@ -18,13 +18,13 @@ from starlette.routing import Route
 
 from occfm.scoring.follower import Source
 from occfm.scoring.version import Version
-from occfm_worker.commands.serve.answers import Answer, Question, Refusal, explanations, parse, predictions
+from occfm_worker.commands.serve.answers import Answer, Refusal, explanations, load_kernels, predictions
 from occfm_worker.commands.serve.measures import Measures
 from occfm_worker.commands.serve.openapi import description
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.root import Settings
 
-Work = Callable[[Question, Version, Settings], Answer]
+Work = Callable[[bytes, Version, Settings], Answer]
 
 _LARGEST_AT_ONCE_BYTES = 256_000
 """A smaller body is scored sooner than a thread could be handed it. A larger one would hold others up."""
@@ -41,7 +41,7 @@ class Routes:
         self._registry = CollectorRegistry()
         self._registry.register(self._measures)
         ProcessCollector(registry=self._registry)
-        parse(b'{"instances": []}', settings)  # Its kernel must not be loaded within a request.
+        load_kernels(settings)
 
     def app(self) -> Starlette:
         routes = [
@@ -72,7 +72,7 @@ class Routes:
                 raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "there is no model yet: the log says why")
 
             def respond() -> tuple[Answer, Response]:
-                answer = work(parse(body, self._settings), version, self._settings)
+                answer = work(body, version, self._settings)
                 return answer, _json(answer.body)
 
             is_quick = work is not explanations and len(body) <= _LARGEST_AT_ONCE_BYTES
