@@ -95,6 +95,8 @@ class RecordReader:
         if context and (common := names & self._add(columns, [context], owners[size:], fields, [None])):
             _refuse_clashes(records, context, _fields_among(fields, common))
         rows = columns.rows(size + 1)
+        if size and not len(rows.keys) and fields is not None:
+            _refuse_another_shape(names.union(context or ()), fields)
         return Events(rows.slice(0, size), rows.slice(size, size + 1), np.array([size]))
 
     def count_events(self, records: Sequence[Record], context: Record | None) -> int:
@@ -119,7 +121,8 @@ class RecordReader:
         wholes = records if context is None else [_with_items(context, mapped.explode, records)]
         places: Sequence[int | None] = range(len(records)) if context is None else [None]
         columns = Columns(self._keys_of)
-        self._add(columns, wholes, np.arange(len(wholes)), mapped.shared, places)
+        names = self._add(columns, wholes, np.arange(len(wholes)), mapped.shared, places)
+        _refuse_another_shape(names, [*mapped.shared, MappedField(mapped.explode)])
         items, counts = [], []
         item_places: list[int | None] = []
         # Each item gets a copy of its record, so that is first cut down to the arrays that items need.
@@ -206,6 +209,13 @@ def _with_items(record: Any, path: Sequence[str], items: Sequence[Any]) -> Any:
         return list(items)
     outer = record if isinstance(record, Mapping) else {}
     return {**outer, path[0]: _with_items(outer.get(path[0]), path[1:], items)}
+
+
+def _refuse_another_shape(names: set[Any], fields: list[MappedField]) -> None:
+    """Its records would all get the score of an empty one, and no metric would show it."""
+    if names and not _fields_among(fields, names):
+        wanted = ", ".join(list(dict.fromkeys(field.path[0] for field in fields))[:10])
+        raise RecordError(0, None, f"no record has any of the fields that the model reads, such as {wanted}")
 
 
 def _refuse_clashes(records: Sequence[Record], context: Record, fields: list[MappedField]) -> None:

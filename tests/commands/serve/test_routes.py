@@ -93,6 +93,7 @@ def test_the_status_is_that_of_both_protocols(client):
         ({"instances": [{"ad": "private", "price": 10**400}]}, 0, "price"),
         ({"instances": [{}, {"more": [{"index": -1, "value": 1}]}]}, 1, "more"),
         ({"instances": [{}, ["private"]]}, 1, None),
+        ({"instances": [{"features": {"ad": "private"}}]}, 0, None),
         ({"instances": [{}], "context": {"price": 1e39}}, None, "price"),
         ({"instances": [{}], "context": "private"}, None, None),
         ({"instances": [{}, {"ad": "private"}], "context": {"ad": "a1"}}, 1, "ad"),

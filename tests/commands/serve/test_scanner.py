@@ -61,7 +61,7 @@ def test_what_it_takes_is_sound_json_with_the_features_that_the_reader_finds(map
     for number in range(2500):
         if number % 500 == 0:
             scanner = Scanner(reader)
-        if (events := scanner.events(body := random_body(rng))) is not None:
+        if (events := scanner.events(body := random_body(rng))) is not None and events.widths().any():
             request, taken = from_json(body), taken + 1
             assert listed(events) == listed(reader.events(request["instances"], request.get("context"))), body
     assert 500 < taken < 2000

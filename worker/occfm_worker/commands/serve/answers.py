@@ -70,7 +70,7 @@ def predictions(body: bytes, version: Version, settings: Settings) -> Answer:
     if settings.limits.max_depth > DEEPEST and (events := _scanner(version.reader).events(body)):
         widths = events.widths()
         is_small = len(widths) <= settings.serve.max_instances and widths.sum() <= MOST_FEATURES
-        if is_small and widths.max() <= settings.limits.max_features:
+        if is_small and 0 < widths.max() <= settings.limits.max_features:
             return _scored(version, events, widths)
     question = Question(*version.reader.stamped(*parse(body, settings)))
     return _scored(version, *_events(question, version, settings))
