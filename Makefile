@@ -55,6 +55,8 @@ bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.backtest
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.steering
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.publishing
 	$(BIN)/python -m benchmarks.slow_conversions
 
 chaos: $(VENV)/.dev ## Strike workers, brokers, store and registry with faults, then check that nothing was lost

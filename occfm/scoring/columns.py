@@ -147,7 +147,7 @@ def _by_owner(
     return bounds[:-1], keys, values
 
 
-@kernel(internal=True)
+@kernel
 def _place_all(plan: Keys, owners: Ints, texts: Bytes, numbers: Floats32, rows: Rows) -> None:
     for owner in owners:
         rows.bounds[owner + 2] += 1

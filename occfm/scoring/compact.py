@@ -260,14 +260,14 @@ def _score(weights: _Weights, index: Index, rows: Rows, context: Rows, scores: F
     return _score_all(weights, index, rows, context, example, shared, sums, scores)
 
 
-@kernel(internal=True, allocates=True)
+@kernel(allocates=True)
 def _new_example(width: int) -> Example:
     width += _MOST_BINS
     keys, places = np.empty(width, np.uint64), np.empty(width, np.int64)
     return Example(keys, places, np.empty(width), np.empty(width), np.zeros(1, np.int64))
 
 
-@kernel(internal=True)
+@kernel
 def _score_all(
     weights: _Weights,
     index: Index,

@@ -58,13 +58,13 @@ def listed(events):
 @pytest.mark.parametrize(("mapping", "ignore"), [(MAPPING, ()), (MAPPING, ("a.x", "c")), (None, ("b",))])
 def test_what_it_takes_is_sound_json_with_the_features_that_the_reader_finds(mapping, ignore):
     rng, reader, taken = random.Random(0), RecordReader(mapping, ignore), 0
-    for number in range(2500):
+    for number in range(3500):
         if number % 500 == 0:
             scanner = Scanner(reader)
         if (events := scanner.events(body := random_body(rng))) is not None and events.widths().any():
             request, taken = from_json(body), taken + 1
             assert listed(events) == listed(reader.events(request["instances"], request.get("context"))), body
-    assert 500 < taken < 2000
+    assert 500 < taken < 2800
 
 
 def test_it_goes_on_with_the_paths_that_it_knows_when_there_are_too_many():

@@ -128,10 +128,10 @@ def _scan(text: Bytes, paths: NDArray[np.void]) -> tuple[int, Ints, Keys, Floats
     return _request(scan, shared), found.bounds, found.keys, found.values, shared
 
 
-@kernel(internal=True)
+@kernel
 def _request(scan: _Scan, shared: Ints) -> int:
     text, count, has_context = scan.text, -1, False
-    at, before = _blanks(text, np.int64(0)), _OPEN
+    at, before = _blanks(text, 0), _OPEN
     while text[at] == before:
         key, before = _blanks(text, at + 1), _COMMA
         at = _colon(text, _text(text, key))
@@ -161,7 +161,7 @@ def _request(scan: _Scan, shared: Ints) -> int:
     return count if has_ended and clashes == 0 else _NOT_PLAIN
 
 
-@kernel(internal=True)
+@kernel
 def _record(scan: _Scan, start: int, uses: Bytes) -> int:
     """It passes the blanks after it too."""
     text, at, depth = scan.text, start, 0
@@ -196,7 +196,7 @@ def _record(scan: _Scan, start: int, uses: Bytes) -> int:
             return _NOT_PLAIN
 
 
-@kernel(internal=True)
+@kernel
 def _list(scan: _Scan, at: int, path: np.void) -> int:
     text, first = scan.text, _blanks(scan.text, at + 1)
     if text[first] == _CLOSE_LIST:
@@ -294,7 +294,7 @@ def _colon(text: Bytes, at: int) -> int:
     return _blanks(text, at + 1) if text[at] == _COLON else _NOT_PLAIN
 
 
-@kernel(internal=True)
+@kernel
 def _word(text: Bytes, at: int, word: Bytes) -> int:
     for place in range(len(word)):
         if text[at + place] != word[place]:
