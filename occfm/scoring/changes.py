@@ -6,6 +6,7 @@ With r_i the row of feature i, s = Σ_i x_i r_i and q = Σ_i (x_i r_i)², entry 
 
 A row holds the linear expert's weight, each member's weight, and then the members' atoms, place by place.
 How much each member counts changes with every example, so that stays out of the rows.
+Most features are too rare to have atoms, so a row is written in two parts, and often without the second.
 """
 
 from typing import Any
@@ -32,7 +33,7 @@ from occfm.solvers.learner import Learner
 from occfm.storage.state import State
 
 _WITH_ATOMS = np.arange(LANES) != LINEAR
-_FIRST_ATOM = 1 + LANES
+FIRST_ATOM = 1 + LANES
 _FETCH_AHEAD = 4
 
 
@@ -93,13 +94,17 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
 
     parts = np.arange(edits.cell_factors.size, dtype=np.uint64).reshape(-1, LANES)
     sources = parts[ATOMS : ATOMS + rank, _WITH_ATOMS].reshape(-1)
-    keys, packed = table.keys[rows], np.zeros((len(rows), _FIRST_ATOM + len(sources)), np.float32)
-    _copy_atoms(model.cells.reshape(len(model.cells), parts.size), model.cell_of[rows] - 1, sources, packed)
-    packed[:, 0], packed[:, 1:_FIRST_ATOM] = model.linear.weights[rows, VALUE], model.weights[rows, WEIGHT]
+    keys, cells = table.keys[rows], model.cell_of[rows]
+    atoms = np.empty((np.count_nonzero(cells > 0), len(sources)), np.float32)
+    _copy_atoms(model.cells.reshape(len(model.cells), parts.size), cells[cells > 0] - 1, sources, atoms)
+    weights = np.empty((len(rows), FIRST_ATOM), np.float32)
+    weights[:, 0], weights[:, 1:] = model.linear.weights[rows, VALUE], model.weights[rows, WEIGHT]
     squared, binned = np.flatnonzero(dense["is_square"]), bins["has_edges"] > 0
     arrays = {
         "keys": keys,
-        "rows": packed,
+        "weights": weights,
+        "has_atoms": cells > 0,
+        "atoms": atoms,
         "scales": table.index.scales[rows[has_scale(keys)]].view(np.float64),
         "evicted": evicted,
         "factors": laid_out(1.0, edits.weight_factors[WEIGHT], edits.cell_factors[ATOMS:]).astype(np.float32),
@@ -114,13 +119,10 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
 
 
 @kernel
-def _copy_atoms(cells: Floats32, places: NDArray[np.int32], sources: Keys, packed: Floats32) -> None:
+def _copy_atoms(cells: Floats32, places: NDArray[np.int32], sources: Keys, atoms: Floats32) -> None:
     for at in range(len(places)):
-        ahead = places[min(at + _FETCH_AHEAD, len(places) - 1)]
-        if ahead >= 0:
-            for line in range(cells.strides[0] // CACHE_LINE):
-                prefetch(cells, ahead, line)
-        if places[at] >= 0:
-            cell, row = cells[places[at]], packed[at, _FIRST_ATOM:]
-            for column in range(len(sources)):
-                row[column] = cell[sources[column]]
+        for line in range(cells.strides[0] // CACHE_LINE):
+            prefetch(cells, places[min(at + _FETCH_AHEAD, len(places) - 1)], line)
+        cell, row = cells[places[at]], atoms[at]
+        for column in range(len(sources)):
+            row[column] = cell[sources[column]]

@@ -21,7 +21,7 @@ from occfm.kernels.arrays import CACHE_LINE, Bytes, Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, load, splat, store
 from occfm.kernels.prefetch import prefetch
-from occfm.scoring.changes import has_scale
+from occfm.scoring.changes import FIRST_ATOM, has_scale
 from occfm.scoring.reading import NO_CONTEXT
 from occfm.solvers.adaptive.bins import BINS_OF_A_NUMBER, MOST_BINNED, SIXTEENTHS, add_bins
 from occfm.solvers.learner import Factors
@@ -58,9 +58,10 @@ class _Weights(NamedTuple):
 class _Pool:
     """The rows of a line of versions. Only the thread that applies changes calls it."""
 
-    def __init__(self, keys: Keys, scales: NDArray[np.void], rows: Floats32, used: int) -> None:
-        self.keys, self.scales, self.rows = keys, scales, rows
-        self._free = np.arange(used, len(keys))
+    def __init__(self, used: int, spare: int, width: int) -> None:
+        self.keys, self.scales = np.zeros(used + spare, np.uint64), np.zeros(used + spare, SCALE)
+        self.rows = aligned_zeros((used + spare, width + -width % _FLOATS_IN_A_LINE), np.float32)
+        self._free = np.arange(used, used + spare)
         self._retired: deque[tuple[weakref.ref[Any], Ints]] = deque()
 
     def retire(self, rows: Ints, last_reader: object) -> None:
@@ -78,14 +79,18 @@ class _Pool:
 
     def copy(self, chosen: Ints, factors: Floats32, spare: int) -> "_Pool":
         """The chosen rows come first in it, multiplied by `factors`, which may also widen them."""
-        size = len(chosen) + spare
-        keys, scales = np.zeros(size, np.uint64), np.zeros(size, SCALE)
-        rows = aligned_zeros((size, len(_padded(factors))), np.float32)
-        keys[: len(chosen)] = self.keys[chosen]
-        numeric = np.flatnonzero(has_scale(keys))
-        scales[numeric] = self.scales[chosen[numeric]]
-        _multiply(self.rows, chosen, factors, rows)
-        return _Pool(keys, scales, rows, len(chosen))
+        pool = _Pool(len(chosen), spare, len(factors))
+        pool.keys[: len(chosen)] = self.keys[chosen]
+        numeric = np.flatnonzero(has_scale(pool.keys))
+        pool.scales[numeric] = self.scales[chosen[numeric]]
+        _multiply(self.rows, chosen, factors, pool.rows)
+        return pool
+
+    def write(self, places: Ints, state: State) -> None:
+        given = state.arrays
+        self.keys[places] = given["keys"]
+        self.scales[places[has_scale(given["keys"])]] = given["scales"].view(SCALE)
+        _fill(self.rows, places, given["weights"], given["has_atoms"].view(np.uint8), given["atoms"])
 
 
 class CompactModel:
@@ -117,10 +122,8 @@ class CompactModel:
     def of(cls, whole: State) -> Self:
         whole = _checked(whole)
         keys = whole.arrays["keys"]
-        scales = np.zeros(len(keys), SCALE)
-        scales[has_scale(keys)] = whole.arrays["scales"].view(SCALE)
-        pool = _Pool(keys, scales, whole.arrays["rows"], len(keys))
-        pool = pool.copy(every := np.arange(len(keys)), np.ones_like(whole.arrays["factors"]), len(keys) // 2)
+        pool, every = _Pool(len(keys), len(keys) // 2, len(whole.arrays["factors"])), np.arange(len(keys))
+        pool.write(every, whole)
         return cls(whole, pool, _slots_for(pool.keys, every, len(keys)))
 
     def after(self, change: State) -> Self:
@@ -144,8 +147,7 @@ class CompactModel:
             pool.retire(lost, self)
         else:
             slots = slots.copy()
-        pool.keys[places], pool.rows[places, : len(factors)] = keys, change.arrays["rows"]
-        pool.scales[places[has_scale(keys)]] = change.arrays["scales"].view(SCALE)
+        pool.write(places, change)
         replaced = np.empty(len(keys), np.int64)
         _point(slots, pool.keys, places, replaced)
         pool.retire(replaced[replaced != UNSEEN], self)
@@ -200,10 +202,13 @@ class CompactModel:
 def _checked(state: State) -> State:
     keys, width = array_in(state, "keys", np.uint64, (None,)), len(array_in(state, "factors", "f4", (None,)))
     squared, binned = (len(array_in(state, name, np.uint64, (None,))) for name in ("squared", "binned"))
-    require(width > 0, "its rows are empty")
+    has_atoms = array_in(state, "has_atoms", bool, (len(keys),))
+    require(width >= FIRST_ATOM, "its rows are too narrow")
     require(squared < 256 and binned <= MOST_BINNED, "it has too many squares or bins")
     layout: dict[str, tuple[str, tuple[int | None, ...]]] = {
-        "rows": ("f4", (len(keys), width)),
+        "weights": ("f4", (len(keys), FIRST_ATOM)),
+        "has_atoms": ("?", (len(keys),)),
+        "atoms": ("f4", (int(np.count_nonzero(has_atoms)), width - FIRST_ATOM)),
         "scales": ("f8", (int(has_scale(keys).sum()) * SCALE.itemsize // 8,)),
         "evicted": ("u8", (None,)),
         "of_sums": ("f8", (width,)),
@@ -237,6 +242,18 @@ def _point(slots: NDArray[np.int32], keys: Keys, rows: Ints, replaced: Ints) -> 
 def _find(index: Index, keys: Keys, rows: Ints) -> None:
     for at in range(len(keys)):
         rows[at] = row_of(index, keys[at])
+
+
+@kernel
+def _fill(rows: Floats32, places: Ints, weights: Floats32, has_atoms: Bytes, atoms: Floats32) -> None:
+    taken = 0
+    for at in range(len(places)):
+        row, rest = rows[places[at]], rows[places[at], FIRST_ATOM:]
+        for column in range(FIRST_ATOM):
+            row[column] = weights[at, column]
+        for column in range(atoms.shape[1]):
+            rest[column] = atoms[taken, column] if has_atoms[at] else 0.0
+        taken += has_atoms[at] != 0
 
 
 @kernel

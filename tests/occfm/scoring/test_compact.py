@@ -66,6 +66,24 @@ def test_a_change_holds_few_rows_beside_those_that_were_learned():
     assert sorted(changes.take().arrays["keys"]) == [index_key(n) for n in range(3)]
 
 
+def test_rare_features_come_without_atoms_until_they_recur():
+    learner, rows = trained()
+    rare = rows_of(
+        [(category_key("id", str(n)), 1.0), (category_key("half", str(n % 2)), 1.0)] for n in range(9000)
+    )
+    learner.run(rare, in_order(np.arange(9000) % 2.0))
+    model, changes = CompactModel.of(whole_model(learner.ensemble)), Changes(learner.ensemble)
+    without = []
+    for step in range(10):
+        for some in (rare.slice(8900 - 10 * step, 9000), rows.slice(0, 100 * (step % 2))):
+            learner.run(some, in_order(np.arange(some.size) % 2.0))
+        model = model.after(change := changes.take())
+        without.append(len(change.arrays["keys"]) - len(change.arrays["atoms"]))
+        assert_same_rows(model, learner)
+        np.testing.assert_allclose(model.predict(rare), learner.predict(rare), atol=1e-5)
+    assert without[0] == 100 > without[-1]
+
+
 def test_a_version_in_use_keeps_its_scores_and_one_out_of_use_gives_its_rows_back():
     learner, rows = trained()
     model, changes = CompactModel.of(whole_model(learner.ensemble)), Changes(learner.ensemble)
