@@ -70,14 +70,14 @@ class Regret:
         self._reservoir.add(slots, captured, numbers)
 
     def report(self, learner: Learner) -> RegretReport:
+        review = self.review()
+        review.score(learner, review.left)
+        return review.report()
+
+    def review(self) -> "Review":
         online = self.loss["model"]
-        hindsight, error = self._against_hindsight(learner)
-        sums = {
-            "constant": online - self._constant_loss(),
-            "linear": online - self.loss["linear"],
-            "hindsight": hindsight,
-        }
-        return RegretReport(sums, error)
+        sums = {"constant": online - self._constant_loss(), "linear": online - self.loss["linear"]}
+        return Review(self.task, sums, self._reservoir)
 
     def state(self) -> State:
         return nest(sums=State({}, {"values": self._sums}), reservoir=self._reservoir.state())
@@ -95,15 +95,32 @@ class Regret:
         rate = float(self._sums[_LABEL_MEAN])
         return -self.weight * sum(p * math.log(p) for p in (rate, 1.0 - rate) if p > 0)
 
-    def _against_hindsight(self, learner: Learner) -> tuple[float, float]:
-        rows, numbers = self._reservoir.sample()
-        held, seen = rows.size, self._reservoir.seen
-        if held == 0:
-            return 0.0, 0.0
-        labels, weights, published = numbers.T
-        today = learner.predict(rows, scaled=True)
-        excess = weights * (losses(self.task, published, labels) - losses(self.task, today, labels))
-        variance = seen / held * float(excess**2 @ (1.0 - _chances(rows)))
+
+class Review:
+    """A report as of one moment, whose sample is scored a part at a time while the stream goes on."""
+
+    def __init__(self, task: Task, sums: dict[str, float], reservoir: Reservoir) -> None:
+        self._task, self._sums, self._seen = task, sums, reservoir.seen
+        self._rows, numbers = reservoir.sample()
+        self._numbers, self._today = numbers.copy(), np.empty(len(numbers))
+        self.left = len(numbers)
+        """How many rows have no score yet."""
+
+    def score(self, learner: Learner, most: int) -> None:
+        start, self.left = len(self._today) - self.left, max(self.left - most, 0)
+        if (stop := len(self._today) - self.left) > start:
+            self._today[start:stop] = learner.predict(self._rows.slice(start, stop), scaled=True)
+
+    def report(self) -> RegretReport:
+        """Once nothing is left."""
+        hindsight, error = self._against_hindsight() if len(self._today) else (0.0, 0.0)
+        return RegretReport(self._sums | {"hindsight": hindsight}, error)
+
+    def _against_hindsight(self) -> tuple[float, float]:
+        held, seen = len(self._today), self._seen
+        labels, weights, published = self._numbers.T
+        excess = weights * (losses(self._task, published, labels) - losses(self._task, self._today, labels))
+        variance = seen / held * float(excess**2 @ (1.0 - _chances(self._rows)))
         if held == seen:
             return float(excess.sum()), math.sqrt(variance)
         variance += seen**2 * excess.var(ddof=1) / held * (1.0 - held / seen)

@@ -53,7 +53,7 @@ class Decoder(Generic[R]):
 
         def names(row: int) -> dict[int, str]:
             item = row - int(accepted.searchsorted(accepted[row]))
-            return _names([self.describe(messages[accepted[row]], item=item)])
+            return _names(self._reader.records(messages[accepted[row]], slice(item, item + 1)))
 
         if events.fields:
             events = replace(events, fields=Fields.of(events.fields.bounds, events.fields.tags, names))

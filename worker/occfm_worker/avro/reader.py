@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from confluent_kafka import Message
 
+from occfm.features.timestamps import LATEST_MS
 from occfm.kernels.arrays import Bools, Ints
 from occfm_worker.avro import machine
 from occfm_worker.avro.framing import Catalog, frame_of, has_headers, wrong_framing
@@ -100,9 +101,11 @@ class Reader:
         decoded = self.decode([message], latest_ms)
         for reject in decoded.rejects:
             raise BadRecord(reject.reason, reject.detail)
-        if not len(decoded.accepted):
-            return []
-        return self._records(message, self._catalog.payloads([message])[0][0], latest_ms, chosen)
+        return self.records(message, chosen) if len(decoded.accepted) else []
+
+    def records(self, message: Message, chosen: slice) -> list[Record]:
+        """Of a message that `decode` has accepted."""
+        return self._records(message, self._catalog.payloads([message])[0][0], LATEST_MS, chosen)
 
     def value(self, message: Message) -> Any:
         """With `TypedRecord`s, for a message that `decode` did not reject. None if it was skipped unread."""

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from occfm.analysis.regret import Regret, RegretReport
+from occfm.analysis.regret import Regret, RegretReport, Review
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bools, Ints
 from occfm.solvers.learner import Learner, Receipts, Turns
@@ -157,6 +157,9 @@ class Engine:
 
     def regret(self) -> RegretReport:
         return self._regret.report(self.learner)
+
+    def review(self) -> Review:
+        return self._regret.review()
 
     def statistics(self) -> Statistics:
         label_sum, prediction_sum, delay_sum_s = self._scoreboard.sums()

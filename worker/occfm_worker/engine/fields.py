@@ -7,7 +7,8 @@ import numpy as np
 
 from occfm.features.example import FIRST_CATEGORY
 from occfm.features.keys import NUMERIC
-from occfm.kernels.arrays import Bools, Keys
+from occfm.kernels.arrays import Bools, Ints, Keys
+from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in
 from occfm.storage.state import State
 from occfm_worker.engine.records import Events, Tags
@@ -52,10 +53,9 @@ class FieldTree:
         if events.fields is None or len(self._parents) >= MOST_FIELDS:
             return
         (bounds, keys, _), tags = tagged_rows(events)
-        places = np.flatnonzero((self._lately.take(tags & (_SLOTS - 1)) != tags) & (keys >= _FIRST_NAMED))
-        if not len(places):
+        places = np.empty(len(tags), np.int64)
+        if not len(places := places[: _find_unusual(self._lately, keys, tags, places)]):
             return
-        self._lately[tags[places] % _SLOTS] = tags[places]
         for place in np.sort(places[np.unique(tags[places], return_index=True)[1]]).tolist():
             if int(tags[place]) not in self._parents and len(self._parents) < MOST_FIELDS:
                 for key, name in events.fields.names(
@@ -98,3 +98,15 @@ class FieldTree:
             name = name.rpartition(".")[0]
             self._parents[tag] = tag_of(name)
             self._covered.clear()
+
+
+@kernel
+def _find_unusual(lately: Tags, keys: Keys, tags: Tags, places: Ints) -> int:
+    """Lists the named features whose tags have not been seen lately, and returns their count."""
+    count = 0
+    for at in range(len(tags)):
+        slot = tags[at] & np.uint32(_SLOTS - 1)
+        if lately[slot] != tags[at] and keys[at] >= _FIRST_NAMED:
+            lately[slot], places[count] = tags[at], at
+            count += 1
+    return count

@@ -1,5 +1,6 @@
 """What goes into a step and what comes out, as columns."""
 
+import io
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -30,9 +31,13 @@ class Blobs(NamedTuple):
         return Blobs(*take_spans(self.bounds, self.data, chosen))
 
     def tolist(self) -> list[bytes]:
-        whole = self.data[self.bounds[0] : self.bounds[-1]].tobytes()
-        cuts = (self.bounds - self.bounds[0]).tolist()
-        return [whole[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+        whole, lengths = self.data[self.bounds[0] : self.bounds[-1]], self.bounds[1:] - self.bounds[:-1]
+        items: list[bytes]
+        if len(whole) and (lengths == lengths[0]).all():
+            items = whole.view(f"V{lengths[0]}").tolist()
+        else:
+            items = list(map(io.BytesIO(whole.data).read, lengths.tolist()))
+        return items
 
 
 def blobs_of(items: Iterable[bytes]) -> Blobs:

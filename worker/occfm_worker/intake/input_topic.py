@@ -1,12 +1,16 @@
 """The topics of one role: fetched, decoded, and sorted into a buffer for each partition."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
+from itertools import pairwise
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
 from confluent_kafka import Message
 
+from occfm.kernels.arrays import Ints
 from occfm_worker.avro.decoder import Decoded
 from occfm_worker.avro.rejects import Reason
 from occfm_worker.engine.records import FOREVER, Events
@@ -138,9 +142,11 @@ class InputTopic(Generic[R]):
         return buffer.reached_ms + int(1000 * passed_s) + self._tolerance_ms
 
     def _by_topic(self, fetched: Fetched) -> Iterator[tuple[str, Fetched]]:
-        topics = fetched.partitions // TOPIC_STRIDE
-        for topic in np.flatnonzero(np.bincount(topics)).tolist():
-            yield self.reader.topics.names[topic], fetched.only(topics == topic)
+        """Each partition's messages come together, so that its records can be sliced and need no copy."""
+        order = np.argsort(fetched.partitions, kind="stable")
+        topics = fetched.partitions[order] // TOPIC_STRIDE
+        for start, stop in pairwise(_edges(topics)):
+            yield self.reader.topics.names[topics[start]], fetched.take(order[start:stop])
 
     def _sort(self, fetched: Fetched, decoded: Decoded[R], now_s: float) -> None:
         records, accepted = decoded.records, decoded.accepted
@@ -151,22 +157,31 @@ class InputTopic(Generic[R]):
         # Items share their message's other features, so a few bytes can decode to very many.
         filled = max(float(record_bulk.sum()), 1e-9)
         self._most_messages = min(FETCH_RECORDS, max(_FEWEST_FETCHED, int(len(fetched.messages) / filled)))
-        rejected: dict[int, list[Rejected]] = {}
-        for reject in decoded.rejects:
-            bad = Rejected(int(fetched.offsets[reject.index]), fetched.messages[reject.index], reject)
-            rejected.setdefault(int(fetched.partitions[reject.index]), []).append(bad)
-        partitions, lowest = fetched.partitions[accepted], int(fetched.partitions.min())
-        for number in (lowest + np.flatnonzero(np.bincount(fetched.partitions - lowest))).tolist():
-            places, mine = np.flatnonzero(fetched.partitions == number), np.flatnonzero(partitions == number)
-            if places[-1] - places[0] == len(places) - 1 and len(mine):
-                messages = fetched.messages[places[0] : places[-1] + 1]
-                part, sources = records.slice(int(mine[0]), int(mine[-1]) + 1), accepted[mine] - places[0]
-            else:
-                messages = [fetched.messages[place] for place in places.tolist()]
-                part, sources = records.take(mine), np.searchsorted(places, accepted[mine])
-            buffer, bads = self.buffers[number], rejected.get(number, [])
+        edges = _edges(fetched.partitions)
+        firsts = np.searchsorted(accepted, edges).tolist()
+        for (start, stop), (first, last) in zip(pairwise(edges), pairwise(firsts), strict=True):
+            buffer, run = self.buffers[int(fetched.partitions[start])], slice(start, stop)
+            low, high = (bisect_left(decoded.rejects, at, key=attrgetter("index")) for at in (start, stop))
+            bads = [
+                Rejected(int(fetched.offsets[reject.index]), fetched.messages[reject.index], reject)
+                for reject in decoded.rejects[low:high]
+            ]
+            part, sources = records.slice(first, last), accepted[first:last] - start
             buffer.add(
-                Batch(messages, fetched.offsets[places], bulk[places], part, sources, record_bulk[mine], bads)
+                Batch(
+                    fetched.messages[run],
+                    fetched.offsets[run],
+                    bulk[run],
+                    part,
+                    sources,
+                    record_bulk[first:last],
+                    bads,
+                )
             )
-            if len(mine) or bads:
+            if len(sources) or bads:
                 buffer.heard_s, buffer.excused = now_s, False
+
+
+def _edges(values: Ints) -> list[int]:
+    """Where each run of equal values starts, and where the last one stops."""
+    return [0, *((values[1:] != values[:-1]).nonzero()[0] + 1).tolist(), len(values)] if len(values) else []

@@ -4,6 +4,7 @@ import gc
 import logging
 import zlib
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError.OFFSET_OUT_OF_RANGE)
 def calm_collector() -> None:
     """Call after start-up. Each message counts toward a collection, and a full one walks all of numba."""
     gc.freeze()
-    gc.set_threshold(5 * FETCH_RECORDS)
+    gc.set_threshold(25 * FETCH_RECORDS)
 
 
 class Gap(WorkerError):
@@ -40,10 +41,16 @@ class Fetched(NamedTuple):
     """The bytes of each value."""
 
     def only(self, keep: Bools) -> "Fetched":
-        if keep.all():
-            return self
-        messages = [self.messages[at] for at in np.flatnonzero(keep).tolist()]
-        return Fetched(messages, self.partitions[keep], self.offsets[keep], self.sizes[keep])
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    def take(self, chosen: Ints) -> "Fetched":
+        messages: list[Message] = []
+        if len(chosen):
+            stops = np.append((chosen[1:] != chosen[:-1] + 1).nonzero()[0], len(chosen) - 1)
+            starts = np.append(0, stops[:-1] + 1)
+            for first, last in zip(chosen[starts].tolist(), chosen[stops].tolist(), strict=True):
+                messages += self.messages[first : last + 1]
+        return Fetched(messages, self.partitions[chosen], self.offsets[chosen], self.sizes[chosen])
 
 
 def record_id(message: Message) -> RecordId:
@@ -89,11 +96,10 @@ class TopicReader:
         most = min(most, self._affordable)
         messages = self._consumer.consume(most, 0)
         self.drained = len(messages) < most
-        errors = list(map(Message.error, messages))
         notices = []
-        if KafkaError in set(map(type, errors)):  # Comparing a KafkaError with None raises.
-            notices = [messages[at] for at, error in enumerate(errors) if error is not None]
-            messages = [messages[at] for at, error in enumerate(errors) if error is None]
+        if any(map(Message.error, messages)):
+            notices = list(filter(Message.error, messages))
+            messages = list(filterfalse(Message.error, messages))
         fetched = self._fetched(messages)
         if messages:  # The next are likely to be of the same size.
             self._affordable = max(1, FETCH_BYTES * len(messages) // max(int(fetched.sizes.sum()), 1))

@@ -2,8 +2,11 @@
 
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import repeat
+from operator import length_hint
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -110,11 +113,13 @@ class Transactions:
         topic = records.topic
         if records.options:
             produce = functools.partial(produce, **records.options)
-        for key, value in zip(records.keys, records.values, strict=True):
+        keys, values = iter(records.keys), iter(records.values)
+        while length_hint(values):
             try:
-                produce(topic, value, key)
+                deque(map(produce, repeat(topic), values, keys), maxlen=0)  # A loop without the interpreter.
             except (BufferError, KafkaException):
-                self._call(lambda: produce(topic, value, key))  # noqa: B023
+                at = len(records.values) - length_hint(values) - 1
+                self._call(functools.partial(produce, topic, records.values[at], records.keys[at]))
 
     def _send_offsets(self, offsets: list[TopicPartition]) -> None:
         """On a thread that can be left behind: after a broker's restart, this call may never return."""

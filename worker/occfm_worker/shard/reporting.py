@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from occfm.analysis.regret import Review
 from occfm_worker.engine.records import Predictions
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.formats.journal import Entry, InputRole
@@ -14,6 +15,8 @@ from occfm_worker.shard.state import ShardState
 from occfm_worker.shard.unlearned import UnlearnedWatch
 
 _EVENTS_TO_JUDGE_NAMES = 1000
+_FEWEST_REVIEWED = 512
+"""Rows of the reservoir that are scored after a step. A large step hardly notices an eighth of its own."""
 
 
 class Reporting:
@@ -23,6 +26,9 @@ class Reporting:
         self._status = context.status
         self._regret_after_s = 0.0
         self._regret_stale = True
+        self._review: Review | None = None
+        self._review_s = 0.0
+        self._predicted = 0
         self._judge_names_at: int | None = _EVENTS_TO_JUDGE_NAMES
         self._waiting_since_ms: dict[tuple[InputRole, int, int], int] = {}
         self._unlearned = UnlearnedWatch(context, state.engine.statistics())
@@ -49,7 +55,7 @@ class Reporting:
         status.merges += sum(action.do == "absorb" for action in entry.actions)
         status.predictions += len(predictions)
         status.version, status.statistics = entry.step, statistics
-        self._regret_stale = True
+        self._regret_stale, self._predicted = True, len(predictions)
         self._warn_of_records(cut, statistics)
         self._unlearned.judge(statistics)
         if self._judge_names_at is not None and status.predictions >= self._judge_names_at:
@@ -83,13 +89,18 @@ class Reporting:
             )
 
     def refresh_regret(self, *, now: bool = False) -> None:
-        """The estimate scores the whole reservoir, so it gets about 1% of the time."""
-        clock = self._context.clock
+        """The estimate scores the whole reservoir. So it is spread over steps, and gets 1% of the time."""
+        clock, engine = self._context.clock, self._state.engine
         began_s = clock.monotonic_s()
-        if self._regret_stale and (now or began_s >= self._regret_after_s):
-            self._status.regret, self._status.hindsight_error = self._state.engine.regret()
-            self._regret_stale = False
-            self._regret_after_s = began_s + min(max(1.0, 100 * (clock.monotonic_s() - began_s)), 10.0)
+        if self._regret_stale and (now or (self._review is None and began_s >= self._regret_after_s)):
+            self._review, self._review_s, self._regret_stale = engine.review(), 0.0, False
+        if (review := self._review) is None:
+            return
+        review.score(engine.learner, review.left if now else max(_FEWEST_REVIEWED, self._predicted // 8))
+        self._review_s += clock.monotonic_s() - began_s
+        if not review.left:
+            self._status.regret, self._status.hindsight_error = review.report()
+            self._review, self._regret_after_s = None, began_s + min(max(1.0, 100 * self._review_s), 10.0)
 
     def lag(self, intake: Intake, ends: Mapping[InputRole, Mapping[int, int]]) -> None:
         now_ms = self._context.clock.now_ms()
