@@ -22,7 +22,8 @@ def leaking_features(rows: Rows, labels: Floats, names: Callable[[int], dict[int
     enough = _SHARE_OF_CLASSES if len(np.unique(labels)) == 2 else _SHARE_OF_NUMBERS
     span = slice(rows.bounds[0], rows.bounds[-1])
     owners = np.repeat(np.arange(rows.size), np.diff(rows.bounds))
-    keys, firsts, places, counts = np.unique(rows.keys[span], True, True, True)
+    keys, places, counts = np.unique(rows.keys[span], return_inverse=True, return_counts=True)
+    firsts = _firsts(places)
     is_category = keys >> np.uint64(62) == CATEGORY
     known: dict[int, str] = {}
 
@@ -55,9 +56,7 @@ def _explained(features: Ints, values: np.ndarray, owners: Ints, labels: Floats)
     """
     centred, size = labels - labels.mean(), int(features.max(initial=-1)) + 1
     # Ties are shuffled, or labels that merely come in runs would seem explained.
-    _, once = np.unique(
-        features * len(labels) + np.random.default_rng(0).permutation(len(labels))[owners], True
-    )
+    once = _firsts(features * len(labels) + np.random.default_rng(0).permutation(len(labels))[owners])
     order = once[np.lexsort((values[once], features[once]))]
     features, sorted_labels = features[order], centred[owners[order]]
     steps = np.diff(sorted_labels) ** 2 * (features[1:] == features[:-1])
@@ -67,3 +66,11 @@ def _explained(features: Ints, values: np.ndarray, owners: Ints, labels: Floats)
     shares: Floats = 1 - residual / total
     # With so few rows, chance alone could pick out the odd labels.
     return np.where(len(labels) - absent >= 2 * _FEWEST_REPEATS, shares, 0.0)
+
+
+def _firsts(numbers: Ints) -> Ints:
+    """The first place of each different number, by rising number. `np.unique` would take a slower sort."""
+    bits = len(numbers).bit_length()
+    ordered = np.sort(numbers << bits | np.arange(len(numbers)))
+    firsts: Ints = ordered[np.diff(ordered >> bits, prepend=-1) != 0] & (1 << bits) - 1
+    return firsts

@@ -38,7 +38,8 @@ class Cells(NamedTuple):
         return self.data[self.starts[cell] : self.stops[cell]].tobytes().decode(errors="replace")
 
     def texts(self) -> list[str]:
-        return [item.decode(errors="replace") for item in self.packed().tolist()]
+        data, spans = self.data.data, zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+        return [str(data[start:stop], "utf-8", "replace") for start, stop in spans]
 
     def packed(self) -> Blobs:
         edges = np.stack([self.starts, self.stops], axis=1).reshape(-1)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from occfm.kernels.arrays import Ints
+from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.chunks import Chunk, Layout, text_column
 from occfm_worker.datafiles.dialect import SEPARATORS, Dialect, find_dialect
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
@@ -66,8 +67,10 @@ class Delimited(Layout):
                 break
             if len(kept := self._data_records(records)):
                 firsts, lines = records.bounds[kept], records.lines[kept]
+                data, *edges = records.cells
+                starts, stops = (_by_column(each, firsts, len(self._names)) for each in edges)
                 columns = {
-                    name: text_column(name, records.cells.take(firsts + place), lines)
+                    name: text_column(name, Cells(data, starts[place], stops[place]), lines)
                     for place, name in enumerate(self._names)
                 }
                 if last:
@@ -97,6 +100,13 @@ class Delimited(Layout):
                 cause += f"; a value that holds {self._dialect.separator!r} needs quotes"
             raise BadDataError(cause, records.lines[record])
         return np.flatnonzero(kept)
+
+
+def _by_column(of_cells: Ints, firsts: Ints, width: int) -> Ints:
+    """In the shape (columns, records), for records that begin with these cells."""
+    if len(of_cells) == len(firsts) * width:
+        return of_cells.reshape(-1, width).T.copy()
+    return of_cells[firsts + np.arange(width)[:, None]]
 
 
 def _refuse_total(last: Chunk) -> None:

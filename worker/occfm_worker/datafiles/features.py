@@ -95,7 +95,8 @@ def _categories(column: Column, reading: Reading) -> tuple[Ints, Cells]:
     elif reading.tidy == "lower case":
         cells = cells.rewritten(np.arange(cells.size), lambda text, _: text.lower())
     present = np.flatnonzero(cells.filled())
-    return present if column.rows is None else column.rows[present], cells.take(present)
+    cells = cells if len(present) == cells.size else cells.take(present)
+    return present if column.rows is None else column.rows[present], cells
 
 
 def categorical(field: str, rows: Ints, cells: Cells) -> ColumnFeatures:

@@ -12,6 +12,8 @@ from occfm_worker.datafiles.faults import BadDataError, quoted
 from occfm_worker.datafiles.text import Block, count_byte, writable
 
 _NEWLINE, _SPACE, _TAB, _COLON, _HASH, _Q, _I, _D = b"\n \t:#qid"
+_ZERO, _ONE, _NINE = b"019"
+_SAFE_DIGITS = 18
 _LOWER_CASE = 0x20
 _INDEX_TAG = np.uint64(INDEXED << 62)
 
@@ -78,15 +80,12 @@ def _parse(
         while True:
             while data[position] == _SPACE or data[position] == _TAB:
                 position += 1
+            if labelled and not fielded:
+                position, pair = _read_ones(data, position, keys, values, pair)
             if data[position] == _NEWLINE or data[position] == _HASH:
                 break
             start, colon = position, -1
-            while not (
-                data[position] == _SPACE
-                or data[position] == _NEWLINE
-                or data[position] == _TAB
-                or data[position] == _HASH
-            ):
+            while not _ends_token(data[position]):
                 colon = position if data[position] == _COLON and colon < 0 else colon
                 position += 1
             if labelled != (colon >= 0):
@@ -113,6 +112,29 @@ def _parse(
             row += 1
             bounds[row] = pair
     return row, -1
+
+
+@kernel(inline=True)
+def _read_ones(data: Bytes, position: int, keys: Keys, values: Floats32, pair: int) -> tuple[int, int]:
+    """Reads entries like `196:1`, which is all that most files have, up to the first other token."""
+    while True:
+        at, index = position, 0
+        while _ZERO <= data[np.uint64(at)] <= _NINE:
+            index, at = index * 10 + (data[np.uint64(at)] - _ZERO), at + 1
+        # A line feed ends the text, so nothing is read beyond it.
+        if not 0 < at - position <= _SAFE_DIGITS or data[np.uint64(at)] != _COLON:
+            return position, pair
+        if data[np.uint64(at + 1)] != _ONE or not _ends_token(data[np.uint64(at + 2)]):
+            return position, pair
+        keys[np.uint64(pair)], values[np.uint64(pair)] = _INDEX_TAG | np.uint64(index), 1.0
+        position, pair = at + 2, pair + 1
+        while data[np.uint64(position)] == _SPACE or data[np.uint64(position)] == _TAB:
+            position += 1
+
+
+@kernel(inline=True)
+def _ends_token(byte: np.uint8) -> bool:
+    return bool((byte == _SPACE) | (byte == _NEWLINE) | (byte == _TAB) | (byte == _HASH))
 
 
 @kernel

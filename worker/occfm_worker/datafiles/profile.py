@@ -115,7 +115,12 @@ class ColumnProfile:
 
     @property
     def like_unix_times(self) -> bool:
-        return self.numeric and any(3e8 <= np.median(self.values) / unit < 4e9 for unit in (1, 1e3, 1e6, 1e9))
+        return self.numeric and any(3e8 <= self._median / unit < 4e9 for unit in (1, 1e3, 1e6, 1e9))
+
+    @cached_property
+    def _median(self) -> float:
+        ordered = np.sort(self.values)  # Several times faster than `np.median`, where values repeat.
+        return float(ordered[len(ordered) // 2] / 2 + ordered[(len(ordered) - 1) // 2] / 2)
 
     @cached_property
     def numeric(self) -> bool:
@@ -194,7 +199,7 @@ class ColumnProfile:
     def _like_counts(self) -> bool:
         """Counts crowd near zero and thin out smoothly. Ids fill their range, or have favourites in it."""
         distinct, counts = np.unique(self.values, return_counts=True)
-        thin_tail = distinct[-1] > max(1.5 * len(distinct), 10 * np.median(self.values))
+        thin_tail = distinct[-1] > max(1.5 * len(distinct), 10 * self._median)
         below = np.append(0, counts[:-1] * (np.diff(distinct) == 1))
         favourites = (distinct > 3) & (counts > 3 * below + 10)
         return bool(distinct[0] <= 0 and thin_tail and counts[favourites].sum() < 0.1 * len(self.values))

@@ -17,6 +17,7 @@ BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 32 << 20
 NOT_TEXT = "this is neither text, Parquet nor an Avro container"
 
+_HEAD_BYTES = 4096
 _CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
 
 
@@ -39,17 +40,22 @@ class Block(NamedTuple):
 
 def blocks(source: FileBytes) -> Iterator[Block]:
     with source.open() as (data, _):
-        encoding = json.detect_encoding(data.read(4))
+        encoding = json.detect_encoding((head := data.read(_HEAD_BYTES))[:4])
+    # Python's search for other line ends takes as long as parsing the lines, and most files have none.
+    newline = "\n" if b"\n" in head and b"\r" not in head else None
     errors, line = "occfm.cp1252" if encoding.startswith("utf-8") else "strict", 1
     try:
-        with source.open() as (data, progress), io.TextIOWrapper(data, encoding, errors) as file:
+        with source.open() as (data, progress), io.TextIOWrapper(data, encoding, errors, newline) as file:
             while text := file.read(BLOCK_BYTES):
                 if len(rest := file.readline(MAX_RECORD_BYTES)) == MAX_RECORD_BYTES:
                     raise BadDataError(
                         f"the line is longer than {MAX_RECORD_BYTES >> 20} MB", line + text.count("\n")
                     )
+                if "\r" in (text := text + rest):
+                    text = text.replace("\r\n", "\n").replace("\r", "\n")
                 # DOS ends a file with Ctrl-Z, and files joined with `cat` have a mark at each start.
-                text = (text + rest).rstrip("\x1a").removesuffix("\n").replace("\ufeff", "") + "\n"
+                text = text.rstrip("\x1a")
+                text = (text if text.endswith("\n") else text + "\n").replace("\ufeff", "")
                 lines = count_byte(np.frombuffer(text.encode(), np.uint8), "\n")
                 yield Block(_CODE_FENCE.sub("", text) if "`" in text else text, line, lines, progress())
                 line += lines

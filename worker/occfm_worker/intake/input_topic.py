@@ -167,17 +167,8 @@ class InputTopic(Generic[R]):
                 for reject in decoded.rejects[low:high]
             ]
             part, sources = records.slice(first, last), accepted[first:last] - start
-            buffer.add(
-                Batch(
-                    fetched.messages[run],
-                    fetched.offsets[run],
-                    bulk[run],
-                    part,
-                    sources,
-                    record_bulk[first:last],
-                    bads,
-                )
-            )
+            messages, offsets = fetched.messages[run], fetched.offsets[run]
+            buffer.add(Batch(messages, offsets, bulk[run], part, sources, record_bulk[first:last], bads))
             if len(sources) or bads:
                 buffer.heard_s, buffer.excused = now_s, False
 

@@ -13,6 +13,7 @@ from occfm_worker.avro.encoders import Encoders, Writer
 from occfm_worker.engine.lineup import Sharer
 from occfm_worker.engine.records import FOREVER, StepInput
 from occfm_worker.formats.journaled_settings import JournaledSettings
+from occfm_worker.intake.wrong_clocks import TimeLimits, judge
 from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.state import ShardState
@@ -49,6 +50,7 @@ def warm_up(settings: Settings) -> None:
     if mode != "inline":
         given.labels[0] = label_decoder(*decoding).decode(labels, FOREVER).records
 
+    judge(np.array([_START_MS]), np.zeros(1), 0, TimeLimits(0, FOREVER, FOREVER))
     journaled = JournaledSettings.of(settings)
     engine = ShardState(0, journaled).engine
     predictions = engine.step(given).predictions
