@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from occfm.kernels.arrays import Bytes
+from occfm.kernels.memory import keep_freed_memory
 from occfm_worker.datafiles.faults import BadDataError
 from occfm_worker.datafiles.source import FileBytes
 
@@ -39,6 +40,7 @@ class Block(NamedTuple):
 
 
 def blocks(source: FileBytes) -> Iterator[Block]:
+    keep_freed_memory()
     with source.open() as (data, _):
         encoding = json.detect_encoding((head := data.read(_HEAD_BYTES))[:4])
     # Python's search for other line ends takes as long as parsing the lines, and most files have none.

@@ -86,9 +86,10 @@ def concat_tagged(parts: Sequence[TaggedRows]) -> TaggedRows:
 
 def in_key_order(events: Events) -> Events:
     """Sorting once saves every turn of every learner from doing it."""
+    if (fields := events.fields) is None:
+        return replace(events, features=example.in_key_order(events.features))
     rows, tags = tagged_rows(events)
-    ordered, fields = example.in_key_order(rows), events.fields
-    if ordered is rows or fields is None:
+    if (ordered := example.in_key_order(rows)) is rows:
         return replace(events, features=ordered)
     moved = np.empty_like(tags)
     _move_tags(rows.bounds, rows.keys, tags, ordered.keys, moved)
