@@ -21,7 +21,7 @@ class Run:
         rows, self.labels = mixed_stream(task, COUNT)
         self.weights = np.random.default_rng(1).choice([0.0, 0.5, 1.0, 3.0], COUNT)
         turns = capturing(self.labels, self.weights)
-        self.published, self.scaled = self.learner.run(rows, turns)
+        self.published, self.scaled = self.learner.run(rows, turns)[:2]
         self.linear = new_learner(Options(task, "linear")).run(rows, turns).scores
 
     def feed(self, regret, start=0, stop=COUNT):
@@ -113,3 +113,13 @@ def test_wide_rows_are_thinned_and_the_estimate_stays_unbiased():
     assert abs(sums["hindsight"] - regret.loss["model"]) < 3 * error
     # Each term is the square of a normal number, and is kept with a chance of a quarter.
     assert error == pytest.approx(np.sqrt(count * 3 * (4 - 1)), rel=0.2)
+
+
+def test_a_review_in_parts_is_the_report_of_the_moment_when_it_began(run):
+    regret = run.feed(Regret(run.task, capacity=500), stop=1000)
+    whole, review = regret.report(run.learner), regret.review()
+    for start in range(1000, 4000, 750):
+        assert review.left
+        review.score(run.learner, 130)
+        run.feed(regret, start, start + 750)
+    assert (review.left, review.report()) == (0, whole)

@@ -23,7 +23,7 @@ class Compiling:
         self.tell = [tell]
         """Each gets the count of kernels so far, and the name of the latest."""
         self._count = 0
-        self._job: tuple[Callable[[Any], None], Any] | None = None
+        self._job: tuple[Callable[[Any], object], Any] | None = None
         self._helper: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -36,7 +36,7 @@ class Compiling:
             self._helper.kill()
             self._helper.wait()
 
-    def leave_to_helper(self, work: Callable[[S], None], settings: S) -> None:
+    def leave_to_helper(self, work: Callable[[S], object], settings: S) -> None:
         """From the next kernel that is missing, `work` runs in another process, only to fill the cache.
 
         Whatever the helper fails to compile is compiled here when it is needed.

@@ -106,7 +106,7 @@ def _by_column(of_cells: Ints, firsts: Ints, width: int) -> Ints:
     """In the shape (columns, records), for records that begin with these cells."""
     if len(of_cells) == len(firsts) * width:
         return of_cells.reshape(-1, width).T.copy()
-    return of_cells[firsts + np.arange(width)[:, None]]
+    return of_cells.take(firsts + np.arange(width)[:, None])
 
 
 def _refuse_total(last: Chunk) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from occfm.analysis.synthetic import ClickStream
+from occfm_worker.commands.backtest.result import Result
 from occfm_worker.commands.backtest.run import Backtest, evaluate
 from occfm_worker.commands.backtest.source import Origin, Step
 from occfm_worker.datafiles.batch import numbered_ids
-from occfm_worker.engine.records import Events, Labels, StepInput
+from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
 from occfm_worker.settings.engine import EngineSettings
 
 _EVENTS = 100
@@ -20,13 +21,14 @@ class _Clicks:
         self._is_inline = mode == "inline"
 
     def steps(self) -> Iterator[Step]:
-        rows, clicks, *_ = ClickStream(users=10, items=10).take(_EVENTS)
+        stream = ClickStream(users=10, items=10)
+        rows, clicks, *_ = stream.take(_EVENTS)
         ids, times = numbered_ids(0, _EVENTS), np.arange(_EVENTS)
         ones, unknown = np.ones(_EVENTS), np.full(_EVENTS, np.nan)
         events = Events(ids, times, rows, ones, clicks if self._is_inline else unknown, unknown)
         labels = {} if self._is_inline else {0: Labels(ids, times, clicks, ones)}
-        yield Step(StepInput({0: events}, labels), lambda partition, row: {})
+        yield Step(StepInput({0: events}, labels, Marks(quiet_until_ms=FOREVER)), lambda *_: stream.names())
 
 
-def rehearse(settings: EngineSettings) -> None:
-    evaluate(Backtest(_Clicks(settings.labels.mode), settings))
+def rehearse(settings: EngineSettings) -> Result:
+    return evaluate(Backtest(_Clicks(settings.labels.mode), settings))[0]
