@@ -39,6 +39,9 @@ class Breaker:
         self._seen = 0
         self._bad = np.empty(0, np.int64)
 
+    def pass_over(self, good: int) -> None:
+        self._seen += good
+
     def first_to_hold(self, good_offsets: Ints, bad_offsets: Ints) -> int | None:
         """If these next records trip the breaker: which of the bad ones is the first of that run."""
         places = self._seen + np.searchsorted(good_offsets, bad_offsets) + np.arange(len(bad_offsets))
@@ -136,6 +139,11 @@ class PartitionBuffer(Generic[R]):
         if self.tripped:
             return
         messages, offsets, bulk, records, sources, record_bulk, rejected = batch
+        if not rejected and len(sources) == len(messages) and (sources == np.arange(len(sources))).all():
+            if self._breaker:
+                self._breaker.pass_over(len(messages))
+            self._hold(records, messages, offsets, record_bulk)
+            return
         bad = np.searchsorted(offsets, [each.offset for each in rejected])
         if self._breaker and (
             (first := self._breaker.first_to_hold(np.delete(offsets, bad), offsets[bad])) is not None
@@ -153,12 +161,14 @@ class PartitionBuffer(Generic[R]):
             self._skipped.append(_Skipped(int(offsets[stop - 1]), messages[stop - 1], stop - start))
             self.has_skipped = True
         if len(records):
-            is_plain = len(sources) == len(messages) and not len(edges) and not rejected and not self.tripped
-            self._messages += messages if is_plain else [messages[place] for place in sources.tolist()]
-            self._chunks.append(records)
-            self._offsets = np.concatenate([self._offsets, offsets[sources]])
-            self._times_ms = np.concatenate([self._times_ms, records.time_ms])
-            self.bulk = np.concatenate([self.bulk, record_bulk])
+            self._hold(records, [messages[at] for at in sources.tolist()], offsets[sources], record_bulk)
+
+    def _hold(self, records: R, messages: list[Message], offsets: Ints, bulk: Floats) -> None:
+        self._messages += messages
+        self._chunks.append(records)
+        self._offsets = np.concatenate([self._offsets, offsets])
+        self._times_ms = np.concatenate([self._times_ms, records.time_ms])
+        self.bulk = np.concatenate([self.bulk, bulk])
 
     def judge_times(self, limits: TimeLimits, now_s: float) -> None:
         """Make ready as many records as can be."""

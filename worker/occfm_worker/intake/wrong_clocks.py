@@ -46,16 +46,22 @@ def judge(times_ms: Ints, bulk: Floats, reached_ms: int, limits: TimeLimits) -> 
 
     The witnesses of a record depend on the log alone, so a backtest's verdicts do not vary with its fetches.
     """
-    if (
-        np.diff(np.maximum(np.maximum.accumulate(times_ms), reached_ms), prepend=reached_ms).max()
-        <= limits.tolerance_ms
-    ):
+    if not _has_jump(times_ms, reached_ms, limits.tolerance_ms):
         return len(times_ms)
     filled = np.cumsum(np.ceil(bulk * 2**32).astype(np.int64))  # Whole numbers add up alike from any start.
     horizons = np.searchsorted(filled, filled + int(_MOST_WITNESS_BULK * 2**32)) + 1
     horizons = np.minimum(horizons, np.arange(len(times_ms)) + 1 + _MOST_WITNESSES)
     earliest_on_ms = np.minimum.accumulate(times_ms[::-1])[::-1].copy()
     return _judge(times_ms, horizons, earliest_on_ms, reached_ms, limits)
+
+
+@kernel
+def _has_jump(times_ms: Ints, reached_ms: int, tolerance_ms: int) -> bool:
+    for time_ms in times_ms:
+        if time_ms - reached_ms > tolerance_ms:
+            return True
+        reached_ms = max(reached_ms, time_ms)
+    return False
 
 
 @kernel

@@ -155,7 +155,8 @@ class TopicReader:
                 }
                 partitions += np.array([firsts[message.topic()] for message in messages], np.int64)
         first = 0
-        for last in np.flatnonzero(np.diff(partitions, append=-1)).tolist():
+        changes = (partitions[1:] != partitions[:-1]).nonzero()[0].tolist()
+        for last in [*changes, len(messages) - 1] if messages else ():
             number = int(partitions[last])
             self.positions[number] = int(offsets[last]) + 1
             self._at_eof.discard(number)
