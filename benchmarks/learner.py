@@ -1,19 +1,17 @@
 """The default solver beside Vowpal Wabbit and River's FM: CPU time from file to result, loss and peak memory.
 
 Every learner reads an uncompressed text file and tests, then trains, on each row. `occfm backtest` is the
-whole command, start-up included, which also runs a linear baseline and works out regret.
+whole command, which also runs a linear baseline and works out regret.
 """
 
 import argparse
 import gzip
-import json
-import sys
 import tempfile
 from itertools import islice
 from pathlib import Path
 
 from benchmarks.learner_peers import STREAMS, Result, Stream, measure, read_stream, vw_lines
-from benchmarks.measure import data_folder, print_table, run_child
+from benchmarks.measure import data_folder, print_table
 
 # Vowpal Wabbit's speed does not depend on its learning rate. `learner_accuracy` tunes that.
 VW_MODELS = {"vw": "-b 22", "vw -q": "-b 22 -q aa", "vw --lrq 8": "-b 22 --lrq aa8"}
@@ -26,23 +24,6 @@ def first_rows(file: Path, count: int) -> Path:
     with file.open("rb") as lines:
         part.write_bytes(b"".join(islice(lines, count)))
     return part
-
-
-def backtest(stream: Stream, file: Path) -> Result:
-    command = [
-        sys.executable,
-        "-m",
-        "occfm_worker",
-        "backtest",
-        "--data",
-        file,
-        "--task",
-        stream.task,
-        "--json",
-    ]
-    cost = run_child(command)
-    report = json.loads(cost.output)
-    return Result(report.get("rmse") or report["log_loss"], report["events"], cost.cpu_seconds, cost)
 
 
 def compare(stream: Stream, folder: Path, repeats: int) -> None:
@@ -59,7 +40,7 @@ def compare(stream: Stream, folder: Path, repeats: int) -> None:
         runs["occfm, hedged"].append(measure("occfm", stream, few, plain, "hedged"))
         for name, flags in VW_MODELS.items():
             runs[name].append(measure("vw", stream, few_text, text, flags))
-        runs["occfm backtest"].append(backtest(stream, plain))
+        runs["occfm backtest"].append(measure("backtest", stream, few, plain))
     if stream.name != "Criteo":  # River takes minutes over 39 features.
         runs[f"River FM, first {RIVER_ROWS:,}"] = [
             measure("river", stream, few_text, first_rows(text, RIVER_ROWS))
@@ -67,13 +48,13 @@ def compare(stream: Stream, folder: Path, repeats: int) -> None:
     best = {name: min(results, key=lambda result: result.cpu_seconds) for name, results in runs.items()}
     rates = {name: result.events / result.cpu_seconds for name, result in best.items()}
     print_table(
-        [stream.name, "Loss", "Events per CPU second", "occfm's ratio", "Process CPU s", "Peak MiB"],
+        [stream.name, "Loss", "Events per CPU second", "Over vw -q", "Process CPU s", "Peak MiB"],
         [
             [
                 name,
                 f"{result.loss:.4f}",
                 f"{rates[name]:,.0f}",
-                f"{rates['occfm'] / rates[name]:.2f}",
+                f"{rates[name] / rates['vw -q']:.2f}",
                 f"{result.process.cpu_seconds:.2f}",
                 f"{result.process.peak_mib:.0f}",
             ]

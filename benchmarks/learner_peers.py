@@ -4,13 +4,17 @@ A child first does the whole job on a few rows, and reports the CPU time of the 
 learner alike, starting Python, imports and loading compiled code are left out of that figure.
 """
 
+import functools
+import io
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from benchmarks.measure import Cost, data_folder, run_child
 
@@ -130,6 +134,25 @@ def _occfm(stream: Stream, flags: str) -> tuple[float, int]:
     return total, events
 
 
+def _backtest(stream: Stream, flags: str) -> tuple[float, int]:
+    """The whole command, from its arguments to its printed result."""
+    with redirect_stdout(io.StringIO()) as printed:
+        _commands().main(["backtest", stream.file, "--task", stream.task, "--json"], standalone_mode=False)
+    report = json.loads(printed.getvalue())
+    loss = report["rmse"] ** 2 if stream.task == "regression" else report["log_loss"]
+    return loss * report["events"], report["events"]
+
+
+@functools.cache
+def _commands() -> Any:
+    from typer.main import get_command
+
+    from occfm_worker.commands.main import app
+
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # As the command's entry point does.
+    return get_command(app)
+
+
 def _vowpal_wabbit(stream: Stream, flags: str) -> tuple[float, int]:
     """Given `-d`, the library runs its own C++ parser and learning loop, as the `vw` command does."""
     from vowpalwabbit import Workspace
@@ -170,6 +193,7 @@ def _river(stream: Stream, flags: str) -> tuple[float, int]:
 
 _LEARNERS: dict[str, Callable[[Stream, str], tuple[float, int]]] = {
     "occfm": _occfm,
+    "backtest": _backtest,
     "vw": _vowpal_wabbit,
     "river": _river,
 }
