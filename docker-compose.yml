@@ -64,6 +64,9 @@ services:
     volumes:
       - ./deploy/compose/occfm.toml:/etc/occfm/occfm.toml:ro
       - checkpoints:/var/lib/occfm
+      - open-events:/var/cache/occfm
+    environment:
+      OCCFM_CHECKPOINT__CACHE: /var/cache/occfm
     stop_grace_period: 2m
     depends_on:
       schema-registry: {condition: service_healthy}
@@ -125,4 +128,5 @@ services:
 volumes:
   checkpoints:
   kafka:
+  open-events:
   prometheus:

@@ -10,7 +10,7 @@ RUN deploy/install.sh /opt/occfm "$EXTRAS"
 FROM base
 COPY --from=build /opt/occfm /opt/occfm
 RUN useradd --uid 10001 --user-group --home-dir /var/lib/occfm --no-create-home occfm \
-    && install --directory --owner occfm --group occfm /var/lib/occfm
+    && install --directory --owner occfm --group occfm /var/lib/occfm /var/cache/occfm
 ENV PATH=/opt/occfm/bin:$PATH
 ENV OCCFM_METRICS__HOST=0.0.0.0
 ENV OCCFM_LOG__FORMAT=json

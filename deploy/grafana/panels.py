@@ -172,7 +172,7 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
         Panel("Checkpoint age", "Recovery repeats every step since the newest checkpoint.", "s",
               {"shard {{shard}}": CHECKPOINT_AGE,
                "interval": f"max({series('checkpoint_interval_seconds')})"}),
-        Panel("Checkpoint size", "The model and the pending join together.", "bytes",
+        Panel("Checkpoint size", "The model and the open events, old and new.", "bytes",
               {"shard {{shard}}": current("checkpoint_size_bytes")}),
         Panel("Checkpoint writes", "Checkpoints written, and attempts that failed, over the window.", "short",
               {"written": increase("checkpoints_total"), "failed": increase("checkpoint_failures_total")}),

@@ -34,7 +34,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "Shard {{ $labels.shard }} of {{ $labels.application }} has paused: most records are bad."
+          summary: "Shard {{ $labels.shard }} of {{ $labels.application }} has paused: bad records, or a full disk."
           runbook: docs/runbook.md#occfmbreakertripped
 
       - alert: OccfmNoProgress

@@ -51,12 +51,20 @@ def gather(deployment):
         published(deployment, "prediction", topics.predictions),
         published(deployment, "dead_letter", topics.dead_letters),
         [[Entry.decode(each.value()) for each in journal if each.partition() == shard] for shard in shards],
-        [store.load(store.manifests()[0]) for store in stores],
+        [newest_checkpoint(shard, store) for shard, store in enumerate(stores)],
         {
             each.offset() + 1: Command.decode(each.value())
             for each in read_topic(deployment.bootstrap, topics.commands)
         },
     )
+
+
+def newest_checkpoint(shard, store):
+    """With its chunks' open events in the engine's part."""
+    checkpoint = store.load(store.manifests()[0])
+    engine = ShardState.restore(shard, store.load(checkpoint.manifest), store.chunks).engine
+    checkpoint.parts["engine"] = engine.state()["engine"]
+    return checkpoint
 
 
 def published(deployment, schema_name, topic):

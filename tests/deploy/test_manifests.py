@@ -72,7 +72,9 @@ def test_the_server_has_the_workers_settings_and_none_of_their_kafka_secrets(
     assert settings.publish.interval
 
 
-def test_the_settings_load_with_the_secrets_where_the_pod_mounts_them(manifests, tmp_path):
+def test_the_settings_load_with_the_secrets_and_the_disk_where_the_pod_mounts_them(
+    manifests, tmp_path, monkeypatch
+):
     (container,) = resource(manifests, "Deployment")["spec"]["template"]["spec"]["containers"]
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
     assert container["args"][-1] == f"{mounts['settings']}/occfm.toml"
@@ -80,13 +82,19 @@ def test_the_settings_load_with_the_secrets_where_the_pod_mounts_them(manifests,
         (tmp_path / key).write_text(f"the {key}")
     text = resource(manifests, "ConfigMap")["data"]["occfm.toml"]
     (tmp_path / "occfm.toml").write_text(text.replace(mounts["kafka"], str(tmp_path)))
-    client = load_settings(tmp_path / "occfm.toml").kafka.client
-    assert client["sasl.password"].reveal() == "the password"
+    for variable in container["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    settings = load_settings(tmp_path / "occfm.toml")
+    assert settings.kafka.client["sasl.password"].reveal() == "the password"
+    assert settings.checkpoint.cache == mounts["open-events"]
 
 
 def test_compose_pins_its_images_keeps_to_loopback_and_mounts_what_exists():
     services = json.loads(run_tool("docker-compose", "config", "--format=json", cwd=ROOT))["services"]
     assert len(services) == 7
+    cache = services["worker"]["environment"]["OCCFM_CHECKPOINT__CACHE"]
+    assert cache in [volume["target"] for volume in services["worker"]["volumes"]]
+    assert cache in (ROOT / "deploy/Dockerfile").read_text()  # A new volume takes its owner from the image.
     for name, service in services.items():
         assert "build" in service or re.search(r":v?\d+\.\d+\.\d+$", service["image"])
         assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}

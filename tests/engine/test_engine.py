@@ -11,7 +11,6 @@ from occfm.solvers.registry import new_learner
 from occfm.solvers.saving import learner_of
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.merge import merge_times
-from occfm_worker.engine.pending import ArrayQueue
 from occfm_worker.engine.records import BASELINE, FIRST_CANDIDATE, FOREVER, MODEL, Marks, StepInput
 from occfm_worker.settings.engine import EngineSettings
 from tests.support.streams import events_of, fingerprint, labels_of, model_of
@@ -165,40 +164,6 @@ def test_a_frozen_model_scores_and_is_measured_but_does_not_change():
     engine.step(StepInput({0: events_of(*((n, n, 0) for n in range(50, 100)))}, {}))
     assert model_of(engine) == before
     assert (engine.statistics().examples, engine.statistics().learned) == (100, 50)
-
-
-def test_features_are_let_go_once_their_event_is_learned(monkeypatch):
-    settings = EngineSettings(model={"solver": "linear"})
-    unswept, swept = Engine(settings), Engine(settings)
-    steps = [
-        StepInput({0: events_of((f"{n:04}", n))}, {0: labels_of((f"{n - 10:04}", n, n % 2))})
-        for n in range(300)
-    ]
-    expected = [unswept.step(step).scores for step in steps]
-    monkeypatch.setattr("occfm_worker.engine.pending._VALUES_BETWEEN_SWEEPS", 0)
-    assert np.array_equal([swept.step(step).scores for step in steps], expected)
-
-    def rows_held(engine):
-        pending = engine._join.pending
-        return np.count_nonzero(np.diff(pending.features(np.arange(len(pending))).rows.bounds))
-
-    assert rows_held(swept) <= 21 < rows_held(unswept) == 300
-    assert fingerprint(swept.state()) == fingerprint(unswept.state())
-    assert rows_held(unswept) == unswept.statistics().open_events == 10
-
-
-def test_a_column_behaves_as_a_queue():
-    random = np.random.default_rng(0)
-    column, expected = ArrayQueue(np.empty((0, 2))), np.empty((0, 2))
-    for _ in range(300):
-        fresh, dropped = (
-            random.random((random.integers(3000), 2)),
-            random.integers(min(3000, len(expected)) + 1),
-        )
-        column.append(fresh)
-        column.drop(dropped)
-        expected = np.concatenate([expected, fresh])[dropped:]
-        assert np.array_equal(column.items, expected)
 
 
 def late_steps(count, delay, step=500):

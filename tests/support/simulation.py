@@ -144,5 +144,7 @@ class Simulation:
     def assert_equals_a_clean_rerun(self, shard):
         replay = Replay(self.context(shard.state.number))
         assert all(repeated.matches for repeated in replay)
-        assert replay.state.checkpoint().values == shard.state.checkpoint().values
+        assert (
+            replay.state.checkpoint(model_only=True).values == shard.state.checkpoint(model_only=True).values
+        )
         assert fingerprint(replay.state.engine.state()) == fingerprint(shard.state.engine.state())

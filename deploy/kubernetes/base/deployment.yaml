@@ -32,12 +32,14 @@ spec:
           args: [run, --config, /etc/occfm/occfm.toml]
           ports:
             - {name: metrics, containerPort: 9464}
+          env:
+            - {name: OCCFM_CHECKPOINT__CACHE, value: /var/cache/occfm}
           envFrom:
             # AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, unless the pod has an identity of its own.
             - secretRef: {name: occfm-store, optional: true}
           # No CPU limit: throttling adds to the latency of every prediction.
           resources:
-            requests: {cpu: "1", memory: 4Gi}
+            requests: {cpu: "1", memory: 4Gi, ephemeral-storage: 10Gi}
             limits: {memory: 4Gi}
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
@@ -60,10 +62,14 @@ spec:
             - {name: settings, mountPath: /etc/occfm, readOnly: true}
             - {name: kafka, mountPath: /run/secrets/kafka, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            - {name: open-events, mountPath: /var/cache/occfm}
       volumes:
         - name: settings
           configMap: {name: occfm}
         - name: kafka
           secret: {secretName: occfm-kafka, defaultMode: 0440}
         - name: tmp
+          emptyDir: {}
+        # A cache: docs/sizing.md says how large. With a sizeLimit, a full one would evict the pod.
+        - name: open-events
           emptyDir: {}

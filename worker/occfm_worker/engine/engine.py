@@ -8,15 +8,17 @@ import numpy as np
 from occfm.analysis.regret import Regret, RegretReport, Review
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bools, Ints
-from occfm.solvers.learner import Learner, Receipts, Turns
+from occfm.solvers.learner import Learner, Turns
 from occfm.solvers.saving import model_state
 from occfm.storage.state import State, nest
+from occfm_worker.engine.chunks import MemoryShelf, Shelf
 from occfm_worker.engine.delays import quantiles_s
 from occfm_worker.engine.fields import MappingChange
 from occfm_worker.engine.join import LabelJoin, Plan, Waiting
 from occfm_worker.engine.lineup import Lineup, Sources, with_parts
 from occfm_worker.engine.merge import Merger
 from occfm_worker.engine.observers import Observers
+from occfm_worker.engine.pending import Pending
 from occfm_worker.engine.records import BASELINE, MODEL, Events, Examples, Predictions, StepInput, StepOutput
 from occfm_worker.engine.scoreboard import Scoreboard
 from occfm_worker.engine.statistics import Join, Statistics
@@ -37,11 +39,17 @@ class Reached(Exception):
 class Engine:
     """Its results depend on the ordered records and the marks alone, not on where steps are cut.
 
-    With `capture`, each step returns its examples' features.
+    With `capture`, each step returns its examples' features. Without a `shelf`, all stays in memory.
     """
 
     def __init__(
-        self, settings: EngineSettings, shard: int = 0, shards: int = 1, *, capture: bool = False
+        self,
+        settings: EngineSettings,
+        shard: int = 0,
+        shards: int = 1,
+        *,
+        capture: bool = False,
+        shelf: Shelf | None = None,
     ) -> None:
         self.lineup = Lineup(settings, shard, shards)
         self.observers = Observers(settings)
@@ -51,7 +59,7 @@ class Engine:
         self.stop_at: bytes | None = None
         self._capture = capture
         sizes = [learner.receipt_bytes for learner in self.lineup.learners.values()]
-        self._join = LabelJoin(len(sizes) + 1, sizes)
+        self._join = LabelJoin(Pending(sizes, self.observers.fields.dropped, shelf or MemoryShelf()))
         self._regret = Regret(settings.task)
         self._scoreboard = Scoreboard(settings.task == "classification")
         self._labels = 0
@@ -126,7 +134,9 @@ class Engine:
         if self.stop_at in (ids := events.ids.tolist()):
             row = ids.index(self.stop_at)
             turn, receipts = plan.event_turns[row], None if self.frozen else plan.receipts[MODEL]
-            receipts = receipts and Receipts(receipts.table, receipts.of_turn[:turn], receipts.issues[:turn])
+            receipts = receipts and receipts._replace(
+                of_turn=receipts.of_turn[:turn], issues=receipts.issues[:turn]
+            )
             self.learner.run(rows, Turns._make(column[:turn] for column in turns), receipts)
             raise Reached(rows.slice(row, row + 1), events.fields.names(row) if events.fields else {})
 
@@ -149,9 +159,9 @@ class Engine:
     def waiting(self) -> Waiting:
         return self._join.waiting()
 
-    def take_over(self, sources: Sequence[tuple["Engine", Ints]]) -> None:
+    def take_over(self, sources: Sequence[tuple["Engine", Ints]], shelf: Shelf | None = None) -> None:
         """Replace what waits in the join by the entries at these rising places of other engines' joins."""
-        self._join.take_over([(source._join, places) for source, places in sources])
+        self._join.take_over([(source._join, places) for source, places in sources], shelf or MemoryShelf())
         for learner in self.lineup.learners.values():
             learner.void_receipts()
 
@@ -163,6 +173,7 @@ class Engine:
 
     def statistics(self) -> Statistics:
         label_sum, prediction_sum, delay_sum_s = self._scoreboard.sums()
+        open_events = int(self._join.progress["open_events"][0])
         return Statistics(
             events=self.events,
             labels=self._labels,
@@ -170,10 +181,10 @@ class Engine:
             learned=self.learned,
             join={outcome.name.lower(): int(self._join.counts[outcome]) for outcome in Join},
             pending=len(self._join.pending),
-            open_events=int(self._join.progress["open_events"][0]),
+            open_events=open_events,
             labels_silent=self._join.labels_silent(self.settings.labels),
             silence_limit_s=self._join.silence_limit_ms(self.settings.labels) / 1000,
-            pending_features=self._join.pending.held_features,
+            pending_features=round(open_events * self._join.pending.mean_features),
             frozen=self.frozen,
             weight=self._regret.weight,
             loss=dict(self._regret.loss),
@@ -190,8 +201,16 @@ class Engine:
             guard_tripped=self.observers.guard.tripped,
         )
 
-    def state(self) -> dict[str, State]:
-        """The model apart from the rest, so that it can be handed out without the pending events."""
+    def seal(self) -> dict[str, int]:
+        """Leave little of the join outside chunks. Returns the sizes of all that it has, by name."""
+        self._join.pending.seal()
+        return self._join.pending.chunk_sizes()
+
+    def state(self, *, whole: bool = True) -> dict[str, State]:
+        """The model apart from the rest, so that it can be handed out without the pending events.
+
+        Unless it is `whole`, it only names the join's chunks, and `restore` needs a shelf that has them.
+        """
         totals = {
             "frozen": self.frozen,
             "labels": self._labels,
@@ -203,7 +222,7 @@ class Engine:
             totals=State(totals, {}),
             **self.lineup.state(),
             observers=self.observers.state(),
-            join=self._join.state(),
+            join=self._join.state(whole=whole),
             regret=self._regret.state(),
             scoreboard=self._scoreboard.state(),
         )
@@ -218,9 +237,14 @@ class Engine:
 
     @classmethod
     def restore(
-        cls, settings: EngineSettings, parts: Mapping[str, State], shard: int = 0, shards: int = 1
+        cls,
+        settings: EngineSettings,
+        parts: Mapping[str, State],
+        shard: int = 0,
+        shards: int = 1,
+        shelf: Shelf | None = None,
     ) -> Self:
-        engine, rest = cls(settings, shard, shards), parts["engine"]
+        engine, rest = cls(settings, shard, shards, shelf=shelf), parts["engine"]
         engine.lineup.restore(parts["model"], rest)
         engine.observers.restore(rest.part("observers"), parts["model"].part("names"))
         totals = rest.part("totals").values
@@ -236,7 +260,7 @@ class Engine:
         observers, names, model = self.observers, list(self.lineup.learners), self.settings.model.learning()
         before = observers.recent.rows()
         if mapping and mapping.describe():
-            self._join.pending.forget(lambda keys, tags: observers.fields.dropped(mapping, keys, tags))
+            self._join.pending.forget(mapping)
             observers.forget(mapping)
         sources = self.lineup.reconfigure(
             settings, lambda ignored: observers.without(ignored, before), self._sample, self.events

@@ -1,27 +1,35 @@
 """Turns a step's merged records into a plan: what to score and what to learn, in order."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from occfm.kernels.arrays import Bools, Floats, Ints
+from occfm.features.keys import hash_bytes
+from occfm.kernels.arrays import Bools, Bytes, Floats, Ints
+from occfm.kernels.jit import kernel
 from occfm.solvers.learner import NO_RECEIPT, Receipts, Turns
+from occfm.storage.checked import array_in
 from occfm.storage.records import fill_record, new_record, record_state
 from occfm.storage.state import State, nest
-from occfm_worker.engine import id_index, join_rules
+from occfm_worker.engine import join_rules
+from occfm_worker.engine.bodies import Bodies
+from occfm_worker.engine.chunks import Shelf
 from occfm_worker.engine.delays import DELAYS, STAGES
-from occfm_worker.engine.join_rules import Arrivals, JoinRules, JoinState
+from occfm_worker.engine.entries import BLIND, CLICKED, EARLY, MOST_ENTRIES, NO_DELAY, UNTAUGHT, Array
+from occfm_worker.engine.join_rules import AFTER, BEFORE, STOP, Arrivals, JoinRules, JoinState
 from occfm_worker.engine.merge import Merged
-from occfm_worker.engine.pending import BLIND, EARLY, UNTAUGHT, Pending
-from occfm_worker.engine.records import Events, Marks, Records
+from occfm_worker.engine.pending import Pending
+from occfm_worker.engine.pending_of_format_1 import fill_from_format_1
+from occfm_worker.engine.records import Marks, Records
 from occfm_worker.engine.statistics import Join
 from occfm_worker.engine.tags import TaggedRows, concat_tagged, tagged_rows
 from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.section import millis
 
 _MODES = {"explicit": join_rules.EXPLICIT, "implicit": join_rules.IMPLICIT, "inline": join_rules.INLINE}
+_AT_ONCE = 1 << 15
+"""Entries, in a pass over all of them."""
 
 
 class Outcomes(NamedTuple):
@@ -49,7 +57,7 @@ class Plan(NamedTuple):
     learned: int
     """How many events the turns learn from for the first time."""
     receipts: Sequence[Receipts | None]
-    """For each learner. They are views of the join's own, and last until `finish`."""
+    """For each learner, with a row for each of `features`. `finish` keeps those that were issued."""
     finish: Callable[[Floats], Floats]
     """Keeps the new events' scores, and returns those that the outcomes' events were given."""
 
@@ -65,81 +73,78 @@ class Waiting(NamedTuple):
 
 
 class _Applied(NamedTuple):
-    join: JoinState
-    closed: int
-    admitted: int
+    serials: Ints
+    turns: Ints
+    lessons: Array
 
 
 class LabelJoin:
-    """Holds the open events, each with its scores and with a receipt of the given size for each learner."""
-
-    def __init__(self, score_columns: int, receipt_bytes: Sequence[int]) -> None:
-        self.pending = Pending(score_columns, receipt_bytes)
+    def __init__(self, pending: Pending) -> None:
+        self.pending = pending
         self.counts = np.zeros(len(Join), np.int64)
         self.progress = np.zeros(1, join_rules.PROGRESS)
         self.delays = new_record(DELAYS)
         self._stage_heads = np.zeros(STAGES, np.int64)
+        self._outages = np.zeros((0, 3), np.int64)
 
     def plan(self, merged: Merged, marks: Marks, settings: LabelSettings) -> Plan:
+        """Its rows are the step's events, and then the older events that it learns from."""
         if settings.mode == "inline":
             return self._plan_inline(merged, marks, settings)
-        events = merged.events
-        join, closed, admitted = self._apply_rules(merged, marks, settings)
-        kept = np.flatnonzero(join.places >= 0)
-        features = tagged_rows(events)
-        self.pending.admit(
-            admitted, join.places[kept], features if len(kept) == len(events) else features.take(kept)
-        )
-
-        lessons, places = join.lessons, join.lessons["place"].copy()
+        events, first_number, pending = merged.events, int(self.progress["events"][0]), self.pending
+        first_serial, count = pending.entries.tail, len(events)
+        serials, order, lessons = self._apply_rules(merged, marks, settings)
         is_final, is_repeat = lessons["is_final"], lessons["before"] != UNTAUGHT
-        known = join.entries.take(places[is_final])
-        delay_ms = np.where(known["delay_ms"] == join_rules.NO_DELAY, np.nan, known["delay_ms"])
-        number, time_ms, label, weight, id_hash = (
-            known[name].copy() for name in ("number", "time_ms", "label", "weight", "id_hash")
+        rows, older, came_back = _rows_of(lessons["serial"], is_repeat, serials, first_serial)
+        old, features = pending.bodies(older), tagged_rows(events)
+        number = np.append(first_number + np.arange(count), old.number)
+        own_weight = np.append(events.weight, old.weight)
+        tables = [np.concatenate([np.zeros((count, each.shape[1]), np.uint8), each]) for each in old.receipts]
+
+        known, known_rows = lessons.take(np.flatnonzero(is_final)), rows[is_final]
+        outcomes = Outcomes(
+            number[known_rows],
+            known["time_ms"].copy(),
+            known["label"].copy(),
+            own_weight[known_rows] * known["label_weight"],
+            np.where(known["delay_ms"] == NO_DELAY, np.nan, known["delay_ms"]),
+            known["id_hash"].copy(),
         )
-        is_event = join.turns < len(events)
-        lesson_turns = np.flatnonzero(~is_event)
-        is_sampled = _are_sampled(join.entries["id_hash"][places], settings)
-        turns = _turns(join.turns, lesson_turns, lessons["label"], lessons["weight"], is_sampled, settings)
-        issued = np.maximum(join.places, NO_RECEIPT)
+        is_event, weight = order < count, own_weight[rows] * lessons["weight"]
+        lesson_turns, is_sampled = np.flatnonzero(~is_event), _are_sampled(lessons["id_hash"], settings)
+        turn_rows = np.append(np.arange(count), rows)[order]
+        turns = _turns(turn_rows, lesson_turns, lessons["label"], weight, is_sampled, settings)
+        issued = np.where(serials >= 0, np.arange(count), NO_RECEIPT)
         if settings.learns_early:
             # Scores that rest on a guess at the delay are off, and a learner would correct for that too long.
-            first_number = self.progress["events"][0] - len(events)
             issued[: max(self.delays["events_before_known"] - first_number, 0)] = NO_RECEIPT
-            turns = turns._replace(unseen=np.zeros(len(join.turns)))
+            turns = turns._replace(unseen=np.zeros(len(order)))
             turns.unseen[lesson_turns] = lessons["unseen"]
-        returned = np.where(is_repeat & (lessons["weight"] == 0), NO_RECEIPT, places)
-        of_turn = np.append(issued, returned)[join.turns]
+        of_turn = np.append(issued, np.where(is_repeat & (weight == 0), NO_RECEIPT, rows))[order]
+
+        def finish(event_scores: Floats) -> Floats:
+            pending.add(Bodies(number, own_weight, event_scores, tables, features), serials)
+            pending.tidy()
+            scores: Floats = np.concatenate([event_scores, old.scores])
+            return scores[known_rows]
+
         return Plan(
-            concat_tagged([features, self.pending.features(places)]),
+            concat_tagged([features, old.features]),
             turns,
             np.flatnonzero(is_event),
             lesson_turns[is_final],
-            Outcomes(number, time_ms, label, weight, delay_ms, id_hash),
+            outcomes,
             int(np.count_nonzero(turns.weight[lesson_turns[~(is_repeat & is_sampled)]])),
-            [
-                Receipts(self.pending.receipts(learner), of_turn, is_event)
-                for learner in range(self.pending.learners)
-            ],
-            functools.partial(self._finish, join, closed),
+            [Receipts(table, of_turn, is_event, came_back) for table in tables],
+            finish,
         )
-
-    def _finish(self, join: JoinState, closed: int, event_scores: Floats) -> Floats:
-        kept = join.places >= 0
-        self.pending.remember_scores(join.places[kept], event_scores[kept])
-        scores = self.pending.scores(join.lessons["place"][join.lessons["is_final"]])
-        self.pending.drop(closed)
-        return scores
 
     def _plan_inline(self, merged: Merged, marks: Marks, settings: LabelSettings) -> Plan:
         events, first_number = merged.events, int(self.progress["events"][0])
         fresh = np.ones(len(events), bool)
         if settings.window or len(self.pending):
-            join, closed, admitted = self._apply_rules(merged, marks, settings)
-            self.pending.admit(admitted, np.empty(0, np.int64), tagged_rows(Events.empty()))
-            self.pending.drop(closed)
-            fresh = join.places != join_rules.REPEATED
+            fresh = self._apply_rules(merged, marks, settings).serials != join_rules.REPEATED
+            self.pending.tidy()
         else:
             self.progress["events"] += len(events)
         known = np.flatnonzero(fresh & ~np.isnan(events.label))
@@ -154,7 +159,7 @@ class LabelJoin:
             id_hashes(events)[known],
         )
         every = np.arange(len(events))
-        no_receipts = [None] * self.pending.learners
+        no_receipts = [None] * len(self.pending.receipt_bytes)
         is_sampled = _are_sampled(outcomes.id_hash, settings)
         turns = _turns(every, known, outcomes.label, outcomes.weight, is_sampled, settings)
         learned = int(np.count_nonzero(turns.weight))
@@ -170,51 +175,53 @@ class LabelJoin:
         )
 
     def _apply_rules(self, merged: Merged, marks: Marks, settings: LabelSettings) -> _Applied:
-        events, labels, held = merged.events, merged.labels, len(self.pending)
-        entries = self.pending.with_room(len(events) + len(labels))
-        most_lessons = len(events) + (held if settings.mode == "implicit" else len(labels))
-        if settings.learns_early:
-            most_lessons *= 3  # As a negative, as a positive, and with the outcome.
-            if self.delays["window_ms"] != millis(settings.window):
-                self.delays = new_record(DELAYS)
-                self.delays["window_ms"] = millis(settings.window)
+        events, labels, entries = merged.events, merged.labels, self.pending.entries
+        records = len(events) + len(labels)
+        if settings.learns_early and self.delays["window_ms"] != millis(settings.window):
+            self.delays = new_record(DELAYS)
+            self.delays["window_ms"] = millis(settings.window)
         join = JoinState(
-            entries,
-            self.pending.index,
+            entries.with_room(records, len(labels) + 1),
             self.counts,
             self.delays,
             self._stage_heads,
-            places=np.empty(len(events), np.int64),
-            turns=np.empty(len(events) + most_lessons, np.int64),
-            lessons=np.empty(most_lessons, join_rules.LESSON),
+            outages=np.concatenate([self._outages, np.empty((len(labels), 3), np.int64)]),
+            serials=np.empty(len(events), np.int64),
+            changes=np.empty(records, np.int64),
+            turns=np.empty(len(events) + records + 1, np.int64),
+            lessons=np.empty(records + 1, join_rules.LESSON),
         )
-        cursor = np.array([(0, held, self.pending.first_serial, 0, 0)], join_rules.CURSOR)
-        join_rules.run_join(
-            join,
-            JoinRules(
-                _MODES[settings.mode],
-                millis(settings.window),
-                millis(settings.idle),
-                min(settings.max_pending, marks.max_pending),
-                settings.learns_early,
-                marks.fixed_idle,
-            ),
-            self.progress,
-            cursor,
+        rules = JoinRules(
+            _MODES[settings.mode],
+            millis(settings.window),
+            millis(settings.idle),
+            min(settings.max_pending, marks.max_pending, MOST_ENTRIES),
+            marks.max_lessons,
+            settings.learns_early,
+            marks.fixed_idle,
+        )
+        arrivals = (
             Arrivals(id_hashes(events), events.time_ms, merged.event_merge_ms, events.label, events.weight),
             Arrivals(id_hashes(labels), labels.time_ms, merged.label_merge_ms, labels.value, labels.weight),
-            marks.labels_until_ms,
-            marks.quiet_until_ms,
         )
-        head, tail, _, turns, lessons = cursor[0].tolist()
-        return _Applied(
-            join._replace(turns=join.turns[:turns], lessons=join.lessons[:lessons]), head, tail - held
-        )
+        cursor = np.zeros(1, join_rules.CURSOR)
+        cursor["outages"] = len(self._outages)
+        while not join_rules.run_join(join, rules, self.progress, cursor, *arrivals, *marks[:2]):
+            more = 2 * len(join.lessons) + 1024
+            join = join._replace(turns=_extended(join.turns, more), lessons=_extended(join.lessons, more))
+        at = cursor[0]
+        lessons, outages = join.lessons[: at["lessons"]], join.outages[: at["outages"]]
+        self._outages = outages[outages[:, STOP] > entries.head]
+        taught = lessons["serial"][~lessons["is_final"]]
+        self.pending.note_changes(np.append(join.changes[: at["changes"]], taught))
+        return _Applied(join.serials, join.turns[: at["turns"]], lessons)
 
     def next_close_ms(self, settings: LabelSettings) -> int | None:
         """The earliest time at which the oldest entry's window can close."""
-        entries = self.pending.entries.items
-        return int(entries[0]["time_ms"]) + millis(settings.window) + 1 if len(entries) else None
+        entries = self.pending.entries
+        if not len(entries):
+            return None
+        return int(entries.of(np.array([entries.head]))["time_ms"][0]) + millis(settings.window) + 1
 
     def labels_silent(self, settings: LabelSettings) -> bool:
         """Whether events have flowed with no label for longer than the limit, and not by mere lag."""
@@ -228,17 +235,57 @@ class LabelJoin:
         return join_rules.silence_limit_ms(self.progress[0], millis(settings.idle))
 
     def waiting(self) -> Waiting:
-        entries = self.pending.entries.items
-        kinds = entries["kind"]
-        return Waiting(entries["id_hash"].copy(), entries["time_ms"].copy(), kinds == EARLY, kinds <= BLIND)
+        id_hash, time_ms = np.empty((2, len(self.pending)), np.int64)
+        kinds = np.empty(len(self.pending), np.int8)
+        for places, entries in self._in_parts():
+            id_hash[places], time_ms[places], kinds[places] = (
+                entries["id_hash"],
+                entries["time_ms"],
+                entries["kind"],
+            )
+        return Waiting(id_hash, time_ms, kinds == EARLY, kinds <= BLIND)
 
-    def take_over(self, sources: Sequence[tuple["LabelJoin", Ints]]) -> None:
+    def _in_parts(self) -> Iterator[tuple[slice, Array]]:
+        entries = self.pending.entries
+        for first in range(0, len(entries), _AT_ONCE):
+            stop = min(first + _AT_ONCE, len(entries))
+            yield slice(first, stop), entries.of(entries.head + np.arange(first, stop))
+
+    def _count_open_events(self) -> None:
+        self.progress["open_events"] = sum(
+            np.count_nonzero(part["kind"] <= BLIND) for _, part in self._in_parts()
+        )
+
+    def _copies(self, places: Ints) -> tuple[Array, Array, Bodies]:
+        """Of the entries at these rising places, with the outages applied, and with void receipts."""
+        entries = self.pending.entries
+        arrivals, notes = entries.arrivals(entries.head + places), entries.notes(entries.head + places)
+        for outage in self._outages:
+            is_within = (outage[AFTER] < arrivals["time_ms"]) & (arrivals["time_ms"] < outage[BEFORE])
+            notes["kind"][is_within & (notes["kind"] <= CLICKED) & (notes["serial"] < outage[STOP])] = BLIND
+        bodies = self.pending.bodies(entries.head + places)
+        return arrivals, notes, bodies._replace(receipts=[np.zeros_like(table) for table in bodies.receipts])
+
+    def take_over(self, sources: Sequence[tuple["LabelJoin", Ints]], shelf: Shelf) -> None:
         """Go on with the entries at these rising places of other joins, from where the slowest one was."""
-        self.pending.take_over([(source.pending, places) for source, places in sources])
+        times_ms = [np.maximum.accumulate(source.waiting().time_ms[places]) for source, places in sources]
+        order, ends = np.argsort(np.concatenate(times_ms), kind="stable"), np.cumsum([0, *map(len, times_ms)])
+        pending = Pending(self.pending.receipt_bytes, self.pending.dropped, shelf)
+        for first in range(0, len(order), _AT_ONCE):
+            wanted = order[first : first + _AT_ONCE]
+            parts = [
+                source._copies(places[wanted[(start <= wanted) & (wanted < stop)] - start])
+                for (source, places), start, stop in zip(sources, ends, ends[1:], strict=False)
+            ]
+            (arrivals, notes, bodies), rows = zip(*parts, strict=True), np.argsort(np.argsort(wanted))
+            pending.extend(
+                np.concatenate(arrivals)[rows], np.concatenate(notes)[rows], Bodies.concat(bodies).take(rows)
+            )
+        self.pending, self._outages, self._stage_heads[:] = pending, self._outages[:0], 0
+        self._count_open_events()
         now, theirs = self.progress[0], np.concatenate([source.progress for source, _ in sources])
         taken = np.array([(len(places) + 1) / (len(source.pending) + 1) for source, places in sources])
         now["events"] = max(now["events"], theirs["events"].max())
-        now["open_events"] = np.count_nonzero(self.pending.entries.items["kind"] <= BLIND)
         now["offered"], now["unlabelled_flow_ms"] = theirs["offered"] @ taken, 0
         started = theirs[theirs["clock_ms"] > 0]
         for name in ("clock_ms", "closed_ms", "last_event_ms", "last_label_ms"):
@@ -248,12 +295,14 @@ class LabelJoin:
         sparsest = np.argmax(squares / np.maximum(sums, 1))
         now["gap_sum_ms"], now["gap_square_sum"] = sums[sparsest], squares[sparsest]
 
-    def state(self) -> State:
+    def state(self, *, whole: bool) -> State:
         totals = {
             "counts": {outcome.name.lower(): int(self.counts[outcome]) for outcome in Join},
             "progress": {name: self.progress[name].item() for name in join_rules.PROGRESS.names or ()},
         }
-        return nest(totals=State(totals, {}), delays=record_state(self.delays), pending=self.pending.state())
+        arrays = {"stage_heads": self._stage_heads, "outages": self._outages}
+        pending = self.pending.state(whole=whole)
+        return nest(totals=State(totals, arrays), delays=record_state(self.delays), pending=pending)
 
     def restore(self, state: State) -> None:
         totals = state.part("totals").values
@@ -261,9 +310,31 @@ class LabelJoin:
             self.counts[Join[name.upper()]] = count
         for name, value in totals["progress"].items():
             self.progress[name] = value
-        if state.version > 1:
-            fill_record(self.delays, state.part("delays"))
-        self.pending.restore(state.part("pending"))
+        if state.version == 1:
+            fill_from_format_1(self.pending, state.part("pending"))
+            return
+        fill_record(self.delays, state.part("delays"))
+        self._stage_heads = array_in(state.part("totals"), "stage_heads", np.int64, (STAGES,))
+        self._outages = array_in(state.part("totals"), "outages", np.int64, (None, 3))
+        self.pending = self.pending.restored(state.part("pending"))
+        self.pending.entries.pass_stages(self._stage_heads)
+        self._count_open_events()  # A lost chunk leaves fewer.
+
+
+def _rows_of(taught: Ints, is_repeat: Bools, serials: Ints, first_serial: int) -> tuple[Ints, Ints, Bools]:
+    """Each lesson's row, the older entries that need rows, and which rows have been taught before."""
+    rows, is_older = np.empty(len(taught), np.int64), taught < first_serial
+    kept = np.flatnonzero(serials >= 0)
+    rows[~is_older] = kept[np.searchsorted(serials[kept], taught[~is_older])]
+    older, firsts, places = np.unique(taught[is_older], return_index=True, return_inverse=True)
+    rows[is_older] = len(serials) + places
+    return rows, older, np.append(np.zeros(len(serials), bool), is_repeat[is_older][firsts])
+
+
+def _extended(array: Array, more: int) -> Array:
+    longer = np.empty(len(array) + more, array.dtype)
+    longer[: len(array)] = array
+    return longer
 
 
 def _are_sampled(id_hash: Ints, settings: LabelSettings) -> Bools:
@@ -287,5 +358,11 @@ def _turns(
 
 def id_hashes(records: Records) -> Ints:
     hashes = np.empty(len(records), np.int64)
-    id_index.hash_ids(records.ids.bounds, records.ids.data, hashes)
+    _hash_ids(records.ids.bounds, records.ids.data, hashes)
     return hashes
+
+
+@kernel
+def _hash_ids(bounds: Ints, data: Bytes, hashes: Ints) -> None:
+    for item in range(len(hashes)):
+        hashes[item] = np.int64(hash_bytes(np.uint64(0), data, bounds[item], bounds[item + 1]))

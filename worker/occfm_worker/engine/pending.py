@@ -1,272 +1,268 @@
-"""The queue of events, early labels and remembered ids that wait out their window."""
+"""The queue of events, early labels and remembered ids that wait out their window.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Its entries are all in memory, and so are the newest bodies. The rest is sealed into chunks, on a shelf.
+Where chunks begin depends on when checkpoints were made, so no result may depend on it.
+"""
+
+import bisect
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from occfm.features.rows import Rows, rows_in
-from occfm.kernels.arrays import Bools, Bytes, Floats, Floats32, Ints, Keys
-from occfm.kernels.jit import kernel
-from occfm.storage.checked import array_in, require, require_within
+from occfm.features.rows import take_spans
+from occfm.kernels.arrays import Ints
+from occfm.storage.checked import array_in, count_in, require, require_within, value_in
 from occfm.storage.state import State
-from occfm_worker.engine import id_index
-from occfm_worker.engine.delays import STAGES
-from occfm_worker.engine.records import Tags
-from occfm_worker.engine.tags import TaggedRows, concat_tagged, tags_in
+from occfm_worker.engine.bodies import Bodies, Dropped, Era, bounds_in, feature_counts, pack
+from occfm_worker.engine.buffers import ArrayQueue
+from occfm_worker.engine.chunks import Chunk, Extent, Shelf, Stretch, seal
+from occfm_worker.engine.entries import ARRIVAL, CLICKED, MOST_ENTRIES, NOTE, SETTLED, Array, Entries
+from occfm_worker.engine.fields import MappingChange
 
-OPEN, CLICKED, BLIND, SETTLED, EARLY = range(5)
-"""An entry's kind: an event that awaits its label; one that has it, and awaits the end of its window; one
-whose window overlaps an outage of the labels; an id kept only to spot repeats; a label with no event yet."""
-
-_ENTRY_OF_FORMAT_1 = np.dtype(
-    [
-        ("id_hash", np.int64),
-        ("time_ms", np.int64),
-        ("number", np.int64),
-        ("delay_ms", np.int64),
-        ("label", np.float64),
-        ("weight", np.float64),
-        ("kind", np.int8),
-    ]
-)
-ENTRY = np.dtype([*_ENTRY_OF_FORMAT_1.descr, ("label_weight", "f8"), ("stages", "i1"), ("taught", "i1")])
-"""A label's weight is kept apart until the event settles, since a positive may yet replace that label.
-Learning early notes how many stages of its window an entry has passed, and what it has been taught as."""
-UNTAUGHT, AS_NEGATIVE, AS_POSITIVE = range(3)
-Entries = NDArray[Any]
-
-_NO_SCORE = np.finfo(np.float64).max
-"""Stands for NaN, which no checkpoint may hold."""
-
-_VALUES_BETWEEN_SWEEPS = 2**20
-
-
-class ArrayQueue:
-    """An array that grows at the back and is consumed from the front."""
-
-    def __init__(self, items: NDArray[Any]) -> None:
-        self._buffer = items
-        self._start, self._stop = 0, len(items)
-
-    @property
-    def items(self) -> NDArray[Any]:
-        return self._buffer[self._start : self._stop]
-
-    def with_room(self, extra: int) -> NDArray[Any]:
-        """The items, then `extra` unset places that `grow` can claim."""
-        size = self._stop - self._start
-        if self._stop + extra > len(self._buffer):
-            _flat_bytes(self._buffer[:size])[:] = _flat_bytes(self.items)
-            self._start, self._stop = 0, size
-            # Slack pays for the sliding: less would slide too often, and more would waste memory.
-            least, ample = size + size // 10 + 2 * extra, size + size // 6 + 2 * extra + 4096
-            if not least <= len(self._buffer) <= 4 * ample:
-                self._resize(ample)
-        return self._buffer[self._start : self._stop + extra]
-
-    def _resize(self, capacity: int) -> None:
-        shape = (capacity, *self._buffer.shape[1:])
-        try:
-            self._buffer.resize(shape)  # In place, so that the items are never in memory twice.
-        except ValueError:  # It has views, or is one.
-            items, self._buffer = self.items, np.empty(shape, self._buffer.dtype)
-            self._buffer[: len(items)] = items
-
-    def grow(self, count: int) -> None:
-        self._stop += count
-
-    def append(self, items: NDArray[Any]) -> None:
-        self.with_room(len(items))[self._stop - self._start :] = items
-        self.grow(len(items))
-
-    def drop(self, count: int) -> None:
-        self._start += count
-
-    def truncate(self, size: int) -> None:
-        self._stop = self._start + size
-
-
-def _flat_bytes(items: NDArray[Any]) -> NDArray[np.uint8]:
-    # numpy moves overlapping one-dimensional bytes in place; for other shapes it makes a copy first.
-    return items.reshape(-1).view(np.uint8)
+CHUNK_BYTES = 16 << 20
+SMALLEST_CHUNK_BYTES = 1 << 20
+"""Less is not worth a file, and goes into each checkpoint."""
+_LEDGERS_AT_ONCE = 16
 
 
 class Pending:
-    """Entry i has its features in row i, what was predicted for it in `scores[i]`, and each
-    learner's receipt for it in row i of that learner's table.
-
-    An entry's serial number is its place plus the count of entries that have left the queue.
-    Once an entry will not be learned from any more, its row may be emptied.
-    """
-
-    def __init__(self, score_columns: int, receipt_bytes: Sequence[int]) -> None:
-        self.entries = ArrayQueue(np.empty(0, ENTRY))
-        self.first_serial = 0
-        self.index = id_index.new_index(0)
-        self._scores = ArrayQueue(np.empty((0, score_columns)))
-        self._receipts = [ArrayQueue(np.empty((0, size), np.uint8)) for size in receipt_bytes]
-        self._bounds = ArrayQueue(np.zeros(1, np.int64))
-        self._keys = ArrayQueue(np.empty(0, np.uint64))
-        self._values = ArrayQueue(np.empty(0, np.float32))
-        self._tags = ArrayQueue(np.empty(0, np.uint32))
-        self._values_after_sweep = 0
+    def __init__(self, receipt_bytes: Sequence[int], dropped: Dropped, shelf: Shelf, first: int = 0) -> None:
+        self.entries = Entries(first)
+        self.dropped, self.shelf = dropped, shelf
+        self._eras = [Era.beginning(first, receipt_bytes)]
+        self._chunks: list[Chunk] = []
+        self._sealed = first
+        """Chunks hold the entries before this one."""
+        self._changed = ArrayQueue()
+        """Those of them that have changed since the last chunk."""
+        self._sealed_bodies = self._sealed_features = 0
+        # The bodies that are in no chunk. Their starts count every word that there has been.
+        self._words, self._serials, self._starts = ArrayQueue(), ArrayQueue(), ArrayQueue()
+        self._words_gone = 0
+        self._features = 0
 
     def __len__(self) -> int:
-        return len(self.entries.items)
+        return len(self.entries)
 
     @property
-    def learners(self) -> int:
-        return len(self._receipts)
+    def receipt_bytes(self) -> list[int]:
+        return self._eras[-1].receipt_bytes
 
     @property
-    def held_features(self) -> int:
-        return len(self._keys.items)
+    def mean_features(self) -> float:
+        return (self._sealed_features + self._features) / max(self._sealed_bodies + len(self._serials), 1)
 
-    def with_room(self, extra: int) -> Entries:
-        if not id_index.has_room(self.index, len(self) + extra):
-            self._index_afresh(len(self) + extra)
-        return self.entries.with_room(extra)
+    def chunk_sizes(self) -> dict[str, int]:
+        return {chunk.name: chunk.extent.offsets[-1] for chunk in self._chunks if chunk.name}
 
-    def _index_afresh(self, room: int) -> None:
-        self.index = id_index.new_index(room)
-        id_index.put_all(self.index, self.entries.items["id_hash"].copy(), self.first_serial)
-
-    def admit(self, count: int, places: Ints, features: TaggedRows) -> None:
-        """Claim `count` entries that the join has filled in. Those at `places` (rising) have features."""
-        lengths = np.zeros(count, np.int64)
-        lengths[places - len(self)] = np.diff(features.rows.bounds)
-        span = slice(features.rows.bounds[0], features.rows.bounds[-1])
-        self._bounds.append(self._bounds.items[-1] + np.cumsum(lengths))
-        self._keys.append(features.rows.keys[span])
-        self._values.append(features.rows.values[span])
-        self._tags.append(features.tags[span])
-        for queue in (self._scores, *self._receipts):
-            queue.append(np.zeros((count, queue.items.shape[1]), queue.items.dtype))
-        self.entries.grow(count)
-
-    def take_over(self, sources: Sequence[tuple["Pending", Ints]]) -> None:
-        """Replace the entries by those at these rising places of other queues, with void receipts."""
-        self.drop(len(self))
-        parts = [source.entries.items[places] for source, places in sources]
-        times_ms = np.concatenate([np.maximum.accumulate(part["time_ms"]) for part in parts])
-        order, every = np.argsort(times_ms, kind="stable"), np.arange(len(times_ms))
-        features = concat_tagged([source.features(places) for source, places in sources])
-        self.entries.with_room(len(order))[:] = np.concatenate(parts)[order]
-        self.admit(len(order), every, features.take(order))
-        self.remember_scores(every, np.concatenate([source.scores(at) for source, at in sources])[order])
-        self._index_afresh(len(self))
-
-    def features(self, places: Ints) -> TaggedRows:
-        bounds = self._bounds.items
-        # Each row's two ends, as rows 0, 2, 4, ... of a ragged array, to shift no more bounds than needed.
-        ends = np.column_stack([bounds[places], bounds[places + 1]]).reshape(-1) - bounds[0]
-        rows = TaggedRows(Rows(ends, self._keys.items, self._values.items), self._tags.items)
-        return rows.take(np.arange(0, len(ends), 2))
-
-    def forget(self, chosen: Callable[[Keys, Tags], Bools]) -> None:
-        """Solvers take a zero for an absent feature."""
-        self._values.items[chosen(self._keys.items, self._tags.items)] = 0
-
-    def regroup(
-        self, score_columns: Sequence[int], receipts: Sequence[int | None], sizes: Sequence[int]
-    ) -> None:
-        """Each column and learner takes over from the one that is named. With None, its receipts are void."""
-        self._scores = ArrayQueue(np.take(self._scores.items, score_columns, axis=1))
-        self._receipts = [
-            ArrayQueue(
-                np.zeros((len(self), size), np.uint8) if source is None else self.receipts(source).copy()
-            )
-            for source, size in zip(receipts, sizes, strict=True)
-        ]
-
-    def receipts(self, learner: int) -> Bytes:
-        return self._receipts[learner].items
-
-    def remember_scores(self, places: Ints, scores: Floats) -> None:
-        self._scores.items[places] = np.where(np.isnan(scores), _NO_SCORE, scores)
-
-    def scores(self, places: Ints) -> Floats:
-        scores = self._scores.items[places]
-        return np.where(scores == _NO_SCORE, np.nan, scores)
-
-    def drop(self, count: int) -> None:
-        values = int(self._bounds.items[count] - self._bounds.items[0])
-        for queue in (self.entries, self._scores, self._bounds, *self._receipts):
-            queue.drop(count)
-        for queue in (self._keys, self._values, self._tags):
-            queue.drop(values)
-        self.first_serial += count
-        if len(self._keys.items) > 2 * self._values_after_sweep + _VALUES_BETWEEN_SWEEPS:
-            self._sweep()
-
-    def _sweep(self) -> None:
-        """Labels mostly come long before the window ends, and from then on only the id is needed."""
-        features = (self._keys, self._values, self._tags)
-        kept = _keep_unlearned(self.entries.items, self._bounds.items, *(queue.items for queue in features))
-        for queue in features:
-            queue.truncate(kept)
-        self._values_after_sweep = kept
-
-    def state(self) -> State:
-        self._sweep()  # Also makes the state independent of when earlier sweeps ran.
-        return State(
-            {},
-            {
-                "entries": _flat_bytes(self.entries.items),
-                "scores": self._scores.items,
-                **{f"receipts/{learner}": queue.items for learner, queue in enumerate(self._receipts)},
-                "bounds": self._bounds.items,
-                "keys": self._keys.items,
-                "values": self._values.items,
-                "tags": self._tags.items,
-            },
+    def bodies(self, serials: Ints) -> Bodies:
+        """Of rising serial numbers, of events that were open when the last step ended."""
+        words, starts = self._find(serials)
+        cuts = [0, *np.searchsorted(serials, [era.first for era in self._eras[1:]]).tolist(), len(serials)]
+        return Bodies.concat(
+            [
+                era.unpack(words, starts[start:stop], self.receipt_bytes, self.dropped)
+                for era, start, stop in zip(self._eras, cuts, cuts[1:], strict=False)
+                if start < stop or era is self._eras[-1]
+            ]
         )
 
-    def restore(self, state: State) -> None:
-        """Format 1 has no receipts, so its open events get void ones."""
-        scores = array_in(state, "scores", np.float64, (None, self._scores.items.shape[1]))
-        count, self._scores = len(scores), ArrayQueue(scores)
-        self.entries = ArrayQueue(_entries_in(state, count))
-        require_within("kind", self.entries.items["kind"], OPEN, EARLY + 1)
-        require_within("stages", self.entries.items["stages"], 0, STAGES + 1)
-        rows = rows_in(state, count)
-        require(rows.bounds[0] == 0 and rows.bounds[-1] == len(rows.keys), "the open events' rows have gaps")
-        self._bounds = ArrayQueue(rows.bounds)
-        self._keys, self._values = ArrayQueue(rows.keys), ArrayQueue(rows.values)
-        receipts = [np.zeros((count, queue.items.shape[1]), np.uint8) for queue in self._receipts]
-        if state.version > 1:
-            receipts = [
-                array_in(state, f"receipts/{n}", np.uint8, each.shape) for n, each in enumerate(receipts)
-            ]
-        self._tags = ArrayQueue(tags_in(state, rows.keys))
-        self._receipts = [ArrayQueue(table) for table in receipts]
-        self._index_afresh(len(self))
+    def add(self, bodies: Bodies, serials: Ints) -> None:
+        """Row i is of the entry `serials[i]`, which are the newest. Those that need no body get none."""
+        rows = np.flatnonzero(serials >= self.entries.head)
+        rows = rows[self.entries.of(serials[rows])["kind"] <= CLICKED]
+        if len(rows):
+            self._append(*pack(bodies, rows, serials[rows]))
+
+    def extend(self, arrivals: Array, notes: Array, bodies: Bodies) -> None:
+        """Take entries from elsewhere, with a note and a body for each."""
+        notes["serial"] = serials = self.entries.tail + np.arange(len(arrivals))
+        self.entries.append(arrivals)
+        self.entries.amend(notes)
+        self.add(bodies, serials)
+        self.tidy()
+
+    def note_changes(self, serials: Ints) -> None:
+        self._changed.append(serials[(serials < self._sealed) & (serials >= self.entries.head)])
+
+    def tidy(self) -> None:
+        """After each step: let go of what has left the queue, and seal what has piled up."""
+        head = self.entries.head
+        while self._chunks and self._chunks[0].extent.stop <= head:
+            chunk = self._chunks.pop(0)
+            self._count(chunk, -1)
+            if chunk.name:
+                self.shelf.release(chunk.name)
+        while len(self._eras) > 1 and self._eras[1].first <= head:
+            del self._eras[0]
+        self._sealed = max(self._sealed, head)
+        self._drop_bodies(int(np.searchsorted(self._serials.items, head)))
+        if self._unsealed_bytes() >= CHUNK_BYTES:
+            self.seal()
+
+    def seal(self) -> None:
+        """Put what is in no chunk into one, unless it is little."""
+        if self._unsealed_bytes() < SMALLEST_CHUNK_BYTES:
+            return
+        stretch = self._unsealed()
+        features = int(feature_counts(stretch.words, stretch.bounds[:-1]).sum())
+        self._chunks.append(seal(stretch, self._sealed, features, self.shelf))
+        self._count(self._chunks[-1], 1)
+        self._sealed = self.entries.tail
+        self._changed.drop(len(self._changed))
+        self._drop_bodies(len(self._serials))
+
+    def forget(self, change: MappingChange) -> None:
+        """Bodies lose the features that a new mapping would not give, as they are read."""
+        self._begin_era([era.remapped(change) for era in self._eras], self.receipt_bytes)
+
+    def regroup(self, columns: Sequence[int], receipts: Sequence[int | None], sizes: Sequence[int]) -> None:
+        """Each column and learner takes over from the one that is named. With None, its receipts are void."""
+        self._begin_era([era.regrouped(columns, receipts) for era in self._eras], sizes)
+
+    def state(self, *, whole: bool) -> State:
+        """If `whole`, it needs no chunk, and is the same wherever they began."""
+        chunks = [] if whole else self._chunks
+        stretch = self._whole() if whole else self._unsealed()
+        values = {
+            "head": self.entries.head,
+            "eras": [list(era) for era in self._eras],
+            "chunks": [chunk.name for chunk in chunks],
+        }
+        arrays: dict[str, Array] = {
+            "extents": np.array([chunk.extent for chunk in chunks], np.int64).reshape(
+                -1, len(Extent._fields)
+            ),
+            "arrivals": stretch.arrivals.view(np.uint8),
+            "notes": stretch.notes.view(np.uint8),
+            "words": stretch.words,
+        }
+        return State(values, arrays)
+
+    def restored(self, state: State) -> "Pending":
+        """It reads the chunks' ledgers, and none of their bodies."""
+        head, names = count_in(state, "head"), value_in(state, "chunks", list)
+        extents = array_in(state, "extents", np.int64, (len(names), len(Extent._fields)))
+        require_within("extents", extents, 0, 2**62)
+        pending = Pending(self.receipt_bytes, self.dropped, self.shelf, head)
+        pending._eras = [Era(*era) for era in value_in(state, "eras", list)]
+        require(pending.receipt_bytes == self.receipt_bytes, "the open events' receipts are of other solvers")
+        pending._chunks = [
+            Chunk(name, Extent(*row)) for name, row in zip(names, extents.tolist(), strict=True)
+        ]
+        entries, sealed = pending.entries, int(extents[-1, 1]) - head if names else 0
+        require(0 <= sealed <= MOST_ENTRIES, "the chunks of open events are out of order")
+        self.shelf.keep([name for name in names if name])
+        entries.with_room(sealed, 0)
+        for chunk, (arrivals, notes) in pending._ledgers():
+            require(max(chunk.extent.first, head) == entries.tail, "the chunks of open events have gaps")
+            entries.append(arrivals[entries.tail - chunk.extent.first :])
+            entries.amend(notes)
+            pending._count(chunk, 1)
+
+        pending._sealed, notes = entries.tail, _records_in(state, "notes", NOTE)
+        entries.append(_records_in(state, "arrivals", ARRIVAL))
+        entries.amend(notes)
+        pending.note_changes(notes["serial"])
+        words = array_in(state, "words", np.int64, (None,))
+        pending._append(words, bounds_in(words))
+        return pending
+
+    def _ledgers(self) -> Iterator[tuple[Chunk, tuple[Array, Array]]]:
+        for start in range(0, len(self._chunks), _LEDGERS_AT_ONCE):
+            chunks = self._chunks[start : start + _LEDGERS_AT_ONCE]
+            found = iter(self.shelf.read([chunk.ledger_request() for chunk in chunks if chunk.name]))
+            for chunk in chunks:
+                if chunk.name and (data := next(found)) is not None:
+                    yield chunk, chunk.open_ledger(data)
+                    continue
+                if chunk.name:
+                    self.shelf.release(chunk.name)
+                # Its places are kept, under ids that stand for no event, so that later serial numbers hold.
+                chunk.name, arrivals = "", np.zeros(chunk.extent.stop - chunk.extent.first, ARRIVAL)
+                arrivals["id_hash"], arrivals["kind"] = np.arange(*chunk.extent[:2]), SETTLED
+                yield chunk, (arrivals, np.zeros(0, NOTE))
+
+    def _begin_era(self, earlier: list[Era], receipt_bytes: Sequence[int]) -> None:
+        tail = self.entries.tail
+        held = [era for era in earlier if era.first < tail and len(self)]
+        self._eras = [*held, Era.beginning(tail, receipt_bytes)]
+
+    def _count(self, chunk: Chunk, sign: int) -> None:
+        self._sealed_bodies += sign * chunk.extent.bodies
+        self._sealed_features += sign * chunk.extent.features
+
+    def _append(self, words: Ints, bounds: Ints) -> None:
+        self._serials.append(words[bounds[:-1]])
+        self._starts.append(bounds[:-1] + self._words_gone + len(self._words))
+        self._words.append(words)
+        self._features += int(feature_counts(words, bounds[:-1]).sum())
+
+    def _drop_bodies(self, count: int) -> None:
+        if count:
+            starts = self._starts.items[: count + 1] - self._words_gone
+            length = int(starts[count]) if count < len(starts) else len(self._words)
+            self._features -= int(feature_counts(self._words.items, starts[:count]).sum())
+            self._words_gone += length
+            for queue, gone in ((self._words, length), (self._serials, count), (self._starts, count)):
+                queue.drop(gone)
+
+    def _unsealed_bytes(self) -> int:
+        entries = (self.entries.tail - self._sealed) * ARRIVAL.itemsize
+        return 8 * len(self._words) + entries + len(self._changed) * NOTE.itemsize
+
+    def _unsealed(self) -> Stretch:
+        changed = np.unique(self._changed.items)
+        return self._stretch(self._sealed, changed[changed >= self.entries.head])
+
+    def _whole(self) -> Stretch:
+        return self._stretch(self.entries.head, np.zeros(0, np.int64))
+
+    def _stretch(self, first: int, changed: Ints) -> Stretch:
+        """Labels mostly come long before the window ends, and from then on no body is needed."""
+        serials = np.arange(first, self.entries.tail)
+        entries = self.entries.of(serials)
+        notes = self.entries.notes(np.append(changed, serials[entries["answer"] > 0]))
+        words, starts = self._find(serials[entries["kind"] <= CLICKED])
+        starts, bounds = starts[starts >= 0], bounds_in(words)
+        if len(starts) < len(bounds) - 1:
+            bounds, words = take_spans(bounds, words, np.searchsorted(bounds, starts))
+        return Stretch(self.entries.arrivals(serials), notes, words, bounds)
+
+    def _find(self, serials: Ints) -> tuple[Ints, Ints]:
+        """Words that hold these bodies, and where each starts in them, or -1."""
+        sealed = int(np.searchsorted(serials, self._sealed))
+        starts = _starts_of(serials[sealed:], self._serials.items, self._starts.items, self._words_gone)
+        if not sealed:
+            return self._words.items, starts
+        parts = [data.view(np.int64) for data in self._read(serials[:sealed])]
+        if (found := starts[starts >= 0]).size:
+            bounds = np.append(self._starts.items - self._words_gone, len(self._words))
+            parts.append(take_spans(bounds, self._words.items, np.searchsorted(bounds, found))[1])
+        words = parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.int64), *parts])
+        held = bounds_in(words)[:-1]
+        return words, _starts_of(serials, words[held], held, 0)
+
+    def _read(self, serials: Ints) -> list[Array]:
+        requests, done, at = [], 0, 0
+        while done < len(serials):
+            at = bisect.bisect_right(self._chunks, int(serials[done]), at, key=lambda each: each.extent.stop)
+            chunk = self._chunks[at]
+            stop = int(serials.searchsorted(chunk.extent.stop))
+            if len(chunk.blocks) > 1:
+                requests.append(chunk.request(serials[done:stop]))
+            done = stop
+        return [data for data in self.shelf.read(requests) if data is not None]
 
 
-def _entries_in(state: State, count: int) -> Entries:
-    layout = ENTRY if state.version > 1 else _ENTRY_OF_FORMAT_1
-    stored = array_in(state, "entries", np.uint8, (count * layout.itemsize,)).view(layout)
-    if layout == ENTRY:
-        return stored
-    entries = np.zeros(count, ENTRY)
-    entries[list(layout.names or ())] = stored
-    entries["label_weight"] = 1.0
-    return entries
+def _starts_of(wanted: Ints, serials: Ints, starts: Ints, offset: int) -> Ints:
+    if not len(serials):
+        return np.full(len(wanted), -1)
+    places = np.minimum(np.searchsorted(serials, wanted), len(serials) - 1)
+    return np.where(serials[places] == wanted, starts[places] - offset, -1)
 
 
-@kernel
-def _keep_unlearned(entries: Entries, bounds: Ints, keys: Keys, values: Floats32, tags: Tags) -> int:
-    """Pack the rows of open entries at the front, in place, and return how many values they have."""
-    first = bounds[0]
-    start = kept = bounds[0] = 0
-    for place in range(len(entries)):
-        stop = bounds[place + 1] - first
-        if entries[place].kind <= CLICKED:
-            for offset in range(stop - start if kept < start else 0):
-                keys[kept + offset], values[kept + offset] = keys[start + offset], values[start + offset]
-                tags[kept + offset] = tags[start + offset]
-            kept += stop - start
-        start, bounds[place + 1] = stop, kept
-    return int(kept)
+def _records_in(state: State, name: str, layout: np.dtype) -> Array:
+    data = array_in(state, name, np.uint8, (None,))
+    require(len(data) % layout.itemsize == 0, f"the array {name!r} is cut short")
+    return data.view(layout)

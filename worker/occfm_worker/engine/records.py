@@ -165,6 +165,8 @@ class Marks(NamedTuple):
     """Lowers `labels.max_pending` while the waiting events are too wide for that many to fit in memory."""
     fixed_idle: bool = False
     """The step was first computed when a silence was judged by `labels.idle` alone (journal format 1)."""
+    max_lessons: int = FOREVER
+    """In `implicit` mode, windows stop closing once the step has this much to learn. Later steps go on."""
 
 
 class StepInput(NamedTuple):

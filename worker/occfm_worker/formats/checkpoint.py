@@ -10,7 +10,7 @@ from occfm.storage.state import State
 from occfm_worker.formats.errors import CorruptCheckpoint, RefusedCheckpoint, UnsoundState
 
 FORMAT_VERSION = 2
-"""The two formats differ only within `values`, which `progress.py` reads, and within the parts."""
+"""Format 1 has no chunks. It also differs within `values`, which `progress.py` reads, and the parts."""
 MANIFEST_FILE = "manifest.json"
 
 
@@ -29,6 +29,8 @@ class Checkpoint:
     examples: int = 0
     features: int = 0
     """With `examples`: the model's size, so that a listing need not load it."""
+    chunks: dict[str, int] = field(default_factory=dict)
+    """The chunks of open events that the engine's part names, with their bytes."""
     manifest: "Manifest | None" = field(default=None, compare=False)
     """Set on a checkpoint that was loaded."""
 
@@ -49,10 +51,17 @@ class Manifest:
     time_ms: int
     files: dict[str, dict[str, Any]]
     """For each part, its file's `bytes` and `sha256`."""
+    chunks: dict[str, int] = field(default_factory=dict)
+    chunk_bytes_written: int = 0
+    """Of the chunks that no earlier checkpoint had written."""
+
+    @property
+    def bytes_written(self) -> int:
+        return sum(file["bytes"] for file in self.files.values()) + self.chunk_bytes_written
 
     @property
     def bytes(self) -> int:
-        return sum(file["bytes"] for file in self.files.values())
+        return self.bytes_written - self.chunk_bytes_written + sum(self.chunks.values())
 
     @property
     def model_url(self) -> str:

@@ -73,7 +73,8 @@ WORKER_METRICS: tuple[Metric[WorkerView], ...] = (
 
 SHARD_METRICS: tuple[Metric[ShardView], ...] = (
     Metric("occfm_shard_phase", "gauge",
-           "1 for the shard's phase. `paused`: the breaker has tripped. `stalled`: no progress for 15 s.",
+           "1 for the shard's phase. `paused`: the breaker has tripped, or the disk is full. `stalled`: no "
+           "progress for 15 s.",
            lambda shard: {shard.status.phase_now: 1}, PHASE),
     Metric("occfm_shard_start_timestamp_seconds", "gauge",
            "When this worker last began to recover the shard. The shard's counters start then.",

@@ -53,7 +53,7 @@ class ShardStatus:
     """
 
     phase: Phase = "recovering"
-    """`paused` means that the breaker has tripped. No shard sets `stalled`: see `phase_now`."""
+    """`paused`: the breaker has tripped, or the disk is full. No shard sets `stalled`: see `phase_now`."""
     version: int = 0
     statistics: Statistics | None = None
     """None until the shard has recovered. Replaced whole, so a reader sees the figures of one step."""

@@ -95,7 +95,7 @@ class LabelSettings(Section):
     idle: Duration = timedelta(minutes=5)
     """A label partition that is empty for this long stops holding windows open. In `implicit` mode, a longer
     gap between labels while events flow counts as an outage."""
-    max_pending: int = Field(2_000_000, ge=10)
+    max_pending: int = Field(100_000_000, ge=10)
     """The most events, early labels and remembered ids that a shard holds. Near it, a sample is admitted."""
     negative_rate: float = Field(1.0, gt=0, le=1)
     """The share of negatives to learn from. They are weighted up, so probabilities stay calibrated."""

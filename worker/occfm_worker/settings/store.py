@@ -16,6 +16,9 @@ class CheckpointSettings(Section):
     options: dict[str, Any] = Field(default_factory=dict, repr=False, exclude=True)
     """Passed to the store's fsspec file system, such as `endpoint_url`, `key` and `secret`. Never shown.
     A value may be `{ env = "NAME" }` or `{ file = "PATH" }`."""
+    cache: str | None = Field(None, min_length=1)
+    """A folder on a local disk, for the [open events](checkpoints.md#open-events) that do not fit in memory.
+    By default the system's temporary folder. Nothing in it needs to survive."""
     interval: Duration = timedelta(minutes=5)
     """The longest time between checkpoints while records flow."""
     max_replay: Duration = timedelta(seconds=10)

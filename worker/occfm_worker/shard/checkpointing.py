@@ -48,11 +48,13 @@ class Checkpointing:
 
     def is_ready(self) -> bool:
         """Whether `begin` would be quick. Asking starts the preparation."""
-        return self._writer.ready(self._state.engine.state)
+        return self._writer.ready(self._state.engine_parts)
 
     def begin(self) -> None:
         """Only between steps, when the state is a committed one."""
-        self._writer.submit(self._state.checkpoint())
+        checkpoint = self._state.checkpoint()
+        self._context.store.chunks.hold(checkpoint.chunks)
+        self._writer.submit(checkpoint)
         self._last_s, self._replay_s, self.urgent = self._context.clock.monotonic_s(), None, False
 
     def poll(self, *, wait: bool = False) -> None:
@@ -61,13 +63,20 @@ class Checkpointing:
         while wait and result is None and self._writer.busy:
             context.retrier.on_beat()
             result = self._writer.poll(1.0)
+        if result is not None and not self._writer.busy:
+            context.store.chunks.hold(())
         if isinstance(result, Manifest):
             self.unannounced = result
             status.checkpoints += 1
             status.checkpoint_time_s, status.checkpoint_bytes = result.time_ms / 1000, result.bytes
             status.checkpoint_path = result.url
             context.retrier.succeeded("store")
-            context.log.info("wrote checkpoint %s (%d bytes)", result.url, result.bytes)
+            context.log.info(
+                "wrote checkpoint %s (%d bytes, %d of them new)",
+                result.url,
+                result.bytes,
+                result.bytes_written,
+            )
         elif isinstance(result, NotRemoved):
             report_leftovers(context, result)
             if self._writer.busy:

@@ -61,6 +61,8 @@ class ShardContext:
         self.log = logging.LoggerAdapter(logging.getLogger("occfm_worker.shard"), {"shard": number})
         self._warned_s: dict[str, float] = {}
         self._clients = ExitStack()
+        self._clients.callback(self.store.chunks.close)
+        self.store.chunks.patiently = self._read_chunks
         self.surveyor = self._clients.enter_context(closing(self.cluster.surveyor()))
         self._admin = self.cluster.admin()
         self.offsets = Offsets(self.surveyor)
@@ -166,6 +168,13 @@ class ShardContext:
     def _require_outputs(self) -> None:
         with suppress(BrokerUnavailable):
             self.describe(["predictions", "dead_letters", "journal", "models"])
+
+    def _read_chunks(self, ask: Callable[[], T]) -> T:
+        self.retrier.on_beat()
+        try:
+            return ask()  # It may not need the store, and then says nothing of an outage.
+        except StoreUnavailable:
+            return self.from_store(ask)
 
     def _pause(self, seconds: float) -> None:
         """Not cut short by a request to stop, which would make a passing doubt a verdict."""

@@ -1,5 +1,6 @@
 """A live shard's view of its input topics."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ _SURVEY_S = 1.0
 _IDS_HOLD_S = 0.25
 """Too short for a topic to be deleted, created, filled and found again by the client."""
 _FEATURES_FOR_EACH_PENDING, _FEWEST_PENDING_FEATURES = 32, 64_000_000
+_FEWEST_CLOSED = 10_000
 
 
 class LiveInputs:
@@ -72,7 +74,10 @@ class LiveInputs:
         marks = self._watermark.marks(cut, now, connected="broker" not in context.retrier.outages)
         if self._has_grown:  # The worker is about to start the shard again, with the new partitions.
             marks = Marks(0, 0)
-        marks = marks._replace(max_pending=self._room(context.status.statistics))
+        marks = marks._replace(
+            max_pending=self._room(context.status.statistics),
+            max_lessons=self._lessons(context.status.statistics),
+        )
         return cut._replace(given=cut.given._replace(marks=marks))
 
     def cut_of(self, letters: StepInput) -> Cut:
@@ -139,11 +144,21 @@ class LiveInputs:
                 raise Gap(truncated(topic.reader.topics, number, doubted[number].offset))
 
     def _room(self, statistics: Statistics | None) -> int:
-        """How many records the join has memory for, if they are as wide as those that it holds."""
+        """How many records the join has room for, if they are as wide as those that it holds."""
         most = max(_FEWEST_PENDING_FEATURES, _FEATURES_FOR_EACH_PENDING * self._settings.labels.max_pending)
         if statistics is None or statistics.pending_features < most // 4:
             return FOREVER
         return max(10, most * statistics.pending // statistics.pending_features)
+
+    def _lessons(self, statistics: Statistics | None) -> int:
+        """More than a full step's events can teach, so that windows close faster than they open.
+
+        A lull in the traffic, or a shorter window, would otherwise close millions in one step.
+        """
+        step, turns = self._context.settings.step, 3 if self._settings.labels.learns_early else 1.5
+        width = statistics.pending_features / max(statistics.open_events, 1) if statistics else 0
+        events = min(max(step.max_records, _FEWEST_CLOSED), max(step.max_features / max(width, 1), 1))
+        return math.ceil(turns * events)
 
     def _input_topic(self, role: InputRole, kind: type[Any], reached_ms: dict[int, int]) -> InputTopic[Any]:
         context, breaker = self._context, self._context.settings.breaker

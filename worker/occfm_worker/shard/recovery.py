@@ -1,5 +1,6 @@
 """Brings a shard back to its last committed step. The predecessor must be fenced first."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from occfm_worker.formats.progress import Progress, logs_of
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.disk import DiskWatch
 from occfm_worker.shard.history import History, replaced
 from occfm_worker.shard.replay import Replay
 from occfm_worker.shard.resumption import Resumption
@@ -34,7 +36,14 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
     settings, history = JournaledSettings.of(context.settings), History(context, accept_gap=accept_gap)
     resumption = Resumption(context, history, partition_counts)
     context.from_store(lambda: _require_own_store(context, history.logs))
+    chunks = context.store.chunks
     manifest, resumed = _newest_checkpoint(context)
+    chunks.on_loss = functools.partial(_do_without, context, history)
+    if resumed is None and accept_gap:  # Checkpoints share chunks, so the loss of one can spoil them all.
+        manifest, resumed = _newest_checkpoint(context)
+    if resumed is None:
+        chunks.keep([])
+    chunks.fetch()
     if manifest and resumed:
         _require_own_checkpoint(context, manifest, resumption, history.logs)
         resumed.settings.require_successor(settings)
@@ -48,7 +57,8 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
         replay = Replay(context, None, history)
         steps, same_build = _run(context, replay, history)
     replay_s = context.clock.monotonic_s() - began_s
-    state = replay.state or ShardState(context.number, settings)
+    state = replay.state or ShardState(context.number, settings, chunks)
+    chunks.fetch()
     state.require_successor(settings)
     resumption.place(state)
     _claim_store(context)
@@ -89,6 +99,12 @@ def rehearse_recovery(context: ShardContext, partition_counts: Mapping[str, int]
     return progress
 
 
+def _do_without(context: ShardContext, history: History, what: str) -> None:
+    if what not in history.gaps:
+        history.gap(what)
+        context.log.error("%s, and will not be learned", what)
+
+
 def _require_own_store(context: ShardContext, logs: LogIds) -> None:
     try:
         context.store.claim.require(logs.cluster)
@@ -118,7 +134,7 @@ def _newest_checkpoint(context: ShardContext) -> tuple[Manifest | None, ShardSta
         context.log.error("passing over a corrupt checkpoint: %s", error)
 
     def restore(checkpoint: Checkpoint) -> None:
-        restored.append(ShardState.restore(context.number, checkpoint))
+        restored.append(ShardState.restore(context.number, checkpoint, context.store.chunks))
 
     task = context.settings.task
     checkpoint = context.from_store(lambda: context.store.newest_sound(task, pass_over, restore))
@@ -146,8 +162,10 @@ def _require_own_checkpoint(
 
 
 def _run(context: ShardContext, replay: Replay, history: History) -> tuple[int, bool]:
-    steps, same_build = 0, True
+    steps, same_build, disk = 0, True, DiskWatch(context)
     for repeated in replay:
+        if context.store.chunks.waits_for_room:
+            disk.wait_for_room()
         entry = repeated.entry
         steps += 1
         context.status.replayed_steps += 1

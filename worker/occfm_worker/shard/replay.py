@@ -55,7 +55,9 @@ class Replay:
                 settings = self._settings_of(entry)
                 repeatable = self._repeatable(entry)
                 self.state = self._resharded(repeatable) or self.state
-                state = self.state = self.state or ShardState(self._context.number, settings)
+                state = self.state = self.state or ShardState(
+                    self._context.number, settings, self._context.store.chunks
+                )
                 logs = entry.logs or state.logs
                 given = self._letters(entry, settings) or self._input(entry, settings, logs)
                 if self.stop_at and self.stop_at[0] == entry.step:
@@ -92,7 +94,11 @@ class Replay:
     def _resharded(self, entry: Entry) -> ShardState | None:
         for action in entry.actions:
             if action.do == "reshard" and action.name:
-                return ShardState.restore(self._context.number, checkpoint_in(self._taken_in(action.name)))
+                return ShardState.restore(
+                    self._context.number,
+                    checkpoint_in(self._taken_in(action.name)),
+                    self._context.store.chunks,
+                )
         return None
 
     def _letters(self, entry: Entry, settings: JournaledSettings) -> StepInput | None:

@@ -30,6 +30,7 @@ from occfm_worker.shard.origins import new_homes
 from occfm_worker.shard.recovery import recover
 from occfm_worker.shard.resumption import offsets_to_commit
 from occfm_worker.shard.state import Exchange, ShardState
+from occfm_worker.store.local_chunks import LocalChunks
 
 _AGAIN = "Stop all workers, and run this again"
 
@@ -101,9 +102,11 @@ class Resharding:
                 template = (
                     leader if result.merged or not old[number % len(old)].version else old[number % len(old)]
                 )
-                state = _heir(number, result, template, old, homes)
                 with self._context_of(number, result.after) as own:
-                    name = own.store.take_in(result.version, handover_of(state.checkpoint()))
+                    state = _heir(number, result, template, old, homes, own.store.chunks)
+                    checkpoint = state.checkpoint()
+                    own.store.chunks.send(checkpoint.chunks)
+                    name = own.store.take_in(result.version, handover_of(checkpoint))
                 entries[number] = _entry(state, name, context.clock.now_ms())
                 offsets += offsets_to_commit(state)
             for number in range(result.after, result.before):  # Their last step says that they are gone.
@@ -181,11 +184,20 @@ class Resharding:
 
 
 def _heir(
-    number: int, result: Resharded, template: ShardState, old: Sequence[ShardState], homes: Sequence[Ints]
+    number: int,
+    result: Resharded,
+    template: ShardState,
+    old: Sequence[ShardState],
+    homes: Sequence[Ints],
+    chunks: LocalChunks,
 ) -> ShardState:
     """A copy of the template, with the partitions of a new shard and all that belongs to them."""
-    state, shards = ShardState.restore(template.number, _copied(template.checkpoint())), result.after
-    state.number, state.version = number, result.version
+    state, shards = (
+        ShardState.restore(template.number, _copied(template.checkpoint()), template.chunks),
+        result.after,
+    )
+    state.number, state.chunks = number, chunks
+    state.version = chunks.version = result.version
     state.settings = state.settings.model_copy(update={"shards": shards})
     state.in_force = state.in_force.model_copy(update={"shards": shards})
     # No step makes two shares, so the store has none with numbers from here on.
@@ -210,7 +222,7 @@ def _heir(
         for each, places in zip(old, homes, strict=True)
         if own(list(each.positions.values()))
     ]
-    state.engine.take_over([(each.engine, places) for each, places in givers])
+    state.engine.take_over([(each.engine, places) for each, places in givers], chunks)
     state.closed_ms = min(each.closed_ms for each, _ in givers)
     state.replaying = max(each.replaying for each in old)
     for each in old:

@@ -16,6 +16,7 @@ from occfm_worker.kafka.transactions import Outgoing
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.checkpointing import Checkpointing
 from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.disk import DiskWatch
 from occfm_worker.shard.inputs import LiveInputs
 from occfm_worker.shard.keeping import Keeping
 from occfm_worker.shard.letter_replay import LetterReplay, with_outcomes
@@ -44,6 +45,7 @@ class Shard:
         self._encoders = Encoders(settings.output, settings.registry, settings.limits, context.names, number)
         context.from_registry(self._encoders.frames)
         self._transactions = context.fence(number)
+        context.store.chunks.serve()
         recovered = recover(context, partition_counts, accept_gap=accept_gap)
         self.state = state = recovered.state
         self._logs = recovered.logs
@@ -57,6 +59,7 @@ class Shard:
         self._publishing = Publishing(context, state)
         self._keeping = Keeping(context, state)
         self._letters = LetterReplay(context, state)
+        self._disk = DiskWatch(context)
         self._checkpointing = Checkpointing(context, state)
         if recovered.replayed_steps > 1 or not recovered.exact:
             self._checkpointing.note_work(recovered.replay_s)
@@ -97,7 +100,7 @@ class Shard:
         if cut.size or actions or self._is_step_due(cut):
             self._step(cut, actions, began_s)
         began_s = context.clock.monotonic_s()
-        if letters := self._letters.next():
+        if not self._disk.is_full() and (letters := self._letters.next()):
             self._step(self._inputs.cut_of(letters.given), [], began_s, letters.step)
         self._chores()
         if cut.size or (self._inputs.intake.is_drained() and "broker" not in context.retrier.outages):
@@ -136,6 +139,8 @@ class Shard:
 
     def _cut(self) -> Cut:
         intake, status = self._inputs.intake, self._context.status
+        if self._disk.is_full():
+            return intake.nothing()
         if (tripped := intake.tripped()) is None:
             return self._inputs.cut()
         if status.phase != "paused":

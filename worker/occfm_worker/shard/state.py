@@ -20,6 +20,7 @@ from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.formats.progress import Progress
 from occfm_worker.intake.wrong_clocks import as_stamped, retimed
 from occfm_worker.settings.engine import MODEL
+from occfm_worker.store.local_chunks import LocalChunks
 
 
 @dataclass
@@ -35,15 +36,25 @@ class Exchange:
 
 
 class ShardState(Progress):
-    def __init__(self, number: int, settings: JournaledSettings, engine: Engine | None = None) -> None:
+    def __init__(
+        self,
+        number: int,
+        settings: JournaledSettings,
+        chunks: LocalChunks | None = None,
+        engine: Engine | None = None,
+    ) -> None:
+        """Without `chunks`, open events stay in memory, and a checkpoint holds them all."""
         super().__init__(settings)
         self.number = number
-        self.engine = engine or Engine(settings, number, settings.shards)
+        self.chunks = chunks
+        self.engine = engine or Engine(settings, number, settings.shards, shelf=chunks)
         self.exchange = Exchange()
 
     def apply(self, entry: Entry, given: StepInput, taken_in: Callable[[str], State]) -> StepOutput:
         before, in_force = self.settings, self.in_force
         self.advance(entry)
+        if self.chunks:
+            self.chunks.version = entry.step
         if entry.settings is not None:
             mapping = mapping_change(before.input, self.settings.input)
             self.engine.reconfigure(self.settings.under_promotions(before, in_force), mapping)
@@ -95,6 +106,9 @@ class ShardState(Progress):
         model.values.update(self.reading(), version=self.version)
         return {MODEL: model}
 
+    def engine_parts(self) -> dict[str, State]:
+        return self.engine.state(whole=self.chunks is None)
+
     def checkpoint(self, *, model_only: bool = False) -> Checkpoint:
         """It holds views of live memory."""
         values = self.values() | {
@@ -103,25 +117,30 @@ class ShardState(Progress):
             "shared": self.exchange.shared,
             "absorbed": sorted(map(list, self.exchange.absorbed.items())),
         }
-        summary = self.engine.learner.summary()
+        summary, chunks = self.engine.learner.summary(), {}
+        if self.chunks and not model_only:
+            self.chunks.version = self.version
+            chunks = self.engine.seal()
         return Checkpoint(
             self.version,
             self.journal_offset,
             values,
             self.settings.task,
             mapping_digest(self.settings.input),
-            ({} if model_only else self.engine.state()) | self.model_part(),
+            ({} if model_only else self.engine_parts()) | self.model_part(),
             examples=summary.examples,
             features=summary.features,
+            chunks=chunks,
         )
 
     @classmethod
-    def restore(cls, number: int, checkpoint: Checkpoint) -> Self:
+    def restore(cls, number: int, checkpoint: Checkpoint, chunks: LocalChunks | None = None) -> Self:
         progress, values = Progress.of(checkpoint), checkpoint.values
         state = cls(
             number,
             progress.settings,
-            Engine.restore(progress.in_force, checkpoint.parts, number, progress.settings.shards),
+            chunks,
+            Engine.restore(progress.in_force, checkpoint.parts, number, progress.settings.shards, chunks),
         )
         vars(state).update(vars(progress))
         state.exchange = Exchange(values["generation"], values["shared"], dict(values["absorbed"]))

@@ -9,7 +9,7 @@ _PERIOD_S, _PERIOD_RECORDS = 60.0, 2000
 """Counting starts afresh after both, so that a burst shows on a busy stream, and a trickle on a slow one."""
 
 _SAME_ID = "Check that the `id` of `input` is unique to each event, and that the producer is idempotent"
-_NO_ROOM = "Raise labels.max_pending and the memory, shorten labels.window, or add shards"
+_NO_ROOM = "Raise labels.max_pending, the memory and the disk, shorten labels.window, or add shards"
 _MISSED = "Check labels.window against the labels' delay, and the ids and clocks of both topics"
 
 _ADVICE: dict[Cause, tuple[str, str]] = {

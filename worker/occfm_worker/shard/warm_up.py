@@ -10,6 +10,8 @@ from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
 from occfm_worker.avro.decoder import event_decoder, label_decoder
 from occfm_worker.avro.encoders import Encoders, Writer
+from occfm_worker.engine.chunks import checksums
+from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.lineup import Sharer
 from occfm_worker.engine.records import FOREVER, StepInput
 from occfm_worker.formats.journaled_settings import JournaledSettings
@@ -57,7 +59,8 @@ def warm_up(settings: Settings) -> None:
     Encoders(OutputSettings(), registry, limits, settings.topic_names).predictions(predictions, task, 0)
     engine.regret()
     engine.statistics()
-    engine.state()
+    Engine.restore(journaled, {name: part.copy() for name, part in engine.state().items()})
+    checksums(*np.zeros((2, 0), np.int64))
     if settings.publish.interval and (ensemble := ensemble_of(engine.learner)):
         whole_model(ensemble)
     cramped = journaled.model_copy(

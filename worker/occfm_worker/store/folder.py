@@ -1,13 +1,14 @@
 """A folder on disk or behind an fsspec URL, in which a file appears whole or not at all."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,20 @@ class Folder(Place):
         with self._reaching("read", name):
             return bytes(self._files.cat_file(self._path(name)))
 
-    def write(self, name: str, data: bytes) -> None:
+    def read_spans(self, spans: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        """Each is a file, a start and a stop. What is missing is empty."""
+        if not spans:
+            return []
+        names, starts, stops = map(list, zip(*spans, strict=True))
+        with self._reaching("read", names[0]):
+            parts = self._files.cat_ranges(list(map(self._path, names)), starts, stops, on_error="return")
+            for error in (part for part in parts if isinstance(part, Exception)):
+                # S3 calls a span beyond the end invalid.
+                if not isinstance(error, FileNotFoundError) and getattr(error, "errno", 0) != errno.EINVAL:
+                    raise error
+        return [b"" if isinstance(part, Exception) else part for part in parts]
+
+    def write(self, name: str, data: bytes | memoryview) -> None:
         with self._writing(name) as path, replacing(path) as partial:
             partial.write_bytes(data)
 

@@ -14,7 +14,8 @@ from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import MANIFEST_FILE, Manifest, encode_manifest, file_of
 from occfm_worker.settings.section import millis
 from occfm_worker.settings.store import CheckpointSettings
-from occfm_worker.store.store import CheckpointStore, OnCorrupt, is_ours, number_of
+from occfm_worker.store.names import is_ours, number_of
+from occfm_worker.store.store import CheckpointStore, OnCorrupt
 
 Pinner = Literal["operator", "guard"]
 
@@ -98,7 +99,9 @@ class KeptModels(CheckpointStore):
         place, file = self._place(manifest.name), file_of("model")
         with contextlib.suppress(FileNotFoundError):
             self._folder.copy(f"{self.checkpoints._place(manifest.name)}/{file}", f"{place}/{file}")
-            alone = replace(manifest, files={"model": manifest.files["model"]})
+            alone = replace(
+                manifest, files={"model": manifest.files["model"]}, chunks={}, chunk_bytes_written=0
+            )
             return self._folder.write(f"{place}/{MANIFEST_FILE}", encode_manifest(alone))
         raise UsageError(f"version {version} has just been pruned")
 

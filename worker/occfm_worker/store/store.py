@@ -1,17 +1,15 @@
 """One shard's part of the store, `<store>/<application>/shard-<n>/`:
 
     checkpoints/<version>-<random>/   a file for each part, then manifest.json
+    chunks/<step>-<random>            open events, which checkpoints share; see `stored_chunks.py`
     taken-in/<step>-<random>          models that a step took in, for its replay
     shares/                           see `shares.py`
     models/, pins/                    see `kept.py`
 
 Beside the shards are `clusters/` (see `claim.py`) and `rollback/`, the model of the latest rollback.
-
-Names have a random part, because a fenced worker may still be writing beside its successor.
 """
 
 import contextlib
-import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -33,12 +31,13 @@ from occfm_worker.formats.errors import CorruptCheckpoint, NotRemoved, StoreUnav
 from occfm_worker.settings.store import CheckpointSettings
 from occfm_worker.store.claim import Claim
 from occfm_worker.store.folder import Folder
+from occfm_worker.store.names import is_ours, number_of, unique_name
 from occfm_worker.store.shares import Shares
+from occfm_worker.store.stored_chunks import StoredChunks
 
 OnCorrupt = Callable[[CorruptCheckpoint], None]
 
 _VERSIONS_NAMED = 10
-_NUMBERED = re.compile(r"(\d{12,})-[0-9a-f]{12}")
 
 
 class CheckpointStore:
@@ -55,10 +54,15 @@ class CheckpointStore:
         self.url = self._folder.url(self._home)
         self.shares = Shares(self._folder, application, shard)
         self.claim = Claim(self._folder, application)
+        self.chunks = StoredChunks(
+            settings.cache, f"{application}-{shard}", self._folder, f"{self._home}/chunks"
+        )
 
     def write(self, checkpoint: Checkpoint) -> Manifest:
+        """Its chunks must be on this store's shelf."""
         self.claim.make()
-        name = _unique_name(checkpoint.version)
+        sent = self.chunks.send(checkpoint.chunks)
+        name = unique_name(checkpoint.version)
         place = self._place(name)
         try:
             files = {
@@ -77,6 +81,8 @@ class CheckpointStore:
                 features=checkpoint.features,
                 time_ms=time.time_ns() // 1_000_000,
                 files=files,
+                chunks=checkpoint.chunks,
+                chunk_bytes_written=sent,
             )
             # A successor prunes what looks abandoned, and a frozen writer's work does.
             if not set(map(file_of, files)) <= set(self._folder.names(place)):
@@ -102,6 +108,7 @@ class CheckpointStore:
             parts={part: self.load_part(manifest, part) for part in manifest.files},
             examples=manifest.examples,
             features=manifest.features,
+            chunks=manifest.chunks,
             manifest=manifest,
         )
 
@@ -205,17 +212,26 @@ class CheckpointStore:
             for name in self._folder.subfolders(f"{self._home}/taken-in"):
                 if is_ours(name) and number_of(name) <= kept[0]:
                     self._folder.remove(f"{self._home}/taken-in/{name}")
+            self._prune_chunks(kept[0])
+
+    def _prune_chunks(self, oldest: int) -> None:
+        """A chunk from the oldest kept version on may belong to a checkpoint that is still being written."""
+        older = [name for name in self.chunks.stored() if is_ours(name) and number_of(name) < oldest]
+        needed = {name for manifest in (self._manifests(None) if older else ()) for name in manifest.chunks}
+        for name in older:
+            if name not in needed:
+                self._folder.remove(f"{self._home}/chunks/{name}")
 
     def take_in(self, step: int, source: str | State) -> str:
         """Keep a copy of a state, or of the model file at a path or URL. Returns its name."""
         state = read_model(source, self._settings) if isinstance(source, str) else source
-        name = _unique_name(step)
+        name = unique_name(step)
         self._folder.write_state(self._taken_in_file(name), state, hashed=False)
         return name
 
     def take_in_share(self, step: int, peer: int, generation: int, sequence: int) -> tuple[str, State] | None:
         """A peer's share and the name of our copy, or None if the peer has not written it yet."""
-        name = _unique_name(step)
+        name = unique_name(step)
         share = self.shares.take(peer, generation, sequence, self._taken_in_file(name))
         return None if share is None else (name, share)
 
@@ -260,15 +276,3 @@ def read_model(source: str, settings: CheckpointSettings) -> State:
         return Folder(source, settings.revealed_options() if alike else {}).read_state("")
     except (FileNotFoundError, CorruptCheckpoint) as error:
         raise UsageError(f"cannot use the model file: {error}") from None
-
-
-def _unique_name(number: int) -> str:
-    return f"{number:012d}-{uuid.uuid4().hex[:12]}"
-
-
-def is_ours(name: str) -> bool:
-    return _NUMBERED.fullmatch(name) is not None
-
-
-def number_of(name: str) -> int:
-    return int(name.partition("-")[0])

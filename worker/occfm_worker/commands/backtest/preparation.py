@@ -119,7 +119,7 @@ def _backtest(request: Request, source: Source, settings: Settings, events: "Ran
         from occfm_worker.commands.backtest.sources.export_writer import Exporting
 
         source = Exporting(source, request.export, settings)
-    return Backtest(source, settings, starts=starts, optimal=request.optimal)
+    return Backtest(source, settings, starts=starts, optimal=request.optimal, cache=settings.checkpoint.cache)
 
 
 def _observing(request: Request, settings: Settings, from_topics: bool) -> Settings:

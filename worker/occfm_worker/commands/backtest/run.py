@@ -23,6 +23,7 @@ from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.engine import MODEL, EngineSettings
 from occfm_worker.settings.event_types import one_class
+from occfm_worker.store.local_chunks import LocalChunks
 
 if TYPE_CHECKING:
     from occfm_worker.shard.warm_start import WarmStart
@@ -54,11 +55,12 @@ class Backtest:
         *,
         starts: "Mapping[str, WarmStart] | None" = None,
         optimal: bool = False,
+        cache: str | None = None,
     ) -> None:
         self.origin = source.origin
         self._source = source
         self._kept: list[Examples] = []
-        self.engine = Engine(settings, capture=optimal)
+        self.engine = Engine(settings, capture=optimal, shelf=LocalChunks(cache))
         self.names = list(self.engine.lineup.learners)
         self._unjudged = list((starts or {}).values())
         for name, start in (starts or {}).items():

@@ -27,7 +27,11 @@ def repeat_prediction(settings: Settings, event_id: str) -> Scoring:
     step = prediction["model_version"]
     with ShardContext(settings, prediction["shard"]) as context:
         earlier = [manifest for manifest in context.store.manifests() if manifest.version < step]
-        resumed = ShardState.restore(context.number, context.store.load(earlier[0])) if earlier else None
+        resumed = (
+            ShardState.restore(context.number, context.store.load(earlier[0]), context.store.chunks)
+            if earlier
+            else None
+        )
         replay = Replay(context, resumed)
         replay.stop_at = step, event_id.encode()
         try:

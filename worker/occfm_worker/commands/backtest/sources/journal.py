@@ -54,7 +54,9 @@ class JournalRun:
             self._state = ShardState(shard, JournaledSettings.of(settings))
         else:
             store = CheckpointStore(settings.checkpoint, settings.application, shard)
-            self._state = ShardState.restore(shard, store.load(find_checkpoint(store, checkpoint)))
+            self._state = ShardState.restore(
+                shard, store.load(find_checkpoint(store, checkpoint)), store.chunks
+            )
         self._before = self.engine.statistics()
         """What the engine's totals have that is not of this run."""
         self._first_own = 0

@@ -1,0 +1,267 @@
+"""Open events in chunks: on the disk, in the store, and through crashes."""
+
+import contextlib
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from occfm_worker.errors import UsageError
+from occfm_worker.kafka.reader import Gap
+from occfm_worker.store.folder import Folder
+from occfm_worker.store.local_chunks import LocalChunks
+from occfm_worker.store.stored_chunks import StoredChunks
+from tests.shard import test_resharding as resharding
+from tests.support import messages
+from tests.support.chunks import shrink_chunks
+from tests.support.simulation import Crash, InlineExecutor, Simulation
+from tests.support.streams import EPOCH_MS, fingerprint
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    shrink_chunks(monkeypatch)
+    monkeypatch.setattr("occfm_worker.store.stored_chunks.ThreadPoolExecutor", InlineExecutor)
+
+    def simulate(name="", **settings):
+        simulation = Simulation(tmp_path / name / "store", monkeypatch, **settings)
+        simulation.cache = tmp_path / name / "cache"
+        simulation.chunks = tmp_path / name / "store/occfm/shard-0/chunks"
+        simulation.change(checkpoint={"cache": str(simulation.cache)})
+        return simulation
+
+    return simulate
+
+
+def send(simulation, role, ids, delay_ms=0):
+    records = messages.clicks(len(ids), EPOCH_MS + ids[0] + delay_ms, ids[0])[role == "labels"]
+    simulation.cluster.append(
+        getattr(simulation.names, role), [each | {"partition": int(each["key"]) % 2} for each in records]
+    )
+
+
+def names_in(folder):
+    return {file.name for file in folder.rglob("*") if file.is_file()}
+
+
+def with_open_events(simulation, count=300):
+    """A shard that has stopped with them in a checkpoint."""
+    send(simulation, "features", range(count))
+    simulation.run(shard := simulation.start())
+    shard.finish()
+    shard._context.__exit__()
+    return shard
+
+
+def test_a_crash_at_any_point_of_a_chunks_life_leaves_the_state_of_an_uninterrupted_run(
+    simulate, monkeypatch
+):
+    def run(name, at):
+        simulation, shards = simulate(name, labels={"window": "120ms"}, model={"solver": "linear"}), {}
+        simulation.change(checkpoint={"keep": 1, "interval": "100ms"})
+        send(simulation, "features", range(300))
+        send(simulation, "labels", range(300), delay_ms=80)
+        watched.at = at
+        simulation.survive(shards, 25)
+        watched.at = lambda point: None
+        assert simulation.predicted_ids() == list(range(300))
+        assert shards[0].state.engine.statistics().examples == 300
+        # The store is complete, too.
+        shutil.rmtree(simulation.cache, ignore_errors=True)
+        state = fingerprint(shards[0].state.engine.state())
+        assert fingerprint(simulation.start().state.engine.state()) == state
+        return state["model"]
+
+    def watched(owner, method, place):
+        original = getattr(owner, method)
+
+        def call(self, name, *arguments):
+            if place in name:
+                watched.at(f"before {owner.__name__}.{method} {place}")
+            original(self, name, *arguments)
+            if place in name:
+                watched.at(f"after {owner.__name__}.{method} {place}")
+
+        monkeypatch.setattr(owner, method, call)
+
+    for method in ("write", "remove"):
+        watched(Folder, method, "chunks/")
+        watched(Folder, method, "manifest")
+    watched(LocalChunks, "_write", "")
+    watched(LocalChunks, "_remove", "")
+    points = []
+    expected = run("clean", points.append)
+    assert len(set(points)) == 12
+    for fatal, name in enumerate(points):
+        if points[:fatal].count(name) not in (0, 2):
+            continue
+        passed = []
+
+        def crash(point, fatal=fatal, passed=passed):
+            passed.append(point)
+            if len(passed) == fatal + 1:
+                raise Crash
+
+        assert run(str(fatal), crash) == expected, f"a crash {name}"
+
+
+@pytest.mark.parametrize("labels", [{}, {"mode": "implicit"}, {"mode": "implicit", "learn": "early"}])
+def test_random_crashes_on_machines_that_keep_nothing(simulate, labels):
+    simulation, shards = simulate(labels=labels | {"window": "200ms"}, merge={"max_wait": "50ms"}), {}
+    simulation.crash_at_random(seed=len(labels), chance=0.02)
+    for first in range(0, 600, 100):
+        send(simulation, "features", range(first, first + 100))
+        send(simulation, "labels", range(first, first + 60), delay_ms=35)
+        for _ in range(6):
+            simulation.survive(shards, 1)
+            if not shards:
+                shutil.rmtree(simulation.cache, ignore_errors=True)
+    simulation.calm()
+    simulation.survive(shards, 20)
+    assert simulation.predicted_ids() == list(range(600))
+    assert shards[0].state.engine.statistics().join["matched"] > 200
+    simulation.assert_equals_a_clean_rerun(shards[0])
+
+
+def test_each_chunk_is_written_once_and_goes_when_no_kept_checkpoint_needs_it(simulate, monkeypatch):
+    simulation, written = simulate(labels={"window": "500ms"}, checkpoint={"keep": 2}), []
+    original = Folder.write
+    monkeypatch.setattr(Folder, "write", lambda *given: (written.append(given[1]), original(*given)))
+    shard = simulation.start()
+    for first in range(0, 2000, 200):
+        send(simulation, "features", range(first, first + 200))
+        send(simulation, "labels", range(first + 198, first + 200))
+        simulation.run(shard, polls=12)
+    sent = [Path(name).name for name in written if "/chunks/" in name]
+    manifests = shard._context.store.manifests()
+    assert len(sent) == len(set(sent)) > 2 * len(names_in(simulation.chunks))
+    assert names_in(simulation.chunks) == {name for manifest in manifests for name in manifest.chunks}
+    assert names_in(simulation.cache) <= set(shard.state.engine.seal())
+    assert manifests[0].chunk_bytes_written < sum(manifests[0].chunks.values()) / 2
+
+
+def test_a_new_machine_scores_and_learns_before_it_has_fetched_anything(simulate, monkeypatch):
+    stopped = with_open_events(simulation := simulate())
+    shutil.rmtree(simulation.cache)
+    read, original = [], Folder.read_spans
+    monkeypatch.setattr(Folder, "read_spans", lambda *given: read.extend(given[1]) or original(*given))
+    with monkeypatch.context() as patch:
+        patch.setattr(StoredChunks, "fetch", lambda _: None)
+        shard = simulation.start()
+    assert shard.status.replayed_steps <= 1
+    stored = sum(stopped.state.engine.seal().values())
+    assert 0 < sum(stop - start for _, start, stop in read) < stored / 4
+    send(simulation, "features", range(300, 305))
+    send(simulation, "labels", range(100, 110), delay_ms=200)
+    simulation.run(shard, polls=3)
+    assert (shard.status.predictions, shard.status.statistics.examples) == (5, 10)
+    assert not names_in(simulation.cache)
+
+    shard._context.store.chunks.fetch()
+    assert names_in(simulation.cache) >= set(stopped.state.engine.seal())
+    simulation.assert_equals_a_clean_rerun(shard)
+
+
+def test_a_successor_on_the_same_machine_takes_the_files_over_but_not_a_living_workers(simulate, monkeypatch):
+    with_open_events(simulation := simulate())
+    left = names_in(simulation.cache)
+    monkeypatch.setattr(StoredChunks, "fetch", lambda _: None)
+    first = simulation.start()
+    (folder,) = simulation.cache.iterdir()
+    assert names_in(folder) == left != set()
+    simulation.start()
+    assert names_in(folder) == left and first.status.statistics.open_events == 300
+
+
+def test_a_damaged_file_on_the_disk_is_read_from_the_store(simulate):
+    with_open_events(simulation := simulate())
+    shard = simulation.start()
+    for number, file in enumerate(simulation.cache.glob("*/*")):
+        data = file.read_bytes()
+        file.write_bytes(data[:100] if number % 2 else data[:99] + bytes([data[99] ^ 1]) + data[100:])
+    send(simulation, "labels", range(300), delay_ms=300)
+    simulation.run(shard)
+    assert shard.status.statistics.learned == 300
+    simulation.assert_equals_a_clean_rerun(shard)
+
+
+def test_damage_on_the_disk_never_reaches_the_store(simulate):
+    simulation = simulate(checkpoint={"interval": "1h"})
+    send(simulation, "features", range(300))
+    simulation.run(shard := simulation.start())
+    file = min(simulation.cache.glob("*/*"))
+    file.write_bytes(b"\xff" + file.read_bytes()[1:])
+    assert "is damaged or missing. Restart the worker" in shard.finish()
+    assert file.name not in names_in(simulation.chunks)
+    assert simulation.start().status.statistics.open_events == 300
+
+
+@pytest.mark.parametrize("part", ["bodies", "all"])
+def test_a_chunk_that_the_store_has_lost_is_a_gap_that_costs_only_its_events(simulate, part):
+    with_open_events(simulation := simulate(checkpoint={"keep": 1}))
+    shutil.rmtree(simulation.cache)
+    file = min(simulation.chunks.iterdir())
+    file.write_bytes(b"" if part == "all" else b"\xff" + file.read_bytes()[1:])
+    simulation.cluster.delete_before(simulation.names.features, 0, 100)
+    send(simulation, "labels", range(300), delay_ms=300)
+    with pytest.raises(Gap):
+        simulation.run(simulation.start())
+
+    simulation.run(shard := simulation.start(accept_gap=True))
+    statistics = shard.status.statistics
+    assert statistics.events == 300 and 200 < statistics.learned < 300 and statistics.open_events == 0
+    assert shard.finish() is None
+    assert simulation.start().status.statistics.learned == statistics.learned
+
+
+@contextlib.contextmanager
+def no_file_may_grow():
+    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_full_disk_pauses_the_shard_until_there_is_room(simulate, monkeypatch, caplog):
+    simulation, original = simulate(), LocalChunks._write
+
+    def write(*given):
+        with no_file_may_grow():
+            original(*given)
+
+    send(simulation, "features", range(400))
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalChunks, "_write", write)
+        simulation.run(shard := simulation.start(), polls=100)
+    assert shard.status.phase == "paused" and 0 < shard.status.predictions < 200
+    assert caplog.text.count(f"paused: cannot keep open events in {simulation.cache}: File too large") == 1
+    assert not names_in(simulation.cache)
+
+    send(simulation, "labels", range(400), delay_ms=400)
+    simulation.run(shard, polls=80)
+    assert shard.status.phase == "running" and shard.status.statistics.learned == 400
+    assert simulation.predicted_ids() == list(range(400))
+
+
+def test_a_cache_that_cannot_be_a_folder_is_refused_at_the_start(simulate):
+    (simulation := simulate()).cache.touch()
+    with pytest.raises(UsageError, match=r"cannot use checkpoint\.cache"):
+        simulation.start()
+
+
+def test_open_events_in_chunks_follow_their_partitions_to_other_shards(simulate):
+    simulation = simulate(**resharding.SETTINGS, checkpoint={"keep": 1})
+    resharding.send(simulation, "features", range(400))
+    resharding.run(simulation)
+    for shards in (3, 2):
+        assert resharding.reshard(simulation, shards).open_events == 400
+        shutil.rmtree(simulation.cache)
+        resharding.run(simulation, 10)
+    assert names_in(simulation.chunks.parent.with_name("shard-1") / "chunks")
+    resharding.send(simulation, "labels", range(400))
+    assert resharding.matched(resharding.run(simulation)) == 400

@@ -1,0 +1,29 @@
+"""Chunks in each kind of store."""
+
+import numpy as np
+import pytest
+
+from occfm_worker.engine.chunks import Request
+from occfm_worker.formats.errors import CorruptCheckpoint
+from occfm_worker.store.store import CheckpointStore
+
+
+def test_spans_are_read_from_the_store_and_what_is_missing_is_named(settings):
+    writer, reader = (CheckpointStore(settings, "app", 0).chunks for _ in range(2))
+    data = np.arange(250, dtype=np.uint8)
+    name = writer.put(data)
+    assert (writer.send([name]), writer.send([name])) == (250, 0)
+
+    def request(name, *spans):
+        return Request(name, list(spans), lambda found: len(found) == sum(b - a for a, b in spans))
+
+    first, second = reader.read([request(name, (3, 5), (200, 203)), request(name, (0, 250))])
+    assert first.tolist() == [3, 4, 200, 201, 202] and np.array_equal(second, data)
+    for absent in (request(name, (300, 310)), request(writer.put(data), (0, 5))):
+        with pytest.raises(CorruptCheckpoint, match=f"chunks/{absent.name} are damaged or missing"):
+            reader.read([absent])
+
+
+def test_a_name_from_a_checkpoint_cannot_lead_to_another_file(settings):
+    with pytest.raises(CorruptCheckpoint, match="no file is called so"):
+        CheckpointStore(settings, "app", 0).chunks.keep(["../elsewhere"])
