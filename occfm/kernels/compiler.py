@@ -20,7 +20,7 @@ from numba.core.targetconfig import ConfigStack
 from numba.core.transforms import canonicalize_cfg
 from numba.core.types.functions import BaseFunction
 
-from occfm.kernels.lowering import KernelLower
+from occfm.kernels.lowering import EXTREMES, KernelLower, extreme_signature
 
 _ENVIRONMENT, _WRAPPERS = "_ZN08NumbaEnv", ("_ZN7cpython", "cfunc.")
 
@@ -86,6 +86,9 @@ def _resolve_call_once(function: Any, context: Any, arguments: Any, keywords: An
     """numba tries every overload of an operator at each use, in each round of typing, and to lower it."""
     if keywords:
         return _resolve_call(function, context, arguments, keywords)
+    if function.typing_key in EXTREMES and (extreme := extreme_signature(context, arguments)):
+        function._impl_keys[extreme.args] = EXTREMES[function.typing_key]
+        return extreme
     flags = ConfigStack().top()
     key = (function, tuple(arguments), flags.nrt, bool(flags.fastmath))
     if key not in _resolved:

@@ -14,7 +14,6 @@ import numba
 from numba.core.caching import NullCache
 from numba.core.registry import CPUDispatcher
 
-from occfm.kernels.compiler import KernelCompiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,13 +66,13 @@ class _Kernel(CPUDispatcher):  # type: ignore[misc]
     """What Python calls. Other kernels see a `_Callee` in its place."""
 
     def __init__(self, function: Any, options: dict[str, Any], inline: bool) -> None:
-        super().__init__(function, targetoptions=options, pipeline_class=KernelCompiler)
+        super().__init__(function, targetoptions=options, pipeline_class=_compiler)
         self._callee_options = options | {"no_cpython_wrapper": True, "forceinline": inline}
         self._digest = source_digest(Path(function.__code__.co_filename))
 
     @functools.cached_property
     def _callee(self) -> "_Callee":
-        return _Callee(self.py_func, targetoptions=self._callee_options, pipeline_class=KernelCompiler)
+        return _Callee(self.py_func, targetoptions=self._callee_options, pipeline_class=_compiler)
 
     @property
     def _numba_type_(self) -> Any:
@@ -102,6 +101,13 @@ class _Callee(CPUDispatcher):  # type: ignore[misc]
         return super().get_call_template(tuple(map(numba.types.unliteral, arguments)), keywords)
 
 
+def _compiler(*arguments: Any) -> Any:
+    """Imported late, since that takes a tenth of a second and is seldom needed."""
+    from occfm.kernels.compiler import KernelCompiler
+
+    return KernelCompiler(*arguments)
+
+
 @contextmanager
 def _alone(path: Path) -> Iterator[None]:
     """Waits while another process compiles this kernel, whose work is then in the cache.
@@ -123,8 +129,9 @@ def _alone(path: Path) -> Iterator[None]:
 
 @functools.cache
 def source_digest(path: Path) -> str:
-    """A hash of a module and of every module of ours that it imports, directly or not."""
-    reached, queue = {path}, [path]
+    """A hash of a module, of every module of ours that it imports, directly or not, and of the compiler."""
+    reached = {path, Path(__file__).with_name("compiler.py"), Path(__file__).with_name("lowering.py")}
+    queue = [path]
     while queue:
         fresh = _own_imports(queue.pop()) - reached
         reached |= fresh

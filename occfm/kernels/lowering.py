@@ -4,14 +4,19 @@ numba gives each variable a stack slot, copies a whole named tuple out of its sl
 copies an array's header into another slot to reach one item. LLVM then takes all of that out again.
 """
 
+import operator
 from collections import Counter
 from typing import Any
 
 from llvmlite import ir as llvm
 from numba.core import cgutils, ir, types
 from numba.core.analysis import compute_cfg_from_blocks, compute_use_defs, must_use_alloca
+from numba.core.imputils import lower_builtin
 from numba.core.lowering import Lower
 from numba.core.types.containers import BaseTuple
+from numba.core.types.misc import VarArg, unliteral
+from numba.core.typing.templates import signature
+from numba.cpython.builtins import do_minmax
 from numba.np.arrayobj import fix_integer_index, load_item, store_item
 
 
@@ -57,20 +62,20 @@ class KernelLower(Lower):  # type: ignore[misc]
             self.lower_inst(statement)
         self.post_block(block)
 
-    def lower_getitem(self, resty: Any, expr: Any, value: Any, index: Any, signature: Any) -> Any:
+    def lower_getitem(self, resty: Any, expr: Any, value: Any, index: Any, typed: Any) -> Any:
         if (item := self._item(value, index)) is None:
-            return super().lower_getitem(resty, expr, value, index, signature)
+            return super().lower_getitem(resty, expr, value, index, typed)
         array = self.typeof(value.name)
         loaded = load_item(self.context, self.builder, array, item)
         return self.context.cast(self.builder, loaded, array.dtype, resty)
 
-    def lower_setitem(self, target_var: Any, index_var: Any, value_var: Any, signature: Any) -> None:
+    def lower_setitem(self, target_var: Any, index_var: Any, value_var: Any, typed: Any) -> None:
         is_number = isinstance(self.typeof(value_var.name), types.Number | types.Boolean)
         if not is_number or (item := self._item(target_var, index_var)) is None:
-            super().lower_setitem(target_var, index_var, value_var, signature)
+            super().lower_setitem(target_var, index_var, value_var, typed)
             return
-        array, value = self.typeof(target_var.name), self._cast_var(value_var, signature.args[2])
-        value = self.context.cast(self.builder, value, signature.args[2], array.dtype)
+        array, value = self.typeof(target_var.name), self._cast_var(value_var, typed.args[2])
+        value = self.context.cast(self.builder, value, typed.args[2], array.dtype)
         store_item(self.context, self.builder, array, value, item)
 
     def _item(self, array_variable: Any, index_variable: Any) -> Any:
@@ -114,3 +119,21 @@ def _drop_unused_tuples(function: Any) -> None:
         queue += fresh
     for block in function.blocks:
         block.instructions = [each for each in block.instructions if id(each) in used]
+
+
+def extreme_signature(typing: Any, arguments: Any) -> Any:
+    """Of `min` or `max` on plain numbers, for each mix of which numba would compile a function. Or None."""
+    kinds = [unliteral(each) for each in arguments]
+    if len(kinds) > 1 and all(isinstance(kind, types.Integer | types.Float) for kind in kinds):
+        return signature(typing.unify_types(*kinds), *kinds)
+    return None
+
+
+def _extreme(comparison: Any) -> Any:
+    def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        return do_minmax(context, builder, call.args, values, comparison)
+
+    return lower_builtin(lower, VarArg(types.Number))(lower)
+
+
+EXTREMES = {min: _extreme(operator.lt), max: _extreme(operator.gt)}

@@ -7,7 +7,7 @@ import pytest
 
 from occfm.kernels.jit import on_compile
 from occfm_worker.commands.backtest.rehearsal import rehearse
-from occfm_worker.commands.compiling import Compiling, without_solver
+from occfm_worker.commands.compiling import Compiling
 from occfm_worker.settings.engine import EngineSettings
 from tests.support.waiting import wait_for
 
@@ -28,5 +28,5 @@ def test_the_helper_starts_only_once_a_kernel_is_missing(tmp_path, monkeypatch):
 @pytest.mark.parametrize("mode", ["inline", "explicit", "implicit"])
 def test_the_helpers_backtest_scores_and_learns(mode):
     """Its failure would pass unseen, and only make the first run slower."""
-    result = rehearse(without_solver(EngineSettings(labels={"mode": mode}, challengers={"other": {}})))
+    result = rehearse(EngineSettings(labels={"mode": mode}, challengers={"other": {}}))
     assert result.statistics.examples == result.statistics.events > 0

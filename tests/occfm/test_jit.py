@@ -87,3 +87,13 @@ def _shift(grid, step):
         grid[row, -1 - row] = before + step
         before = grid[-1 - row, np.uint8(row)]
     return before + odd
+
+
+@kernel
+def _extremes(first, second):
+    return min(first, second), max(first, second, 0)
+
+
+@pytest.mark.parametrize("pair", [(-2, 3), (2, -0.5), (np.uint8(200), -1), (np.nan, 1.0), (1.0, np.nan)])
+def test_min_and_max_are_pythons(pair):
+    np.testing.assert_equal(_extremes(*pair), _extremes.py_func(*pair))

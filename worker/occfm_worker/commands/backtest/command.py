@@ -17,7 +17,7 @@ from occfm_worker.commands.backtest.sample import Sample
 from occfm_worker.commands.backtest.source import Origin
 from occfm_worker.commands.backtest.terminal import plain, print_result
 from occfm_worker.commands.backtest.verdict import ONE_CLASS, evidence_of, title_of
-from occfm_worker.commands.compiling import Compiling, without_solver
+from occfm_worker.commands.compiling import Compiling
 from occfm_worker.engine.records import StepOutput
 from occfm_worker.errors import UsageError, WorkerError
 
@@ -33,7 +33,7 @@ def run_command(request: Request, *, as_json: bool) -> None:
 
     with Compiling(tell) as compiling:
         run = prepare(request)
-        compiling.leave_to_helper(rehearse, without_solver(run.engine.settings))
+        compiling.leave_to_helper(rehearse, run.engine.settings)
         _check_rivals(request, run)
         try:
             _carry_out(request, run, notes, compiling, as_json)

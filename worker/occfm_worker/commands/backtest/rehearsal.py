@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from occfm.analysis.synthetic import ClickStream
+from occfm.solvers.adaptive.rehearsal import rehearse_upkeep
 from occfm_worker.commands.backtest.result import Result
 from occfm_worker.commands.backtest.run import Backtest, evaluate
 from occfm_worker.commands.backtest.source import Origin, Step
+from occfm_worker.commands.compiling import without_solver
 from occfm_worker.datafiles.batch import numbered_ids
 from occfm_worker.engine.records import FOREVER, Events, Labels, Marks, StepInput
 from occfm_worker.settings.engine import EngineSettings
@@ -31,4 +33,7 @@ class _Clicks:
 
 
 def rehearse(settings: EngineSettings) -> Result:
-    return evaluate(Backtest(_Clicks(settings.labels.mode), settings))[0]
+    result, _ = evaluate(Backtest(_Clicks(settings.labels.mode), without_solver(settings)))
+    if settings.model.solver in ("adaptive", "hedged"):
+        rehearse_upkeep()
+    return result
