@@ -24,6 +24,7 @@ INTERVAL_S = 2
 _DISTINCT_EVENTS = 200_000
 """They come round again, but not within ten intervals."""
 _SAMPLES_IN_A_SECOND = 20
+_KINDS = ("published", "change"), ("published", "whole"), ("checkpoints", "model"), ("checkpoints", "engine")
 
 
 def configure(deployment: Deployment) -> None:
@@ -33,7 +34,7 @@ def configure(deployment: Deployment) -> None:
     features = ranking.MAPPING | {"schema_file": schema, "label": "clicked"}
     deployment.configure(
         {"input.features": features, "labels.mode": "inline", "model.warm_start": model}
-        | {"publish.interval": f"{INTERVAL_S}s", "checkpoint.keep": 2}
+        | {"publish.interval": f"{INTERVAL_S}s", "checkpoint.interval": "30s", "checkpoint.keep": 2}
     )
 
 
@@ -41,13 +42,13 @@ def note_sizes(store: Path, sizes: dict[Path, int]) -> None:
     for folder, _, files in os.walk(store):
         for path in (Path(folder, name) for name in files if name.endswith(".safetensors")):
             with suppress(FileNotFoundError):
-                sizes[path] = sizes.get(path) or path.stat().st_size
+                sizes[path] = path.stat().st_size
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=int, default=10_000, help="events a second")
-    parser.add_argument("--seconds", type=int, default=180, help="enough for a second whole model")
+    parser.add_argument("--seconds", type=int, default=120, help="enough for a second whole model")
     arguments = parser.parse_args()
     schema = fastavro.parse_schema(ranking.SCHEMA)
     events = [encode(schema, each) for each in ranking.impressions(_DISTINCT_EVENTS, seed=2)]
@@ -68,14 +69,13 @@ def main() -> None:
             time.sleep(1 / _SAMPLES_IN_A_SECOND)
         learned, busy_s = worker.metric("occfm_examples_total"), cpu_seconds_of(worker.process.pid) - busy_s
         producer.flush()
-    published = {
-        path: size for path, size in sizes.items() if "published" in path.parts and path not in first
-    }
-    wholes = sum(".whole." in path.name for path in published)
-    each = sum(published.values()) / (elapsed / INTERVAL_S)
-    checkpoint = sum(
-        max(size for path, size in sizes.items() if path.stem == part) for part in ("model", "engine")
+    sizes = {path: size for path, size in sizes.items() if path not in first}
+    changes, wholes, models, engines = (
+        [size for path, size in sizes.items() if folder == path.parts[-3] and name in path.name]
+        for folder, name in _KINDS
     )
+    each = (sum(changes) + sum(wholes)) / (elapsed / INTERVAL_S)
+    checkpoint = np.mean(models) + np.mean(engines)
     print(f"{learned / elapsed:,.0f} events learned a second, on {busy_s / elapsed:.2f} cores.\n")
     quantiles = np.quantile(ages, [0.5, 0.99, 1])
     print_table(
@@ -84,8 +84,12 @@ def main() -> None:
     print_table(
         [f"Every {INTERVAL_S} s", "MB", "Ratio"],
         [
-            [f"Published, with {wholes} whole", f"{each / 1e6:,.1f}", "1"],
-            ["A checkpoint", f"{checkpoint / 1e6:,.0f}", f"{checkpoint / each:.1f}"],
+            [
+                f"Published, with {len(wholes)} whole of {np.mean(wholes) / 1e6:.0f} MB",
+                f"{each / 1e6:.1f}",
+                "1",
+            ],
+            ["A checkpoint, on average", f"{checkpoint / 1e6:,.0f}", f"{checkpoint / each:.1f}"],
         ],
     )
 
