@@ -48,7 +48,7 @@ def note_sizes(store: Path, sizes: dict[Path, int]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=int, default=10_000, help="events a second")
-    parser.add_argument("--seconds", type=int, default=120, help="enough for a second whole model")
+    parser.add_argument("--seconds", type=int, default=180, help="enough for two more whole models")
     arguments = parser.parse_args()
     schema = fastavro.parse_schema(ranking.SCHEMA)
     events = [encode(schema, each) for each in ranking.impressions(_DISTINCT_EVENTS, seed=2)]

@@ -21,6 +21,7 @@ from occfm.kernels.arrays import CACHE_LINE, Bools, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES
 from occfm.kernels.prefetch import prefetch
+from occfm.scoring.packing import PackedAtoms, pack, packed_for
 from occfm.solvers.adaptive.edits import Edits
 from occfm.solvers.adaptive.ensemble import Ensemble
 from occfm.solvers.adaptive.model import ATOMS, WEIGHT
@@ -95,7 +96,7 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
     parts = np.arange(edits.cell_factors.size, dtype=np.uint64).reshape(-1, LANES)
     sources = parts[ATOMS : ATOMS + rank, _WITH_ATOMS].reshape(-1)
     keys, cells = table.keys[rows], model.cell_of[rows]
-    atoms = np.empty((np.count_nonzero(cells > 0), len(sources)), np.float32)
+    atoms = packed_for(int(np.count_nonzero(cells > 0)), len(sources))
     _copy_atoms(model.cells.reshape(len(model.cells), parts.size), cells[cells > 0] - 1, sources, atoms)
     weights = np.empty((len(rows), FIRST_ATOM), np.float32)
     weights[:, 0], weights[:, 1:] = model.linear.weights[rows, VALUE], model.weights[rows, WEIGHT]
@@ -104,7 +105,7 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
         "keys": keys,
         "weights": weights,
         "has_atoms": cells > 0,
-        "atoms": atoms,
+        **atoms._asdict(),
         "scales": table.index.scales[rows[has_scale(keys)]].view(np.float64),
         "evicted": evicted,
         "factors": laid_out(1.0, edits.weight_factors[WEIGHT], edits.cell_factors[ATOMS:]).astype(np.float32),
@@ -118,11 +119,12 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
     return State({"bias": ensemble.factors(slice(0)).w0, "max_features": table.limit}, arrays)
 
 
-@kernel
-def _copy_atoms(cells: Floats32, places: NDArray[np.int32], sources: Keys, atoms: Floats32) -> None:
+@kernel(allocates=True)
+def _copy_atoms(cells: Floats32, places: NDArray[np.int32], sources: Keys, atoms: PackedAtoms) -> None:
+    row = np.empty(len(sources), np.float32)
     for at in range(len(places)):
         for line in range(cells.strides[0] // CACHE_LINE):
             prefetch(cells, places[min(at + _FETCH_AHEAD, len(places) - 1)], line)
-        cell, row = cells[places[at]], atoms[at]
         for column in range(len(sources)):
-            row[column] = cell[sources[column]]
+            row[column] = cells[places[at], sources[column]]
+        pack(row, atoms, at)

@@ -22,6 +22,7 @@ from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, load, splat, store
 from occfm.kernels.prefetch import prefetch
 from occfm.scoring.changes import FIRST_ATOM, has_scale
+from occfm.scoring.packing import MEMBERS, PackedAtoms, unpack
 from occfm.scoring.reading import NO_CONTEXT
 from occfm.solvers.adaptive.bins import BINS_OF_A_NUMBER, MOST_BINNED, SIXTEENTHS, add_bins
 from occfm.solvers.learner import Factors
@@ -90,7 +91,8 @@ class _Pool:
         given = state.arrays
         self.keys[places] = given["keys"]
         self.scales[places[has_scale(given["keys"])]] = given["scales"].view(SCALE)
-        _fill(self.rows, places, given["weights"], given["has_atoms"].view(np.uint8), given["atoms"])
+        atoms = PackedAtoms(*(given[name] for name in PackedAtoms._fields))
+        _fill(self.rows, places, given["weights"], given["has_atoms"].view(np.uint8), atoms)
 
 
 class CompactModel:
@@ -202,13 +204,15 @@ class CompactModel:
 def _checked(state: State) -> State:
     keys, width = array_in(state, "keys", np.uint64, (None,)), len(array_in(state, "factors", "f4", (None,)))
     squared, binned = (len(array_in(state, name, np.uint64, (None,))) for name in ("squared", "binned"))
-    has_atoms = array_in(state, "has_atoms", bool, (len(keys),))
+    with_atoms = int(np.count_nonzero(array_in(state, "has_atoms", bool, (len(keys),))))
     require(width >= FIRST_ATOM, "its rows are too narrow")
     require(squared < 256 and binned <= MOST_BINNED, "it has too many squares or bins")
     layout: dict[str, tuple[str, tuple[int | None, ...]]] = {
         "weights": ("f4", (len(keys), FIRST_ATOM)),
         "has_atoms": ("?", (len(keys),)),
-        "atoms": ("f4", (int(np.count_nonzero(has_atoms)), width - FIRST_ATOM)),
+        "exponents": ("i1", (with_atoms, MEMBERS)),
+        "high_bits": ("i2", (with_atoms, width - FIRST_ATOM)),
+        "low_bits": ("u1", (with_atoms, width - FIRST_ATOM)),
         "scales": ("f8", (int(has_scale(keys).sum()) * SCALE.itemsize // 8,)),
         "evicted": ("u8", (None,)),
         "of_sums": ("f8", (width,)),
@@ -245,15 +249,18 @@ def _find(index: Index, keys: Keys, rows: Ints) -> None:
 
 
 @kernel
-def _fill(rows: Floats32, places: Ints, weights: Floats32, has_atoms: Bytes, atoms: Floats32) -> None:
+def _fill(rows: Floats32, places: Ints, weights: Floats32, has_atoms: Bytes, atoms: PackedAtoms) -> None:
     taken = 0
     for at in range(len(places)):
         row, rest = rows[places[at]], rows[places[at], FIRST_ATOM:]
         for column in range(FIRST_ATOM):
             row[column] = weights[at, column]
-        for column in range(atoms.shape[1]):
-            rest[column] = atoms[taken, column] if has_atoms[at] else 0.0
-        taken += has_atoms[at] != 0
+        if has_atoms[at]:
+            unpack(atoms, taken, rest)
+            taken += 1
+        else:
+            for column in range(len(rest)):
+                rest[column] = 0.0
 
 
 @kernel

@@ -6,8 +6,9 @@ import pytest
 from occfm.analysis.explain import explain
 from occfm.features.keys import category_key, index_key
 from occfm.features.rows import concat_rows, rows_of
-from occfm.scoring.changes import Changes, whole_model
+from occfm.scoring.changes import FIRST_ATOM, Changes, whole_model
 from occfm.scoring.compact import CompactModel
+from occfm.scoring.packing import MEMBERS, pack, packed_for, unpack
 from occfm.scoring.reading import NO_CONTEXT
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
@@ -26,7 +27,10 @@ def assert_same_rows(model, learner):
     fresh, keys = CompactModel.of(whole_model(learner.ensemble)), learner.ensemble.table.keys
     assert np.count_nonzero(model._index.slots) == len(keys)
     ours, theirs = (each._pool.rows[each._rows_of(keys)] for each in (model, fresh))
-    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-30)
+    np.testing.assert_allclose(ours[:, :FIRST_ATOM], theirs[:, :FIRST_ATOM], rtol=1e-5, atol=1e-30)
+    # Atoms are rounded to 24 bits of the largest beside them.
+    largest = abs(theirs[:, FIRST_ATOM:]).max(axis=1, initial=1e-30, keepdims=True)
+    np.testing.assert_allclose(*(each[:, FIRST_ATOM:] / largest for each in (ours, theirs)), atol=2e-6)
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
@@ -78,7 +82,7 @@ def test_rare_features_come_without_atoms_until_they_recur():
         for some in (rare.slice(8900 - 10 * step, 9000), rows.slice(0, 100 * (step % 2))):
             learner.run(some, in_order(np.arange(some.size) % 2.0))
         model = model.after(change := changes.take())
-        without.append(len(change.arrays["keys"]) - len(change.arrays["atoms"]))
+        without.append(len(change.arrays["keys"]) - len(change.arrays["exponents"]))
         assert_same_rows(model, learner)
         np.testing.assert_allclose(model.predict(rare), learner.predict(rare), atol=1e-5)
     assert without[0] == 100 > without[-1]
@@ -129,3 +133,13 @@ def test_arrays_that_do_not_fit_together_are_refused():
         if name != "evicted":
             with pytest.raises(CorruptFile):
                 CompactModel.of(whole._replace(arrays=whole.arrays | {name: array[1:]}))
+
+
+@pytest.mark.parametrize("size", [1e-36, 1e-3, 1.0, 1e37])
+def test_a_members_atoms_keep_their_precision_whatever_the_others_are(size):
+    atoms = np.random.default_rng(0).normal(size=(16, MEMBERS)).astype(np.float32)
+    atoms[:, 0], atoms[:, 1], atoms[0, 2] = atoms[:, 0] * size, 0, np.nextafter(np.float32(8), 0)
+    packed, back = packed_for(1, atoms.size), np.empty_like(atoms)
+    pack(atoms.reshape(-1), packed, 0)
+    unpack(packed, 0, back.reshape(-1))
+    assert (abs(back - atoms) <= 2.0**-22 * abs(atoms.astype(float)).max(axis=0)).all()

@@ -21,7 +21,7 @@ from occfm_worker.store.published import Publications
 
 # A whole model is due after this many changes, or once they come to this many times its size. The store and
 # a new follower's reading are bounded by them.
-_MOST_CHANGES, _MOST_GROWTH = 300, 4
+_MOST_CHANGES, _MOST_GROWTH = 300, 8
 _MOST_COPYING = 0.1
 """The share of its time that a shard may spend on copying a model that is only published whole."""
 _MOST_ATTEMPTS = 30
