@@ -17,6 +17,8 @@ from occfm.storage.state import State, nest
 RESERVOIR_SIZE = 16_384
 _WIDEST_ROW = 256
 """Wider rows are kept only by chance and weighted up, so that the sample's memory does not grow with them."""
+_VERY_WIDE_ROW = 1024
+"""Beyond this their chance falls by up to four times more. Packing the sample takes thrice its memory."""
 
 _WEIGHT, _MODEL_LOSS, _LINEAR_LOSS, _LABEL_MEAN, _LABEL_SPREAD = range(5)
 
@@ -129,7 +131,8 @@ class Review:
 
 def _chances(rows: Rows) -> Floats:
     """That each row is kept."""
-    chances: Floats = _WIDEST_ROW / np.maximum(np.diff(rows.bounds), _WIDEST_ROW)
+    widths = np.maximum(np.diff(rows.bounds), _WIDEST_ROW)
+    chances: Floats = _WIDEST_ROW / widths * np.clip(_VERY_WIDE_ROW / widths, 1 / 4, 1)
     return chances
 
 

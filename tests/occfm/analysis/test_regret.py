@@ -115,6 +115,17 @@ def test_wide_rows_are_thinned_and_the_estimate_stays_unbiased():
     assert error == pytest.approx(np.sqrt(count * 3 * (4 - 1)), rel=0.2)
 
 
+def test_very_wide_rows_take_less_of_the_sample():
+    count, width = 1000, 5000
+    rows = Rows(
+        np.arange(count + 1) * width, np.zeros(count * width, np.uint64), np.ones(count * width, "f4")
+    )
+    (regret := Regret("regression")).update(*np.ones((4, count)), rows)
+    arrays = regret.state().arrays
+    assert len(arrays["reservoir/keys"]) == pytest.approx(64 * count, rel=0.1)
+    assert arrays["reservoir/numbers"][:, 1].sum() == pytest.approx(count, rel=0.1)
+
+
 def test_a_review_in_parts_is_the_report_of_the_moment_when_it_began(run):
     regret = run.feed(Regret(run.task, capacity=500), stop=1000)
     whole, review = regret.report(run.learner), regret.review()
