@@ -46,7 +46,8 @@ bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.checkpoint
-	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.open_events
+	$(BIN)/python -m benchmarks.open_events_peer
 	$(BIN)/python -m benchmarks.memory_backlog
 	$(BIN)/python -m benchmarks.shards
 	$(BIN)/python -m benchmarks.shards_loss

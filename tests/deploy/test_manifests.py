@@ -72,9 +72,7 @@ def test_the_server_has_the_workers_settings_and_none_of_their_kafka_secrets(
     assert settings.publish.interval
 
 
-def test_the_settings_load_with_the_secrets_and_the_disk_where_the_pod_mounts_them(
-    manifests, tmp_path, monkeypatch
-):
+def test_the_settings_load_with_the_secrets_and_the_disk_of_the_pod(manifests, tmp_path, monkeypatch):
     (container,) = resource(manifests, "Deployment")["spec"]["template"]["spec"]["containers"]
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
     assert container["args"][-1] == f"{mounts['settings']}/occfm.toml"

@@ -6,9 +6,10 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from occfm_worker.errors import UsageError
+from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.local_chunks import LocalChunks
@@ -195,7 +196,11 @@ def test_damage_on_the_disk_never_reaches_the_store(simulate):
     file.write_bytes(b"\xff" + file.read_bytes()[1:])
     assert "is damaged or missing. Restart the worker" in shard.finish()
     assert file.name not in names_in(simulation.chunks)
-    assert simulation.start().status.statistics.open_events == 300
+    send(simulation, "labels", range(300), delay_ms=300)
+    with pytest.raises(WorkerError, match="Restart the worker"):
+        simulation.run(shard)
+    simulation.run(shard := simulation.start())
+    assert shard.status.statistics.learned == 300
 
 
 @pytest.mark.parametrize("part", ["bodies", "all"])
@@ -246,6 +251,19 @@ def test_a_full_disk_pauses_the_shard_until_there_is_room(simulate, monkeypatch,
     simulation.run(shard, polls=80)
     assert shard.status.phase == "running" and shard.status.statistics.learned == 400
     assert simulation.predicted_ids() == list(range(400))
+
+
+def test_a_lull_in_the_traffic_closes_its_windows_over_several_steps(simulate, monkeypatch):
+    monkeypatch.setattr("occfm_worker.shard.inputs._FEWEST_CLOSED", 1)
+    simulation = simulate(labels={"mode": "implicit", "window": "1s", "idle": "2s"})
+    send(simulation, "features", range(400))
+    send(simulation, "labels", range(398, 400))
+    shard, examples = simulation.start(), [0]
+    for _ in range(250):
+        simulation.run(shard, polls=1)
+        examples.append(shard.status.statistics.examples)
+    assert examples[-1] == 400 and max(np.diff(examples)) <= 1.5 * simulation.settings.step.max_records
+    simulation.assert_equals_a_clean_rerun(shard)
 
 
 def test_a_cache_that_cannot_be_a_folder_is_refused_at_the_start(simulate):

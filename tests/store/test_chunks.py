@@ -5,7 +5,9 @@ import pytest
 
 from occfm_worker.engine.chunks import Request
 from occfm_worker.formats.errors import CorruptCheckpoint
+from occfm_worker.store.local_chunks import LocalChunks
 from occfm_worker.store.store import CheckpointStore
+from tests.support.chunks import shrink_chunks
 
 
 def test_spans_are_read_from_the_store_and_what_is_missing_is_named(settings):
@@ -27,3 +29,16 @@ def test_spans_are_read_from_the_store_and_what_is_missing_is_named(settings):
 def test_a_name_from_a_checkpoint_cannot_lead_to_another_file(settings):
     with pytest.raises(CorruptCheckpoint, match="no file is called so"):
         CheckpointStore(settings, "app", 0).chunks.keep(["../elsewhere"])
+
+
+def test_a_backtests_chunks_need_no_disk_until_they_are_many_and_leave_nothing(tmp_path, monkeypatch):
+    shrink_chunks(monkeypatch, memory_bytes=250)
+    (left := tmp_path / "occfm-chunks-.killed").mkdir()
+    chunks, data = LocalChunks(str(tmp_path)), np.arange(200, dtype=np.uint8)
+    name = chunks.put(data)
+    assert list(tmp_path.iterdir()) == [left]
+    chunks.put(data)
+    assert [file.name for file in tmp_path.glob("*/*")] == [name] and not left.exists()
+    assert chunks.read([Request(name, [(7, 9)], lambda _: True)])[0].tolist() == [7, 8]
+    del chunks
+    assert not list(tmp_path.iterdir())

@@ -125,8 +125,8 @@ class LabelJoin:
         def finish(event_scores: Floats) -> Floats:
             pending.add(Bodies(number, own_weight, event_scores, tables, features), serials)
             pending.tidy()
-            scores: Floats = np.concatenate([event_scores, old.scores])
-            return scores[known_rows]
+            scores: Floats = np.concatenate([event_scores, old.scores]).take(known_rows, 0)
+            return scores
 
         return Plan(
             concat_tagged([features, old.features]),

@@ -60,6 +60,8 @@ class LocalChunks:
         """Raises `DiskFull`. Nothing is lost then, and it may be called again."""
         while sum(map(len, self._in_memory.values())) > MEMORY_BYTES:
             name, data = next(iter(self._in_memory.items()))
+            if self._folder is None:
+                self._clear_out(f"{_PREFIX}.", ())  # What killed backtests have left.
             try:
                 self._write(name, data)
             except OSError as error:
@@ -142,7 +144,7 @@ class LocalChunks:
 
     def _remove(self, name: str) -> None:
         if name in self._on_disk:
-            del self._on_disk[name]
+            self._on_disk.pop(name, None)
             with contextlib.suppress(OSError):
                 self._path(name).unlink()
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from occfm.kernels.arrays import Bytes
 from occfm_worker.engine.chunks import Request
-from occfm_worker.errors import UsageError
+from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.local_chunks import MEMORY_BYTES, LocalChunks
@@ -41,6 +41,7 @@ class StoredChunks(LocalChunks):
         """Makes each read, and may repeat it while the store is away."""
         self._store, self._home, self._is_named = store, home, cache is not None
         self._fetcher: ThreadPoolExecutor | None = None
+        self._unsent: set[str] = set()
         self._closed = threading.Event()
 
     def serve(self) -> None:
@@ -52,6 +53,14 @@ class StoredChunks(LocalChunks):
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise UsageError(f"cannot use checkpoint.cache, {self._root}: {error.strerror}") from None
+
+    def put(self, data: Bytes) -> str:
+        self._unsent.add(name := super().put(data))
+        return name
+
+    def release(self, name: str) -> None:
+        self._unsent.discard(name)
+        super().release(name)
 
     def keep(self, names: Sequence[str]) -> None:
         if foreign := [name for name in names if not is_ours(name)]:
@@ -70,6 +79,8 @@ class StoredChunks(LocalChunks):
             data = np.frombuffer(bytearray().join([next(parts) for _ in request.spans]), np.uint8)
             if request.is_sound(data):
                 found[place] = data
+            elif request.name in self._unsent:
+                raise WorkerError(self._damage(request.name))
             else:
                 url = self._store.url(self._place(request.name))
                 self.on_loss(f"the open events in {url} are damaged or missing")
@@ -86,12 +97,10 @@ class StoredChunks(LocalChunks):
         for name in names:
             if name not in stored:
                 if (data := self.whole(name)) is None:
-                    raise StoreUnavailable(
-                        f"cannot write {self._store.url(self._place(name))}: its copy in {self._root} is "
-                        "damaged or missing. Restart the worker"
-                    )
+                    raise StoreUnavailable(self._damage(name))
                 self._store.write(self._place(name), data.data)
                 sent += len(data)
+            self._unsent.discard(name)
         return sent
 
     def stored(self) -> list[str]:
@@ -133,6 +142,12 @@ class StoredChunks(LocalChunks):
             self._write(name, np.frombuffer(self._store.read(self._place(name)), np.uint8))
             self._on_disk[name] = None
             self._discard([name])
+
+    def _damage(self, name: str) -> str:
+        return (
+            f"the chunk {name} of open events is not in the store, and its copy in {self._root} is damaged "
+            "or missing. Restart the worker, which recovers from its last checkpoint"
+        )
 
     def _place(self, name: str) -> str:
         return f"{self._home}/{name}"
