@@ -5,6 +5,7 @@ The events are generated clicks, held in memory. Only the solver's calls are tim
 
 import argparse
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from occfm.solvers.losses import losses
 
 BATCH = 5000
 EXTRA_FIELDS = 5
+ZIPF = 1.1
+SIZES = ("Longest call, ms", "With cells", "Bytes a feature")
 
 
 def timed(learner: Adaptive, rows: Rows, labels: Floats) -> tuple[float, float]:
@@ -73,24 +76,57 @@ def by_features(most: int) -> None:
             )
             rows = widened(clicks.rows, values.reshape(BATCH, -1) % features)
             seconds.append(timed(learner, rows, clicks.labels)[0])
-        table = learner.ensemble.table
-        size = sum(a.nbytes for a in table.state().arrays.values()) + table.index.slots.nbytes
         cost = np.mean(seconds[filling:]) / BATCH * 1e6
-        lines.append(
-            [f"{table.count:,}", f"{cost:.2f}", f"{max(seconds) * 1e3:.0f}", f"{size / table.count:.0f}"]
+        lines.append([f"{learner.summary().features:,}", f"{cost:.2f}", *sizes(learner, seconds)])
+    print_table(["Features", "µs an event", *SIZES], lines)
+
+
+def with_a_tail(most: int) -> None:
+    """The table fills and then evicts. At last the true interactions change."""
+    learner, stream = Adaptive(Options("classification", max_features=most)), ClickStream()
+    rng, lines = np.random.default_rng(0), []
+    phases: dict[str, Callable[[int], bool]] = {
+        "Growing": lambda _: learner.summary().evictions == 0,
+        "Evicting": lambda _: learner.summary().evictions < max(most // 10, 10 * BATCH),
+        "After a change": lambda calls: calls < 100,
+    }
+    for name, goes_on in phases.items():
+        seconds: list[float] = []
+        restarts, stream = (
+            learner.schedule.restarts,
+            ClickStream(change_at=0) if name == "After a change" else stream,
         )
-    print_table(["Features", "µs an event", "Longest call, ms", "Bytes a feature"], lines)
+        while goes_on(len(seconds)):
+            clicks, tail = stream.take(BATCH), rng.random((BATCH, EXTRA_FIELDS)) ** (-1 / (ZIPF - 1))
+            rows = widened(clicks.rows, np.fmod(np.floor(tail), 2.0**61 - 2**9))
+            seconds.append(timed(learner, rows, clicks.labels)[0])
+        cost = f"{np.mean(seconds) / BATCH * 1e6:.2f}"
+        counts = learner.summary().features, learner.schedule.restarts - restarts
+        lines.append([name, *(f"{count:,}" for count in counts), cost, *sizes(learner, seconds)])
+    print_table(["With a Zipf tail", "Features", "Restarts", "µs an event", *SIZES], lines)
+
+
+def sizes(learner: Adaptive, seconds: list[float]) -> list[str]:
+    ensemble, table = learner.ensemble, learner.ensemble.table
+    stored = (array for name, array in ensemble.state().arrays.items() if name.startswith(("table", "cells")))
+    size = sum(a.nbytes for a in (*stored, table.index.slots, ensemble.model.owners[: ensemble.cell_count]))
+    return [
+        f"{max(seconds) * 1e3:.0f}",
+        f"{ensemble.cell_count / table.count:.0%}",
+        f"{size / table.count:.0f}",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=10_000_000)
-    parser.add_argument("--features", type=int, default=10_000_000, help="ten million take 7 GB of memory")
+    parser.add_argument("--features", type=int, default=10_000_000, help="ten million take 3 GB of memory")
     given = parser.parse_args()
     clicks = ClickStream().take(BATCH)
     timed(Adaptive(Options("classification")), clicks.rows, clicks.labels)  # Compiles or loads the kernels.
     by_length(given.events)
     by_features(given.features)
+    with_a_tail(given.features)
 
 
 if __name__ == "__main__":

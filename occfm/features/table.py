@@ -1,7 +1,7 @@
 """Feature keys to dense rows, with growth and eviction. Kernels use it through `example.py`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -88,8 +88,8 @@ class FeatureTable:
         counters = np.array([0, 0, min(max_features, _MOST_ROWS), 0, 0], np.int64)
         slots, keys, used = np.zeros(2, np.int32), np.zeros(0, np.uint64), np.zeros(0, np.int64)
         self.index = Index(slots, keys, used, np.zeros(0, SCALE), counters)
-        self._larger: tuple[Slots, int] | None = None
-        """Slots that are being filled, and how many rows they have so far."""
+        self._larger: Iterator[Slots | None] | None = None
+        """The work of filling larger slots."""
 
     @property
     def count(self) -> int:
@@ -179,8 +179,14 @@ class FeatureTable:
         index, self._larger = self.index, None
         places = np.append(np.full(len(moves.gone), UNSEEN), moves.gaps)
         move_keys(index.slots, index.keys, np.append(moves.gone, moves.movers), places)
-        for array in (index.keys, index.used, index.scales, *self.columns.values()):
+        for array in (index.keys, index.used, *self.columns.values()):
             moves.apply(array)
+        # Categories have no scales, and pages that stay unwritten cost no memory.
+        has_scale, scales = index.scales["count"], index.scales
+        numbers = has_scale[moves.movers] > 0
+        scales[moves.gone[has_scale[moves.gone] > 0]] = 0
+        scales[moves.gaps[numbers]] = scales[moves.movers[numbers]]
+        scales[moves.movers[numbers]] = 0
         index.counters[COUNT] = moves.after
         index.counters[EVICTIONS] += len(moves.gone)
 
@@ -199,15 +205,26 @@ class FeatureTable:
             return self.limit
         if 2 * needed <= size:
             return size // 2
-        larger, start = self._larger or (slots_for(max(needed, _FEWEST_SLOTS_FOR)), 0)
+        self._larger = self._larger or self._fill_in_stretches(slots_for(max(needed, _FEWEST_SLOTS_FOR)))
         room = needed + int(_STRETCH * _GROWTH_A_STRETCH)
-        stop = self.count if room > _FULLEST * size else min(start + _STRETCH, self.count)
-        fill_slots(larger, self.index.keys, start, stop)
-        if stop < self.count:
-            self._larger = larger, stop
-            return room
+        while (larger := next(self._larger)) is None:
+            if room <= _FULLEST * size:
+                return room
         self.index, self._larger = self.index._replace(slots=larger), None
         return self._grow_slots(needed)
+
+    def _fill_in_stretches(self, slots: Slots) -> Iterator[Slots | None]:
+        """None after each stretch, and at last the slots."""
+        for start in range(0, len(slots), 8 * _STRETCH):
+            slots[start : start + 8 * _STRETCH] = 0  # Or the first keys would fault every page in at once.
+            yield None
+        start = 0
+        while self.count - start > _STRETCH:
+            fill_slots(slots, self.index.keys, start, start + _STRETCH)
+            start += _STRETCH
+            yield None
+        fill_slots(slots, self.index.keys, start, self.count)
+        yield slots
 
 
 @kernel(inline=True)

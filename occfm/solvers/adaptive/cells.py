@@ -13,7 +13,7 @@ from occfm.storage.checked import require
 
 FREE_CELLS = 8192
 """So many features get a cell at first sight, since a small model's memory is no concern."""
-SIGHTINGS = 8
+SIGHTINGS = 4
 """Any other gets one when it is learned from for this time."""
 
 

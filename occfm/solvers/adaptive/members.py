@@ -155,9 +155,12 @@ def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> 
         if place >= 0:
             cell = model.cells[place]
             atom_gain = gain(atom_prior, load(cell, ATOM_CURVATURE), load(members.atom_boldness), floor)
+            # Sums take turns, since one would make each atom wait for the last.
+            second = third = splat(0.0)
             for atom in range(members.rank):
                 others = load(scratch.sums, atom) - x * load(cell, ATOMS + atom)
-                atom_gradient += others * others
+                atom_gradient, second, third = second, third, atom_gradient + others * others
+            atom_gradient += second + third
             store(scratch.steps, at, _ATOM_GAIN, atom_gain)
             store(scratch.steps, at, _ATOM_GRADIENT, atom_gradient)
         reach += x * x * (weight_gain + atom_gain * atom_gradient)

@@ -59,14 +59,14 @@ def test_a_feature_gets_a_cell_once_it_has_been_seen_often_enough():
     learner, (rows, labels) = Adaptive(Options("classification", rank=3)), with_tail(20_000)
     teach(learner, rows, labels, 0, rows.size)
     assert FREE_CELLS < learner.ensemble.cell_count < learner.ensemble.table.count / 2
-    newcomer, row = TAIL | np.uint64(10**10), rows.slice(0, 1)
+    newcomer, row = TAIL | np.uint64(10**10), rows.take(np.arange(1))
     row = Rows(
         np.array([0, len(row.keys) + 1]), np.append(row.keys, newcomer), np.append(row.values, row.values[-1])
     )
     for sighting in range(1, SIGHTINGS + 1):
         learner.run(row, in_order(np.ones(1)))
         factors = learner.factors(np.array([newcomer]))
-        assert factors.w[0] != 0 and factors.u.any() == (sighting == SIGHTINGS)
+        assert factors.w[0] > 0 and factors.u.any() == (sighting == SIGHTINGS)
 
 
 def test_a_large_table_evicts_about_the_features_unused_for_longest():
