@@ -115,7 +115,7 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
               {"{{instance}}": of_workers("rate(process_cpu_seconds_total[$__rate_interval])")}),
     ),
     "Is the join healthy?": (
-        Panel("Skipped records", "Records a second that `where` or an empty array keeps from the join.", "cps",
+        Panel("Skipped records", "Records a second that `where` or an empty array leaves out.", "cps",
               {"{{input}}": per_second("skipped_records_total", "input")}),
         Panel("Join outcomes", "Records a second, for each outcome that occurs.", "cps",
               {"{{outcome}}": f"{per_second('join_outcomes_total', 'outcome')} > 0"}),
