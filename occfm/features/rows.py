@@ -86,7 +86,8 @@ def take_spans(bounds: Ints, items: NDArray[Any], chosen: Ints) -> tuple[Ints, N
     starts = bounds[chosen]
     packed_bounds = bounds_of(bounds[chosen + 1] - starts)
     packed = np.empty(packed_bounds[-1], items.dtype)
-    _copy_spans(items, starts, packed, packed_bounds)
+    bits = f"u{items.itemsize}"  # One kernel for each size, and not for each type.
+    _copy_spans(items.view(bits), starts, packed.view(bits), packed_bounds)
     return packed_bounds, packed
 
 

@@ -14,7 +14,6 @@ import numba
 from numba.core.caching import NullCache
 from numba.core.registry import CPUDispatcher
 
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OWN_IMPORT = re.compile(r"^from (occfm[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)

@@ -11,10 +11,10 @@ from tests.support.java import CHECKOUT
 SCRIPT = """
 import sys
 import numpy as np
-from numba.core.event import install_recorder
+import occfm.kernels.jit
 from occfm.features.keys import category_key, index_key
 from occfm.features.rows import rows_of
-from occfm_worker.engine.records import Events, Labels, StepInput, blobs_of
+from occfm_worker.engine.records import Events, Fields, Labels, StepInput, blobs_of
 from occfm_worker.settings.root import Settings
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.shard.state import ShardState
@@ -29,20 +29,22 @@ rows = rows_of(
 )
 ids, times = blobs_of(b"%d" % n for n in range(count)), 10**12 + np.arange(count)
 ones, unknown = np.ones(count), np.full(count, np.nan)
-events = Events(ids, times, rows, ones, unknown, unknown)
+fields = Fields.of(rows.bounds, np.zeros(len(rows.keys), np.uint32))
+events = Events(ids, times, rows, ones, unknown, unknown, fields=fields)
 labels = Labels(ids, times + 5, random.integers(2, size=count).astype(float), ones)
-with install_recorder("numba:compiler_lock") as loading:
-    engine, peer = (ShardState(number, JournaledSettings.of(settings)).engine for number in range(2))
-    for part in (np.arange(count // 2), np.arange(count // 2, count)):
-        partitions = {0: events.take(part[::2]), 1: events.take(part[1::2])}
-        engine.step(StepInput(partitions, {0: labels.take(part)}))
-        peer.learner.absorb(0, engine.learner.share())
-    engine.regret(), engine.state()
-print(engine.statistics().model.evictions > 0, len(loading.buffer))
+late, load = [], occfm.kernels.jit._Kernel.compile
+occfm.kernels.jit._Kernel.compile = lambda kernel, types: late.append(kernel.__name__) or load(kernel, types)
+engine, peer = (ShardState(number, JournaledSettings.of(settings)).engine for number in range(2))
+for part in (np.arange(count // 2), np.arange(count // 2, count)):
+    partitions = {0: events.take(part[::2]), 1: events.take(part[1::2])}
+    engine.step(StepInput(partitions, {0: labels.take(part[part >= 100] - 100)}))
+    peer.learner.absorb(0, engine.learner.share())
+engine.regret(), engine.state()
+print(engine.statistics().model.evictions > 0, *late)
 """
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
 def test_wide_events_on_several_partitions_need_no_further_kernel(task):
     done = subprocess.run([sys.executable, "-c", SCRIPT, task], cwd=CHECKOUT, capture_output=True, text=True)
-    assert done.stdout.split() == ["True", "0"], done.stderr
+    assert done.stdout.split() == ["True"], done.stderr

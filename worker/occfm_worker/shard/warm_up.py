@@ -22,7 +22,7 @@ from occfm_worker.shard.state import ShardState
 
 _EXAMPLES = 400
 """Enough for a solver to take its first linear steps."""
-_FEW_FEATURES = 10
+_FEW_FEATURES = 20
 """Fewer than the examples have, so that some are evicted."""
 _START_MS = 1_700_000_000_000
 
@@ -35,13 +35,13 @@ def warm_up_solver(options: Options) -> None:
 
 
 def warm_up(settings: Settings) -> None:
-    """Takes throwaway shards through one step. The kernels are the same for every schema and framing."""
+    """Takes throwaway shards through two steps. The kernels are the same for every schema and framing."""
     registry, limits, task, mode = RegistrySettings(), LimitSettings(), settings.task, settings.labels.mode
     event_writer, label_writer = Writer("event", "raw", "", registry), Writer("label", "raw", "", registry)
     events, labels = [], []
     for number in range(_EXAMPLES):
         shared = {"event_id": str(number), "label": float((number % 5 + number % 7) % 2)}
-        features = {"categorical": {"a": str(number % 5), "b": str(number % 7)}}
+        features = {"categorical": {str(size): str(number % size) for size in range(2, 12)}}
         events.append(
             Message(value=event_writer.encode(shared | features | {"event_time": _START_MS + number}))
         )
@@ -49,8 +49,11 @@ def warm_up(settings: Settings) -> None:
     decoding = ("", InputSettings(), registry, limits, task, mode)
     decoded = event_decoder(*decoding).decode(events, FOREVER).records
     given = StepInput({0: decoded.slice(0, 1), 1: decoded.slice(1, _EXAMPLES)}, {})
-    if mode != "inline":
-        given.labels[0] = label_decoder(*decoding).decode(labels, FOREVER).records
+    later = StepInput({}, {})
+    if mode != "inline":  # Half of the events stay open until a second step.
+        given.labels[0], later.labels[0] = (
+            label_decoder(*decoding).decode(labels[half::2], FOREVER).records for half in range(2)
+        )
 
     judge(np.array([_START_MS]), np.zeros(1), 0, TimeLimits(0, FOREVER, FOREVER))
     journaled = JournaledSettings.of(settings)
@@ -60,6 +63,7 @@ def warm_up(settings: Settings) -> None:
     engine.regret()
     engine.statistics()
     Engine.restore(journaled, {name: part.copy() for name, part in engine.state().items()})
+    engine.step(later)
     checksums(*np.zeros((2, 0), np.int64))
     if settings.publish.interval and (ensemble := ensemble_of(engine.learner)):
         whole_model(ensemble)

@@ -29,7 +29,8 @@ class _Clicks:
         ones, unknown = np.ones(_EVENTS), np.full(_EVENTS, np.nan)
         events = Events(ids, times, rows, ones, clicks if self._is_inline else unknown, unknown)
         labels = {} if self._is_inline else {0: Labels(ids, times, clicks, ones)}
-        yield Step(StepInput({0: events}, labels, Marks(quiet_until_ms=FOREVER)), lambda *_: stream.names())
+        yield Step(StepInput({0: events}, {}), lambda *_: stream.names())
+        yield Step(StepInput({}, labels, Marks(quiet_until_ms=FOREVER)), lambda *_: {})
 
 
 def rehearse(settings: EngineSettings) -> Result:
