@@ -55,6 +55,7 @@ bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.regret
 	$(BIN)/python -m benchmarks.backtest
 	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.steering
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.publishing

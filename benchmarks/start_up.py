@@ -1,4 +1,4 @@
-"""What the first backtest on a machine spends on compiling, beside a checkout of an earlier release.
+"""What the first backtest on a machine spends on compiling, beside an earlier release.
 
 Each runs with an empty cache of kernels and then again with it filled. The difference is the compiling.
 """
@@ -27,10 +27,14 @@ def compiling_s(checkout: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("release", type=Path, help="a checkout, as from `git worktree add PATH ddc290e`")
+    parser.add_argument("--release", default="ddc290e", help="its commit")
     parser.add_argument("--rounds", type=int, default=3, help="the least time of these counts")
     given = parser.parse_args()
-    rounds = [[compiling_s(given.release.resolve()), compiling_s(ROOT)] for _ in range(given.rounds)]
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder, "release.tar")
+        run_child(["git", "archive", "--output", archive, given.release])
+        run_child(["tar", "-xf", archive, "-C", folder])
+        rounds = [[compiling_s(Path(folder)), compiling_s(ROOT)] for _ in range(given.rounds)]
     before, now = np.min(rounds, axis=0)
     rows = {"release": before, "this checkout": now, "ratio": now / before}
     print_table(
