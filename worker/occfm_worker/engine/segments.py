@@ -31,16 +31,18 @@ class Segment:
         (bounds, keys, _), tags = plan.features
         known_after = np.full(len(self._keys), -1)
         if events.fields and (room := most + _FIRST_PLACE - len(self._keys)) > 0:
-            places = np.flatnonzero(tags[: bounds[len(events)]] == self._tag)
-            places = places[(keys[places] >= FIRST_CATEGORY) & ~np.isin(keys[places], self._keys)]
-            places = np.sort(places[np.unique(keys[places], return_index=True)[1]])[:room]
-            rows = np.searchsorted(bounds, places, "right") - 1
-            for key, row in zip(keys[places].tolist(), rows.tolist(), strict=True):
-                name = events.fields.names(row).get(key)
-                self._values.append(OTHER if name is None else field_and_value(key, name)[1][:LONGEST_NAME])
-            self._keys = np.append(self._keys, keys[places])
-            self._sums = np.vstack([self._sums, np.zeros((len(places), 4))])
-            known_after = np.append(known_after, plan.event_turns[rows] - 1)
+            unmet = np.empty(bounds[len(events)], np.int64)
+            unmet = unmet[: _find_unmet(self._tag, np.sort(self._keys), keys, tags, unmet)]
+            if len(unmet):
+                places = np.sort(unmet[np.unique(keys[unmet], return_index=True)[1]])[:room]
+                rows = np.searchsorted(bounds, places, "right") - 1
+                for key, row in zip(keys[places].tolist(), rows.tolist(), strict=True):
+                    name = events.fields.names(row).get(key)
+                    value = OTHER if name is None else field_and_value(key, name)[1]
+                    self._values.append(value[:LONGEST_NAME])
+                self._keys = np.append(self._keys, keys[places])
+                self._sums = np.vstack([self._sums, np.zeros((len(places), 4))])
+                known_after = np.append(known_after, plan.event_turns[rows] - 1)
         order = np.argsort(self._keys)
         known = (self._keys[order], order, known_after[order])
         _add(self._sums, self._tag, known, (bounds, keys, tags), plan.turns.row, plan.example_turns, terms)
@@ -61,6 +63,26 @@ class Segment:
         self._sums = array_in(state, "sums", np.float64, (len(self._values), 4))
 
 
+@kernel(inline=True)
+def _last_up_to(rising: Keys, key: np.uint64) -> int:
+    low, left = 0, len(rising)
+    while left > 1:
+        low += (left >> 1) * (rising[low + (left >> 1)] <= key)
+        left -= left >> 1
+    return low
+
+
+@kernel
+def _find_unmet(tag: np.uint32, known_keys: Keys, keys: Keys, tags: Tags, places: Ints) -> int:
+    """Lists the values, in the first `len(places)` features, that are not among these rising keys."""
+    count = 0
+    for at in range(len(places)):
+        if tags[at] == tag and keys[at] >= FIRST_CATEGORY:
+            places[count] = at
+            count += known_keys[_last_up_to(known_keys, keys[at])] != keys[at]
+    return count
+
+
 @kernel
 def _add(
     sums: Floats,
@@ -79,10 +101,7 @@ def _add(
         start, stop = bounds[turn_rows[turn]], bounds[turn_rows[turn] + 1]
         for at in range(start, stop):
             if tags[np.uint64(at)] == tag and keys[at] >= FIRST_CATEGORY:
-                low, left = 0, len(known_keys)
-                while left > 1:
-                    low += (left >> 1) * (known_keys[low + (left >> 1)] <= keys[at])
-                    left -= left >> 1
+                low = _last_up_to(known_keys, keys[at])
                 is_known, found = known_keys[low] == keys[at] and known_after[low] < turn, True
                 for column in range(terms.shape[1]):
                     sums[places[low] if is_known else _OTHER_PLACE, column] += terms[example, column]
