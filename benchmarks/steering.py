@@ -1,7 +1,9 @@
-"""What challengers and segments cost, and how often a comparison and the guard are wrong."""
+"""What challengers, segments and a dropped feature cost, and how often a comparison and the guard err."""
 
 import argparse
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -12,13 +14,13 @@ from benchmarks.learner_peers import STREAMS, TIMED_STREAMS, open_stream
 from benchmarks.measure import cpu_seconds, data_folder, print_table
 from occfm.kernels.arrays import Floats
 from occfm.solvers.learner import Task
-from occfm.solvers.losses import losses
+from occfm.solvers.losses import losses, probabilities
 from occfm_worker.engine.comparison import Comparison
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.guard import Alarm
-from occfm_worker.engine.records import FIRST_CANDIDATE, MODEL, Events, StepInput
+from occfm_worker.engine.records import FIRST_CANDIDATE, MODEL, Events, Marks, StepInput
 from occfm_worker.settings.engine import EngineSettings
-from tests.support.streams import table_of, with_late_labels
+from tests.support.streams import shop, table_of, with_late_labels
 
 _INLINE = {"mode": "inline", "window": "0s"}
 _LOOK_EVERY = 500
@@ -104,9 +106,7 @@ def _costs(repeats: int) -> Iterator[list[str]]:
         _time_the_model(engines["The defaults"], spent)
         for step in steps:
             for name, engine in engines.items():
-                spent[name] += cpu_seconds(
-                    lambda engine=engine, step=step: (engine.step(step), engine.statistics())
-                )  # type: ignore[misc]
+                spent[name] += cpu_seconds(partial(engine.step, step)) + cpu_seconds(engine.statistics)
         for name in seconds:
             seconds[name].append(spent[name])
     for name, runs in seconds.items():
@@ -123,6 +123,27 @@ def _time_the_model(engine: Engine, spent: dict[str, float]) -> None:
         return outcomes[0]
 
     engine.learner.run = timed  # type: ignore[method-assign, assignment]
+
+
+def _drop_lines(count: int = 60_000, window: int = 10_000) -> Iterator[list[str]]:
+    """`slot` goes for the last `window` events, none of whose labels comes in time to help."""
+    (columns, labels), kept = shop(count), count - window
+    rest = {name: column for name, column in columns.items() if name != "slot"}
+    last = table_of(rest, labels).slice(kept, count)
+    for name, before, ignore in (
+        ("Dropped, and refitted", columns, ["slot"]),
+        ("Gone from the events, with no refit", columns, []),
+        ("Never there", rest, []),
+    ):
+        engine = Engine(EngineSettings())
+        for step in with_late_labels(table_of(before, labels).slice(0, kept), window):
+            engine.step(step)
+        engine.reconfigure(EngineSettings.model_validate({"model": {"ignore": ignore}}))
+        unlabelled = replace(last, label=np.full(window, np.nan))
+        scores = engine.step(StepInput({0: unlabelled}, {}, Marks(0))).predictions.score
+        calibration = probabilities(scores).mean() / last.label.mean()
+        loss = losses("classification", scores, last.label).mean()
+        yield [name, f"{calibration:.3f}", f"{loss:.4f}"]
 
 
 def _guard_lines() -> Iterator[list[str]]:
@@ -154,7 +175,7 @@ def _delay_of_inversion(events: Events, task: Task) -> str:
     """Labels are turned upside down, from the middle of the stream on."""
     half, labels = len(events) // 2, events.label.copy()
     labels[half:] = labels.min() + labels.max() - labels[half:]
-    broken = Events(**vars(events) | {"label": labels}).slice(0, min(half + 10_000, len(events)))
+    broken = replace(events, label=labels).slice(0, min(half + 20_000, len(events)))
     found = [
         at
         for at, alarms in guard_alarms(broken, task)
@@ -165,7 +186,7 @@ def _delay_of_inversion(events: Events, task: Task) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["cost", "twins", "guard"])
+    parser.add_argument("parts", nargs="*", default=["cost", "twins", "drop", "guard"])
     parser.add_argument("--runs", type=int, default=200)
     given = parser.parse_args()
     if "cost" in given.parts:
@@ -174,6 +195,8 @@ def main() -> None:
         rates = {memory: false_alarm_rate(given.runs, 50_000, memory, _twins) for memory in (1, 100, 1000)}
         lines = [[f"{memory:,}", *(f"{rate:.1%}" for rate in both)] for memory, both in rates.items()]
         print_table(["Effects last, in examples", "`occfm model compare`", "±1.96 standard errors"], lines)
+    if "drop" in given.parts:
+        print_table(["The strongest feature is", "Calibration", "Log loss"], _drop_lines())
     if "guard" in given.parts:
         trips = ["Trips", "Trips, shuffled", "Labels to see an inversion", "The same, shuffled", "Causes"]
         print_table(["Stream", "Events", *trips], _guard_lines())
