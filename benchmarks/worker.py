@@ -36,7 +36,8 @@ _PEERS = {
 @contextmanager
 def fresh_deployment(bootstrap: str) -> Iterator[Deployment]:
     with tempfile.TemporaryDirectory() as folder, Deployment(bootstrap, folder) as deployment:
-        yield deployment.create_topics(PARTITIONS)
+        # A killed worker would leave its cache in the temporary folder.
+        yield deployment.configure({"checkpoint.cache": f"{folder}/cache"}).create_topics(PARTITIONS)
 
 
 def cpu_seconds_of(pid: int) -> float:

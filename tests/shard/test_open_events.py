@@ -15,6 +15,7 @@ from occfm_worker.store.folder import Folder
 from occfm_worker.store.local_chunks import LocalChunks
 from occfm_worker.store.stored_chunks import StoredChunks
 from tests.shard import test_resharding as resharding
+from tests.shard.test_live import wide_events
 from tests.support import messages
 from tests.support.chunks import shrink_chunks
 from tests.support.simulation import Crash, InlineExecutor, Simulation
@@ -95,17 +96,14 @@ def test_a_crash_at_any_point_of_a_chunks_life_leaves_the_state_of_an_uninterrup
     points = []
     expected = run("clean", points.append)
     assert len(set(points)) == 12
-    for fatal, name in enumerate(points):
-        if points[:fatal].count(name) not in (0, 2):
-            continue
-        passed = []
+    for name in sorted(set(points)):
+        to_pass = [name] * min(points.count(name), 3)  # By its third time, there are checkpoints to lose.
 
-        def crash(point, fatal=fatal, passed=passed):
-            passed.append(point)
-            if len(passed) == fatal + 1:
+        def crash(point, to_pass=to_pass):
+            if point in to_pass and to_pass.pop() and not to_pass:
                 raise Crash
 
-        assert run(str(fatal), crash) == expected, f"a crash {name}"
+        assert run(name, crash) == expected and not to_pass, f"a crash {name}"
 
 
 @pytest.mark.parametrize("labels", [{}, {"mode": "implicit"}, {"mode": "implicit", "learn": "early"}])
@@ -264,6 +262,18 @@ def test_a_lull_in_the_traffic_closes_its_windows_over_several_steps(simulate, m
         examples.append(shard.status.statistics.examples)
     assert examples[-1] == 400 and max(np.diff(examples)) <= 1.5 * simulation.settings.step.max_records
     simulation.assert_equals_a_clean_rerun(shard)
+
+
+def test_a_backlog_of_labels_brings_wide_events_back_a_few_at_a_time(simulate):
+    simulation = simulate(partitions=1, model={"solver": "linear"}, step={"max_features": 300})
+    simulation.cluster.append(simulation.names.features, wide_events(60, 100))
+    simulation.run(shard := simulation.start(), polls=40)
+    simulation.cluster.append(simulation.names.labels, messages.clicks(60, EPOCH_MS + 100)[1])
+    examples = [0]
+    for _ in range(10):
+        simulation.run(shard, polls=1)
+        examples.append(shard.status.statistics.examples)
+    assert examples[-1] == 60 and max(np.diff(examples)) == 4 * 300 // 100
 
 
 def test_a_cache_that_cannot_be_a_folder_is_refused_at_the_start(simulate):

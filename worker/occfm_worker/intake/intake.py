@@ -65,6 +65,8 @@ class Intake:
         self.topics: dict[InputRole, InputTopic[Any]] = {"features": events}
         if labels:
             self.topics["labels"] = labels
+        self.label_load = 1.0
+        """How many records a label counts for at least. Learning it may bring a wide event from the disk."""
         self._max_records = max_records
         self._max_wait_s = max_wait_s
         self._blocked_since_s: float | None = None
@@ -90,7 +92,7 @@ class Intake:
         skipped: dict[str, int] = dict.fromkeys(self.topics, 0)
         for role, number, buffer in buffers:
             count, position = counts[role, number], self.topics[role].reader.positions[number]
-            load += self._loads(buffer, count).sum()
+            load += self._loads(role, buffer, count).sum()
             taken = buffer.take(count, position)
             records[role][number], spans[role][number] = taken.records, taken.span
             load += len(taken.rejected) + taken.skipped
@@ -139,9 +141,11 @@ class Intake:
             if role == "features" or not twice
         ]
 
-    def _loads(self, buffer: PartitionBuffer[Any], count: int) -> Floats:
+    def _loads(self, role: InputRole, buffer: PartitionBuffer[Any], count: int) -> Floats:
         """How many of a step's `max_records` each of the first records counts for."""
-        return np.maximum(buffer.bulk[:count] * self._max_records, 1.0)
+        return np.maximum(
+            buffer.bulk[:count] * self._max_records, self.label_load if role == "labels" else 1.0
+        )
 
     def _counts(
         self, limit: _Key, most: int, only: InputRole | None = None
@@ -152,7 +156,7 @@ class Intake:
             if only in (None, role):
                 side: Literal["left", "right"] = "right" if (role, number) <= limit[1:] else "left"
                 ready[role, number] = buffer.merge_ms[: np.searchsorted(buffer.merge_ms, limit[0], side)]
-                loads.append(self._loads(buffer, len(ready[role, number])))
+                loads.append(self._loads(role, buffer, len(ready[role, number])))
         counts, load = [len(times) for times in ready.values()], np.concatenate(loads)
         if load.sum() > most:
             order = np.argsort(np.concatenate(list(ready.values())), kind="stable")

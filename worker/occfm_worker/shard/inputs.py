@@ -27,6 +27,8 @@ _IDS_HOLD_S = 0.25
 """Too short for a topic to be deleted, created, filled and found again by the client."""
 _FEATURES_FOR_EACH_PENDING, _FEWEST_PENDING_FEATURES = 32, 64_000_000
 _FEWEST_CLOSED = 10_000
+_STEPS_LEARNED = 4
+"""A step's labels may bring back this many steps' worth of features."""
 
 
 class LiveInputs:
@@ -62,6 +64,11 @@ class LiveInputs:
         """Raises `Gap` if a log is no longer the one that was read."""
         context = self._context
         now = Now(context.clock.monotonic_s(), context.clock.now_ms())
+        statistics = context.status.statistics
+        width = statistics.pending_features / max(statistics.open_events, 1) if statistics else 0.0
+        if self._settings.labels.mode == "explicit":
+            step = context.settings.step
+            self.intake.label_load = max(1.0, width * step.max_records / (_STEPS_LEARNED * step.max_features))
         try:
             cut = self.intake.cut(now)
         except Gap:
@@ -75,8 +82,8 @@ class LiveInputs:
         if self._has_grown:  # The worker is about to start the shard again, with the new partitions.
             marks = Marks(0, 0)
         marks = marks._replace(
-            max_pending=self._room(context.status.statistics),
-            max_lessons=self._lessons(context.status.statistics),
+            max_pending=self._room(statistics),
+            max_lessons=self._lessons(width),
         )
         return cut._replace(given=cut.given._replace(marks=marks))
 
@@ -150,13 +157,12 @@ class LiveInputs:
             return FOREVER
         return max(10, most * statistics.pending // statistics.pending_features)
 
-    def _lessons(self, statistics: Statistics | None) -> int:
+    def _lessons(self, width: float) -> int:
         """More than a full step's events can teach, so that windows close faster than they open.
 
         A lull in the traffic, or a shorter window, would otherwise close millions in one step.
         """
         step, turns = self._context.settings.step, 3 if self._settings.labels.learns_early else 1.5
-        width = statistics.pending_features / max(statistics.open_events, 1) if statistics else 0
         events = min(max(step.max_records, _FEWEST_CLOSED), max(step.max_features / max(width, 1), 1))
         return math.ceil(turns * events)
 
