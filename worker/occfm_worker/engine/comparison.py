@@ -16,7 +16,7 @@ from occfm.storage.state import State
 _BLOCKS, _FIRST_BLOCK = 64, 32
 _TIGHTEST_AT = 5000.0
 """In examples. The boundary is narrowest at about ten times this."""
-_MOST_CORRELATION, _FEWEST_DEGREES = 0.7, 16.0
+_MOST_CORRELATION, _FEWEST_DEGREES = 0.9, 16.0
 _LARGEST_LOSS = 1e100
 
 
