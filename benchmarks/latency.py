@@ -28,7 +28,9 @@ def drive(deployment: Deployment, traffic: Traffic, numbers: range, rate: int) -
     """Sends these events on schedule, and returns each one's latency in seconds."""
     kafka, topics = KafkaSettings(bootstrap_servers=deployment.bootstrap), deployment.topics
     producer = Producer(producer_config(kafka) | {"queue.buffering.max.messages": 0})
-    consumer = Consumer(consumer_config(kafka, "latency") | {"enable.partition.eof": False})
+    consumer = Consumer(
+        consumer_config(kafka, "latency") | {"enable.partition.eof": False, "fetch.min.bytes": 1}
+    )
     predictions = TopicPartition(topics.predictions, 0, OFFSET_BEGINNING)
     predictions.offset = consumer.get_watermark_offsets(predictions, timeout=60)[1]
     consumer.assign([predictions])

@@ -28,7 +28,7 @@ class Cluster:
         config = consumer_config(self._kafka, self._inputs_group)
         if not config.keys() & {"max.partition.fetch.bytes", "fetch.message.max.bytes"}:
             config["max.partition.fetch.bytes"] = _FETCH_BYTES
-        return Consumer(config | ({} if busy else {"fetch.wait.max.ms": 500}))
+        return Consumer(config | ({} if busy else {"fetch.wait.max.ms": 500, "fetch.min.bytes": 1}))
 
     def surveyor(self) -> Consumer:
         """For asking about offsets. It must see past open transactions, and it never reads a record."""
