@@ -82,8 +82,11 @@ def scaled_rows(index: Index, rows: Rows) -> Rows:
 def in_key_order(rows: Rows) -> Rows:
     """Rows that every solver takes for the same. Sorting once saves each of their turns from doing it."""
     bounds = rows.bounds - rows.bounds[0]
+    if bounds[-1] < _FEWEST_TO_PRESORT * rows.size or _are_all_rising(rows):  # It would not pay.
+        return rows
     ordered = Rows(bounds, np.empty(bounds[-1], np.uint64), np.empty(bounds[-1], np.float32))
-    return ordered if _sort_all(rows, ordered, example_for(rows)) else rows
+    _sort_all(rows, ordered, example_for(rows))
+    return ordered
 
 
 @kernel(inline=True)
@@ -178,12 +181,8 @@ def _is_rising(keys: Keys) -> bool:
 
 
 @kernel
-def _sort_all(rows: Rows, ordered: Rows, scratch: Example) -> bool:
-    """Fill `ordered`, unless that would not pay."""
-    count = len(rows.bounds) - 1
-    if len(ordered.keys) < _FEWEST_TO_PRESORT * count or _are_all_rising(rows):
-        return False
-    for row in range(count):
+def _sort_all(rows: Rows, ordered: Rows, scratch: Example) -> None:
+    for row in range(len(rows.bounds) - 1):
         start, stop = rows.bounds[row], rows.bounds[row + 1]
         keys, values, has_zero = rows.keys[start:stop], rows.values[start:stop], False
         _sort(keys, values, scratch.keys, scratch.raw)
@@ -194,7 +193,6 @@ def _sort_all(rows: Rows, ordered: Rows, scratch: Example) -> bool:
         for at in range(len(keys)):
             new_keys[at] = keys[at] if has_zero else scratch.keys[at]
             new_values[at] = values[at] if has_zero else scratch.raw[at]
-    return True
 
 
 @kernel

@@ -27,22 +27,20 @@ on_compile: list[Callable[[str], None]] = []
 @overload
 def kernel(function: F, /) -> F: ...
 @overload
-def kernel(
-    *, inline: bool = ..., internal: bool = ..., allocates: bool = ..., reorder_sums: bool = ...
-) -> Callable[[F], F]: ...
+def kernel(*, inline: bool = ..., allocates: bool = ..., reorder_sums: bool = ...) -> Callable[[F], F]: ...
 def kernel(
     function: Any = None,
     /,
     *,
     inline: bool = False,
-    internal: bool = False,
     allocates: bool = False,
     reorder_sums: bool = False,
 ) -> Any:
     """Compile on first call, to run without the GIL, and cache on disk.
 
+    A kernel gets machine code of its own only once Python calls it.
+
     inline: it is always compiled into the kernels that call it.
-    internal: has no effect. A kernel gets machine code of its own only once Python calls it.
     allocates: it makes arrays. Others skip reference counts, since their callers hold every array.
     reorder_sums: the compiler may vectorise its sums, which changes their rounding.
     """

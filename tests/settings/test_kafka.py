@@ -147,3 +147,9 @@ def test_msk_says_what_it_lacks(monkeypatch):
     monkeypatch.setitem(sys.modules, "aws_msk_iam_sasl_signer.MSKAuthTokenProvider", None)
     with pytest.raises(UsageError, match=r"occfm\[msk\]"):
         admin_config(KafkaSettings(msk_iam_region="eu-north-1"))
+
+
+@pytest.mark.parametrize("name", ["fetch.wait.max.ms", "max.partition.fetch.bytes"])
+def test_a_fetch_waits_for_more_bytes_only_under_our_own_limits(name):
+    assert consumer_config(KafkaSettings(), "group")["fetch.min.bytes"] > 1
+    assert consumer_config(KafkaSettings(client={name: 1000}), "group")["fetch.min.bytes"] == 1

@@ -76,7 +76,7 @@ def begin_row(out: Columns, row: int, slots: Ints) -> None:
         slots[slot, 0] = slots[slot, 1] = ABSENT
 
 
-@kernel(internal=True)
+@kernel
 def share(out: Columns, row: int, filled: int, slots: Ints, shared: Shared) -> None:
     shared.counts[0], shared.counts[1] = out.time_ms[row], filled - out.feature_bounds[row]
     for column in range(len(shared.numbers)):
@@ -85,7 +85,7 @@ def share(out: Columns, row: int, filled: int, slots: Ints, shared: Shared) -> N
         shared.slots[slot, 0], shared.slots[slot, 1] = slots[slot, 0], slots[slot, 1]
 
 
-@kernel(internal=True)
+@kernel
 def begin_item(out: Columns, first_row: int, row: int, slots: Ints, shared: Shared) -> int:
     """Returns where the item's own features go. The shared ones stand at the start of the first row."""
     out.time_ms[row] = shared.counts[0]
@@ -116,7 +116,7 @@ def write_id(out: Columns, row: int, data: Bytes, slots: Ints, parts: int, most_
     return bool(position - first <= most_bytes)
 
 
-@kernel(internal=True)
+@kernel
 def _write_part(data: Bytes, start: int, stop: int, ids: Bytes, position: int, follows: bool) -> int:
     if follows:
         ids[position] = ID_SEPARATOR
@@ -130,7 +130,7 @@ def _write_part(data: Bytes, start: int, stop: int, ids: Bytes, position: int, f
     return position
 
 
-@kernel(internal=True)
+@kernel
 def write_copies(out: Columns, row: int, data: Bytes, slots: Ints, names: Ints, most_bytes: int) -> bool:
     """An Avro map from `names`, rows of a table of spans, to the slots that hold text. False if too large."""
     position = out.copied_bounds[row + 1] = out.copied_bounds[row]

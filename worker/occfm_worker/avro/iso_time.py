@@ -10,7 +10,7 @@ _ZERO, _DASH, _PLUS, _COLON, _POINT, _SPACE, _T, _Z = b"0-+:. TZ"
 _DAYS_TO_1970 = 719_468
 
 
-@kernel(internal=True)
+@kernel
 def read_iso_time(data: Bytes, start: int, stop: int) -> int:
     """Milliseconds since 1970, or -1. A time without a zone is in UTC."""
     if stop - start < _SHORTEST or not (data[start + 10] == _T or data[start + 10] == _SPACE):
@@ -42,17 +42,17 @@ def read_iso_time(data: Bytes, start: int, stop: int) -> int:
     )
 
 
-@kernel(internal=True)
+@kernel
 def _digit(data: Bytes, position: int) -> int:
     return int(data[position]) - _ZERO if _ZERO <= data[position] <= _ZERO + 9 else _INVALID
 
 
-@kernel(internal=True)
+@kernel
 def _pair(data: Bytes, position: int) -> int:
     return 10 * _digit(data, position) + _digit(data, position + 1)
 
 
-@kernel(internal=True)
+@kernel
 def _day_number(year: int, month: int, day: int) -> int:
     """Days since 1970, or something negative if there is no such date."""
     leap = year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)

@@ -39,7 +39,7 @@ def offsets_of(zone: str) -> tuple[tuple[int, int], ...]:
     return tuple(changes)
 
 
-@kernel(internal=True)
+@kernel
 def seconds_of(count: int) -> int:
     """From seconds, milliseconds, microseconds or nanoseconds, as the size tells."""
     for _ in range(3):
@@ -48,7 +48,7 @@ def seconds_of(count: int) -> int:
     return count
 
 
-@kernel(internal=True)
+@kernel
 def local_part(second: int, part: int, offsets: Ints) -> int:
     """`offsets` are the rows of a table of `offsets_of`, and `part` is a place in `PARTS`."""
     low, high = 0, len(offsets)

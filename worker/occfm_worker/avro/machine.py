@@ -124,7 +124,7 @@ def _entry_of(entries: Ints, entry: int, data: Bytes, start: int) -> int:
     return -1
 
 
-@kernel(internal=True)
+@kernel
 def _run(
     code: Ints,
     address: int,
@@ -394,7 +394,7 @@ def _run(
     return position
 
 
-@kernel(internal=True)
+@kernel
 def _text_of(number: float, data: Bytes, batch: Batch, found: Findings) -> tuple[int, int]:
     """Python's shortest digits are not worth compiling. So a first scan notes fractions for a second."""
     if number == int(number):

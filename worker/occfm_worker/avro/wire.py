@@ -102,7 +102,7 @@ def read_block_count(data: Bytes, position: int) -> tuple[int, int]:
     return count, position
 
 
-@kernel(internal=True)
+@kernel
 def read_decimal(data: Bytes, start: int, stop: int, bound: int, divisor: float) -> float:
     """NaN unless the unscaled integer is under `bound`, which keeps the one division exactly rounded."""
     unscaled = -1 if start < stop and data[start] >= 128 else 0
@@ -113,7 +113,7 @@ def read_decimal(data: Bytes, start: int, stop: int, bound: int, divisor: float)
     return unscaled / divisor
 
 
-@kernel(internal=True)
+@kernel
 def read_big_decimal(data: Bytes, position: int, bound: int) -> float:
     """As `read_decimal`, where `data` ends with the unscaled integer as Avro bytes, and then the scale."""
     start, stop = read_span(data, position)
@@ -123,7 +123,7 @@ def read_big_decimal(data: Bytes, position: int, bound: int) -> float:
     return read_scaled_decimal(data, start, stop, bound, scale) if end == len(data) else np.nan
 
 
-@kernel(internal=True)
+@kernel
 def read_scaled_decimal(data: Bytes, start: int, stop: int, bound: int, scale: int) -> float:
     if not -EXACT_POWERS_OF_TEN <= scale <= EXACT_POWERS_OF_TEN:
         return np.nan
@@ -144,7 +144,7 @@ def is_utf8(data: Bytes, start: int, stop: int) -> bool:
     return start >= stop or _is_utf8_bytewise(data, start, stop)
 
 
-@kernel(internal=True)
+@kernel
 def _is_utf8_bytewise(data: Bytes, position: int, stop: int) -> bool:
     while position < stop:
         lead = int(data[position])
@@ -180,7 +180,7 @@ def write_digits(data: Bytes, integer: int) -> int:
     return stop
 
 
-@kernel(internal=True)
+@kernel
 def write_hex(data: Bytes, start: int, stop: int, is_uuid: bool) -> int:
     """Write a span in hexadecimal at the start of the buffer, and return where that stops."""
     written = 0

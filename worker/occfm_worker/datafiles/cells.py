@@ -131,7 +131,7 @@ def parse_number(data: Bytes, start: int, stop: int, decimal_mark: np.uint8) -> 
     return sign * mantissa / scale if exponent < 0 else sign * mantissa * scale
 
 
-@kernel(internal=True)
+@kernel
 def parse_digits(data: Bytes, start: int, stop: int) -> int:
     """A whole number below 2^62, or -1."""
     number = 0 if start < stop else -1

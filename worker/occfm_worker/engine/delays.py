@@ -54,7 +54,7 @@ def quantiles_s(delays: Record) -> dict[float, float] | None:
     return dict(zip(SHARES, np.interp(SHARES, arrived, ends_s).tolist(), strict=True))
 
 
-@kernel(internal=True)
+@kernel
 def note_positive(delays: Record, delay_ms: int, label_weight: float, now_ms: int) -> None:
     """Its event must have been counted up to the stage that it came in."""
     stage = 0
@@ -115,7 +115,7 @@ def _fit_tail(delays: Record, first: int, stop: int) -> tuple[float, float]:
     return best_level, best_decay
 
 
-@kernel(internal=True)
+@kernel
 def _mass(stage: int, decay: float) -> float:
     """Of Lomax's distribution: exponential delays whose rate differs from one event to the next."""
     start, end = ENDS[stage - 1] if stage else 0.0, ENDS[stage]

@@ -85,7 +85,7 @@ def _judge(times_ms: Ints, horizons: Ints, earliest_on_ms: Ints, reached_ms: int
     return len(times_ms)
 
 
-@kernel(internal=True)
+@kernel
 def _vote(witnesses_ms: Ints, jump_ms: int, reached_ms: int, tolerance_ms: int) -> int:
     """The time for a record that jumps: its own, or the first witness's once enough have stayed behind."""
     votes, first_ms = 0, jump_ms

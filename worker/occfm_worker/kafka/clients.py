@@ -42,12 +42,7 @@ _PRODUCER_ONLY = (
 )
 # librdkafka refuses these above the transaction's timeout. Left out, they are set to it.
 _WITHIN_A_TRANSACTION = ("delivery.timeout.ms", "message.timeout.ms", "socket.timeout.ms")
-_FETCH_LIMITS = {
-    "fetch.wait.max.ms",
-    "max.partition.fetch.bytes",
-    "fetch.message.max.bytes",
-    "fetch.max.bytes",
-}
+_FETCHING = {"fetch.wait.max.ms", "fetch.max.bytes", "max.partition.fetch.bytes", "fetch.message.max.bytes"}
 _TRANSACTION_TIMEOUT_MS = 60_000
 _LINGER = ("linger.ms", "queue.buffering.max.ms")
 
@@ -80,7 +75,7 @@ def _consumer(chosen: dict[str, str], group_id: str) -> Config:
         "fetch.wait.max.ms": 10,
         # By default the broker answers for every small batch, which costs more than its records do.
         # Beside a longer wait this would add latency, and beside a lower cap it would slow a backlog.
-        "fetch.min.bytes": 1 if chosen.keys() & _FETCH_LIMITS else 32_768,
+        "fetch.min.bytes": 1 if chosen.keys() & _FETCHING else 32_768,
         # After a full prefetch queue, the default sleeps for a second, long after the queue has emptied.
         "fetch.queue.backoff.ms": 10,
         "queued.max.messages.kbytes": 16_384,

@@ -134,7 +134,7 @@ def _logistic(score: float, label: float) -> tuple[float, float]:
     return probability, math.log(1.0 + tail) + max(score, 0.0) - label * score
 
 
-@kernel(internal=True)
+@kernel
 def _bin_of(value: float) -> int:
     """A float's sign, exponent and first five bits: 32 bins an octave, so no range need be known."""
     return int(np.float32(value).view(np.uint32) >> np.uint32(_BIN_SHIFT))
