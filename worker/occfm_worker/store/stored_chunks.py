@@ -42,7 +42,8 @@ class StoredChunks(LocalChunks):
         self._store, self._home, self._is_named = store, home, cache is not None
         self._fetcher: ThreadPoolExecutor | None = None
         self._unsent: set[str] = set()
-        self._closed = threading.Event()
+        self._enough = threading.Event()
+        """Ends the fetching."""
 
     def serve(self) -> None:
         """For the shard's worker: take over what a predecessor left on this machine, and let `fetch` work."""
@@ -108,7 +109,7 @@ class StoredChunks(LocalChunks):
 
     def close(self) -> None:
         """A folder that the settings name keeps its chunks, for the shard's next worker."""
-        self._closed.set()
+        self._enough.set()
         if self._fetcher:
             self._fetcher.shutdown(wait=False, cancel_futures=True)
             with self._lock:
@@ -121,17 +122,17 @@ class StoredChunks(LocalChunks):
     def _fetch_all(self, names: list[str]) -> None:
         # Windows close at one end, and most labels come at the other.
         for place in sorted(range(len(names)), key=lambda place: min(place, len(names) - place)):
-            while not self._closed.is_set():
+            while not self._enough.is_set():
                 try:
                     self._fetch(names[place])
                     break
                 except StoreUnavailable:
-                    self._closed.wait(_RETRY_S)
+                    self._enough.wait(_RETRY_S)
                 except OSError as error:
                     log.warning(
                         "open events will be read from the store, since %s has no room: %s", self._root, error
                     )
-                    return
+                    self._enough.set()
 
     def _fetch(self, name: str) -> None:
         if name not in self._names or name in self._in_memory or name in self._on_disk:
