@@ -80,5 +80,5 @@ $(BIN)/pip:
 EXTRAS_dev := [dev]
 EXTRAS_bench := [bench]
 $(VENV)/.run $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".$(EXTRAS_$*)"
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable ".$(EXTRAS_$*)"
 	@touch $@

@@ -1,4 +1,4 @@
-"""Records a sample of everything that is stored: `python -m tests.formats.record tests/formats/v2`.
+"""Records a sample of everything that is stored: `python -m tests.formats.record tests/formats/vN`.
 
 Run it once for each format version, at the commit that releases it. An existing folder stands for what users
 have: never rewrite it.
@@ -16,11 +16,13 @@ import pytest
 import occfm
 from occfm_worker.formats.command import Command
 from tests.formats import samples
+from tests.shard.test_letters import send_wide
+from tests.shard.test_resharding import reshard
 from tests.support import messages
 from tests.support.backtests import backtest
 from tests.support.broker import any_broker
 from tests.support.deployment import Deployment
-from tests.support.simulation import Simulation
+from tests.support.simulation import InlineExecutor, Simulation
 from tests.support.streams import EPOCH_MS
 
 
@@ -105,10 +107,53 @@ def record_implicit(folder, monkeypatch):
     return save_history(folder, simulation, [shard])
 
 
+def record_rollback(folder, monkeypatch):
+    """The rollback and the freeze come after the last checkpoint."""
+    simulation = Simulation(folder / "store", monkeypatch, checkpoint={"interval": "1h"})
+    simulation.feed(100)
+    simulation.run(shard := simulation.start(), polls=8)
+    shard.finish()
+    good = int(Path(shard.status.checkpoint_path).name.partition("-")[0])
+    simulation.feed(80, 100)
+    simulation.run(shard := simulation.start(), polls=8)
+    simulation.command(Command("rollback", good))
+    simulation.command(Command("freeze"))
+    simulation.feed(60, 180, labelled=False)
+    simulation.run(shard, polls=8)
+    return save_history(folder, simulation, [shard])[0]
+
+
+def record_steering(folder, monkeypatch):
+    """Two shards become one. It changes its mapping, replays dead letters, promotes and publishes."""
+    settings = samples.HISTORIES["steering"]
+    monkeypatch.setattr("occfm_worker.shard.publishing.ThreadPoolExecutor", InlineExecutor)
+    narrow = {"features": {"fields": [{"path": "categorical.user"}, {"path": "categorical.item"}]}}
+    simulation = Simulation(folder / "store", monkeypatch, **settings | {"shards": 2, "input": narrow})
+    simulation.feed(300)
+    simulation.survive({}, 12)
+    reshard(simulation, 1)
+    simulation.change(input=settings["input"], limits={"max_features": 4})
+    send_wide(simulation, range(300, 310), EPOCH_MS + 300)
+    simulation.feed(100, 310)
+    simulation.run(shard := simulation.start(), polls=8)
+    shard.finish()
+    simulation.change(limits=settings["limits"])
+    shard = simulation.start()
+    for first, command in ((410, Command("replay")), (610, Command("promote", challenger="seeing"))):
+        simulation.command(command)
+        simulation.feed(200, first)
+        simulation.run(shard, polls=12)
+    assert simulation.predicted_ids() == list(range(810))
+    scorer = occfm.Scorer.follow(str(folder / "store"), application="occfm")
+    scores = scorer.score(samples.RECORDS).tolist()
+    scorer.close()
+    return {"totals": save_history(folder, simulation, [shard])[0], "scores": scores}
+
+
 def save_history(folder, simulation, shards):
     names = simulation.names
     with (folder / "topics.jsonl").open("w") as lines:
-        for topic in (names.features, names.labels, names.commands, names.journal):
+        for topic in (names.features, names.labels, names.commands, names.journal, names.dead_letters):
             for message in simulation.cluster.read(topic):
                 value = message.value().decode("latin-1")
                 print(json.dumps([topic, message.partition(), message.offset(), value]), file=lines)
@@ -120,6 +165,8 @@ def record(target, monkeypatch):
         ("models", record_models),
         ("backtest", record_export),
         ("merging", lambda folder: record_merging(folder, monkeypatch)),
+        ("rollback", lambda folder: record_rollback(folder, monkeypatch)),
+        ("steering", lambda folder: record_steering(folder, monkeypatch)),
         ("implicit", lambda folder: record_implicit(folder, monkeypatch)),
     ):
         (folder := target / name).mkdir(parents=True)

@@ -17,6 +17,17 @@ HISTORIES = {
         "sharing": {"interval": "0s", "examples": 25},
         "checkpoint": _RARELY,
     },
+    "steering": {
+        "partitions": 6,
+        "limits": {"max_features": 100},
+        "input": {"features": {"fields": [{"path": "categorical"}]}},
+        "model": {"rank": 2, "ignore": ["item"]},
+        "challengers": {"seeing": {"ignore": []}},
+        "metrics": {"segments": ["user"]},
+        "labels": {"mode": "implicit", "window": "500ms", "idle": "1h", "learn": "early"},
+        "publish": {"interval": "50ms"},
+        "checkpoint": _RARELY,
+    },
     "implicit": {
         "partitions": 1,
         "model": {"solver": "linear"},
@@ -25,6 +36,9 @@ HISTORIES = {
     },
 }
 """The settings under which each recorded worker ran last."""
+
+
+RECORDS = [{"categorical": {"user": f"u{n % 7}", "item": f"i{n % 5}"}} for n in range(35)]
 
 
 def examples(task, count, seed):

@@ -16,9 +16,12 @@ from tests.support.backtests import backtest
 from tests.support.fake_kafka import Slot, Transaction
 from tests.support.simulation import Simulation
 
-pytestmark = pytest.mark.parametrize(
-    "released", sorted(Path(__file__).parent.glob("v*")), ids=lambda v: v.name
-)
+RELEASES = sorted(Path(__file__).parent.glob("v*"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def released(request):
+    return request.param
 
 
 def expected_in(folder):
@@ -87,7 +90,8 @@ def test_an_export_replays(released):
     for key in ("events", "predictions", "labels", "examples", "open_events"):
         assert result[key] == expected[key]
     assert result["join"].items() >= expected["join"].items()
-    assert result["model"]["features"] == expected["model"]["features"] + QUARTILES + SIXTEENTHS
+    bins = (QUARTILES + SIXTEENTHS) * (released.name == "v1")
+    assert result["model"]["features"] == expected["model"]["features"] + bins
     for name in ("incumbent", "constant"):
         assert result["candidates"][name]["log_loss"] == pytest.approx(
             expected["candidates"][name]["log_loss"]
@@ -134,3 +138,18 @@ def test_merging_shards_recover_and_absorb_the_shares_that_were_waiting(history,
     assert first["absorbed"] == second["shared"] and second["absorbed"] == first["shared"]
     assert first["learned"] + second["learned"] == sum(each["learned"] for each in expected) + 130
     assert first["loss"] - expected[0]["loss"] < 80 * np.log(2), "the merged model knows the clicks"
+
+
+@pytest.mark.parametrize("released", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
+def test_a_steered_application_is_followed_and_recovered(history, tmp_path):
+    simulation, expected = history("steering")
+    scorer = occfm.Scorer.follow(str(tmp_path / "store"), application="occfm")
+    assert scorer.score(samples.RECORDS).tolist() == pytest.approx(expected["scores"], abs=1e-5)
+    scorer.close()
+    shard = simulation.start()
+    assert shard.status.replayed_steps and shard.state.in_force.model.ignore == ()
+    assert_recovered(shard, expected["totals"])
+    simulation.feed(1000, first_id=810)
+    simulation.run(shard, polls=60)
+    assert simulation.predicted_ids() == list(range(810, 1810))
+    assert shard.status.statistics.examples > 810, "the events that were open have been closed"
