@@ -102,6 +102,10 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_learner")
 
+    def _more_tags(self) -> set[str]:
+        """River's."""
+        return set()
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True

@@ -40,4 +40,5 @@ def fetch_likely_row(index: Index, key: np.uint64) -> int:
     prefetch(index.used, row, 0)
     if key < FIRST_CATEGORY:
         prefetch(index.scales, row, 0)
+        prefetch(index.scales, row + 1, 0)  # Most lie across two lines.
     return row

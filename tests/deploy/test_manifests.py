@@ -115,6 +115,6 @@ def test_the_overlay_in_the_manual_builds(tmp_path):
     (mine / "occfm.toml").write_text("shards = 4")
     built = run_tool("kustomize", "build", mine)
     pod, settings = resource(built, "Deployment")["spec"]["template"]["spec"], resource(built, "ConfigMap")
-    assert pod["containers"][0]["image"] == "registry.example.com/occfm:0.1.0"
+    assert pod["containers"][0]["image"] == "registry.example.com/occfm:0.2.0"
     assert settings["data"] == {"occfm.toml": "shards = 4"}
     assert pod["volumes"][0]["configMap"]["name"] == settings["metadata"]["name"]

@@ -127,6 +127,7 @@ def record_steering(folder, monkeypatch):
     """Two shards become one. It changes its mapping, replays dead letters, promotes and publishes."""
     settings = samples.HISTORIES["steering"]
     monkeypatch.setattr("occfm_worker.shard.publishing.ThreadPoolExecutor", InlineExecutor)
+    monkeypatch.setattr("occfm_worker.engine.pending.SMALLEST_CHUNK_BYTES", 1024)
     narrow = {"features": {"fields": [{"path": "categorical.user"}, {"path": "categorical.item"}]}}
     simulation = Simulation(folder / "store", monkeypatch, **settings | {"shards": 2, "input": narrow})
     simulation.feed(300)
@@ -155,8 +156,10 @@ def save_history(folder, simulation, shards):
     with (folder / "topics.jsonl").open("w") as lines:
         for topic in (names.features, names.labels, names.commands, names.journal, names.dead_letters):
             for message in simulation.cluster.read(topic):
-                value = message.value().decode("latin-1")
-                print(json.dumps([topic, message.partition(), message.offset(), value]), file=lines)
+                value, key = (each and each.decode("latin-1") for each in (message.value(), message.key()))
+                line = [topic, message.partition(), message.offset(), value, key, message.timestamp()[1]]
+                print(json.dumps(line), file=lines)
+    (folder / "ids.json").write_text(json.dumps([simulation.cluster.name, simulation.cluster.topic_ids]))
     return [samples.totals(shard.state) for shard in shards]
 
 
@@ -166,8 +169,8 @@ def record(target, monkeypatch):
         ("backtest", record_export),
         ("merging", lambda folder: record_merging(folder, monkeypatch)),
         ("rollback", lambda folder: record_rollback(folder, monkeypatch)),
-        ("steering", lambda folder: record_steering(folder, monkeypatch)),
         ("implicit", lambda folder: record_implicit(folder, monkeypatch)),
+        ("steering", lambda folder: record_steering(folder, monkeypatch)),
     ):
         (folder := target / name).mkdir(parents=True)
         (folder / "expected.json").write_text(json.dumps(recorder(folder), indent=1) + "\n")

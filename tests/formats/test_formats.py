@@ -12,16 +12,23 @@ import occfm
 from occfm.solvers.adaptive.bins import QUARTILES, SIXTEENTHS
 from occfm.storage.model_file import read_state
 from tests.formats import samples
+from tests.formats.record import record_steering
 from tests.support.backtests import backtest
 from tests.support.fake_kafka import Slot, Transaction
 from tests.support.simulation import Simulation
 
 RELEASES = sorted(Path(__file__).parent.glob("v*"))
+TODAY = Path("today")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
-def released(request):
-    return request.param
+def released(request, tmp_path):
+    if request.param != TODAY:
+        return request.param
+    (folder := tmp_path / "today" / "steering").mkdir(parents=True)
+    with pytest.MonkeyPatch.context() as patch:
+        (folder / "expected.json").write_text(json.dumps(record_steering(folder, patch)))
+    return folder.parent
 
 
 def expected_in(folder):
@@ -33,12 +40,17 @@ def history(released, tmp_path, monkeypatch):
     def load(name):
         store = shutil.copytree(released / name / "store", tmp_path / "store")
         simulation = Simulation(store, monkeypatch, **samples.HISTORIES[name])
+        if (ids := released / name / "ids.json").exists():
+            simulation.cluster.name, topic_ids = json.loads(ids.read_text())
+            simulation.cluster.topic_ids |= topic_ids
         for line in (released / name / "topics.jsonl").read_text().splitlines():
-            topic, partition, offset, value = json.loads(line)
+            # The samples of format 1 have no keys or times.
+            topic, partition, offset, value, key, time_ms = [*json.loads(line), None, 0][:6]
             log = simulation.cluster.logs[topic, partition]
             log.start = log.start if log.slots else offset
             log.slots += [Slot(None, Transaction("committed"))] * (offset - len(log.slots))
-            simulation.cluster.append(topic, [{"partition": partition, "value": value.encode("latin-1")}])
+            record = {"partition": partition, "value": value.encode("latin-1"), "timestamp": time_ms}
+            simulation.cluster.append(topic, [record | {"key": key and key.encode("latin-1")}])
         return simulation, expected_in(released / name)
 
     return load
@@ -140,7 +152,7 @@ def test_merging_shards_recover_and_absorb_the_shares_that_were_waiting(history,
     assert first["loss"] - expected[0]["loss"] < 80 * np.log(2), "the merged model knows the clicks"
 
 
-@pytest.mark.parametrize("released", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
+@pytest.mark.parametrize("released", [*RELEASES[1:], TODAY], ids=lambda folder: folder.name, indirect=True)
 def test_a_steered_application_is_followed_and_recovered(history, tmp_path):
     simulation, expected = history("steering")
     scorer = occfm.Scorer.follow(str(tmp_path / "store"), application="occfm")

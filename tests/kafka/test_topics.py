@@ -56,7 +56,7 @@ def test_partition_counts_must_suit_the_shards(bootstrap, kafka, names):
         ensure_topics(kafka, names, 2)
     with pytest.raises(UsageError, match="4 shards cannot share the 3"):
         ensure_topics(kafka, names, 4, labels=False)
-    with pytest.raises(UsageError, match="shard count has changed"):
+    with pytest.raises(UsageError, match="run `occfm reshard 3`"):
         ensure_topics(kafka, names, 3, labels=False)
 
 

@@ -81,7 +81,8 @@ def library():
             if attribute.startswith("_") or owner.__module__.startswith(("sklearn", "river")):
                 continue
             yield f"python {name}.{attribute}"
-            if inspect.isroutine(method := getattr(fitted, attribute, None)):
+            method = getattr(fitted, attribute, None)
+            if inspect.isroutine(method) and not attribute.endswith("_request"):  # Those are scikit-learn's.
                 yield from _signature(f"{name}.{attribute}", method)
 
 
