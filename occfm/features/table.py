@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from occfm.features.scaling import SCALE
-from occfm.features.slots import Slots, fill_slots, move_keys, slot_of, slots_for
+from occfm.features.slots import Slots, fill_slots, move_keys, place_in, put, slot_of, slots_for
 from occfm.kernels.arrays import Ints, Keys, capacity_for, enlarged
 from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in, count_in, require
@@ -86,7 +86,7 @@ class FeatureTable:
     def __init__(self, max_features: int, columns: Columns) -> None:
         self.columns = {name: np.zeros((0, *shape), dtype) for name, (dtype, shape) in columns.items()}
         counters = np.array([0, 0, min(max_features, _MOST_ROWS), 0, 0], np.int64)
-        slots, keys, used = np.zeros(2, np.int32), np.zeros(0, np.uint64), np.zeros(0, np.int64)
+        slots, keys, used = slots_for(1), np.zeros(0, np.uint64), np.zeros(0, np.int64)
         self.index = Index(slots, keys, used, np.zeros(0, SCALE), counters)
         self._larger: Iterator[Slots | None] | None = None
         """The work of filling larger slots."""
@@ -230,14 +230,14 @@ class FeatureTable:
 @kernel(inline=True)
 def row_of(index: Index, key: np.uint64) -> int:
     """The key's row, or `UNSEEN`."""
-    return int(index.slots[slot_of(index.slots, index.keys, key)] - 1)
+    return place_in(index.slots, slot_of(index.slots, index.keys, key))
 
 
 @kernel
 def insert(index: Index, key: np.uint64) -> int:
     """Give a new key the next row. The caller has made sure that there is room."""
     row: int = index.counters[COUNT]
-    index.slots[slot_of(index.slots, index.keys, key)] = row + 1
+    put(index.slots, slot_of(index.slots, index.keys, key), key, row)
     index.keys[row] = key
     index.counters[COUNT] = row + 1
     return row

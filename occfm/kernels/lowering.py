@@ -17,7 +17,7 @@ from numba.core.types.containers import BaseTuple
 from numba.core.types.misc import VarArg, unliteral
 from numba.core.typing.templates import signature
 from numba.cpython.builtins import do_minmax
-from numba.np.arrayobj import fix_integer_index, load_item, store_item
+from numba.np.arrayobj import load_item, store_item
 
 
 class _Builder(llvm.IRBuilder):  # type: ignore[misc]
@@ -79,14 +79,14 @@ class KernelLower(Lower):  # type: ignore[misc]
         store_item(self.context, self.builder, array, value, item)
 
     def _item(self, array_variable: Any, index_variable: Any) -> Any:
-        """The address of `array[index]` if that is one number, and its index is not to be checked."""
+        """The address of `array[index]` if that is one number. An index does not count from the end, which
+        would cost three more instructions each time."""
         context, builder = self.context, self.builder
         kind, index_kind = self.typeof(array_variable.name), self.typeof(index_variable.name)
         is_tuple = isinstance(index_kind, BaseTuple)
         kinds = list(index_kind) if is_tuple else [index_kind]
         if (
-            context.enable_boundscheck
-            or not isinstance(kind, types.Array)
+            not isinstance(kind, types.Array)
             or not isinstance(kind.dtype, types.Number | types.Boolean)
             or len(kinds) != kind.ndim
             or not all(isinstance(each, types.Integer) for each in kinds)
@@ -98,9 +98,11 @@ class KernelLower(Lower):  # type: ignore[misc]
             cgutils.unpack_tuple(builder, model.get(builder, array, part)) for part in ("shape", "strides")
         )
         given = cgutils.unpack_tuple(builder, index) if is_tuple else [index]
-        place = [fix_integer_index(context, builder, *each) for each in zip(kinds, given, shape, strict=True)]
-        data = model.get(builder, array, "data")
-        return cgutils.get_item_pointer2(context, builder, data, shape, strides, kind.layout, place)
+        place = [context.cast(builder, *each, types.intp) for each in zip(given, kinds, strict=True)]
+        data, checked = model.get(builder, array, "data"), context.enable_boundscheck
+        return cgutils.get_item_pointer2(
+            context, builder, data, shape, strides, kind.layout, place, boundscheck=checked
+        )
 
 
 def _drop_unused_tuples(function: Any) -> None:

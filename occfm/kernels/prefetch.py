@@ -14,7 +14,8 @@ from occfm.kernels.arrays import CACHE_LINE
 def prefetch(typing: Any, array: Any, row: Any, line: Any) -> Any:
     """`prefetch(array, row, line)` starts to bring that line of `array[row]` into the cache.
 
-    It never faults, so the place may lie outside the array.
+    It never faults, so the place may lie outside the array. The line stops short of the first level, which
+    has room for little more than the example in hand.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -23,7 +24,7 @@ def prefetch(typing: Any, array: Any, row: Any, line: Any) -> Any:
         to_row = builder.mul(rows, builder.extract_value(given.strides, 0))
         offset = builder.add(to_row, builder.mul(lines, cgutils.intp_t(CACHE_LINE)))
         address = builder.gep(builder.bitcast(given.data, cgutils.voidptr_t), [offset])
-        arguments = [address, *map(cgutils.int32_t, (0, 3, 1))]  # To read, to keep, and as data.
+        arguments = [address, *map(cgutils.int32_t, (0, 2, 1))]  # To read, into level 2, and as data.
         shape = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
         builder.call(cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0"), arguments)
         return context.get_dummy_value()

@@ -15,7 +15,7 @@ from occfm.features.example import Example, count_bins, example_for, gather
 from occfm.features.keys import FIRST_GIVEN
 from occfm.features.rows import Rows
 from occfm.features.scaling import SCALE
-from occfm.features.slots import slot_of
+from occfm.features.slots import Slots, place_in, put, slot_of
 from occfm.features.table import LIMIT, UNSEEN, Index, row_of
 from occfm.kernels.arrays import CACHE_LINE, Bytes, Floats, Floats32, Ints, Keys, Record, aligned_zeros
 from occfm.kernels.jit import kernel
@@ -98,7 +98,7 @@ class _Pool:
 class CompactModel:
     """Whatever it is made from is checked first, and raises `CorruptFile` if unsound."""
 
-    def __init__(self, state: State, pool: _Pool, slots: NDArray[np.int32]) -> None:
+    def __init__(self, state: State, pool: _Pool, slots: Slots) -> None:
         self._pool, self._width = pool, len(state.arrays["factors"])
         counters, given = np.zeros(LIMIT + 1, np.int64), state.arrays
         counters[LIMIT] = state.values["max_features"]
@@ -191,7 +191,7 @@ class CompactModel:
 
     def _rows_but(self, lost: Ints) -> Ints:
         kept = np.zeros(1 + len(self._pool.keys), bool)
-        kept[self._index.slots], kept[lost + 1] = True, False
+        kept[self._index.slots & (len(self._index.slots) - 1)], kept[lost + 1] = True, False
         return np.flatnonzero(kept[1:])
 
     def _numbered(self, keys: Keys) -> Bytes:
@@ -228,18 +228,20 @@ def _padded(row: NDArray[Any]) -> NDArray[Any]:
     return np.pad(row, (0, -len(row) % _FLOATS_IN_A_LINE))
 
 
-def _slots_for(keys: Keys, rows: Ints, needed: int) -> NDArray[np.int32]:
-    slots = np.zeros(2 << max(needed, len(rows)).bit_length(), np.int32)
+def _slots_for(keys: Keys, rows: Ints, needed: int) -> Slots:
+    """A slot must be able to name any row of the pool."""
+    slots = np.zeros(2 << max(needed, len(rows), len(keys) // 2).bit_length(), np.uint32)
     _point(slots, keys, rows, np.empty(len(rows), np.int64))
     return slots
 
 
 @kernel
-def _point(slots: NDArray[np.int32], keys: Keys, rows: Ints, replaced: Ints) -> None:
+def _point(slots: Slots, keys: Keys, rows: Ints, replaced: Ints) -> None:
     """Make each of these rows the one that its key finds."""
     for at in range(len(rows)):
         slot = slot_of(slots, keys, keys[rows[at]])
-        replaced[at], slots[slot] = slots[slot] - 1, rows[at] + 1
+        replaced[at] = place_in(slots, slot)
+        put(slots, slot, keys[rows[at]], rows[at])
 
 
 @kernel
@@ -356,7 +358,7 @@ def _add_features(
     store(after, len(after) - 1, 0, 0, terms)
     total = 0.0
     for lane in range(LANES):
-        total += after[-1, 0, 0, lane]
+        total += after[len(after) - 1, 0, 0, lane]
     return weights.unit * total, squares, unknown
 
 
@@ -381,7 +383,7 @@ def _have_a_key_in_common(first: Example, second: Example) -> bool:
 def _look_ahead(weights: _Weights, index: Index, rows: Rows, row: int) -> None:
     fetch_slots(index, rows, row + 2)
     for at in range(rows.bounds[row + 1], rows.bounds[row + 2]):
-        likely = fetch_likely_row(index, rows.keys[at])
+        likely = fetch_likely_row(index, rows.keys[at], False)
         if likely >= 0:
             prefetch(weights.square_slots, likely, 0)
             for line in range(weights.rows.strides[0] // CACHE_LINE):

@@ -1,13 +1,13 @@
 """Starts to fetch what later turns will need, since a lookup in a large table is two cache misses in a row.
 
-A solver calls `fetch_slots` two turns ahead, and `fetch_likely_row` for each key one turn ahead.
+A solver calls `fetch_slots` some turns ahead, and a turn later `fetch_likely_row` for each key.
 """
 
 import numpy as np
 
 from occfm.features.example import FIRST_CATEGORY
 from occfm.features.rows import Rows
-from occfm.features.slots import home_slot
+from occfm.features.slots import home_slot, likely_slot, place_in
 from occfm.features.table import COUNT, Index
 from occfm.kernels.jit import kernel
 from occfm.kernels.prefetch import prefetch
@@ -18,7 +18,7 @@ _FEATURES_IN_CACHE = 1024
 
 @kernel(inline=True)
 def is_worth_looking_ahead(index: Index, turns: Turns, turn: int) -> bool:
-    return bool(index.counters[COUNT] > _FEATURES_IN_CACHE and turn + 2 < len(turns.row))
+    return bool(index.counters[COUNT] > _FEATURES_IN_CACHE and turn + 3 < len(turns.row))
 
 
 @kernel(inline=True)
@@ -33,11 +33,12 @@ def fetch_slots(index: Index, rows: Rows, row: int) -> None:
 
 
 @kernel(inline=True)
-def fetch_likely_row(index: Index, key: np.uint64) -> int:
-    """The row in the key's first slot, which is usually its own. Negative if the slot is empty."""
-    row: int = index.slots[home_slot(index.slots, key)] - 1
+def fetch_likely_row(index: Index, key: np.uint64, learns: bool) -> int:
+    """Nearly always the key's own, or `UNSEEN`."""
+    row = place_in(index.slots, likely_slot(index.slots, key, home_slot(index.slots, key)))
     prefetch(index.keys, row, 0)
-    prefetch(index.used, row, 0)
+    if learns:
+        prefetch(index.used, row, 0)
     if key < FIRST_CATEGORY:
         prefetch(index.scales, row, 0)
         prefetch(index.scales, row + 1, 0)  # Most lie across two lines.

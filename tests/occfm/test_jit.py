@@ -58,7 +58,18 @@ def test_two_processes_that_need_a_kernel_compile_it_once(tmp_path):
 
 
 def test_a_kernel_is_called_from_python_as_well_as_from_a_kernel():
-    assert (_twice_the_last(np.arange(4.0)), _item(np.arange(4.0), -2)) == (6.0, 2.0)
+    assert (_twice_the_last(np.arange(4.0)), _item(np.arange(4.0), 2)) == (6.0, 2.0)
+
+
+def test_an_index_from_the_end_fails_where_indices_are_checked(tmp_path):
+    (tmp_path / "occfm_example.py").write_text(
+        "from occfm.kernels.jit import kernel\n@kernel\ndef item(values, place):\n    return values[place]\n"
+    )
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "NUMBA_BOUNDSCHECK": "1"}
+    code = "import numpy, occfm_example as e; print(e.item(numpy.ones(3), 2)); e.item(numpy.ones(3), -1)"
+    run = subprocess.run([sys.executable, "-B", "-c", code], cwd=tmp_path, env=env, capture_output=True)
+    assert run.stdout == b"1.0\n"
+    assert b"IndexError" in run.stderr
 
 
 @pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, lambda grid: grid[::2, ::-1]])
@@ -75,7 +86,7 @@ def _item(values, place):
 
 @kernel
 def _twice_the_last(values):
-    return 2 * _item(values, -1)
+    return 2 * _item(values, len(values) - 1)
 
 
 @kernel
@@ -83,9 +94,9 @@ def _shift(grid, step):
     before = 0
     for row in range(len(grid)):
         if row % 2:
-            odd = grid[row, -1]
-        grid[row, -1 - row] = before + step
-        before = grid[-1 - row, np.uint8(row)]
+            odd = grid[row, 4]
+        grid[row, 4 - row] = before + step
+        before = grid[len(grid) - 1 - row, np.uint8(row)]
     return before + odd
 
 

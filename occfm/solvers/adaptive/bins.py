@@ -54,8 +54,8 @@ def add_bins(model: Model, index: Index, example: Example, size: int) -> int:
         if slot < 0:
             continue
         sixteenth, value = 0, np.float32(example.raw[at])
-        for edge in range(SIXTEENTHS - 1):
-            sixteenth += model.bins.edges[slot, edge] < value
+        for stride in (8, 4, 2, 1):  # A binary search, without branches.
+            sixteenth += stride * (model.bins.edges[slot, sixteenth + stride - 1] < value)
         for number in (sixteenth // (SIXTEENTHS // QUARTILES), QUARTILES + sixteenth):
             example.keys[place] = key = bin_key(example.keys[at], number)
             example.rows[place] = row_of(index, key)

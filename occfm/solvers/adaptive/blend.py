@@ -17,7 +17,7 @@ import numpy as np
 
 from occfm.kernels.arrays import Floats, Record
 from occfm.kernels.jit import kernel
-from occfm.kernels.lanes import LANES
+from occfm.kernels.lanes import DOUBLES, LANES, add_multiple
 from occfm.solvers.adaptive.receipt import STEPS_IN_A_UNIT, clipped, score_at
 from occfm.solvers.adaptive.recipes import LINEAR
 from occfm.solvers.losses import sigmoid
@@ -215,8 +215,8 @@ def _add_quadratic(equations: Floats, work: Floats, curvature: float, pull: floa
     line[TERMS] = pull
     for term in range(TERMS):
         factor = z[term]
-        for other in range(TERMS + 1):
-            equations[term, other] += factor * line[other]
+        for other in range(0, TERMS + 1, DOUBLES):
+            add_multiple(equations[term], line, factor, other)
 
 
 @kernel(inline=True)

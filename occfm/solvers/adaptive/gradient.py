@@ -13,8 +13,8 @@ from occfm.kernels.arrays import Floats, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, accumulate, larger, load, root, splat, store
 from occfm.solvers.adaptive.cells import fetch_cell
-from occfm.solvers.adaptive.members import add_feature, clear, pair_terms
-from occfm.solvers.adaptive.model import ATOMS, Model
+from occfm.solvers.adaptive.members import score_members
+from occfm.solvers.adaptive.model import ATOMS, Model, Scratch, scratch_for
 from occfm.solvers.adaptive.target import derivatives, precision, standard_label
 from occfm.solvers.adaptive.window import ENTRIES, EXAMPLES, OLDEST, Window, span_of
 
@@ -53,8 +53,9 @@ def take_gradient(model: Model, window: Window, searched: int) -> tuple[Gradient
         np.zeros((min(entries, cells), 2, LANES), np.float32),
         searched,
     )
-    costs, sums = np.zeros(model.signs.shape), np.empty_like(model.signs)
-    columns = _fill(model, window, operator, np.zeros(cells, np.uint32), sums, costs)
+    costs, scratch = np.zeros(model.signs.shape), scratch_for(model, entries)
+    unwound = np.empty(entries, np.int64), np.empty(entries)
+    columns = _fill(model, window, operator, np.zeros(cells, np.uint32), scratch, unwound, costs)
     return operator._replace(places=operator.places[:columns], diagonals=operator.diagonals[:columns]), costs
 
 
@@ -84,23 +85,22 @@ def _fill(
     window: Window,
     operator: GradientOperator,
     column_of: NDArray[np.uint32],
-    sums: Floats32,
+    scratch: Scratch,
+    unwound: tuple[Ints, Floats],
     costs: Floats,
 ) -> int:
+    """`unwound` has room for an example's rows and values, which may wrap around in the window."""
     columns = filled = 0
+    rows, values = unwound
     for example in range(len(operator.derivatives)):
         position = window.positions[OLDEST] + example
         start, stop = span_of(window, position)
-        clear(sums, model.members.rank)
-        scores = load(model.members.bias)
         for at in range(start, stop):
             row, value = window.rows[at & (ENTRIES - 1)], window.values[at & (ENTRIES - 1)]
             ahead = max(window.rows[(at + _FETCH_AHEAD) & (ENTRIES - 1)], 0)
             fetch_cell(model, model.cell_of[ahead] - 1)
-            if row == UNSEEN:
-                continue
-            scores += add_feature(model, sums, row, value)
-            place = model.cell_of[row] - 1
+            rows[at - start], values[at - start] = row, value
+            place = -1 if row == UNSEEN else model.cell_of[row] - 1
             if place >= 0:
                 if column_of[place] == 0:
                     operator.places[columns] = place
@@ -110,14 +110,15 @@ def _fill(
                 filled += 1
         operator.bounds[example + 1] = filled
         label = standard_label(model.target, window.labels[position & (EXAMPLES - 1)])
-        gradient, curvature = derivatives(model.target, scores + pair_terms(model, sums), label)
+        score_members(model, scratch, rows, values, stop - start)
+        gradient, curvature = derivatives(model.target, load(scratch.scores), label)
         weight = precision(model.target) * window.weights[position & (EXAMPLES - 1)]
         store(operator.derivatives, example, GRADIENT, gradient * weight)
         store(operator.derivatives, example, CURVATURE, curvature * weight)
         if example < operator.searched:
             _add_diagonals(operator, example)
         else:
-            _add_costs(model, operator, example, sums, costs)
+            _add_costs(model, operator, example, scratch.sums, costs)
     return columns
 
 

@@ -7,17 +7,21 @@ import numpy as np
 from occfm.features.example import Example
 from occfm.features.keys import FIRST_GIVEN
 from occfm.features.table import UNSEEN
-from occfm.kernels.arrays import Floats32, Record
+from occfm.kernels.arrays import Floats, Floats32, Ints, Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import (
+    BLOCK,
     Lanes,
     accumulate,
+    folded,
     larger,
     load,
+    load_like,
     magnitude,
     rough_power,
     splat,
     store,
+    zero_block,
 )
 from occfm.solvers.adaptive.dense_covariance import find_direction, move_dense
 from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, SELF, WEIGHT, WEIGHT_CURVATURE, Model, Scratch
@@ -37,40 +41,41 @@ class LossTerms(NamedTuple):
 
 
 @kernel(inline=True)
-def clear(sums: Floats32, rank: int) -> None:
-    for atom in range(rank):
-        store(sums, atom, 0.0)
-
-
-@kernel(inline=True)
-def add_feature(model: Model, sums: Floats32, row: int, value: float) -> Lanes:
-    """Add a feature's part to each u_jᵀx in `sums`, and return the terms of f that involve it alone."""
-    dense, place, x, square = model.dense, model.cell_of[np.uint64(row)] - 1, splat(value), splat(0.0)
-    if place >= 0:
-        for atom in range(model.members.rank):
-            store(sums, atom, load(sums, atom) + x * load(model.cells, place, ATOMS + atom))
-        square = load(model.cells, place, SELF) * -0.5
-    if dense.square_count:
-        square += load(dense.squares, dense.square_slot[model.dense_slots[np.uint64(row)]])
-    return x * (load(model.weights, row, WEIGHT) + x * square)
-
-
-@kernel(inline=True)
-def pair_terms(model: Model, sums: Floats32) -> Lanes:
-    total = splat(0.0)
-    for atom in range(model.members.rank):
-        total += load(model.signs, atom) * load(sums, atom) * load(sums, atom)
-    return 0.5 * total
-
-
-@kernel(inline=True)
-def score_members(model: Model, scratch: Scratch, example: Example, size: int) -> None:
-    clear(scratch.sums, model.members.rank)
+def score_members(model: Model, scratch: Scratch, rows: Ints, values: Floats, size: int) -> None:
+    """Set `scores` and `sums`."""
+    dense, rank, count = model.dense, model.members.rank, 0
     total = load(model.members.bias)
     for at in range(size):
-        if example.rows[at] != UNSEEN:
-            total += add_feature(model, scratch.sums, example.rows[at], example.values[at])
-    store(scratch.scores, total + pair_terms(model, scratch.sums))
+        row, x, square = rows[at], np.float32(values[at]), splat(0.0)
+        if row == UNSEEN:
+            continue
+        place = model.cell_of[row] - 1
+        if place >= 0:
+            scratch.places[count], scratch.values[count] = place, x
+            count += 1
+            square = load(model.cells, place, SELF) * -0.5
+        if dense.square_count:
+            square += load(dense.squares, dense.square_slot[model.dense_slots[row]])
+        total += x * (load(model.weights, row, WEIGHT) + x * square)
+    for atom in range(0, _in_blocks(rank), BLOCK):
+        total += _sum_atoms(model, scratch, count, atom, zero_block())
+    for atom in range(_in_blocks(rank), rank):
+        total += _sum_atoms(model, scratch, count, atom, splat(0.0))
+    store(scratch.scores, total)
+
+
+@kernel(inline=True)
+def _in_blocks(rank: int) -> int:
+    return rank & -BLOCK
+
+
+@kernel(inline=True)
+def _sum_atoms(model: Model, scratch: Scratch, count: int, atom: int, sums: Lanes) -> Lanes:
+    """Of a block of atoms or of one, as `sums` is. Returns ½ Σ_j s_j (u_jᵀx)²."""
+    for at in range(count):
+        sums += scratch.values[at] * load_like(model.cells, scratch.places[at], ATOMS + atom, sums)
+    store(scratch.sums, atom, sums)
+    return 0.5 * folded(load_like(model.signs, atom, sums) * sums * sums)
 
 
 @kernel(inline=True)
@@ -142,7 +147,7 @@ def refine(model: Model, scratch: Scratch, example: Example, size: int, loss: Lo
 @kernel(inline=True)
 def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> Lanes:
     """Note each feature's gains in `scratch.steps`, and return Σ gain · ∂f²."""
-    members, floor = model.members, load(model.members.floor)
+    members, rank, floor = model.members, model.members.rank, load(model.members.floor)
     weight_prior, atom_prior = priors(members)
     reach = splat(0.0)
     for at in range(size):
@@ -155,16 +160,23 @@ def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> 
         if place >= 0:
             cell = model.cells[place]
             atom_gain = gain(atom_prior, load(cell, ATOM_CURVATURE), load(members.atom_boldness), floor)
-            # Sums take turns, since one would make each atom wait for the last.
-            second = third = splat(0.0)
-            for atom in range(members.rank):
-                others = load(scratch.sums, atom) - x * load(cell, ATOMS + atom)
-                atom_gradient, second, third = second, third, atom_gradient + others * others
-            atom_gradient += second + third
+            squares = zero_block()
+            for atom in range(0, _in_blocks(rank), BLOCK):
+                squares = _add_square(scratch, cell, x, atom, squares)
+            atom_gradient = folded(squares)
+            for atom in range(_in_blocks(rank), rank):
+                atom_gradient = _add_square(scratch, cell, x, atom, atom_gradient)
             store(scratch.steps, at, _ATOM_GAIN, atom_gain)
             store(scratch.steps, at, _ATOM_GRADIENT, atom_gradient)
         reach += x * x * (weight_gain + atom_gain * atom_gradient)
     return reach
+
+
+@kernel(inline=True)
+def _add_square(scratch: Scratch, cell: Floats32, x: Lanes, atom: int, squares: Lanes) -> Lanes:
+    """That of ∂f/∂u_ij over x_i."""
+    others = load_like(scratch.sums, atom, squares) - x * load_like(cell, ATOMS + atom, squares)
+    return squares + others * others
 
 
 @kernel(inline=True)
@@ -173,6 +185,7 @@ def _move_features(
 ) -> None:
     rank, signs, steps = model.members.rank, model.signs, scratch.steps
     atoms = weight_growth = mass_growth = splat(0.0)
+    block_growth = zero_block()
     for atom in range(rank):
         atoms += magnitude(load(signs, atom))
     atom_evidence = evidence / larger(atoms, 1.0)  # A feature's atoms share one sum: their mean.
@@ -189,14 +202,33 @@ def _move_features(
         cell, fresh = model.cells[place], x * x * atom_evidence * load(steps, at, _ATOM_GRADIENT)
         store(cell, ATOM_CURVATURE, load(cell, ATOM_CURVATURE) + fresh)
         atom_step = step * x * load(steps, at, _ATOM_GAIN)
-        own = growth = splat(0.0)
-        for atom in range(rank):
-            old = load(cell, ATOMS + atom)
-            new = old + atom_step * load(model.live_signs, atom) * (load(scratch.sums, atom) - x * old)
-            store(cell, ATOMS + atom, new)
-            own += load(signs, atom) * new * new
-            growth += (new - old) * (new + old)
-        mass_growth += growth + (magnitude(own) - magnitude(load(cell, SELF)))
+        block_own = zero_block()
+        for atom in range(0, _in_blocks(rank), BLOCK):
+            block_own, block_growth = _move_atoms(
+                model, scratch, cell, x, atom_step, atom, block_own, block_growth
+            )
+        own = folded(block_own)
+        for atom in range(_in_blocks(rank), rank):
+            own, mass_growth = _move_atoms(model, scratch, cell, x, atom_step, atom, own, mass_growth)
+        mass_growth += magnitude(own) - magnitude(load(cell, SELF))
         store(cell, SELF, own)
     accumulate(model.members.weight_square, weight_growth)
-    accumulate(model.members.atom_mass, mass_growth)
+    accumulate(model.members.atom_mass, mass_growth + folded(block_growth))
+
+
+@kernel(inline=True)
+def _move_atoms(
+    model: Model,
+    scratch: Scratch,
+    cell: Floats32,
+    x: Lanes,
+    step: Lanes,
+    atom: int,
+    own: Lanes,
+    growth: Lanes,
+) -> tuple[Lanes, Lanes]:
+    """Adds s_j u_ij² to `own`, and the change in u_ij² to `growth`."""
+    old = load_like(cell, ATOMS + atom, own)
+    new = old + step * load_like(model.live_signs, atom, own) * (load_like(scratch.sums, atom, own) - x * old)
+    store(cell, ATOMS + atom, new)
+    return own + load_like(model.signs, atom, own) * new * new, growth + (new - old) * (new + old)

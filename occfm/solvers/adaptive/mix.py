@@ -1,10 +1,12 @@
 """The mix: the members' weights for labels that come at once, learned by a Kalman filter."""
 
+import math
+
 import numpy as np
 
 from occfm.kernels.arrays import Floats, Floats32, Record
 from occfm.kernels.jit import kernel
-from occfm.kernels.lanes import LANES
+from occfm.kernels.lanes import DOUBLES, LANES, add_multiple
 from occfm.solvers.adaptive.recipes import LINEAR
 
 MIX = np.dtype(
@@ -37,13 +39,17 @@ def update_mix(mix: Record, scores: Floats32, gradient: float, curvature: float)
     for lane in range(LANES):
         direction[lane] = 0.0
     for other in range(LANES):
-        score = scores[other]
-        for lane in range(LANES):
-            direction[lane] += covariance[other, lane] * score
+        for lane in range(0, LANES, DOUBLES):
+            add_multiple(direction, covariance[other], np.float64(scores[other]), lane)
     damping = 1.0 / (1.0 + curvature * max(weighted_sum(direction, scores), 0.0))
+    for lane in range(0, LANES, DOUBLES):
+        add_multiple(mix.weights, direction, -gradient * damping, lane)
+    # With the root on both sides, rounding leaves the covariance symmetric.
+    shrink = math.sqrt(curvature * damping)
     for lane in range(LANES):
-        mix.weights[lane] -= direction[lane] * (gradient * damping)
-        for other in range(LANES):
-            covariance[lane, other] -= (direction[lane] * direction[other]) * (curvature * damping)
+        direction[lane] *= shrink
+    for lane in range(LANES):
+        for other in range(0, LANES, DOUBLES):
+            add_multiple(covariance[lane], direction, -direction[lane], other)
     for lane in range(LANES):
         covariance[lane, lane] += _WANDER

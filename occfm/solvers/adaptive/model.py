@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.kernels.arrays import Floats, Floats32, Record, aligned_zeros
+from occfm.kernels.arrays import Floats, Floats32, Ints, Record, aligned_zeros
 from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive.blend import TERMS
 from occfm.solvers.adaptive.receipt import RECEIPT
@@ -83,6 +83,9 @@ class Scratch(NamedTuple):
     """(lanes,): f."""
     sums: Floats32
     """(rank, lanes): u_jᵀx."""
+    places: Ints
+    values: Floats32
+    """The cells of the features that have one, and those features' values."""
     steps: Floats32
     """(features, 3, lanes)."""
     norms: Floats32
@@ -91,10 +94,14 @@ class Scratch(NamedTuple):
     """For an example whose label comes at once."""
     equations: Floats
     """For the blend."""
+    ahead: Ints
+    """The rows of a coming example."""
 
 
 def scratch_for(model: Model, width: int) -> Scratch:
     start = 2 + len(model.signs)
     memory = aligned_zeros((start + 3 * width, LANES), np.float32)
     steps, equations = memory[start:].reshape(width, 3, LANES), np.empty((TERMS + 1, TERMS + 1))
-    return Scratch(memory[0], memory[2:start], steps, memory[1], np.zeros(1, RECEIPT)[0], equations)
+    places, ahead = np.empty((2, width), np.int64)
+    values, receipt = np.empty(width, np.float32), np.zeros(1, RECEIPT)[0]
+    return Scratch(memory[0], memory[2:start], places, values, steps, memory[1], receipt, equations, ahead)

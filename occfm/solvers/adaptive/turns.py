@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from occfm.features.example import Captured, Example, admit, capture, count_bins, gather, has_room
 from occfm.features.rows import Rows
-from occfm.features.table import CLOCK, Index
+from occfm.features.table import CLOCK, UNSEEN, Index
 from occfm.kernels.arrays import Bools, Floats, Ints, Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, larger, load, magnitude
@@ -75,16 +75,17 @@ class Work(NamedTuple):
 def take_turns(model: Model, index: Index, window: Window, work: Work, first: int) -> tuple[int, int]:
     """Take turns from `first` on. Returns the next turn to take, and the reason for stopping."""
     rows, turns, example, scratch = work.rows, work.turns, work.example, work.scratch
+    fetching = 0
     for turn in range(first, len(turns.row)):
         if is_worth_looking_ahead(index, turns, turn):
-            _look_ahead(model, index, rows, turns.row[turn + 1], turns.row[turn + 2])
+            fetching = _look_ahead(model, index, work, turn, fetching)
         size = gather(index, rows, turns.row[turn], example, work.prescaled)
         if not work.prescaled:
             size = add_bins(model, index, example, size)
         bins, learning = count_bins(example), turns.weight[turn] > 0.0
         if learning and not (has_room(index, example, size) and has_spare_cells(model, index, size)):
             return turn, NEEDS_ROOM
-        score_members(model, scratch, example, size)
+        score_members(model, scratch, example.rows, example.values, size)
         work.linear_scores[turn] = linear = score_linear(model.linear, example, bins)
         work.scores[turn] = score_by(model.forms.published, scratch.scores, linear)
         if turns.capture[turn]:
@@ -200,12 +201,21 @@ def _learn(
 
 
 @kernel(inline=True)
-def _look_ahead(model: Model, index: Index, rows: Rows, next_row: int, row_after: int) -> None:
-    fetch_slots(index, rows, row_after)
-    for at in range(rows.bounds[next_row], rows.bounds[next_row + 1]):
-        row = fetch_likely_row(index, rows.keys[at])
-        if row >= 0:
-            prefetch(model.dense_slots, row, 0)
-            prefetch(model.weights, row, 0)
-            prefetch(model.linear.weights, row, 0)
-            fetch_cell(model, model.cell_of[row] - 1)
+def _look_ahead(model: Model, index: Index, work: Work, turn: int, fetching: int) -> int:
+    """Slots lead to rows, and rows to cells, so each is fetched a turn before the next.
+
+    `scratch.ahead` hands on the rows, and the result is their count.
+    """
+    rows, turns, ahead = work.rows, work.turns, work.scratch.ahead
+    for at in range(fetching):
+        fetch_cell(model, model.cell_of[ahead[at]] - 1)
+    fetch_slots(index, rows, turns.row[turn + 3])
+    count, learns = 0, turns.weight[turn + 2] > 0.0
+    for at in range(rows.bounds[turns.row[turn + 2]], rows.bounds[turns.row[turn + 2] + 1]):
+        ahead[count] = row = fetch_likely_row(index, rows.keys[at], learns)
+        count += row != UNSEEN
+        prefetch(model.cell_of, row, 0)
+        prefetch(model.dense_slots, row, 0)
+        prefetch(model.weights, row, 0)
+        prefetch(model.linear.weights, row, 0)
+    return count

@@ -85,9 +85,9 @@ def _take_turns(model: LinearModel, index: Index, job: Job, start: int) -> int:
     for turn in range(start, len(job.scores)):
         if is_worth_looking_ahead(index, job.turns, turn):
             fetch_slots(index, job.rows, job.turns.row[turn + 2])
-            row = job.turns.row[turn + 1]
+            row, learns = job.turns.row[turn + 1], job.turns.weight[turn + 1] > 0
             for at in range(job.rows.bounds[row], job.rows.bounds[row + 1]):
-                prefetch(model.weights, fetch_likely_row(index, job.rows.keys[at]), 0)
+                prefetch(model.weights, fetch_likely_row(index, job.rows.keys[at], learns), 0)
         size = open_turn(index, job, turn)
         if size == NO_ROOM:
             return turn

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.features.example import Example, admit
-from occfm.features.slots import home_slot, slot_of
+from occfm.features.slots import home_slot, likely_slot, place_in, put, slot_of
 from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
@@ -164,16 +164,17 @@ def _find_pairs(model: _PairModel, count: int, adding: bool) -> float:
     """Fill `found`, and return Σ weight · x̂_i x̂_j."""
     pairs, total = model.pairs, 0.0
     for at in range(count):  # Each lookup misses the cache, so let them all miss at once.
-        likely = pairs.slots[home_slot(pairs.slots, model.places[at])] - 1
+        home = home_slot(pairs.slots, model.places[at])
+        likely = place_in(pairs.slots, likely_slot(pairs.slots, model.places[at], home))
         prefetch(pairs.places, likely, 0)
         prefetch(pairs.values, likely, 0)
     for at in range(count):
         slot = slot_of(pairs.slots, pairs.places, model.places[at])
         if pairs.slots[slot] == 0 and adding and pairs.filled[0] < len(pairs.places):
             pairs.places[pairs.filled[0]] = model.places[at]
+            put(pairs.slots, slot, model.places[at], pairs.filled[0])
             pairs.filled[0] += 1
-            pairs.slots[slot] = pairs.filled[0]
-        model.found[at] = pairs.slots[slot] - 1
+        model.found[at] = place_in(pairs.slots, slot)
         if model.found[at] >= 0:
             total += pairs.values[model.found[at], _WEIGHT] * model.products[at]
     return total

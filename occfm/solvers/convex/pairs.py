@@ -6,10 +6,9 @@ Place 0 of a vector is x̂'s constant 1, and place r + 1 is the feature in row r
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from occfm.features.example import Example
-from occfm.features.slots import home_slot, slot_of
+from occfm.features.slots import Slots, home_slot, place_in, put, slot_of
 from occfm.features.table import UNSEEN, Moves
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
@@ -39,7 +38,7 @@ class PairEntries(NamedTuple):
     places: Keys
     """The row in the high half of the bits, and the column in the low half."""
     values: Floats
-    slots: NDArray[np.int32]
+    slots: Slots
     """A hash table over `places`."""
     filled: Ints
 
@@ -110,7 +109,7 @@ class PairSums:
         self._adopt(more_places, more_values, count)
 
     def _adopt(self, places: Keys, values: Floats, count: int) -> None:
-        slots = np.zeros(1 << (3 * len(places) // 2).bit_length(), np.int32)
+        slots = np.zeros(1 << (3 * len(places) // 2).bit_length(), np.uint32)
         self.entries = PairEntries(places, values, slots, np.array([count]))
         _fill_slots(self.entries)
 
@@ -142,9 +141,9 @@ def add_outer(entries: PairEntries, example: Example, factor: float) -> None:
             slot = slot_of(entries.slots, entries.places, place)
             if entries.slots[slot] == 0:
                 entries.places[entries.filled[0]], entries.values[entries.filled[0]] = place, 0.0
+                put(entries.slots, slot, place, entries.filled[0])
                 entries.filled[0] += 1
-                entries.slots[slot] = entries.filled[0]
-            entries.values[entries.slots[slot] - 1] += factor * x * y
+            entries.values[place_in(entries.slots, slot)] += factor * x * y
 
 
 @kernel
@@ -163,4 +162,5 @@ def _fill_slots(entries: PairEntries) -> None:
     for entry in range(entries.filled[0]):
         ahead = entries.places[min(entry + _FETCH_AHEAD, entries.filled[0] - 1)]
         prefetch(entries.slots, home_slot(entries.slots, ahead), 0)
-        entries.slots[slot_of(entries.slots, entries.places, entries.places[entry])] = entry + 1
+        place = entries.places[entry]
+        put(entries.slots, slot_of(entries.slots, entries.places, place), place, entry)
