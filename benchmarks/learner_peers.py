@@ -199,9 +199,18 @@ _LEARNERS: dict[str, Callable[[Stream, str], tuple[float, int]]] = {
 }
 
 
+def _load_the_kernel_for_swaps() -> None:
+    """A few rows never swap an atom."""
+    from occfm.solvers.adaptive.ensemble import Ensemble
+
+    Ensemble(True, 1, 1).sweep()
+
+
 def _child(learner: str, task: str, order: str, flags: str, warm_up: str, file: str) -> None:
     run, stream = _LEARNERS[learner], Stream("", file, task, order)  # type: ignore[arg-type]
     run(stream._replace(file=warm_up), flags)
+    if run in (_occfm, _backtest):
+        _load_the_kernel_for_swaps()
     started = time.process_time()
     total, events = run(stream, flags)
     seconds = time.process_time() - started

@@ -79,14 +79,14 @@ def scaled_rows(index: Index, rows: Rows) -> Rows:
     return captured.filled()
 
 
-def in_key_order(rows: Rows) -> Rows:
-    """Rows that every solver takes for the same. Sorting once saves each of their turns from doing it."""
-    bounds = rows.bounds - rows.bounds[0]
-    if bounds[-1] < _FEWEST_TO_PRESORT * rows.size or _are_all_rising(rows):  # It would not pay.
-        return rows
-    ordered = Rows(bounds, np.empty(bounds[-1], np.uint64), np.empty(bounds[-1], np.float32))
-    _sort_all(rows, ordered, example_for(rows))
-    return ordered
+def key_order(rows: Rows) -> Ints | None:
+    """The places of the entries, by key within each row. None if sorting would not pay."""
+    entries = rows.bounds[-1] - rows.bounds[0]
+    if entries < _FEWEST_TO_PRESORT * rows.size or _are_all_rising(rows):
+        return None
+    places, scratch = np.empty(entries, np.int64), example_for(rows)
+    _order_all(rows, np.arange(1, len(scratch.keys) + 1, dtype=np.float32), scratch, places)
+    return places
 
 
 @kernel(inline=True)
@@ -181,18 +181,16 @@ def _is_rising(keys: Keys) -> bool:
 
 
 @kernel
-def _sort_all(rows: Rows, ordered: Rows, scratch: Example) -> None:
+def _order_all(rows: Rows, numbering: Floats32, scratch: Example, places: Ints) -> None:
     for row in range(len(rows.bounds) - 1):
-        start, stop = rows.bounds[row], rows.bounds[row + 1]
-        keys, values, has_zero = rows.keys[start:stop], rows.values[start:stop], False
-        _sort(keys, values, scratch.keys, scratch.raw)
-        for at in range(len(keys)):
-            has_zero |= scratch.raw[at] == 0.0
-        new_keys, new_values = ordered.keys[ordered.bounds[row] :], ordered.values[ordered.bounds[row] :]
-        # A repeat leaves a zero behind, and a sum that float32 would round. Such a row stays as it is.
-        for at in range(len(keys)):
-            new_keys[at] = keys[at] if has_zero else scratch.keys[at]
-            new_values[at] = values[at] if has_zero else scratch.raw[at]
+        start, size = rows.bounds[row], rows.bounds[row + 1] - rows.bounds[row]
+        _sort(rows.keys[start : start + size], numbering, scratch.keys, scratch.raw)
+        # A row with a repeat stays as it is, and so does one too wide for float32 to number.
+        stays, own = size > 1 << 24, places[start - rows.bounds[0] :]
+        for at in range(size):
+            stays |= scratch.raw[at] == 0.0
+        for at in range(size):
+            own[at] = start + (at if stays else np.int32(scratch.raw[at]) - 1)
 
 
 @kernel

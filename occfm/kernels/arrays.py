@@ -18,12 +18,14 @@ Record = Any
 CACHE_LINE = 64
 
 _FIRST_CAPACITY, _RESERVED_BYTES = 4096, 2**31
+_ALWAYS_FRESH_BYTES = 64 << 20
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Zeros that start on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    # glibc takes a block of this size fresh from the system. A smaller one it may clear, page by page.
+    memory = np.zeros(max(size + CACHE_LINE, _ALWAYS_FRESH_BYTES * (size > 1 << 20)), np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
 

@@ -53,7 +53,7 @@ def take_gradient(model: Model, window: Window, searched: int) -> tuple[Gradient
         np.zeros((min(entries, cells), 2, LANES), np.float32),
         searched,
     )
-    costs, scratch = np.zeros(model.signs.shape), scratch_for(model, entries)
+    costs, scratch = np.zeros(model.signs.shape), scratch_for(model, entries, learns=False)
     unwound = np.empty(entries, np.int64), np.empty(entries)
     columns = _fill(model, window, operator, np.zeros(cells, np.uint32), scratch, unwound, costs)
     return operator._replace(places=operator.places[:columns], diagonals=operator.diagonals[:columns]), costs

@@ -98,10 +98,10 @@ class Scratch(NamedTuple):
     """The rows of a coming example."""
 
 
-def scratch_for(model: Model, width: int) -> Scratch:
+def scratch_for(model: Model, width: int, learns: bool = True) -> Scratch:
     start = 2 + len(model.signs)
-    memory = aligned_zeros((start + 3 * width, LANES), np.float32)
-    steps, equations = memory[start:].reshape(width, 3, LANES), np.empty((TERMS + 1, TERMS + 1))
+    memory = aligned_zeros((start + 3 * width * learns, LANES), np.float32)
+    steps, equations = memory[start:].reshape(-1, 3, LANES), np.empty((TERMS + 1, TERMS + 1))
     places, ahead = np.empty((2, width), np.int64)
     values, receipt = np.empty(width, np.float32), np.zeros(1, RECEIPT)[0]
     return Scratch(memory[0], memory[2:start], places, values, steps, memory[1], receipt, equations, ahead)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from occfm.features.example import admit, example_for, gather, has_room, in_key_order, scaled_rows
+from occfm.features.example import admit, example_for, gather, has_room, key_order, scaled_rows
 from occfm.features.keys import category_key, index_key
-from occfm.features.rows import rows_of
+from occfm.features.rows import Rows, rows_of
 from occfm.features.table import UNSEEN, FeatureTable
 
 
@@ -118,7 +118,8 @@ def test_sorting_ahead_changes_nothing_that_a_solver_sees(width, distinct):
     ]
     rows = rows_of([ones(2, 1), [], [(index_key(2), 0.0), *ones(1)], *examples]).slice(1, 53)
     before = [array.copy() for array in rows]
-    ordered, index = in_key_order(rows), new_table().index
+    places, index = key_order(rows), new_table().index
+    ordered = Rows(rows.bounds - rows.bounds[0], rows.keys[places], rows.values[places])
     np.testing.assert_equal(list(rows), before)
     np.testing.assert_equal(tuple(scaled_rows(index, ordered)), tuple(scaled_rows(index, rows)))
     if distinct > 30:

@@ -13,10 +13,9 @@ from occfm.features import example
 from occfm.features.keys import CATEGORY, category_key, hash_text
 from occfm.features.rows import Rows, concat_rows, concat_spans, rows_in, take_spans
 from occfm.kernels.arrays import Bools, Ints, Keys
-from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in
 from occfm.storage.state import State
-from occfm_worker.engine.records import Events, Fields, Tags
+from occfm_worker.engine.records import Events, Tags
 
 UNKNOWN = 2**32 - 1
 """The tag of a category whose field is not known."""
@@ -86,24 +85,11 @@ def concat_tagged(parts: Sequence[TaggedRows]) -> TaggedRows:
 
 def in_key_order(events: Events) -> Events:
     """Sorting once saves every turn of every learner from doing it."""
-    if (fields := events.fields) is None:
-        return replace(events, features=example.in_key_order(events.features))
-    rows, tags = tagged_rows(events)
-    if (ordered := example.in_key_order(rows)) is rows:
-        return replace(events, features=ordered)
-    moved = np.empty_like(tags)
-    _move_tags(rows.bounds, rows.keys, tags, ordered.keys, moved)
-    return replace(events, features=ordered, fields=Fields(rows.bounds, moved, *fields[2:]))
-
-
-@kernel
-def _move_tags(bounds: Ints, keys: Keys, tags: Tags, ordered: Keys, moved: Tags) -> None:
-    """A row was either sorted or left as it was."""
-    for row in range(len(bounds) - 1):
-        for at in range(bounds[row], bounds[row + 1]):
-            key, place, left = keys[np.uint64(at)], bounds[row], bounds[row + 1] - bounds[row]
-            while left > 1:
-                half = left >> 1
-                place += half * (ordered[np.uint64(place + half)] <= key)
-                left -= half
-            moved[np.uint64(at if ordered[np.uint64(at)] == key else place)] = tags[np.uint64(at)]
+    if (places := example.key_order(events.features)) is None:
+        return events
+    (bounds, keys, values), fields = events.features, events.fields
+    rows = Rows(bounds - bounds[0], keys.take(places), values.take(places))
+    if fields is not None:
+        places += fields.bounds[0] - bounds[0]
+        fields = fields._replace(bounds=rows.bounds, tags=fields.tags.take(places))
+    return replace(events, features=rows, fields=fields)
