@@ -17,7 +17,7 @@ _TENTHS = (1, 2, 5, 10)
 _CASES = {
     "9,200 features, with labels": (_WIDE, True, 30_000),
     "9,200 features, no labels": (_WIDE, False, 30_000),
-    "one string of 200 kB, with labels": (_LONG, True, 20_000),
+    "one string of 200 kB, with labels": (_LONG, True, 100_000),
 }
 
 

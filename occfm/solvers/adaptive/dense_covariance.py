@@ -53,7 +53,7 @@ def start_dense(dense: Record) -> None:
     dense["covariance"][0, 0] = BIAS_PRIOR
 
 
-@kernel(inline=True)
+@kernel(inline=True, reorder_sums=True)
 def find_direction(model: Model, example: Example, size: int) -> float:
     """Set `direction` to Σx, and return xᵀΣx."""
     dense, terms = model.dense, 0
@@ -64,20 +64,29 @@ def find_direction(model: Model, example: Example, size: int) -> float:
         if dense.square_slot[slot]:
             dense.term_slots[terms], dense.term_values[terms] = dense.square_slot[slot], value * value
             terms += 1
-    direction = dense.direction
-    for slot in range(dense.size):
+    direction, stop = dense.direction, _in_whole_vectors(dense.size)
+    for slot in range(stop):
         direction[slot] = dense.covariance[0, slot]
-    # Two terms at a time, to halve the passes over `direction`. An odd one is paired with nothing.
-    dense.term_slots[terms], dense.term_values[terms] = 0, 0.0
-    for term in range(0, terms, 2):
-        line, value = dense.covariance[dense.term_slots[term]], dense.term_values[term]
-        next_line, next_value = dense.covariance[dense.term_slots[term + 1]], dense.term_values[term + 1]
-        for slot in range(dense.size):
-            direction[slot] += value * line[slot] + next_value * next_line[slot]
+    # Four terms at a time, for fewer passes over `direction`. The last four are filled up with nothing.
+    for term in range(terms, (terms + 3) & -4):
+        dense.term_slots[term], dense.term_values[term] = 0, 0.0
+    for term in range(0, terms, 4):
+        lines, values = dense.term_slots[term:], dense.term_values[term:]
+        a, b, c, d = lines[0], lines[1], lines[2], lines[3]
+        of_a, of_b, of_c, of_d = values[0], values[1], values[2], values[3]
+        for slot in range(stop):
+            pair = of_a * dense.covariance[a, slot] + of_b * dense.covariance[b, slot]
+            direction[slot] += pair + of_c * dense.covariance[c, slot] + of_d * dense.covariance[d, slot]
     spread: float = direction[0]
     for term in range(terms):
         spread += dense.term_values[term] * direction[dense.term_slots[term]]
     return max(spread, 0.0)
+
+
+@kernel(inline=True)
+def _in_whole_vectors(size: int) -> int:
+    """Past its size the covariance is zero, and a loop is quicker without a remainder."""
+    return (size + 15) & -16
 
 
 @kernel(inline=True)
@@ -113,7 +122,7 @@ def update_covariance(dense: Record, spread: float, curvature: float) -> None:
     direction = dense.direction
     for slot in range(dense.size):
         line, factor = dense.covariance[slot], fraction * direction[slot]
-        for other in range(dense.size):
+        for other in range(_in_whole_vectors(dense.size)):
             line[other] -= factor * direction[other]
 
 
