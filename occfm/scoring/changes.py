@@ -9,6 +9,7 @@ How much each member counts changes with every example, so that stays out of the
 Most features are too rare to have atoms, so a row is written in two parts, and often without the second.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from occfm.kernels.arrays import CACHE_LINE, Bools, Floats32, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES
 from occfm.kernels.prefetch import prefetch
-from occfm.scoring.packing import PackedAtoms, pack, packed_for
+from occfm.scoring.packing import ALL_BITS, PackedAtoms, pack, packed_for, words_for
+from occfm.solvers.adaptive.cells import FREE_CELLS
 from occfm.solvers.adaptive.edits import Edits
 from occfm.solvers.adaptive.ensemble import Ensemble
 from occfm.solvers.adaptive.model import ATOMS, WEIGHT
@@ -36,6 +38,8 @@ from occfm.storage.state import State
 _WITH_ATOMS = np.arange(LANES) != LINEAR
 FIRST_ATOM = 1 + LANES
 _FETCH_AHEAD = 4
+_FINEST_STEP = -20
+"""As a power of two. On the public data sets, it moves no score by more than a fifth of the 10⁻⁵ allowed."""
 
 
 def ensemble_of(learner: Learner) -> Ensemble | None:
@@ -96,8 +100,9 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
     parts = np.arange(edits.cell_factors.size, dtype=np.uint64).reshape(-1, LANES)
     sources = parts[ATOMS : ATOMS + rank, _WITH_ATOMS].reshape(-1)
     keys, cells = table.keys[rows], model.cell_of[rows]
-    atoms = packed_for(int(np.count_nonzero(cells > 0)), len(sources))
-    _copy_atoms(model.cells.reshape(len(model.cells), parts.size), cells[cells > 0] - 1, sources, atoms)
+    atoms = packed_for(_finest_steps(ensemble, rows[cells > 0]), len(sources))
+    flat = model.cells.reshape(len(model.cells), parts.size)
+    bits = _copy_atoms(flat, cells[cells > 0] - 1, sources, atoms)
     weights = np.empty((len(rows), FIRST_ATOM), np.float32)
     weights[:, 0], weights[:, 1:] = model.linear.weights[rows, VALUE], model.weights[rows, WEIGHT]
     squared, binned = np.flatnonzero(dense["is_square"]), bins["has_edges"] > 0
@@ -105,7 +110,7 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
         "keys": keys,
         "weights": weights,
         "has_atoms": cells > 0,
-        **atoms._asdict(),
+        **atoms._replace(words=atoms.words[: words_for(bits)])._asdict(),
         "scales": table.index.scales[rows[has_scale(keys)]].view(np.float64),
         "evicted": evicted,
         "factors": laid_out(1.0, edits.weight_factors[WEIGHT], edits.cell_factors[ATOMS:]).astype(np.float32),
@@ -119,12 +124,26 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
     return State({"bias": ensemble.factors(slice(0)).w0, "max_features": table.limit}, arrays)
 
 
+def _finest_steps(ensemble: Ensemble, rows: Ints) -> NDArray[np.int16]:
+    """A small model keeps every bit, and so do bins and the commonest features, whose errors would add up."""
+    model = ensemble.model
+    if ensemble.cell_count <= FREE_CELLS:
+        return np.full(len(rows), ALL_BITS, np.int16)
+    # The sigmoid shrinks an error at least fourfold, and errors grow as the root of an example's width.
+    finest = (
+        _FINEST_STEP + 2 * model.target["logistic"] - round(math.log2(max(model.members["width"], 1)) / 2)
+    )
+    is_frequent = (model.dense_slots[rows] > 0) | (ensemble.table.keys[rows] < FIRST_GIVEN)
+    return np.where(is_frequent, ALL_BITS, finest).astype(np.int16)
+
+
 @kernel(allocates=True)
-def _copy_atoms(cells: Floats32, places: NDArray[np.int32], sources: Keys, atoms: PackedAtoms) -> None:
-    row = np.empty(len(sources), np.float32)
+def _copy_atoms(cells: Floats32, places: NDArray[np.int32], sources: Keys, atoms: PackedAtoms) -> int:
+    row, bits = np.empty(len(sources), np.float32), 0
     for at in range(len(places)):
         for line in range(cells.strides[0] // CACHE_LINE):
             prefetch(cells, places[min(at + _FETCH_AHEAD, len(places) - 1)], line)
         for column in range(len(sources)):
             row[column] = cells[places[at], sources[column]]
-        pack(row, atoms, at)
+        bits = pack(row, atoms, at, bits)
+    return bits

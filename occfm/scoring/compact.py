@@ -22,7 +22,7 @@ from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, load, splat, store
 from occfm.kernels.prefetch import prefetch
 from occfm.scoring.changes import FIRST_ATOM, has_scale
-from occfm.scoring.packing import MEMBERS, PackedAtoms, unpack
+from occfm.scoring.packing import MEMBERS, PackedAtoms, bits_in, unpack, words_for
 from occfm.scoring.reading import NO_CONTEXT
 from occfm.solvers.adaptive.bins import BINS_OF_A_NUMBER, MOST_BINNED, SIXTEENTHS, add_bins
 from occfm.solvers.learner import Factors
@@ -92,7 +92,8 @@ class _Pool:
         self.keys[places] = given["keys"]
         self.scales[places[has_scale(given["keys"])]] = given["scales"].view(SCALE)
         atoms = PackedAtoms(*(given[name] for name in PackedAtoms._fields))
-        _fill(self.rows, places, given["weights"], given["has_atoms"].view(np.uint8), atoms)
+        has_atoms, width = given["has_atoms"].view(np.uint8), len(given["factors"])
+        _fill(self.rows, width, places, given["weights"], has_atoms, atoms)
 
 
 class CompactModel:
@@ -205,14 +206,14 @@ def _checked(state: State) -> State:
     keys, width = array_in(state, "keys", np.uint64, (None,)), len(array_in(state, "factors", "f4", (None,)))
     squared, binned = (len(array_in(state, name, np.uint64, (None,))) for name in ("squared", "binned"))
     with_atoms = int(np.count_nonzero(array_in(state, "has_atoms", bool, (len(keys),))))
-    require(width >= FIRST_ATOM, "its rows are too narrow")
+    require(width >= FIRST_ATOM and (width - FIRST_ATOM) % MEMBERS == 0, "its rows have no possible width")
+    finest = array_in(state, "finest", np.int16, (with_atoms,))
+    bits = bits_in(finest, array_in(state, "exponents", np.int8, (with_atoms, MEMBERS)), width - FIRST_ATOM)
     require(squared < 256 and binned <= MOST_BINNED, "it has too many squares or bins")
     layout: dict[str, tuple[str, tuple[int | None, ...]]] = {
         "weights": ("f4", (len(keys), FIRST_ATOM)),
         "has_atoms": ("?", (len(keys),)),
-        "exponents": ("i1", (with_atoms, MEMBERS)),
-        "high_bits": ("i2", (with_atoms, width - FIRST_ATOM)),
-        "low_bits": ("u1", (with_atoms, width - FIRST_ATOM)),
+        "words": ("u4", (words_for(bits),)),
         "scales": ("f8", (int(has_scale(keys).sum()) * SCALE.itemsize // 8,)),
         "evicted": ("u8", (None,)),
         "of_sums": ("f8", (width,)),
@@ -251,14 +252,16 @@ def _find(index: Index, keys: Keys, rows: Ints) -> None:
 
 
 @kernel
-def _fill(rows: Floats32, places: Ints, weights: Floats32, has_atoms: Bytes, atoms: PackedAtoms) -> None:
-    taken = 0
+def _fill(
+    rows: Floats32, width: int, places: Ints, weights: Floats32, has_atoms: Bytes, atoms: PackedAtoms
+) -> None:
+    taken = bit = 0
     for at in range(len(places)):
-        row, rest = rows[places[at]], rows[places[at], FIRST_ATOM:]
+        row, rest = rows[places[at]], rows[places[at], FIRST_ATOM:width]
         for column in range(FIRST_ATOM):
             row[column] = weights[at, column]
         if has_atoms[at]:
-            unpack(atoms, taken, rest)
+            bit = unpack(atoms, taken, bit, rest)
             taken += 1
         else:
             for column in range(len(rest)):

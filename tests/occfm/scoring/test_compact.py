@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 from occfm.analysis.explain import explain
 from occfm.features.keys import category_key, index_key
 from occfm.features.rows import concat_rows, rows_of
 from occfm.scoring.changes import FIRST_ATOM, Changes, whole_model
 from occfm.scoring.compact import CompactModel
-from occfm.scoring.packing import MEMBERS, pack, packed_for, unpack
+from occfm.scoring.packing import ALL_BITS, MEMBERS, bits_in, pack, packed_for, unpack
 from occfm.scoring.reading import NO_CONTEXT
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
@@ -24,13 +25,15 @@ def trained(task="classification", count=3000, **options):
 
 def assert_same_rows(model, learner):
     """Every row, and not only those that some example has."""
-    fresh, keys = CompactModel.of(whole_model(learner.ensemble)), learner.ensemble.table.keys
+    whole = whole_model(learner.ensemble)
+    fresh, keys = CompactModel.of(whole), learner.ensemble.table.keys
     assert np.count_nonzero(model._index.slots) == len(keys)
     ours, theirs = (each._pool.rows[each._rows_of(keys)] for each in (model, fresh))
     np.testing.assert_allclose(ours[:, :FIRST_ATOM], theirs[:, :FIRST_ATOM], rtol=1e-5, atol=1e-30)
-    # Atoms are rounded to 24 bits of the largest beside them.
-    largest = abs(theirs[:, FIRST_ATOM:]).max(axis=1, initial=1e-30, keepdims=True)
-    np.testing.assert_allclose(*(each[:, FIRST_ATOM:] / largest for each in (ours, theirs)), atol=2e-6)
+    # Atoms are rounded to 24 bits of the largest beside them, or in a large model to their finest step.
+    allowed = 2e-6 * abs(theirs[:, FIRST_ATOM:]).max(axis=1, initial=1e-30)
+    allowed[whole.arrays["has_atoms"]] += 2 * 2.0 ** whole.arrays["finest"].astype(float)
+    assert (abs(ours - theirs)[:, FIRST_ATOM:] <= allowed[:, None]).all()
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
@@ -139,7 +142,40 @@ def test_arrays_that_do_not_fit_together_are_refused():
 def test_a_members_atoms_keep_their_precision_whatever_the_others_are(size):
     atoms = np.random.default_rng(0).normal(size=(16, MEMBERS)).astype(np.float32)
     atoms[:, 0], atoms[:, 1], atoms[0, 2] = atoms[:, 0] * size, 0, np.nextafter(np.float32(8), 0)
-    packed, back = packed_for(1, atoms.size), np.empty_like(atoms)
-    pack(atoms.reshape(-1), packed, 0)
-    unpack(packed, 0, back.reshape(-1))
+    packed, back = packed_for(np.array([ALL_BITS], np.int16), atoms.size), np.empty_like(atoms)
+    pack(atoms.reshape(-1), packed, 0, 0)
+    unpack(packed, 0, 0, back.reshape(-1))
     assert (abs(back - atoms) <= 2.0**-22 * abs(atoms.astype(float)).max(axis=0)).all()
+
+
+@pytest.mark.parametrize("rank", [0, 1, 5, 16])
+def test_atoms_come_back_within_their_finest_step(rank):
+    random = np.random.default_rng(rank)
+    sizes = 2.0 ** random.integers(-30, 2, (300, 1, MEMBERS)) * (random.random((300, 1, MEMBERS)) < 0.9)
+    rows = (random.uniform(-1, 1, (300, rank, MEMBERS)) * sizes).astype(np.float32).reshape(300, -1)
+    packed, back = packed_for(random.integers(-22, -10, 300, np.int16), rank * MEMBERS), np.empty_like(rows)
+    packed.words[2:] = 2**32 - 1
+    written = read = 0
+    for line, row in enumerate(rows):
+        written = pack(row, packed, line, written)
+    for line, row in enumerate(back):
+        read = unpack(packed, line, read, row)
+    assert written == read == bits_in(packed.finest, packed.exponents, rank * MEMBERS) <= 12 * rows.size
+    assert (abs(back - rows) <= 2.0 ** packed.finest[:, None].astype(float)).all()
+
+
+@pytest.mark.parametrize(
+    ("task", "fields"), [("classification", 3), ("classification", 60), ("regression", 10)]
+)
+def test_a_large_model_takes_fewer_bits_and_still_scores_alike(task, fields):
+    random, count = np.random.default_rng(0), 200_000 // fields
+    drawn = (random.random((count, fields)) ** 3 * 30_000 / fields).astype(int)
+    truth = np.prod(random.normal(size=30_000)[drawn[:, :2]], axis=1) + random.normal(size=count)
+    rows = rows_of([(category_key(str(at), str(n)), 1.0) for at, n in enumerate(each)] for each in drawn)
+    learner = new_learner(Options(task))
+    learner.run(rows, in_order(truth if task == "regression" else (truth > 0) * 1.0))
+    whole = whole_model(learner.ensemble)
+    atoms = whole.arrays["has_atoms"].sum() * (len(whole.arrays["factors"]) - FIRST_ATOM)
+    assert 0 < whole.arrays["words"].nbytes < 2.5 * atoms
+    ours, theirs = CompactModel.of(whole).predict(rows), learner.predict(rows)
+    np.testing.assert_allclose(*map(expit if task == "classification" else np.array, (ours, theirs)), 0, 1e-5)
