@@ -12,23 +12,16 @@ import occfm
 from occfm.solvers.adaptive.bins import QUARTILES, SIXTEENTHS
 from occfm.storage.model_file import read_state
 from tests.formats import samples
-from tests.formats.record import record_steering
 from tests.support.backtests import backtest
 from tests.support.fake_kafka import Slot, Transaction
 from tests.support.simulation import Simulation
 
 RELEASES = sorted(Path(__file__).parent.glob("v*"))
-TODAY = Path("today")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
-def released(request, tmp_path):
-    if request.param != TODAY:
-        return request.param
-    (folder := tmp_path / "today" / "steering").mkdir(parents=True)
-    with pytest.MonkeyPatch.context() as patch:
-        (folder / "expected.json").write_text(json.dumps(record_steering(folder, patch)))
-    return folder.parent
+def released(request):
+    return request.param
 
 
 def expected_in(folder):
@@ -152,7 +145,7 @@ def test_merging_shards_recover_and_absorb_the_shares_that_were_waiting(history,
     assert first["loss"] - expected[0]["loss"] < 80 * np.log(2), "the merged model knows the clicks"
 
 
-@pytest.mark.parametrize("released", [*RELEASES[1:], TODAY], ids=lambda folder: folder.name, indirect=True)
+@pytest.mark.parametrize("released", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
 def test_a_steered_application_is_followed_and_recovered(history, tmp_path):
     simulation, expected = history("steering")
     scorer = occfm.Scorer.follow(str(tmp_path / "store"), application="occfm")

@@ -89,6 +89,8 @@ def library():
 def _signature(name, function):
     parameters = inspect.signature(function).parameters.values()
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if any(each.name.startswith("_") for each in named):  # Not for users to call.
+        return
     for place, each in enumerate(named, 1):
         if each.kind != each.KEYWORD_ONLY:
             yield f"python {name}() takes argument {place}, {each.name}"
