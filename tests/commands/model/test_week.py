@@ -101,8 +101,12 @@ def test_a_week(bootstrap, tmp_path, monkeypatch):
         week.occfm("model", "checkpoint")
         week.send(1000)
         week.send(1000, inverted=True)
-        week.worker.wait_for(lambda: "guard" in week.occfm("model", "list"), "the guard's pin")
-        [pin] = [each for each in week.json("model", "list")["models"] if each["pinned"] == "guard"]
+        # The pin shows on its checkpoint a moment before the model has been copied from that.
+        [pin] = week.worker.wait_for(
+            lambda: [each for each in week.json("model", "list")["models"] if each["pinned"] == "guard"],
+            "the guard's pin",
+        )
+        assert "guard's pin" in week.occfm("model", "list")
         assert pin["examples"] <= week.sent - 1000 and week.worker.total("frozen")
         week.send(1000)
         week.names["4211"] = str(pin["version"])
