@@ -62,14 +62,18 @@ class Campaign(ExitStack):
         """
         began_s, struck = time.monotonic(), []
         self._set_up()
-        with self.traffic, Steering(self, WINDOW_S, random.Random(self.seed)) as faults:
-            self.fleet.settle()
-            for number, kind in enumerate(kinds, 1):
-                if time.monotonic() - began_s > limit_s:
-                    break
-                report(f"{time.monotonic() - began_s:6.0f} s  fault {number} of {len(kinds)}: {kind}")
-                faults.strike(kind)
-                struck.append(kind)
+        with self.traffic:
+            with Steering(self, WINDOW_S, random.Random(self.seed)) as faults:
+                self.fleet.settle()
+                for number, kind in enumerate(kinds, 1):
+                    if time.monotonic() - began_s > limit_s:
+                        break
+                    report(f"{time.monotonic() - began_s:6.0f} s  fault {number} of {len(kinds)}: {kind}")
+                    faults.strike(kind)
+                    struck.append(kind)
+            # On a fast machine, the faults may be over before the first window has closed.
+            self.fleet.await_merges()
+            report(f"{time.monotonic() - began_s:6.0f} s  every shard is merging")
         self.brokers.await_health()
         self.fleet.settle(predicting=False)
         self.fleet.wait_for(self.traffic.is_consumed, "the end of the stream", every=0.5)

@@ -78,6 +78,15 @@ class Fleet:
 
         return self.wait_for(have_moved, f"shards {shards} to commit predictions", every=0.3)
 
+    def await_merges(self):
+        """Waits until each shard has absorbed a share since its last recovery."""
+
+        def has_merged(shard):
+            worker = self.holder(shard, "running")
+            return worker and worker.metric("occfm_merges_total", shard=str(shard))
+
+        self.wait_for(lambda: all(map(has_merged, self.shards)), "every shard to merge", every=0.3)
+
     def successor(self, shard):
         """Waits until a worker has been given the shard, and returns it."""
         return self.wait_for(lambda: self.holder(shard, "recovering", "running"), "a successor", 0.03)

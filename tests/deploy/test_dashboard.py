@@ -40,7 +40,7 @@ class Watched(NamedTuple):
         return {labels[by]: value for labels, value in self.query(target["expr"])}
 
 
-def stream(deployment, worker):
+def stream(deployment, worker, server):
     """Events and labels take turns, so that the worker sees them in the order that a backtest does."""
     random, time_ms = np.random.default_rng(7), now_ms()
     for first in range(0, EVENTS, EVENTS_A_ROUND):
@@ -51,6 +51,8 @@ def stream(deployment, worker):
         time_ms = max(time_ms + 1, now_ms())
         deployment.send(events=[event(n, time_ms, categorical=row) for n, row in zip(ids, rows, strict=True)])
         worker.wait_for_metric("occfm_predictions_total", ids.stop)
+        # A segment's series begin with its first event, and a rate counts only from their first scrape.
+        worker.wait_for(lambda: server.value('count(occfm_segment_weight_total{value="0"})'), "a segment")
         time_ms = max(time_ms + 1, now_ms())
         deployment.send(labels=[label(n, time_ms, float(y)) for n, y in zip(ids, clicks, strict=True)])
         worker.wait_for_metric("occfm_examples_total", ids.stop)
@@ -74,7 +76,7 @@ def watched(bootstrap, tmp_path_factory):
         with scraping(folder, worker.port, client.port) as server:
             first = "sum(occfm_predictions_total) + sum(occfm_serve_requests_total)"
             worker.wait_for(lambda: server.value(first) == 0, "a scrape before any event")
-            stream(deployment, worker)
+            stream(deployment, worker, server)
             client.predict([{"categorical": {"user": "1", "item": "new"}}])
             done = "sum(occfm_dead_letters_total) * sum(occfm_checkpoints_total) * count(occfm_regret)"
             done += " * sum(occfm_serve_requests_total)"
