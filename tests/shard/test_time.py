@@ -149,6 +149,25 @@ def test_windows_wait_for_an_open_transaction_on_one_partition(deployment):
     assert (worker.total("learned"), worker.total("unmatched_label")) == (3000, 0)
 
 
+def test_windows_go_on_waiting_through_a_change_of_leader(simulate, monkeypatch):
+    simulation, upstream = simulate(labels={"window": "50ms"}), Transaction()
+    events, labels = messages.clicks(400, EPOCH_MS)
+    simulation.cluster.append(simulation.names.features, events[::2], upstream)
+    simulation.cluster.append(simulation.names.features, [each | {"partition": 1} for each in events[1::2]])
+    simulation.cluster.append(
+        simulation.names.labels, [each | {"partition": n // 2 % 2} for n, each in enumerate(labels)]
+    )
+    simulation.run(shard := simulation.start(), polls=30)
+    with monkeypatch.context() as patch:  # librdkafka keeps the watermarks of a refused fetch too.
+        patch.setattr(
+            "tests.support.fake_kafka.FakeConsumer.get_watermark_offsets", lambda *_, **__: (-1, -1)
+        )
+        simulation.run(shard, polls=40)
+    upstream.state = "committed"
+    simulation.run(shard, polls=30)
+    assert (shard.status.statistics.learned, shard.status.statistics.join["unmatched_label"]) == (400, 0)
+
+
 def test_past_the_limit_windows_close_and_the_loss_is_reported(simulate, caplog):
     simulation = simulate(labels={"window": "50ms"}, merge={"max_open_transaction": "10s"})
     events, labels = messages.clicks(400, EPOCH_MS)

@@ -118,12 +118,15 @@ class TopicReader:
         return 0 <= self.heard_end(partition) <= position
 
     def heard_end(self, partition: int) -> int:
-        """The high watermark when the broker was last heard from, or a negative number."""
+        """The high watermark when the broker was last heard from.
+
+        It is negative before the first fetch, and after a refused one, as at a change of leader.
+        """
         return self._consumer.get_watermark_offsets(self._located(partition), cached=True)[1]
 
     def is_held_back(self, partition: int) -> bool:
-        """Whether the partition has more records, behind a transaction that is still open."""
-        return partition in self._at_eof and self.heard_end(partition) > self.positions[partition]
+        """Whether the partition may have more records, behind a transaction that is still open."""
+        return partition in self._at_eof and not 0 <= self.heard_end(partition) <= self.positions[partition]
 
     def throttle(self, fullness: Mapping[int, float]) -> None:
         """Pause partitions whose buffers are fuller than 1, so that waiting on another is bounded."""
