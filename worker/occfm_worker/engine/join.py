@@ -12,12 +12,12 @@ from occfm.solvers.learner import NO_RECEIPT, Receipts, Turns
 from occfm.storage.checked import array_in
 from occfm.storage.records import fill_record, new_record, record_state
 from occfm.storage.state import State, nest
-from occfm_worker.engine import join_rules
+from occfm_worker.engine import join_rules, join_state
 from occfm_worker.engine.bodies import Bodies
 from occfm_worker.engine.chunks import Shelf
 from occfm_worker.engine.delays import DELAYS, STAGES
 from occfm_worker.engine.entries import BLIND, CLICKED, EARLY, MOST_ENTRIES, NO_DELAY, UNTAUGHT, Array
-from occfm_worker.engine.join_rules import AFTER, BEFORE, STOP, Arrivals, JoinRules, JoinState
+from occfm_worker.engine.join_state import AFTER, BEFORE, STOP, Arrivals, JoinRules, JoinState
 from occfm_worker.engine.merge import Merged
 from occfm_worker.engine.pending import Pending
 from occfm_worker.engine.pending_of_format_1 import fill_from_format_1
@@ -27,7 +27,7 @@ from occfm_worker.engine.tags import TaggedRows, concat_tagged, tagged_rows
 from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.section import millis
 
-_MODES = {"explicit": join_rules.EXPLICIT, "implicit": join_rules.IMPLICIT, "inline": join_rules.INLINE}
+_MODES = {"explicit": join_state.EXPLICIT, "implicit": join_state.IMPLICIT, "inline": join_state.INLINE}
 _AT_ONCE = 1 << 15
 """Entries, in a pass over all of them."""
 
@@ -82,7 +82,7 @@ class LabelJoin:
     def __init__(self, pending: Pending) -> None:
         self.pending = pending
         self.counts = np.zeros(len(Join), np.int64)
-        self.progress = np.zeros(1, join_rules.PROGRESS)
+        self.progress = np.zeros(1, join_state.PROGRESS)
         self.delays = new_record(DELAYS)
         self._stage_heads = np.zeros(STAGES, np.int64)
         self._outages = np.zeros((0, 3), np.int64)
@@ -143,7 +143,7 @@ class LabelJoin:
         events, first_number = merged.events, int(self.progress["events"][0])
         fresh = np.ones(len(events), bool)
         if settings.window or len(self.pending):
-            fresh = self._apply_rules(merged, marks, settings).serials != join_rules.REPEATED
+            fresh = self._apply_rules(merged, marks, settings).serials != join_state.REPEATED
             self.pending.tidy()
         else:
             self.progress["events"] += len(events)
@@ -189,7 +189,7 @@ class LabelJoin:
             serials=np.empty(len(events), np.int64),
             changes=np.empty(records, np.int64),
             turns=np.empty(len(events) + records + 1, np.int64),
-            lessons=np.empty(records + 1, join_rules.LESSON),
+            lessons=np.empty(records + 1, join_state.LESSON),
         )
         rules = JoinRules(
             _MODES[settings.mode],
@@ -204,7 +204,7 @@ class LabelJoin:
             Arrivals(id_hashes(events), events.time_ms, merged.event_merge_ms, events.label, events.weight),
             Arrivals(id_hashes(labels), labels.time_ms, merged.label_merge_ms, labels.value, labels.weight),
         )
-        cursor = np.zeros(1, join_rules.CURSOR)
+        cursor = np.zeros(1, join_state.CURSOR)
         cursor["outages"] = len(self._outages)
         while not join_rules.run_join(join, rules, self.progress, cursor, *arrivals, *marks[:2]):
             more = 2 * len(join.lessons) + 1024
@@ -298,7 +298,7 @@ class LabelJoin:
     def state(self, *, whole: bool) -> State:
         totals = {
             "counts": {outcome.name.lower(): int(self.counts[outcome]) for outcome in Join},
-            "progress": {name: self.progress[name].item() for name in join_rules.PROGRESS.names or ()},
+            "progress": {name: self.progress[name].item() for name in join_state.PROGRESS.names or ()},
         }
         arrays = {"stage_heads": self._stage_heads, "outages": self._outages}
         pending = self.pending.state(whole=whole)

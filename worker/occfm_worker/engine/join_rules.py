@@ -4,18 +4,18 @@ Nothing here depends on a score, so the join can plan a whole step before any le
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.kernels.arrays import Floats, Ints, Record
+from occfm.kernels.arrays import Record
 from occfm.kernels.jit import kernel
-from occfm_worker.engine.delays import ENDS, STAGES, note_positive
+from occfm_worker.engine.delays import STAGES
+from occfm_worker.engine.early import pass_stages, teach_early
 from occfm_worker.engine.entries import (
     ABSENT,
     AS_NEGATIVE,
-    AS_POSITIVE,
     BLIND,
     CLICKED,
     EARLY,
@@ -23,7 +23,6 @@ from occfm_worker.engine.entries import (
     OPEN,
     SETTLED,
     UNTAUGHT,
-    Table,
     dequeue,
     drop_answer,
     enqueue,
@@ -32,91 +31,27 @@ from occfm_worker.engine.entries import (
     set_answer,
     slot_of,
 )
+from occfm_worker.engine.join_state import (
+    AFTER,
+    BEFORE,
+    IMPLICIT,
+    INLINE,
+    REPEATED,
+    SHED,
+    STOP,
+    Arrivals,
+    JoinRules,
+    JoinState,
+    add_lesson,
+    is_spent,
+    kind_of,
+    usual_gap_ms,
+)
 from occfm_worker.engine.statistics import Join
 
-EXPLICIT, IMPLICIT, INLINE = range(3)
-SHED, REPEATED = -1, -2
-"""In place of an event's entry, when it has none."""
-
-PROGRESS = np.dtype(
-    [
-        ("events", np.int64),
-        ("open_events", np.int64),
-        ("clock_ms", np.int64),
-        ("closed_ms", np.int64),
-        ("last_event_ms", np.int64),
-        ("last_label_ms", np.int64),
-        ("unlabelled_flow_ms", np.int64),
-        ("offered", np.float64),
-        ("gap_sum_ms", np.float64),
-        ("gap_square_sum", np.float64),
-    ]
-)
-"""`unlabelled_flow_ms` is how long events have flowed since the last label. `offered` counts what asked
-for a place in about the last window. The sums are over recent gaps between labels."""
-
-CURSOR = np.dtype(
-    [(name, np.int64) for name in ("event", "label", "turns", "lessons", "closed", "changes", "outages")]
-)
-"""How far a step has got."""
-
-LESSON = np.dtype(
-    [
-        *((name, "i8") for name in ("serial", "id_hash", "time_ms", "delay_ms")),
-        *((name, "f8") for name in ("label", "label_weight", "weight", "unseen")),
-        ("before", "i1"),
-        ("is_final", "?"),
-    ],
-    align=True,
-)
-"""A turn on a waiting event, which had been taught as `before`. The final one goes with its outcome.
-Both weights are still to be multiplied by the event's own."""
-
-STOP, AFTER, BEFORE = range(3)
-"""An outage's columns: it blinds the open events before a serial number whose times lie between two."""
-
-_CLOSED_IN_A_LESSON = 20
-"""So many windows that teach nothing close in about the time of one that does."""
 NEAR_THE_CAP = 0.8
 _GAP_MEMORY = 0.99
 USUAL_GAPS_IN_A_SILENCE = 15
-
-
-class JoinRules(NamedTuple):
-    mode: int
-    window_ms: int
-    idle_ms: int
-    max_pending: int
-    max_lessons: int
-    learns_early: bool
-    format_1: bool
-    """Follow the rules of that journal format: a fixed silence limit, and the first label always stands."""
-
-
-class Arrivals(NamedTuple):
-    id_hash: Ints
-    time_ms: Ints
-    merge_ms: Ints
-    label: Floats
-    weight: Floats
-
-
-class JoinState(NamedTuple):
-    """The join's state, and the plan that it writes."""
-
-    table: Table
-    counts: Ints
-    delays: Record
-    stage_heads: Ints
-    """For each stage, a serial number before which all entries have passed it."""
-    outages: Ints
-    serials: Ints
-    """For each event, its entry."""
-    changes: Ints
-    """The entries that a record has changed."""
-    turns: Ints
-    """An event's position, to score it; or the count of events plus a position in `lessons`, to learn."""
-    lessons: NDArray[Any]
 
 
 @kernel
@@ -143,7 +78,7 @@ def run_join(
         # Not the clock: when labels lag, it is ahead of labels that this step has still to see.
         _close_windows(join, rules, now, at, min(merge_ms, labels_until_ms))
         if rules.learns_early:
-            _teach_early(join, rules, now, at, min(merge_ms, labels_until_ms))
+            teach_early(join, rules, now, at, min(merge_ms, labels_until_ms))
         if at.lessons == len(join.lessons):
             return False
         if is_event:
@@ -158,34 +93,10 @@ def run_join(
     return bool(at.lessons < len(join.lessons))
 
 
-@kernel(inline=True)
-def _is_spent(join: JoinState, rules: JoinRules, at: Record) -> bool:
-    work = at.closed // _CLOSED_IN_A_LESSON + (at.lessons if rules.mode == IMPLICIT else 0)
-    return bool(at.lessons == len(join.lessons) or work >= rules.max_lessons)
-
-
-@kernel(inline=True)
-def _kind_of(join: JoinState, at: Record, serial: int) -> int:
-    """An outage is noted once, since marking each of its events would stop the shard for long."""
-    entry = join.table.pool[slot_of(join.table, serial)]
-    for outage in range(at.outages - 1 if entry.kind <= CLICKED else -1, -1, -1):
-        if serial >= join.outages[outage, STOP]:
-            break
-        if join.outages[outage, AFTER] < entry.time_ms < join.outages[outage, BEFORE]:
-            return BLIND
-    return int(entry.kind)
-
-
 @kernel
 def silence_limit_ms(now: Record, idle_ms: int) -> int:
     """The longest gap between labels that may be chance: `idle_ms`, or more where labels are rare."""
-    return max(idle_ms, int(USUAL_GAPS_IN_A_SILENCE * _usual_gap_ms(now)))
-
-
-@kernel(inline=True)
-def _usual_gap_ms(now: Record) -> float:
-    """Σg² / Σg: the gap in which a random moment lies. Unlike the mean, bursts of labels do not shrink it."""
-    return float(now.gap_square_sum / max(now.gap_sum_ms, 1.0))
+    return max(idle_ms, int(USUAL_GAPS_IN_A_SILENCE * usual_gap_ms(now)))
 
 
 @kernel
@@ -221,10 +132,10 @@ def _close_windows(join: JoinState, rules: JoinRules, now: Record, at: Record, u
 def _close_oldest(
     join: JoinState, rules: JoinRules, now: Record, at: Record, deadline_ms: int, until_ms: int
 ) -> bool:
-    if _is_spent(join, rules, at):
+    if is_spent(join, rules, at):
         return False
     serial = join.table.ends.head
-    kind = _kind_of(join, at, serial)
+    kind = kind_of(join, at, serial)
     if rules.mode == IMPLICIT and kind <= CLICKED and deadline_ms > now.last_label_ms:
         # The window ends inside a gap between labels. Wait until the gap shows whether it is an outage.
         limit_ms = _limit_ms(now, rules)
@@ -240,7 +151,7 @@ def _close_oldest(
     elif kind != SETTLED and rules.mode == IMPLICIT:
         join.counts[Join.MATCHED.value if kind == CLICKED else Join.NEGATIVE.value] += 1
         if rules.learns_early:
-            _pass_stages(join, at, serial, STAGES)
+            pass_stages(join, at, serial, STAGES)
         _settle(join, now, at, serial)
     elif kind == OPEN:
         join.counts[Join.EXPIRED.value] += 1
@@ -248,73 +159,6 @@ def _close_oldest(
     dequeue(join.table)
     at.closed += 1
     return True
-
-
-@kernel
-def _teach_early(join: JoinState, rules: JoinRules, now: Record, at: Record, until_ms: int) -> None:
-    """Bring each open event to the end of the last stage that it has lived through, the oldest first.
-
-    A positive is taught at the end of the stage that it came in. Each event also draws a delay from the
-    positives' distribution, and is taught as a negative if it is open at that age. So both classes are
-    equally late, and come mixed as their events did. docs/slow-conversions.md has the argument.
-    """
-    # A longer gap may be an outage, whose open events must not pass for negatives.
-    until_ms = min(until_ms, now.last_label_ms + int(_usual_gap_ms(now)))
-    if not join.delays.is_known:
-        join.delays.events_before_known = now.events + 1
-    table = join.table
-    serial, tail = table.ends.head, table.ends.tail
-    for stage in range(STAGES - 2, -1, -1):
-        serial = max(serial, join.stage_heads[stage])
-        while serial < tail:
-            entry = table.pool[slot_of(table, serial)]
-            if entry.stages <= stage:
-                if until_ms - entry.time_ms <= ENDS[stage] * rules.window_ms:
-                    break
-                if _is_spent(join, rules, at):
-                    join.stage_heads[stage] = serial
-                    return
-                _teach_at(join, at, serial, stage)
-            serial += 1
-        join.stage_heads[stage] = serial
-
-
-@kernel(inline=True)
-def _teach_at(join: JoinState, at: Record, serial: int, stage: int) -> None:
-    entry, delays = join.table.pool[slot_of(join.table, serial)], join.delays
-    answer = join.table.answers[entry.answer]
-    if _pass_stages(join, at, serial, stage + 1):
-        _add_lesson(join, at, serial, answer.label, answer.weight, 0.0)
-    elif (
-        entry.taught == UNTAUGHT
-        and _draw(entry.id_hash) < delays.arrived[stage]
-        and _kind_of(join, at, serial) <= CLICKED
-    ):
-        # A learner's odds count each positive by its label's weight, and the share still to come must not.
-        unseen = (1.0 - delays.arrived[stage]) / max(delays.mean_label_weight, 1e-6)
-        _add_lesson(join, at, serial, 0.0, 1.0 if answer.label > 0 else answer.weight, unseen)
-
-
-@kernel(inline=True)
-def _pass_stages(join: JoinState, at: Record, serial: int, stages: int) -> bool:
-    """Count an entry in the delays up to so many stages, and say whether a positive is new among those."""
-    entry, delays = join.table.pool[slot_of(join.table, serial)], join.delays
-    passed, entry.stages = entry.stages, stages
-    if _kind_of(join, at, serial) > CLICKED:
-        return False
-    for stage in range(passed, stages):
-        delays.events[stage] += 1.0
-    age_ms, answer = int(ENDS[stages - 1] * delays.window_ms), join.table.answers[entry.answer]
-    if answer.label <= 0 or answer.delay_ms > age_ms or entry.taught == AS_POSITIVE:
-        return False
-    note_positive(delays, answer.delay_ms, answer.label * answer.weight, entry.time_ms + age_ms)
-    return True
-
-
-@kernel(inline=True)
-def _draw(id_hash: int) -> float:
-    """In [0, 1). The odd factor decouples it from the draws that admit events and sample negatives."""
-    return float((np.uint64(id_hash) * np.uint64(0xD1342543DE82EF95) >> np.uint64(11)) * 2.0**-53)
 
 
 @kernel(inline=True)
@@ -377,7 +221,7 @@ def _on_label(
         else:
             join.counts[Join.SHED_LABEL.value] += 1
         return
-    entry, kind = table.pool[slot_of(table, serial)], _kind_of(join, at, serial)
+    entry, kind = table.pool[slot_of(table, serial)], kind_of(join, at, serial)
     wins = rules.mode == IMPLICIT and not rules.format_1 and table.answers[entry.answer].label <= 0 < label
     if kind == OPEN or (wins and kind == CLICKED):
         _attach(join, rules, now, at, serial, time_ms, label, weight)
@@ -442,22 +286,8 @@ def _settle(join: JoinState, now: Record, at: Record, serial: int) -> None:
     answer, entry.kind = join.table.answers[entry.answer], SETTLED
     now.open_events -= 1
     is_news = entry.taught == UNTAUGHT or (entry.taught == AS_NEGATIVE and answer.label > 0)
-    _add_lesson(join, at, serial, answer.label, answer.weight if is_news else 0.0, 0.0)
+    add_lesson(join, at, serial, answer.label, answer.weight if is_news else 0.0, 0.0)
     drop_answer(join.table, entry)
-
-
-@kernel(inline=True)
-def _add_lesson(join: JoinState, at: Record, serial: int, label: float, weight: float, unseen: float) -> None:
-    entry, lesson = join.table.pool[slot_of(join.table, serial)], join.lessons[at.lessons]
-    answer = join.table.answers[entry.answer]
-    lesson.serial, lesson.id_hash, lesson.time_ms = serial, entry.id_hash, entry.time_ms
-    lesson.label, lesson.weight, lesson.unseen = label, weight, unseen
-    lesson.label_weight, lesson.delay_ms = answer.weight, answer.delay_ms
-    lesson.before, lesson.is_final = entry.taught, entry.kind == SETTLED
-    entry.taught = AS_POSITIVE if label > 0 else AS_NEGATIVE
-    join.turns[at.turns] = len(join.serials) + at.lessons
-    at.turns += 1
-    at.lessons += 1
 
 
 @kernel(inline=True)
