@@ -44,7 +44,7 @@ def put(slots: Slots, slot: int, key: np.uint64, place: int) -> None:
 
 
 @kernel(inline=True)
-def likely_slot(slots: Slots, key: np.uint64, slot: int) -> int:
+def _likely_slot(slots: Slots, key: np.uint64, slot: int) -> int:
     """From this slot on, the first that is empty or may hold the key."""
     while slots[slot] != 0 and np.int64(slots[slot]) ^ np.int64(_hash(key)) >= len(slots):
         slot = (slot + 1) & (len(slots) - 1)
@@ -52,11 +52,17 @@ def likely_slot(slots: Slots, key: np.uint64, slot: int) -> int:
 
 
 @kernel(inline=True)
+def likely_place(slots: Slots, key: np.uint64) -> int:
+    """Found without a look at any key, so nearly always the key's own, or -1."""
+    return place_in(slots, _likely_slot(slots, key, home_slot(slots, key)))
+
+
+@kernel(inline=True)
 def slot_of(slots: Slots, keys: Keys, key: np.uint64) -> int:
     """The slot that holds the key, or the empty one where it belongs."""
-    slot = likely_slot(slots, key, home_slot(slots, key))
+    slot = _likely_slot(slots, key, home_slot(slots, key))
     while slots[slot] != 0 and keys[place_in(slots, slot)] != key:
-        slot = likely_slot(slots, key, (slot + 1) & (len(slots) - 1))
+        slot = _likely_slot(slots, key, (slot + 1) & (len(slots) - 1))
     return slot
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from occfm.features.example import FIRST_CATEGORY
 from occfm.features.rows import Rows
-from occfm.features.slots import home_slot, likely_slot, place_in
+from occfm.features.slots import home_slot, likely_place
 from occfm.features.table import COUNT, Index
 from occfm.kernels.jit import kernel
 from occfm.kernels.prefetch import prefetch
@@ -35,7 +35,7 @@ def fetch_slots(index: Index, rows: Rows, row: int) -> None:
 @kernel(inline=True)
 def fetch_likely_row(index: Index, key: np.uint64, learns: bool) -> int:
     """Nearly always the key's own, or `UNSEEN`."""
-    row = place_in(index.slots, likely_slot(index.slots, key, home_slot(index.slots, key)))
+    row = likely_place(index.slots, key)
     prefetch(index.keys, row, 0)
     if learns:
         prefetch(index.used, row, 0)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.features.example import Example, admit
-from occfm.features.slots import home_slot, likely_slot, place_in, put, slot_of
+from occfm.features.slots import home_slot, likely_place, place_in, put, slot_of
 from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
@@ -164,8 +164,7 @@ def _find_pairs(model: _PairModel, count: int, adding: bool) -> float:
     """Fill `found`, and return Σ weight · x̂_i x̂_j."""
     pairs, total = model.pairs, 0.0
     for at in range(count):  # Each lookup misses the cache, so let them all miss at once.
-        home = home_slot(pairs.slots, model.places[at])
-        likely = place_in(pairs.slots, likely_slot(pairs.slots, model.places[at], home))
+        likely = likely_place(pairs.slots, model.places[at])
         prefetch(pairs.places, likely, 0)
         prefetch(pairs.values, likely, 0)
     for at in range(count):

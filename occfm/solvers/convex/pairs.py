@@ -8,18 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from occfm.features.example import Example
-from occfm.features.slots import Slots, home_slot, place_in, put, slot_of
+from occfm.features.slots import Slots, fill_slots, place_in, put, slot_of
 from occfm.features.table import UNSEEN, Moves
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
-from occfm.kernels.prefetch import prefetch
 from occfm.storage.checked import array_in, require_within
 from occfm.storage.state import State
 
 _SHIFT = np.uint64(32)
 _LOW_HALF = np.uint64(2**32 - 1)
 _FIRST_CAPACITY = 1024
-_FETCH_AHEAD = 16
 
 
 class TooManyPairs(ValueError):
@@ -111,7 +109,7 @@ class PairSums:
     def _adopt(self, places: Keys, values: Floats, count: int) -> None:
         slots = np.zeros(1 << (3 * len(places) // 2).bit_length(), np.uint32)
         self.entries = PairEntries(places, values, slots, np.array([count]))
-        _fill_slots(self.entries)
+        fill_slots(slots, places, 0, count)
 
 
 def moved_places(moves: Moves) -> Ints:
@@ -155,12 +153,3 @@ def multiply(entries: PairEntries, vector: Floats, product: Floats) -> None:
         product[row] += value * vector[column]
         if row != column:
             product[column] += value * vector[row]
-
-
-@kernel
-def _fill_slots(entries: PairEntries) -> None:
-    for entry in range(entries.filled[0]):
-        ahead = entries.places[min(entry + _FETCH_AHEAD, entries.filled[0] - 1)]
-        prefetch(entries.slots, home_slot(entries.slots, ahead), 0)
-        place = entries.places[entry]
-        put(entries.slots, slot_of(entries.slots, entries.places, place), place, entry)

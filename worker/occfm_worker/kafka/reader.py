@@ -109,13 +109,12 @@ class TopicReader:
 
     def caught_up(self, partition: int) -> bool:
         """Whether the broker, when last heard from, had nothing more that can be read."""
-        position = self.positions[partition]
         if self._ends is not None:
-            return position >= self._ends[partition]
+            return self.positions[partition] >= self._ends[partition]
         if self.drained and partition in self._at_eof:
             return True
         # Under steady traffic no fetch comes back empty, so there is never an EOF.
-        return 0 <= self.heard_end(partition) <= position
+        return self._is_at_heard_end(partition)
 
     def heard_end(self, partition: int) -> int:
         """The high watermark when the broker was last heard from.
@@ -126,7 +125,7 @@ class TopicReader:
 
     def is_held_back(self, partition: int) -> bool:
         """Whether the partition may have more records, behind a transaction that is still open."""
-        return partition in self._at_eof and not 0 <= self.heard_end(partition) <= self.positions[partition]
+        return partition in self._at_eof and not self._is_at_heard_end(partition)
 
     def throttle(self, fullness: Mapping[int, float]) -> None:
         """Pause partitions whose buffers are fuller than 1, so that waiting on another is bounded."""
@@ -142,6 +141,9 @@ class TopicReader:
             self._consumer.resume(list(map(self._located, freed)))
         self._at_eof -= wanted
         self._paused = wanted
+
+    def _is_at_heard_end(self, partition: int) -> bool:
+        return 0 <= self.heard_end(partition) <= self.positions[partition]
 
     def _located(self, number: int) -> TopicPartition:
         return TopicPartition(*self.topics.locate(number))
