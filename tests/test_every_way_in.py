@@ -14,9 +14,10 @@ import pytest
 from confluent_kafka import Message
 
 import occfm
-from occfm.estimators.inputs import rows_from
+from occfm.estimators.inputs import InputReader
 from occfm.features.mapper import RecordMapper
 from occfm.features.rows import concat_rows, rows_of_named
+from occfm.features.signature import Signature
 from occfm.scoring.follower import Fixed
 from occfm.scoring.version import Version
 from occfm.solvers.learner import Options, in_order
@@ -252,6 +253,7 @@ def scores_at_request_time(stream, model):
 @pytest.mark.parametrize(("seed", "is_mapped"), [(seed, seed < 24) for seed in range(36)])
 def test_every_way_in_gives_the_features_of_the_plain_rules(tmp_path, seed, is_mapped):
     stream = Stream(seed, is_mapped)
+    reader = InputReader(Signature(), None, {}, None, None, holds_position=False)
     expected = sums(stream.rows.take(np.flatnonzero(stream.is_kept)))
     assert sum(map(len, expected)) > 100
     for way, rows in (rows_from_a_topic(stream, tmp_path) | rows_from_files(stream, tmp_path)).items():
@@ -260,14 +262,15 @@ def test_every_way_in_gives_the_features_of_the_plain_rules(tmp_path, seed, is_m
     mapping = stream.mapping and feature_mapping(InputSettings(features=stream.mapping))
     assert sums(RecordMapper.of_mapping(mapping).map(stream.records).events.joined()) == sums(stream.rows)
     if stream.mapping is None:
-        assert sums(rows_from(stream.records)) == expected
+        assert sums(reader.of_table(stream.records).rows) == expected
     if stream.mapping is None and stream.is_flat:
-        assert sums(rows_from(pd.DataFrame(stream.records))) == expected
+        assert sums(reader.of_table(pd.DataFrame(stream.records)).rows) == expected
     learner = new_learner(Options("regression"))
     labels = np.random.default_rng(seed).normal(size=stream.rows.size)
     for _ in range(5):
         learner.run(stream.rows, in_order(labels))
-    expected = learner.predict(stream.rows)
+    at_first_place = [plain_features(event | {"@index": 0}, stream.mapping) for event in stream.events]
+    expected = learner.predict(rows_of_named(at_first_place) if stream.is_exploded else stream.rows)
     assert expected.std() > 0.1, "a wrong feature must show in the score"
     save_with(learner, tmp_path / "model", mapping=mapping)
     for way, scores in scores_at_request_time(stream, tmp_path / "model").items():

@@ -1,7 +1,8 @@
 """What the regressor and the classifier share."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, Self
 
@@ -12,13 +13,15 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from occfm.analysis.explain import Explanation, explain
 from occfm.estimators.forecast import Forecast
-from occfm.estimators.inputs import column_keys, is_records, rows_from, without_missing_numbers
+from occfm.estimators.inputs import InputReader, Inputs, column_keys, is_records
 from occfm.estimators.locking import exclusive
 from occfm.estimators.misfit import MisfitWatch
 from occfm.estimators.shuffling import shuffled_epochs
+from occfm.features.encoding import names_by_key
 from occfm.features.keys import FIRST_GIVEN
-from occfm.features.mapper import Record, unmapped_features, unmapped_rows
+from occfm.features.mapper import MappedRecords, Record
 from occfm.features.rows import Rows
+from occfm.features.signature import Kind, Signature
 from occfm.kernels.arrays import Floats
 from occfm.solvers.checks import check_operations
 from occfm.solvers.factors import select
@@ -37,6 +40,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
 
     _TASK: ClassVar[Task]
     _learner: Learner
+    _signature: Signature
     _reading: Mapping[str, Any] = MappingProxyType({})
     """The `mapping` and `ignore` of the file that it was loaded from. They go back into any that it saves."""
     _watch: MisfitWatch | None = None
@@ -52,6 +56,8 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         max_features: int = Options.max_features,
         max_pairs: int = Options.max_pairs,
         epochs: int = 1,
+        kinds: Mapping[str, str] | None = None,
+        position: str | None = None,
     ) -> None:
         self.solver = solver
         self.radius = radius
@@ -61,13 +67,22 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         self.max_features = max_features
         self.max_pairs = max_pairs
         self.epochs = epochs
+        self.kinds = kinds
+        self.position = position
+
+    @property
+    def signature_(self) -> list[dict[str, Any]]:
+        """The model's fields, each with its `name`, `kind`, `unit`, `list` and `usually_present`."""
+        check_is_fitted(self)
+        return self._signature.described()
 
     @exclusive
     def explain_one(self, x: Record) -> Explanation[str]:
         """Split the score (for a classifier, the log-odds) among the example's features and their pairs."""
         check_is_fitted(self)
-        names = {feature.key: feature.name for feature in unmapped_features([x]).named()[0]}
-        score, bias, features, pairs = explain(self._learner, self._row(x))
+        mapped = self._mapped_one(x, holds_position=True)
+        names = names_by_key(mapped.named()[0])
+        score, bias, features, pairs = explain(self._learner, self._to_score(mapped.events.joined()))
         return Explanation(
             score,
             bias,
@@ -86,9 +101,9 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         if features is not None:
             # One entry at a time, since a row's features come by kind and not in the order given.
             entries = [{name: value} for name, value in features.items()]
-            return self._learner.factors(unmapped_rows(entries).keys)
+            return self._learner.factors(self._reader(holds_position=False).of_table(entries).rows.keys)
         whole = self._learner.factors()
-        keys = column_keys(np.arange(getattr(self, "n_features_in_", 0)), self._column_names())
+        keys = column_keys(getattr(self, "n_features_in_", 0), self._column_names())
         return select(whole, keys) if np.isin(whole.keys[whole.keys >= FIRST_GIVEN], keys).all() else whole
 
     @exclusive
@@ -101,7 +116,12 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
             for name in ("epochs", "classes_", *_COLUMN_ATTRIBUTES)
             if hasattr(self, name)
         }
-        write_state(State({**values, **self._reading, "estimator": fitted}, arrays), path)
+        reading = {**self._reading, "signature": self._signature.stored()}
+        if self.position is not None:
+            reading["position"] = self.position
+        if self.kinds:
+            fitted["kinds"] = dict(self.kinds)
+        write_state(State({**values, **reading, "estimator": fitted}, arrays), path)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_learner")
@@ -113,6 +133,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = True
         return tags
 
     @exclusive
@@ -121,12 +142,15 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         attributes.pop("_watch", None)
         if "_learner" in attributes:
             attributes["_learner"] = model_state(self._learner).copy()
+            attributes["_signature"] = self._signature.stored()
         return attributes
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)
+        # Pickles of formats 1 and 2 have neither these two parameters nor a signature.
+        super().__setstate__({"kinds": None, "position": None} | attributes)
         if "_learner" in attributes:
             self._learner = learner_of(attributes["_learner"].copy())
+            self._signature = Signature.restore(attributes.get("_signature"))
 
     @classmethod
     def _from_state(cls, state: State) -> Self:
@@ -134,8 +158,12 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         fitted = state.values.get("estimator", {})
         options = dataclasses.asdict(learner.options)
         del options["task"]
-        estimator = cls(**options, epochs=fitted.get("epochs", 1))
+        position = state.values.get("position")
+        estimator = cls(
+            **options, epochs=fitted.get("epochs", 1), kinds=fitted.get("kinds"), position=position
+        )
         estimator._learner = learner
+        estimator._signature = Signature.restore(state.values.get("signature"))
         estimator._reading = {
             name: state.values[name] for name in state.values.keys() & {"mapping", "ignore"}
         }
@@ -153,7 +181,13 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         if not isinstance(self.epochs, int | np.integer) or self.epochs < 1:
             raise ValueError(f"epochs must be a whole number of at least 1, not {self.epochs!r}")
         learner = self._new_learner()
-        rows = rows_from(table)
+        signature = Signature()
+        reader = InputReader(signature, None, self._kinds(), self.position, None, holds_position=False)
+        rows, new_fields = reader.of_table(table)
+        signature.add(new_fields)
+        # All rows are counted before any is marked, so that their order does not matter.
+        signature.observe(rows)
+        rows = signature.presence.mark(rows)
         weights = _weights(sample_weight, rows, labels)
         check_operations(self._TASK, rows, in_order(labels, weights))
         if not weights.any():
@@ -161,30 +195,47 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         for operations in shuffled_epochs(rows, labels, weights, self.epochs):
             learner.run(rows, operations)
         self._learner = learner
+        self._signature = signature
         for name in ("_reading", "_watch"):
             self.__dict__.pop(name, None)
         self._note_columns(table)
 
     def _partial_fit(self, table: Any, labels: Floats, sample_weight: Any) -> None:
         is_first = not self.__sklearn_is_fitted__()
-        rows = self._rows(table)
-        self._learn(rows, labels, _weights(sample_weight, rows, labels))
+        inputs = self._inputs(table, holds_position=False)
+        weights = _weights(sample_weight, inputs.rows, labels)
+        with self._observed(inputs) as rows:
+            self._learn(rows, labels, weights)
         if is_first:
             self._note_columns(table)
 
     def _learn_one(self, x: Record, label: float, weight: float) -> None:
-        self._learn(self._row(x), np.array([label], np.float64), np.array([weight], np.float64))
+        mapped = self._mapped_one(x, holds_position=False)
+        with self._observed(Inputs(mapped.events.joined(), mapped.new_fields)) as rows:
+            self._learn(rows, np.array([label], np.float64), np.array([weight], np.float64))
 
     def _forecast_one(self, x: Record) -> Forecast:
-        rows = self._row(x)
+        mapped = self._mapped_one(x, holds_position=False)
         snapshot = np.zeros((1, self._learner_so_far().snapshot_bytes), np.uint8)
         snapshots = PredictionSnapshots(snapshot, np.zeros(1, np.int64), np.ones(1, bool))
-        score = float(self._learn(rows, np.zeros(1), np.zeros(1), snapshots)[0])
+        with self._observed(Inputs(mapped.events.joined(), mapped.new_fields)) as rows:
+            score = float(self._learn(rows, np.zeros(1), np.zeros(1), snapshots)[0])
         return Forecast(sigmoid(score) if self._TASK == "classification" else score, rows, snapshot)
 
     def _learn_from(self, forecast: Forecast, label: float, weight: float) -> None:
         snapshots = PredictionSnapshots(forecast._receipt, np.zeros(1, np.int64), np.zeros(1, bool))
+        signature = self._signature_so_far()
         self._learn(forecast._rows, np.array([label], np.float64), np.array([weight], np.float64), snapshots)
+        self._signature = signature
+
+    @contextlib.contextmanager
+    def _observed(self, inputs: Inputs) -> Iterator[Rows]:
+        """The rows to learn from. The signature takes them in, unless the block raises."""
+        signature = self._signature_so_far()
+        with signature.taken_back_on_failure():
+            signature.add(inputs.new_fields)
+            yield self._watched(signature.observe(inputs.rows))
+        self._signature = signature
 
     def _learn(
         self, rows: Rows, labels: Floats, weights: Floats, snapshots: PredictionSnapshots | None = None
@@ -196,10 +247,17 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _scores(self, table: Any) -> Floats:
         check_is_fitted(self)
-        return self._learner.predict(self._rows(table))
+        return self._learner.predict(self._to_score(self._inputs(table, holds_position=True).rows))
 
     def _score_one(self, x: Record) -> float:
-        return float(self._learner_so_far().predict(self._row(x))[0])
+        rows = self._mapped_one(x, holds_position=True).events.joined()
+        return float(self._learner_so_far().predict(self._to_score(rows))[0])
+
+    def _to_score(self, rows: Rows) -> Rows:
+        return self._watched(self._signature_so_far().presence.mark(rows))
+
+    def _signature_so_far(self) -> Signature:
+        return self._signature if self.__sklearn_is_fitted__() else Signature()
 
     def _learner_so_far(self) -> Learner:
         return self._learner if self.__sklearn_is_fitted__() else self._new_learner()
@@ -212,29 +270,54 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         }
         return new_learner(Options(self._TASK, **plain))
 
-    def _row(self, x: Record) -> Rows:
-        return self._watched(unmapped_rows([x]), [x])
+    def _kinds(self) -> dict[str, Kind]:
+        choices = [str(kind) for kind in Kind if kind is not Kind.BOTH]
+        for name, kind in (self.kinds or {}).items():
+            if kind not in choices:
+                raise ValueError(f"kinds[{name!r}] must be one of {choices}, not {kind!r}")
+        return {name: Kind(kind) for name, kind in (self.kinds or {}).items()}
 
-    def _rows(self, table: Any) -> Rows:
-        return self._watched(self._table_rows(table), table if is_records(table) else ())
+    def _reader(self, *, holds_position: bool) -> InputReader:
+        knows = self._learner.has_feature if self.__sklearn_is_fitted__() else None
+        return InputReader(
+            self._signature_so_far(),
+            self._reading.get("mapping"),
+            self._kinds(),
+            self.position,
+            knows,
+            holds_position=holds_position,
+        )
 
-    def _watched(self, rows: Rows, records: Sequence[Record]) -> Rows:
-        if self._watch is not None and self._watch.is_done_after(rows, records):
-            self._watch = None
-        return rows
-
-    def _table_rows(self, table: Any) -> Rows:
-        if is_records(table) or not hasattr(self, "n_features_in_"):
-            return rows_from(table)
-        names = self._column_names()
-        if hasattr(table, "columns"):
-            validate_data(self, table, reset=False, skip_check_array=True)
-            # A model that learned from indexed columns has no use for a frame's names.
-            return rows_from(
-                table if names is not None else np.asarray(without_missing_numbers(table)), names
+    def _mapped_one(self, x: Record, *, holds_position: bool) -> MappedRecords:
+        mapped = self._reader(holds_position=holds_position).of_records([x])
+        if mapped.events.own.size != 1:
+            raise ValueError(
+                f"the record has {mapped.events.own.size} items to explode, so give it in a list"
             )
-        rows = rows_from(table, names)
+        return mapped
+
+    def _inputs(self, table: Any, *, holds_position: bool) -> Inputs:
+        reader = self._reader(holds_position=holds_position)
+        if is_records(table) or not hasattr(self, "n_features_in_"):
+            return reader.of_table(table)
+        names = self._column_names()
+        if not hasattr(table, "columns"):
+            inputs = reader.of_table(table, names)
+            validate_data(self, table, reset=False, skip_check_array=True)
+            return inputs
+        if holds_position and names and self.position in names and self.position not in table.columns:
+            table = table.copy()
+            table.insert(names.index(self.position), self.position, None)
         validate_data(self, table, reset=False, skip_check_array=True)
+        if names is None:  # A model that learned from indexed columns has no use for a frame's names.
+            table = (
+                table.to_numpy(np.float64, na_value=np.nan) if hasattr(table, "iloc") else np.asarray(table)
+            )
+        return reader.of_table(table, names)
+
+    def _watched(self, rows: Rows) -> Rows:
+        if self._watch is not None and self._watch.is_done_after(rows):
+            self._watch = None
         return rows
 
     def _column_names(self) -> list[str] | None:

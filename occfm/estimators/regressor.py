@@ -34,6 +34,12 @@ class OCCFMRegressor(RegressorMixin, OnlineEstimator, Regressor):  # type: ignor
         `ocg`, `ogd` and `ftrl` stop with an error past this many pairs of features.
     epochs : int
         The passes that `fit` makes.
+    kinds : dict, optional
+        The kinds of some fields by name, such as `{"zone": "category", "user_id": "number"}`. Any other
+        field's kind is settled by its name and its first values.
+    position : str, optional
+        The field that holds the place in which an item was shown. It is learned from, and predictions hold
+        it at the first place.
 
     Examples
     --------

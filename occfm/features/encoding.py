@@ -1,21 +1,22 @@
 """Reads each value of a column as a number or a category, gives it its key, and lays out the rows."""
 
-import functools
 import math
 import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from occfm.features.conforming import Misfit, conformed
 from occfm.features.flattening import Flattener, IndexColumn, ValueColumn
-from occfm.features.keys import CATEGORY, INDEXED, NUMERIC, hash_bytes, hash_text, tagged
+from occfm.features.keys import CATEGORY, INDEXED, NUMERIC, hash_bytes, tagged, zero_key
 from occfm.features.rows import LARGEST, Rows
-from occfm.features.values import as_float, as_text, is_number
+from occfm.features.signature import CELL, ID, Kind, hash_of_name
+from occfm.features.values import as_float
 from occfm.kernels.arrays import Bytes, Floats32, Ints, Keys, unsigned
 from occfm.kernels.jit import kernel
 
 _PLAIN_NUMBERS = {int, float}
-_hash_of_name = functools.lru_cache(1 << 12)(hash_text)
 
 
 class Feature(NamedTuple):
@@ -25,6 +26,16 @@ class Feature(NamedTuple):
     name: str
     """`price` for a number, `country=NZ` for a category, `17` for an index."""
     value: float
+
+
+def names_by_key(features: Iterable[Feature]) -> dict[int, str]:
+    """The names of an event's features, with those of the markers that its zeros may have become."""
+    names = {}
+    for key, name, value in features:
+        names[key] = name
+        if value == 0 and key >> 62 == NUMERIC:
+            names[int(zero_key(np.uint64(key)))] = f"{name}=0"
+    return names
 
 
 class Encoder:
@@ -45,19 +56,20 @@ class Encoder:
     def add(self, column: ValueColumn | IndexColumn) -> None:
         """Add the features of one column."""
         if isinstance(column, IndexColumn):
-            self._indices += column.indices
-            self._numbers += self._finite(column)
-            self._add_run(INDEXED, "", column.rows)
-        elif column.types == {str}:
+            self._add_indexed(column)
+            return
+        kind, form = column.reading.kind, column.reading.form
+        if column.types == {str} and (kind is Kind.ANY or (kind is Kind.CATEGORY and form not in (ID, CELL))):
             self._add_categories(column.name, column.rows, column.values)
-        elif column.types == {int} and column.field.categorical:
-            self._add_categories(
-                column.name, column.rows, column.values, "%d\0" * len(column.values) % tuple(column.values)
-            )
-        elif column.types <= _PLAIN_NUMBERS and not column.field.categorical:
-            self._add_numbers(column)
+        elif column.types == {int} and kind is Kind.CATEGORY:
+            digits = "%d\0" * len(column.values) % tuple(column.values)
+            self._add_categories(column.name, column.rows, column.values, digits)
+        elif (
+            column.types <= _PLAIN_NUMBERS and kind in (Kind.NUMBER, Kind.ANY) and _are_finite(column.values)
+        ):
+            self._add_numbers(column.name, column.rows, column.values)
         else:
-            self._add_mixed(column)
+            self._add_conformed(column)
 
     def rows(self, count: int) -> Rows:
         """The features of `count` records. Within a row they are in the order of their columns."""
@@ -94,57 +106,59 @@ class Encoder:
             ends = np.cumsum([len(_utf8(str(each))) + 1 for each in self._categories]) - 1
         return data, ends
 
-    def _add_mixed(self, column: ValueColumn) -> None:
+    def _add_conformed(self, column: ValueColumn) -> None:
         """The rule for any value. `add` has shorter ways to the same result for columns of one plain type."""
-        text_places, texts, number_places = [], [], []
+        numbers: dict[int, float] = {}
+        categories: dict[int, str] = {}
         for place, value in enumerate(column.values):
-            is_amount = is_number(value) and not column.field.categorical
-            text = None if is_amount else as_text(value)
-            if text is not None:
-                text_places.append(place)
-                texts.append(text)
-            elif is_number(value):
-                number_places.append(place)
-            else:
-                problem = f"is a {type(value).__name__}, which is neither a number nor text"
-                self._refuse(column, place, problem)
-        if texts:
-            self._add_categories(column.name, column.rows[text_places], texts)
-        if number_places:
-            numbers = [as_float(column.values[place]) for place in number_places]
-            self._add_numbers(column._replace(rows=column.rows[number_places], values=numbers))
+            try:
+                number, category = conformed(value, column.reading)
+            except Misfit as misfit:
+                self._flattener.refuse(
+                    column.rows[place], f"feature {column.name} {misfit}", column.field, column.name
+                )
+                continue
+            if number is not None:
+                numbers[place] = number
+            if category is not None:
+                categories[place] = category
+        if numbers:
+            self._add_numbers(column.name, column.rows[list(numbers)], list(numbers.values()))
+        if categories:
+            self._add_categories(column.name, column.rows[list(categories)], list(categories.values()))
+
+    def _add_indexed(self, column: IndexColumn) -> None:
+        if not _are_finite(column.values):
+            numbers = np.array(list(map(as_float, column.values)))
+            for place in np.flatnonzero(abs(numbers) > LARGEST):
+                problem = f"feature {column.indices[place]} is infinite, or beyond ±3.4e38"
+                self._flattener.refuse(column.rows[place], problem, column.field)
+            column = column.take(np.flatnonzero(abs(numbers) <= LARGEST))
+        self._indices += column.indices
+        self._numbers += column.values
+        self._add_run(INDEXED, "", column.rows)
 
     def _add_categories(self, name: str, rows: Ints, categories: list[Any], text: str | None = None) -> None:
         self._categories += categories
         self._texts.append(text or "\0".join(categories) + "\0")
         self._add_run(CATEGORY, name, rows)
 
-    def _add_numbers(self, column: ValueColumn) -> None:
-        self._numbers += self._finite(column)
-        self._add_run(NUMERIC, column.name, column.rows)
+    def _add_numbers(self, name: str, rows: Ints, numbers: list[float]) -> None:
+        self._numbers += numbers
+        self._add_run(NUMERIC, name, rows)
 
     def _add_run(self, kind: int, name: str, rows: Ints) -> None:
-        self._runs += kind, _hash_of_name(name), len(rows)
+        self._runs += kind, hash_of_name(name), len(rows)
         self._names.append(name)
         self._rows.append(rows)
 
-    def _finite(self, column: ValueColumn | IndexColumn) -> list[Any]:
-        """The column's numbers. One that no float32 holds is refused, and a zero takes its place."""
-        try:
-            if math.hypot(*column.values) <= LARGEST:  # The norm bounds them all, and is NaN if any is.
-                return column.values
-        except OverflowError:
-            pass
-        numbers = list(map(as_float, column.values))
-        for place, number in enumerate(numbers):
-            if not abs(number) <= LARGEST:
-                self._refuse(column, place, "is NaN, infinite, or beyond ±3.4e38")
-                numbers[place] = 0.0
-        return numbers
 
-    def _refuse(self, column: ValueColumn | IndexColumn, place: int, problem: str) -> None:
-        name = column.name if isinstance(column, ValueColumn) else str(column.indices[place])
-        self._flattener.refuse(column.rows[place], f"feature {name} {problem}", column.field, name)
+def _are_finite(numbers: list[Any]) -> bool:
+    """Whether a float32 surely holds each. Their norm bounds them all, and is NaN if any is."""
+    try:
+        return math.hypot(*numbers) <= LARGEST
+    except OverflowError:
+        return False
 
 
 def _utf8(text: str) -> bytes:

@@ -67,6 +67,12 @@ def bin_key(number_key: np.uint64, number: int) -> np.uint64:
 
 
 @kernel
+def zero_key(number_key: np.uint64) -> np.uint64:
+    """The key of the category which says that a named number is there, and is zero."""
+    return tagged(CATEGORY, mix(number_key))
+
+
+@kernel
 def kind_of(key: np.uint64) -> int:
     """Which of `BIN`, `INDEXED`, `NUMERIC` and `CATEGORY` a key is."""
     return int(key >> _KIND_SHIFT)

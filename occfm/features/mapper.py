@@ -4,14 +4,19 @@ Topics, data files, `Scorer`, `occfm serve` and the estimators all use it. It ha
 Avro reader and the reading of flat tables by column, which tests/test_every_way_in.py holds to it.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from occfm.features.defaults import lacks, mapped_defaults, with_default
 from occfm.features.encoding import Encoder, Feature
-from occfm.features.flattening import Flattener, ValueColumn
+from occfm.features.field_reader import FieldReader, Knows
+from occfm.features.flattening import UNMAPPED, Flattener, IndexColumn, ValueColumn
+from occfm.features.keys import category_key
 from occfm.features.mapping import (
     INDEX,
     TIMESTAMP,
@@ -21,13 +26,18 @@ from occfm.features.mapping import (
     MappedField,
     is_of_item,
     mapped_fields,
+    position_name,
 )
+from occfm.features.respelling import Respeller
 from occfm.features.rows import Rows, concat_rows
+from occfm.features.signature import Field, Kind, Signature
 from occfm.features.values import FeatureError, array_at, as_text, value_at, with_value
 from occfm.kernels.arrays import Ints
 
 Record = Mapping[Any, Any]
 """Fields by name, whose values may be further records, maps, arrays or single values."""
+
+_MOST_PLACES = 101
 
 
 class EventRows(NamedTuple):
@@ -73,10 +83,13 @@ class MappedRecords(NamedTuple):
     events: EventRows
     faults: list[Fault]
     """The earliest comes first. The rows that they concern are not to be used."""
+    new_fields: list[Field]
+    """Those that the signature lacks. Whoever goes on to learn the events adds them to it."""
+    columns: list[ValueColumn | IndexColumn]
+    """All the values that were found. Their rows are those of `events.own`, then those of `events.shared`."""
     top_names: set[Any]
     """The keys at the top of the events' own records."""
     named_rows: Callable[[], list[list[Feature]]]
-    """The features of `events.own` and then of `events.shared`."""
 
     def checked(self) -> "MappedRecords":
         """These records, unless one has a fault. Raises `FeatureError`."""
@@ -92,12 +105,14 @@ class MappedRecords(NamedTuple):
 
 
 class RecordMapper:
-    """Turns records into features, as a mapping says.
+    """Turns records into features, as a mapping and a signature say. It changes neither.
 
     fields: those that become features. With None, every entry of a record does.
     explode: the path of an array, each item of which is one event.
     where: the conditions that an event must meet.
+    position: the path of the place in which an item was shown.
     ignore: the names of features to leave out, with all that lie within them.
+    kinds, knows: help to settle the kinds of new fields. See `FieldReader`.
 
     >>> RecordMapper().map([{"user": {"country": "NZ"}, "price": 9.5}]).named()[0][0].name
     'user.country=NZ'
@@ -108,11 +123,24 @@ class RecordMapper:
         fields: Sequence[MappedField] | None = None,
         explode: FieldNames = (),
         where: Sequence[Condition] = (),
+        *,
+        position: str | None = None,
         ignore: Iterable[str] = (),
+        signature: Signature | None = None,
+        kinds: Mapping[str, Kind] | None = None,
+        knows: Knows | None = None,
     ) -> None:
         self.fields = fields
         self.explode = explode
+        self.signature = Signature() if signature is None else signature
+        self.position = position_name(fields, position)
+        """The name of the feature that is an item's position, if one is."""
         self.reads_timestamp = any(field.path == (TIMESTAMP,) for field in fields or ())
+        self._kinds = dict(kinds or {}) | (
+            {self.position: Kind.CATEGORY} if position and self.position else {}
+        )
+        self._knows = knows
+        self._heads = {path[0] for field in fields or () for path in (field.path, field.keyed_by) if path}
         self._of_item = [field for field in fields or () if is_of_item(field.path, explode)]
         self._of_record = [field for field in fields or () if field not in self._of_item]
         self._where_of_item = [each for each in where if is_of_item(each.path, explode)]
@@ -120,13 +148,24 @@ class RecordMapper:
         self._ignored = tuple(f"{name}." for name in ignore)
 
     @classmethod
-    def of_mapping(cls, mapping: Mapping[str, Any] | None, ignore: Iterable[str] = ()) -> Self:
-        """From `fields`, `categorical` and `explode` of `[input.features]`, as a model file keeps them."""
+    def of_mapping(cls, mapping: Mapping[str, Any] | None, **options: Any) -> Self:
+        """From the lists of fields, `explode` and `position` of `[input.features]`, as a model keeps them."""
         if mapping is None:
-            return cls(ignore=ignore)
-        fields = mapped_fields(mapping.get("fields", ()), mapping.get("categorical", ()))
+            return cls(**options)
+        position = mapping.get("position")
+        fields = mapped_fields(mapping.get("fields", ()), mapping.get("categorical", ()), position)
         explode = tuple(mapping["explode"].split(".")) if mapping.get("explode") else ()
-        return cls(fields, explode, ignore=ignore)
+        return cls(fields, explode, **{"position": position, **options})
+
+    @cached_property
+    def first_position(self) -> int:
+        """The first place that the model has learned: usually 0 or 1."""
+        if self.position is None or self._knows is None:
+            return 0
+        known = (
+            place for place in range(_MOST_PLACES) if self._knows(category_key(self.position, str(place)))
+        )
+        return next(known, 0)
 
     def keeps(self, record: Any) -> bool:
         """Whether a record as a whole meets `where`. Each of its items may still fail to."""
@@ -141,26 +180,57 @@ class RecordMapper:
             events = self._exploded(record) if self.explode else [record]
             yield from (event for event in events if _meets(event, self._where_of_item))
 
-    def map(self, records: Sequence[Record], context: Record | None = None) -> MappedRecords:
+    def map(
+        self, records: Sequence[Record], context: Record | None = None, *, holds_position: bool = False
+    ) -> MappedRecords:
         """The features of all the records' events, whether or not they meet `where`.
 
         With `explode`, each record is a group of events. Otherwise all are one group, which shares `context`.
+        `holds_position` gives every event the first place, whatever its record says.
         """
-        if not self.explode:
-            return self._map_groups([context or {}], [records])
-        groups, faults = [], []
-        for number, record in enumerate(records):
-            try:
-                groups.append(list(self._exploded(self._only_item_fields(record))))
-            except FeatureError as error:
-                groups.append([])
-                faults.append(Fault(number, None, error))
-        mapped = self._map_groups(records, groups)
-        return mapped._replace(faults=_in_order([*mapped.faults, *faults]))
+        mapped, may_be_respelt = self._map(records, context or {}, holds_position)
+        if may_be_respelt or mapped.faults:
+            respeller = Respeller(self.fields, self.explode, self.signature)
+            with contextlib.suppress(RecursionError):  # Then the fault is known already.
+                plain = [respeller.plain(record) for record in records]
+                mapped, _ = self._map(plain, respeller.plain(context or {}), holds_position)
+        return mapped
+
+    def with_defaults(
+        self, records: Sequence[Record], context: Record | None = None
+    ) -> tuple[list[Record], Record] | None:
+        """The records and their context with the signature's defaults. None if they lack no such field."""
+        shared = context or {}
+        if not any(lacks(shared if path[0] in shared else list(records), path) for path in self._defaults):
+            return None
+        respeller = Respeller(self.fields, self.explode, self.signature)
+        completed: list[Record] = [respeller.plain(record) for record in records]
+        shared = respeller.plain(shared)
+        for path, default in self._defaults.items():
+            if path[0] in shared:
+                shared = with_default(shared, path, default)
+            else:
+                completed = with_default(completed, path, default)
+        return completed, shared
+
+    @cached_property
+    def _defaults(self) -> dict[FieldNames, Any]:
+        return mapped_defaults(self.signature, self.fields or ())
 
     def map_events(self, record: Record, events: Sequence[Record]) -> MappedRecords:
-        """The features of some of the events that `events_of` gives for one record."""
-        return self._map_groups([record if self.explode else {}], [events])
+        """The features of some of the events that `events_of` gives for a record in its plain form."""
+        mapped, _ = self._map_groups([record if self.explode else {}], [events], holds_position=False)
+        return mapped
+
+    def map_columns(
+        self, columns: Mapping[str, list[Any]], size: int, *, holds_position: bool
+    ) -> MappedRecords:
+        """The features of a table of `size` rows, each of whose columns is a field."""
+        flattener = self._new_flattener()
+        flattener.reader.is_table = True
+        for name, values in columns.items():
+            flattener.add_values(name, UNMAPPED, np.arange(size), values)
+        return self._finished(flattener, np.array([size]), set(columns), holds_position)
 
     def fields_under(self, names: set[Any]) -> list[MappedField]:
         """The fields that lie under these top-level names of a record. With no mapping, each name is one."""
@@ -168,23 +238,60 @@ class RecordMapper:
             return [MappedField((name,), name) for name in names if isinstance(name, str)]
         return _fields_under(self.fields, names)
 
-    def _map_groups(self, shared: Sequence[Record], groups: Sequence[Sequence[Record]]) -> MappedRecords:
-        """The events of each group have one of `shared` in common."""
+    def _map(
+        self, records: Sequence[Record], context: Record, holds_position: bool
+    ) -> tuple[MappedRecords, bool]:
+        if not self.explode:
+            return self._map_groups([context], [records], holds_position)
+        groups, faults = [], []
+        for number, record in enumerate(records):
+            try:
+                groups.append(list(self._exploded(self._only_item_fields(record))))
+            except FeatureError as error:
+                groups.append([])
+                faults.append(Fault(number, None, error))
+        mapped, may_be_respelt = self._map_groups(records, groups, holds_position)
+        # A record that seems to have no items may have them within a union.
+        return mapped._replace(faults=_in_order([*mapped.faults, *faults])), may_be_respelt or not all(groups)
+
+    def _map_groups(
+        self, shared: Sequence[Record], groups: Sequence[Sequence[Record]], holds_position: bool
+    ) -> tuple[MappedRecords, bool]:
+        """The events of each group have one of `shared` in common. Also says if they may be respelt."""
         events = list(chain.from_iterable(groups))
         size = len(events)
         row_numbers = np.arange(size + len(shared))
-        flattener = Flattener()
+        flattener = self._new_flattener()
         self._flatten(flattener, self._of_record, row_numbers[size:], shared)
-        top_names = self._flatten(
-            flattener, self._of_item if self.explode else self._of_record, row_numbers[:size], events
-        )
-        encoder = self._encoded(flattener)
-        rows = encoder.rows(len(row_numbers))
+        own_fields = self._of_item if self.explode else self._of_record
+        top_names = self._flatten(flattener, own_fields, row_numbers[:size], events)
         counts = np.array(list(map(len, groups)), np.int64)
-        event_rows = EventRows(rows.slice(0, size), rows.slice(size, rows.size), counts)
+        return self._finished(flattener, counts, top_names, holds_position), flattener.may_be_respelt
+
+    def _new_flattener(self) -> Flattener:
+        return Flattener(FieldReader(self.signature, self._kinds, self._knows))
+
+    def _finished(
+        self, flattener: Flattener, counts: Ints, top_names: set[Any], holds_position: bool
+    ) -> MappedRecords:
+        size = int(counts.sum())
+        if holds_position and self.position is not None:
+            self._hold_position(flattener, self.position, size + np.arange(len(counts)))
+        encoder = self._encoded(flattener)
+        rows = encoder.rows(size + len(counts))
+        events = EventRows(rows.slice(0, size), rows.slice(size, rows.size), counts)
+        faults = _located(flattener.faults, events)
+        new_fields = list(flattener.reader.new.values())
         return MappedRecords(
-            event_rows, _located(flattener.faults, event_rows), top_names, lambda: encoder.named(rows)
+            events, faults, new_fields, flattener.columns, top_names, lambda: encoder.named(rows)
         )
+
+    def _hold_position(self, flattener: Flattener, name: str, group_rows: Ints) -> None:
+        flattener.columns[:] = [
+            column for column in flattener.columns if getattr(column, "name", None) != name
+        ]
+        field = next((field for field in self.fields or () if field.name == name), UNMAPPED)
+        flattener.add_values(name, field, group_rows, [self.first_position] * len(group_rows))
 
     def _flatten(
         self, flattener: Flattener, fields: list[MappedField], rows: Ints, records: Sequence[Record]
@@ -196,6 +303,9 @@ class RecordMapper:
         else:
             # A context and its candidates have few of the fields each, so most need no look.
             flattener.add_fields(_fields_under(fields, names | {TYPE}), rows, records)
+            flattener.may_be_respelt |= any(
+                str(name).partition(".")[0] in self._heads for name in names - self._heads
+            )
         return names
 
     def _encoded(self, flattener: Flattener) -> Encoder:
@@ -232,22 +342,6 @@ class RecordMapper:
         for path in (self.explode, *shared_keys):
             reduced = with_value(reduced, path, array_at(record, path))
         return reduced
-
-
-_UNMAPPED = RecordMapper()
-
-
-def unmapped_features(records: Sequence[Record]) -> MappedRecords:
-    """Every entry of each dictionary as a feature, as the estimators take them. Raises `FeatureError`."""
-    for record in records:
-        if not isinstance(record, Mapping):
-            raise TypeError(f"features must be a dictionary of names and values, not {type(record).__name__}")
-    return _UNMAPPED.map(records).checked()
-
-
-def unmapped_rows(records: Sequence[Record]) -> Rows:
-    """The rows of `unmapped_features`."""
-    return unmapped_features(records).events.own
 
 
 def _fields_under(fields: Iterable[MappedField], names: set[Any]) -> list[MappedField]:

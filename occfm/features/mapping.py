@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from occfm.features.signature import Kind
 from occfm.features.timestamps import TimePart
 
 FieldNames = tuple[str, ...]
@@ -23,8 +24,8 @@ class MappedField(NamedTuple):
 
     path: FieldNames = ()
     name: str = ""
-    categorical: bool = False
-    """Whether its numbers are categories too."""
+    kind: Kind | None = None
+    """What all the values within it are, if the mapping says. Otherwise the signature does."""
     pair_keys: tuple[str, ...] = ("name", "index", "key")
     """A record in an array is a pair if it has one of these fields, and `pair_value`."""
     pair_value: str = "value"
@@ -33,6 +34,11 @@ class MappedField(NamedTuple):
     part: TimePart | None = None
     """The field is a timestamp, and the feature is this part of it."""
     zone: str = "UTC"
+
+    @property
+    def categorical(self) -> bool:
+        """Whether its numbers are categories too."""
+        return self.kind is Kind.CATEGORY
 
 
 class Condition(NamedTuple):
@@ -44,19 +50,41 @@ class Condition(NamedTuple):
 
 _EVENT_SCHEMA_FIELDS: tuple[FieldEntry, ...] = (
     {"path": "values", "name": "", "keyed_by": "indices"},
-    {"path": "numeric", "name": ""},
-    {"path": "categorical", "name": ""},
-    {"path": "tags", "name": ""},
+    {"path": "numeric", "name": "", "kind": "number"},
+    {"path": "categorical", "name": "", "kind": "category"},
+    {"path": "tags", "name": "", "kind": "category"},
 )
 
 
 def mapped_fields(
-    fields: Iterable[FieldEntry] = (), categorical: Iterable[FieldEntry] = ()
+    fields: Iterable[FieldEntry] = (), categorical: Iterable[FieldEntry] = (), position: str | None = None
 ) -> tuple[MappedField, ...]:
-    """The fields in the two lists of `[input.features]`. With both empty, those of schemas/event.avsc."""
+    """The fields of `[input.features]`. With both lists empty, those of schemas/event.avsc.
+
+    The position is one more category, unless it lies in a field that is listed.
+    """
     mapped = [field for entry in fields for field in _fields_of(entry, categorical=False)]
     mapped += [field for entry in categorical for field in _fields_of(entry, categorical=True)]
-    return tuple(mapped) or mapped_fields(_EVENT_SCHEMA_FIELDS)
+    mapped = mapped or list(mapped_fields(_EVENT_SCHEMA_FIELDS))
+    if position and name_at(mapped, tuple(position.split("."))) is None:
+        mapped += _fields_of(position, categorical=True)
+    return tuple(mapped)
+
+
+def name_at(fields: Iterable[MappedField], path: FieldNames) -> str | None:
+    """The name that the value at a path has as a feature. None if no field holds it."""
+    for field in fields:
+        if not (field.part or field.keyed_by) and path[: len(field.path)] == field.path:
+            rest = path[len(field.path) :]
+            return child_name(field.name, ".".join(rest)) if rest else field.name
+    return None
+
+
+def position_name(fields: Iterable[MappedField] | None, position: str | None) -> str | None:
+    """The name of the feature that is an item's position: the one at `position`, or else `@index`."""
+    if fields is None:
+        return position
+    return name_at(fields, tuple((position or INDEX).split(".")))
 
 
 def is_of_item(path: FieldNames, explode: FieldNames) -> bool:
@@ -84,7 +112,7 @@ def _fields_of(entry: FieldEntry, categorical: bool) -> Iterator[MappedField]:
     field = MappedField(
         path=tuple(options["path"].split(".")),
         name=options.get("name", options["path"]),
-        categorical=categorical,
+        kind=Kind.CATEGORY if categorical else options.get("kind") and Kind(options["kind"]),
         pair_keys=(options["key"],) if "key" in options else default.pair_keys,
         pair_value=options.get("value", default.pair_value),
         keyed_by=tuple(options["keyed_by"].split(".")) if "keyed_by" in options else None,
@@ -93,4 +121,4 @@ def _fields_of(entry: FieldEntry, categorical: bool) -> Iterator[MappedField]:
     if not options.get("parts"):
         yield field
     for part in options.get("parts", ()):
-        yield field._replace(name=child_name(field.name, part), categorical=True, part=part)
+        yield field._replace(name=child_name(field.name, part), kind=Kind.CATEGORY, part=part)

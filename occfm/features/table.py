@@ -141,6 +141,10 @@ class FeatureTable:
         _find_all(self.index, keys, rows)
         return rows
 
+    def has(self, key: int) -> bool:
+        """Whether one key has a row."""
+        return bool(self.rows_of(np.array([key], np.uint64))[0] != UNSEEN)
+
     def make_room(self, rows: Ints, release: Callable[[RowMoves], None] | None = None) -> RowMoves | None:
         """Make room for the `UNSEEN` among `rows`, keeping the others.
 

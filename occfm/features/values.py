@@ -14,6 +14,8 @@ from occfm.features.rows import LARGEST
 
 ARRAY_TYPES = (list, tuple, np.ndarray)
 
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n", "?", "-"})
+
 
 class FeatureError(ValueError):
     """A value cannot be a feature. The message never gives the value, so it is safe to log."""
@@ -68,16 +70,21 @@ def unwrapped(value: Any) -> Any:
 
 
 def decimal_of(unscaled: bytes, scale: int) -> Decimal:
-    """The decimal with this big-endian integer and number of places. NaN if either is absurdly large."""
+    """The decimal with this big-endian integer and number of places. Infinite if either is absurdly large."""
     try:
         return Decimal(f"{int.from_bytes(unscaled, signed=True)}e{-scale}")
     except (ArithmeticError, ValueError):
-        return Decimal("NaN")
+        return Decimal("Infinity")
 
 
 def is_number(value: Any) -> bool:
     """Whether the value is a real number of any type. A boolean is not."""
     return isinstance(value, float | int | numbers.Real | Decimal) and not isinstance(value, bool)
+
+
+def is_missing(text: str) -> bool:
+    """Whether the text is empty, or one of the usual words for "no value" among numbers."""
+    return text.strip().lower() in _MISSING
 
 
 def as_float(number: Any) -> float:

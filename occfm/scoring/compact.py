@@ -174,6 +174,10 @@ class CompactModel:
         values = example.values[:size].astype(np.float32)
         return Rows(np.array([0, size]), example.keys[:size], values, example.tags[:size])
 
+    def has_feature(self, key: int) -> bool:
+        """Whether the model knows the feature with this key."""
+        return bool(self._rows_of(np.array([key], np.uint64))[0] != UNSEEN)
+
     def factors(self, among: Keys) -> Factors:
         """The model's matrix for these keys, in their order."""
         weights = self._weights

@@ -58,9 +58,12 @@ class Scorer:
     def score(self, records: Iterable[Record], context: Record | None = None) -> Floats:
         """The probability, or for regression the estimate, of each record, all by one version of the model.
 
+        `records` are dictionaries, or the rows of a pandas frame.
         `context` holds the fields that all the records share. A record that cannot be scored raises
         ValueError, whose `index` and `field` say where.
         """
+        if hasattr(records, "iloc") and hasattr(records, "columns"):
+            records = records.to_dict("records")  # type: ignore[attr-defined]
         if isinstance(records, Mapping | str) or hasattr(records, "columns"):
             raise TypeError(f"records must be a list of dictionaries, not one {type(records).__name__}")
         version = self._current()
@@ -72,6 +75,11 @@ class Scorer:
     def version(self) -> int | None:
         """The worker's step that ended with this model. None for a model that no worker saved."""
         return self._current().number
+
+    @property
+    def signature(self) -> list[dict[str, Any]]:
+        """The model's fields, each with its `name`, `kind`, `unit`, `list` and `usually_present`."""
+        return self._current().signature.described()
 
     @property
     def age(self) -> float:

@@ -1,5 +1,6 @@
 """One version of a model, with all that it takes to score records by it."""
 
+import functools
 import time
 import warnings
 from collections.abc import Mapping
@@ -9,7 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from occfm.features.mapper import EventRows, RecordMapper
+from occfm.features.presence import warm_up_marking
 from occfm.features.rows import Rows
+from occfm.features.signature import Signature
 from occfm.kernels.arrays import Floats, Keys
 from occfm.scoring.compact import NO_CONTEXT, CompactModel
 from occfm.scoring.snapshots import ensemble_of, model_snapshot
@@ -28,6 +31,10 @@ class KnownKeys:
     def __init__(self, model: State) -> None:
         tables = [array for name, array in model.arrays.items() if name.endswith("table/keys")]
         self._keys = np.sort(np.concatenate([*tables, np.zeros(1, np.uint64)]))
+
+    def has(self, key: int) -> bool:
+        """Whether the model has learned the feature with this key."""
+        return bool(self._keys[np.searchsorted(self._keys, np.uint64(key), "right") - 1] == np.uint64(key))
 
     def count_in(self, rows: Rows) -> tuple[int, int]:
         """How many features the rows have, and how many of those are known."""
@@ -57,6 +64,9 @@ class LearnerModel:
     def scale(self, row: Rows) -> Rows:
         return self._learner.scale(row)
 
+    def has_feature(self, key: int) -> bool:
+        return self._learner.has_feature(key)
+
     def factors(self, among: Keys) -> Factors:
         return self._learner.factors(among)
 
@@ -66,12 +76,26 @@ class Version:
     """A model that never changes, with the mapper that turns records into its features."""
 
     model: CompactModel | LearnerModel
-    mapper: RecordMapper
+    reading: Mapping[str, Any]
+    """The model's `mapping`, `ignore` and `position`, as far as it has them."""
+    signature: Signature
     task: Task
     number: int | None
     """The worker's step that ended with this model."""
     time_s: float
     """When it was last known to be the newest."""
+
+    @functools.cached_property
+    def mapper(self) -> RecordMapper:
+        """Turns records into this version's features."""
+        options = dict(self.reading)
+        knows = functools.lru_cache(1 << 12)(self.model.has_feature)
+        try:
+            return RecordMapper.of_mapping(
+                options.pop("mapping", None), signature=self.signature, knows=knows, **options
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CorruptFile(f"the model's mapping is unsound: {error!r}") from None
 
     @classmethod
     def at(cls, url: str, options: Mapping[str, Any]) -> Self:
@@ -93,7 +117,7 @@ class Version:
             LearnerModel(learner, state) if ensemble is None else CompactModel.of(model_snapshot(ensemble))
         )
         number = state.values.get("version")
-        return cls(model, mapper_of(state), learner.options.task, number, time_s)._warmed_up()
+        return cls(model, *_reading_of(state), learner.options.task, number, time_s)._warmed_up()
 
     @classmethod
     def published(cls, snapshot: State) -> Self:
@@ -104,7 +128,7 @@ class Version:
         require(snapshot.values.get("task") in ("classification", "regression"), "it has no task")
         task = snapshot.values["task"]
         number = count_in(snapshot, "version")
-        return cls(CompactModel.of(snapshot), mapper_of(snapshot), task, number, time_s)._warmed_up()
+        return cls(CompactModel.of(snapshot), *_reading_of(snapshot), task, number, time_s)._warmed_up()
 
     @property
     def age_s(self) -> float:
@@ -117,10 +141,15 @@ class Version:
         time_s = count_in(delta, "time_ms") / 1000
         require(isinstance(self.model, CompactModel), "it changes a model that is only published whole")
         assert isinstance(self.model, CompactModel)
-        return replace(self, model=self.model.after(delta), number=number, time_s=time_s)
+        # A delta has the signature only if that has changed.
+        signature = (
+            Signature.restore(delta.values["signature"]) if "signature" in delta.values else self.signature
+        )
+        return replace(self, model=self.model.after(delta), signature=signature, number=number, time_s=time_s)
 
     def score(self, events: EventRows) -> tuple[Floats, int]:
         """Probabilities or estimates, and how many of the events' features the model does not know."""
+        events = self.marked(events)
         scored = self.model.score(events.own, events.shared) if events.shared.size == 1 else None
         if scored is None:
             scored = self.model.score(events.joined(), NO_CONTEXT)
@@ -128,19 +157,26 @@ class Version:
         scores, unknown = scored
         return probabilities(scores) if self.task == "classification" else scores, unknown
 
+    def marked(self, events: EventRows) -> EventRows:
+        """The events as the model sees them, with the zeros of optional numbers marked."""
+        mark = self.signature.presence.mark
+        return events._replace(own=mark(events.own), shared=mark(events.shared))
+
     def _warmed_up(self) -> Self:
         """Load or compile the kernels now, and not within a request."""
+        self.mapper.map([], holds_position=True)
         events = RecordMapper().map([{"text": "", "number": 1.0}]).events
+        warm_up_marking(events.own)
         self.score(events)
         self.model.scale(events.joined())
         return self
 
 
-def mapper_of(model: State) -> RecordMapper:
-    """The mapper that a model file, or a published snapshot, was learned under."""
-    mapping: Any = model.values.get("mapping")
-    ignore = model.values.get("ignore", [])
-    try:
-        return RecordMapper.of_mapping(mapping, ignore)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise CorruptFile(f"the model's mapping is unsound: {error!r}") from None
+def _reading_of(model: State) -> tuple[dict[str, Any], Signature]:
+    """How a model file, or a published snapshot, says that records are read."""
+    reading = {
+        key: model.values[key]
+        for key in ("mapping", "ignore", "position")
+        if model.values.get(key) is not None
+    }
+    return reading, Signature.restore(model.values.get("signature"))

@@ -77,6 +77,9 @@ class TableLearner(ABC):
         check_rows(rows)
         return scaled_rows(self._table.index, rows)
 
+    def has_feature(self, key: int) -> bool:
+        return self._table.has(key)
+
     def state(self) -> State:
         return nest(table=self._table.state(), solver=self._own_state())
 

@@ -113,6 +113,9 @@ class Hedged:
     def scale(self, rows: Rows) -> Rows:
         return self._adaptive.scale(rows)
 
+    def has_feature(self, key: int) -> bool:
+        return self._adaptive.has_feature(key)
+
     def factors(self, among: Keys | None = None) -> Factors:
         adaptive = self._adaptive.factors(among)
         of_convex = float(self._hedge[WEIGHTS, _CONVEX])

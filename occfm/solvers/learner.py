@@ -165,6 +165,9 @@ class Learner(Protocol):
     def scale(self, rows: Rows) -> Rows:
         """The features as the model would see them now."""
 
+    def has_feature(self, key: int) -> bool:
+        """Whether the model has learned the feature with this key, and has not evicted it since."""
+
     def factors(self, among: Keys | None = None) -> Factors:
         """The whole model, or its rows for these keys, in their order."""
 

@@ -70,15 +70,18 @@ def compare(seed, folder, counts):
     (folder / "topic.avsc").write_text(json.dumps(topic.schema))
     settings = InputSettings(features={**topic.settings, "schema_file": folder / "topic.avsc"})
     decoder = events(task, "inline", copy=topic.copy, schema_file=folder / "topic.avsc", **topic.settings)
-    # With a timestamp's type known to it, fastavro would raise on a time out of range even if it is not used.
-    schema = fastavro.parse_schema(json.loads(json.dumps(topic.schema).replace("timestamp-", "unknown-")))
+    # fastavro's own reader of timestamps would raise on a time out of range even if it is not used.
+    schema = fastavro.parse_schema(json.loads(json.dumps(topic.schema).replace("timestamp-", "@timestamp-")))
     mapping = replace(
-        event_mapping(settings.features, task, "inline", "", topic.copy), time_unit=topic.time_unit
+        event_mapping(settings.features, task, "inline", "", topic.copy),
+        time_unit=topic.time_unit,
+        signature=decoder.signature,
     )
 
     sound = [topic.message() for _ in range(20)]
     for kind, payloads in ("sound", sound), ("corrupt", [corrupted(payload, rng) for payload in sound * 3]):
         messages = [Message(key=b"the key", value=payload, timestamp=(1, NOW_MS)) for payload in payloads]
+        decoder.decode(messages, LATEST_MS)  # It settles the kinds of the new fields.
         before = decoder.slow_records
         decoded = decoder.decode(messages, LATEST_MS)
         counts[f"{kind} by fastavro"] += decoder.slow_records - before

@@ -16,7 +16,10 @@ PAGE = record("Page", kind="string", prices=array("double"))
 class JsonSchema:
     name = "anything"
 
-    def bind(self, mapping, required, versions):
+    def defaults(self):
+        return {}
+
+    def bind(self, mapping, required, versions, defaults):
         return BoundMapping(mapping)
 
     def parse(self, body, typed):

@@ -69,7 +69,7 @@ def test_the_default_schemas_need_no_settings():
         (map_of(["double", "string"]), {"a": 2.0, "b": "x"}, {}, {"f.a": 2, "f.b=x": 1}),
         (map_of("int"), {"a": 2, "b": 3}, {"fields": ["f.b"]}, {"f.b": 3}),
         (map_of("int"), {"a": 2}, {"fields": [{"path": "f", "name": ""}]}, {"a": 2}),
-        (record("User", age="int", id="long"), {"age": 30, "id": 8}, {}, {"f.age": 30, "f.id": 8}),
+        (record("User", age="int", id="long"), {"age": 30, "id": 8}, {}, {"f.age": 30, "f.id=8": 1}),
         (
             map_of(map_of("int")),
             {"a": {"x": 1, "y": 2}, "": {"x": 3}},
@@ -279,7 +279,7 @@ def test_a_schema_file_may_use_its_neighbours_and_have_invalid_defaults(tmp_path
 
 
 def test_json_that_cannot_be_a_feature_is_a_value_error():
-    for datum in (math.nan, 10**400, [{"index": 1, "value": "text"}], [{"name": None, "value": 1}]):
+    for datum in (math.inf, 10**400, [{"index": 1, "value": "text"}], [{"name": None, "value": 1}]):
         with pytest.raises(ValueError, match=r"\bf\b"):
             mapped_features({"f": datum}, fields=["f"])
 

@@ -128,7 +128,8 @@ def test_a_schema_is_asked_for_once(registry):
     sent, decoder = framed(registry.register("v", FIRST)), decoder_for(registry)
     for _ in range(2):
         accepted(decoder, sent, sent)
-    assert registry.requests == ["GET /schemas/ids/1"]
+    assert [each for each in registry.requests if "/ids/" in each] == ["GET /schemas/ids/1"]
+    assert len(registry.requests) <= 3, "the subject is looked at for each new schema, and not each batch"
 
 
 @pytest.mark.parametrize(("id_path", "price"), [("id", "price"), ("request", "cost")])
@@ -191,7 +192,7 @@ def test_of_two_references_with_one_name_the_first_wins(either):
     view = unique(record("shop.View", id="string", at="shop.Place", user="shop.User"), user)
     version = either.register(unique_name(), view, [uses(place, "shop.Place"), uses(user, "shop.User")])
     body = b"".join(written("string", part) for part in ("a", "Oslo", "Rome"))
-    decoder = decoder_for(either, fields=["at", "user"])
+    decoder = decoder_for(either, topic=unique_name(), fields=["at", "user"])
     assert_features(decoder, framed(version, body), {"at.city=Oslo": 1, "user.home.city=Rome": 1})
 
 
@@ -290,7 +291,9 @@ def test_schemas_that_cannot_be_used_are_rejects(either):
 
 
 def test_an_unknown_id_is_asked_for_once_a_batch(registry):
-    decoder_for(registry).decode([framed({"id": 99})] * 5, LATEST_MS)
+    decoder = decoder_for(registry)
+    registry.requests.clear()
+    decoder.decode([framed({"id": 99})] * 5, LATEST_MS)
     assert registry.requests == ["GET /schemas/ids/99"] * 2  # With the subject, and without.
 
 

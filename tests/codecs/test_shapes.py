@@ -67,7 +67,7 @@ def test_each_item_is_an_event_with_the_shared_features_and_the_library_agrees(t
         page(),
         page("empty", ()),
         page("null", None),
-        page("bad", [(1, 1), (2, np.nan)]),
+        page("bad", [(1, 1), (2, np.inf)]),
         page("s", [(3, 1)]),
     )
     decoded = decoder.decode(sent(PAGE, *pages), LATEST_MS)

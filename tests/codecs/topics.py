@@ -85,8 +85,9 @@ def key_of(name):
 
 def assert_features(decoder, sent, expected, compiled=True):
     """Both the columns and the description have exactly these features, by name."""
-    rows = accepted(decoder, sent).features
-    found = sorted(zip(rows.keys.tolist(), rows.values.tolist(), strict=True))
-    assert found == sorted((key_of(name), float(np.float32(value))) for name, value in expected.items())
+    for _ in ("with new fields", "with known ones"):
+        rows = accepted(decoder, sent).features
+        found = sorted(zip(rows.keys.tolist(), rows.values.tolist(), strict=True))
+        assert found == sorted((key_of(name), float(np.float32(value))) for name, value in expected.items())
     assert (decoder.slow_records == 0) == compiled
     assert {name: value for _, name, value in decoder.describe(sent).features} == pytest.approx(expected)

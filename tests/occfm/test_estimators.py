@@ -16,7 +16,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 import occfm
 from occfm import OCCFMClassifier, OCCFMRegressor
 from occfm.features.keys import index_key
-from occfm.features.mapper import unmapped_features
+from occfm.features.mapper import RecordMapper
 from occfm.features.rows import rows_of
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.losses import probabilities
@@ -144,7 +144,7 @@ def test_a_workers_model_scores_the_same_features_by_name(tmp_path):
 def test_nested_features_get_the_workers_keys():
     record = {"a": {"b": 2, "c": {"d": "x"}}, "tags": ["p", "q"], "vector": [0.5, 3], "on": True, "gap": None}
     expected = mapped_features(record, fields=list(record))
-    assert unmapped_features([record]).named() == [expected]
+    assert RecordMapper().map([record]).named() == [expected]
 
 
 def test_an_explanation_names_the_pair_that_matters():
@@ -178,7 +178,7 @@ def test_predicting_one_needs_no_fit_and_makes_no_state():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model: model.learn_one({"price": np.nan}, 1), "price is NaN"),
+        (lambda model: model.learn_one({"price": np.inf}, 1), "price is infinite"),
         (lambda model: model.learn_one({"price": 10**400}, 1), "beyond"),
         (lambda model: model.learn_one({"when": object()}, 1), "when is a object"),
         (lambda model: model.learn_one({-1: 1.0}, 1), "is outside 0 to"),
@@ -190,8 +190,8 @@ def test_predicting_one_needs_no_fit_and_makes_no_state():
         (lambda model: model.fit(np.ones((3, 2)), [0, 1, 2]), "Only binary"),
         (lambda model: model.fit(np.ones((2, 2)), [3, 4], sample_weight=[1, np.nan]), "weight"),
         (
-            lambda model: model.fit(pd.DataFrame({"at": pd.to_datetime([0, 1])}), [0, 1]),
-            "'at' holds datetime",
+            lambda model: model.fit(pd.DataFrame({"at": pd.to_timedelta([0, 1])}), [0, 1]),
+            "at is a Timedelta",
         ),
     ],
 )

@@ -8,10 +8,10 @@ import pytest
 
 from benchmarks.late_labels import late_by, late_scores
 from occfm import OCCFMClassifier, OCCFMRegressor
-from occfm.features.mapper import unmapped_rows
 from occfm.solvers.learner import Options
 from occfm.solvers.losses import probabilities
 from occfm.solvers.registry import new_learner
+from tests.support.plain_features import unmapped_rows
 
 
 @pytest.mark.parametrize("solver", ["adaptive", "ocg"])

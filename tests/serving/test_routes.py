@@ -10,6 +10,8 @@ import jsonschema
 import pytest
 
 import occfm
+from occfm.features.mapper import RecordMapper
+from occfm.features.signature import Signature
 from occfm.scoring.follower import Fixed, Follower
 from occfm.scoring.version import Version
 from occfm_worker.errors import UsageError
@@ -27,8 +29,13 @@ RECORDS = [{"user": n % 7, "ad": f"a{n % 5}", "price": 1.0 + n % 3} for n in ran
 def path(tmp_path_factory):
     named = [each | {"user": str(each["user"])} for each in RECORDS]
     model = occfm.OCCFMClassifier().fit(named * 3, [(n % 7 + n % 5) % 2 for n in range(200)] * 3)
-    mapping = {"fields": ["ad", "price", "more"], "categorical": ["user"]}
-    save_with(model._learner, path := tmp_path_factory.mktemp("serve") / "model", mapping=mapping, version=41)
+    mapping = {"fields": ["ad", "price", "more", "shop"], "categorical": ["user"]}
+    signature = Signature()
+    mapped = RecordMapper.of_mapping(mapping).map([*RECORDS, {"shop": {"stock": 1}}])
+    signature.add(mapped.new_fields)
+    signature.observe(mapped.events.joined())
+    path = tmp_path_factory.mktemp("serve") / "model"
+    save_with(model._learner, path, mapping=mapping, version=41, signature=signature.stored())
     return path
 
 
@@ -99,6 +106,28 @@ def test_explanations_add_up_to_the_predictions(client):
     assert {"features": ["ad=<b>"], "contribution": 0} in answer["explanations"][1]["contributions"]
 
 
+def test_the_model_route_and_the_description_show_the_signature(client):
+    fields = described(client, client.model)[1]["signature"]
+    assert [(field["name"], field["kind"], field["usually_present"]) for field in fields] == [
+        ("ad", "category", True),
+        ("price", "number", True),
+        ("shop.stock", "number", False),
+        ("user", "category", True),
+    ]
+    schema = client.ask("/openapi.json")[1]["components"]["schemas"]["Record"]
+    assert schema["x-signature"] == fields
+    jsonschema.validate(RECORDS[0] | {"shop": {"stock": 2}}, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"shop": {"stock": "none"}}, schema)
+
+
+def test_the_zero_of_an_optional_number_is_explained_as_a_category(client):
+    _, answer = client.ask(f"{client.model}:explain", {"instances": [{"ad": "a1", "price": 0}]})
+    (explanation,) = answer["explanations"]
+    assert ["price=0"] in [term["features"] for term in explanation["contributions"]]
+    assert 1 / (1 + math.exp(-explanation["score"])) == pytest.approx(answer["predictions"][0])
+
+
 def test_the_status_is_that_of_both_protocols(client):
     _, status = described(client, client.model)
     assert (status["name"], status["ready"], status["model_version"]) == ("clicks", True, 41)
@@ -119,7 +148,9 @@ def test_the_status_is_that_of_both_protocols(client):
 @pytest.mark.parametrize(
     ("request_", "index", "field"),
     [
-        ({"instances": [*RECORDS, {"ad": "private", "price": math.nan}]}, 200, "price"),
+        ({"instances": [*RECORDS, {"ad": "private", "price": math.inf}]}, 200, "price"),
+        ({"instances": [{"price": "private"}]}, 0, "price"),
+        ({"instances": [{"ad": "a1"}, {"add": "private"}], "context": {"user": 1}}, 1, None),
         ({"instances": [{"ad": "private", "price": 10**400}]}, 0, "price"),
         ({"instances": [{}, {"more": [{"index": -1, "value": 1}]}]}, 1, "more"),
         ({"instances": [{}, ["private"]]}, 1, None),
@@ -144,12 +175,13 @@ def test_a_bad_record_is_named_and_not_logged(client, caplog, request_, index, f
         ("predict", b'{"instances": ["\xff"]}', 400, "not JSON"),
         ("predict", "[]", 400, '"instances"'),
         ("predict", {"inputs": {"ad": ["a1"]}}, 400, '"instances"'),
-        ("predict", '{"instances": [' + '{"more": ' * 64 + "1" + "}" * 64 + "]}", 200, ""),
+        ("predict", '{"instances": [{"ad": "a1"},' + '{"more": ' * 64 + "1" + "}" * 64 + "]}", 200, ""),
         ("predict", '{"instances": [' + '{"more": ' * 65 + "1" + "}" * 65 + "]}", 400, "max_depth"),
+        ("predict", {"instances": [], "top_k": 3}, 400, "unknown key 'top_k'"),
         ("predict", "[" * 300_000, 400, "max_depth"),
         ("predict", {"instances": [{}] * 301}, 413, "max_instances"),
         ("predict", {"instances": [{}] * 300, "context": {"more": ["a"] * 4000}}, 413, "1,000,000"),
-        ("explain", {"instances": [{"more": [1] * 500}]}, 413, "100,000"),
+        ("explain", {"instances": [{"ad": "a1", "more": [1] * 500}]}, 413, "100,000"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -193,7 +225,8 @@ def test_a_token_guards_the_model_and_the_metrics_count(path):
                 assert client.ask(client.model + end, **wrong)[0] == 401
         assert client.ask(predict, body, authorization="bearer s3cret")[0] == 200
         lines = client.ask("/metrics")[1].replace('application="occfm"', "").splitlines()
-        assert "s3cret" not in json.dumps(client.ask("/openapi.json")[1])
+        assert not re.search("s3cret|price", json.dumps(client.ask("/openapi.json")[1]))
+        assert "price" in json.dumps(client.ask("/openapi.json", authorization="Bearer s3cret")[1])
     assert {
         'occfm_serve_requests_total{,code="200"} 1.0',
         'occfm_serve_requests_total{,code="401"} 4.0',

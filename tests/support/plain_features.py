@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from occfm.features.encoding import Feature
+from occfm.features.id_names import names_id
 from occfm.features.keys import MAX_INDEX, category_key, index_key, numeric_key
 from occfm.features.mapper import RecordMapper
 from occfm.features.mapping import MappedField, child_name, mapped_fields, pair_key
@@ -21,8 +22,13 @@ def mapped_features(record, **mapping):
     return features
 
 
+def unmapped_rows(records):
+    """What it makes of records whose every entry is a feature."""
+    return RecordMapper().map(records).checked().events.joined()
+
+
 def plain_features(record, mapping=None):
-    """Of a record with one event, or of one item in its array's place. Raises `FeatureError`."""
+    """Of one event, with each value read by its type, but for ids. Raises `FeatureError`."""
     if mapping is None:
         pieces = [
             (each, False) for key, value in record.items() for each in _pair("", key, value, MappedField())
@@ -30,10 +36,15 @@ def plain_features(record, mapping=None):
     else:
         fields = mapped_fields(mapping.get("fields", ()), mapping.get("categorical", ()))
         pieces = [(each, field.categorical) for field in fields for each in _of_field(record, field)]
-    return [_feature(name, value, categorical) for (name, value), categorical in pieces]
+    return [_feature(name, value, categorical) for (name, value), categorical in pieces if value == value]
+
+
+def _is_id(name, value):
+    return type(value) is int and isinstance(name, str) and names_id(name)
 
 
 def _feature(name, value, categorical):
+    categorical = categorical or _is_id(name, value)
     if isinstance(name, str) and (categorical or not is_number(value)) and as_text(value) is not None:
         return Feature(category_key(name, as_text(value)), f"{name}={as_text(value)}", 1.0)
     if not (is_number(value) and abs(as_float(value)) <= LARGEST):
@@ -74,7 +85,9 @@ def _singles(name, value, field):
         for position, item in enumerate(map(unwrapped, value)):
             if isinstance(item, Mapping) and (key := pair_key(item, field)):
                 yield from _pair(name, item[key], item[field.pair_value], field)
-            elif not field.categorical and (is_number(item) or isinstance(item, ARRAYS)):
+            elif not (field.categorical or _is_id(name, item)) and (
+                is_number(item) or isinstance(item, ARRAYS)
+            ):
                 yield from _singles(child_name(name, position), item, field)
             else:
                 yield from _singles(name, item, field)

@@ -1,5 +1,6 @@
-"""The logical types that Avro 1.12 added and fastavro lacks, for topics and data files alike."""
+"""Logical types that fastavro lacks, or reads otherwise than we need, for topics and data files alike."""
 
+import functools
 import io
 import math
 from decimal import Decimal
@@ -9,27 +10,44 @@ from uuid import UUID
 import fastavro
 from fastavro.read import LOGICAL_READERS
 
+from occfm.features.timestamps import Moment
 from occfm.features.values import decimal_of
+
+TIME_UNITS = {
+    "date": "days",
+    "time-millis": "ms of the day",
+    "time-micros": "us of the day",
+    **{
+        f"{local}timestamp-{name}": unit
+        for name, unit in (("millis", "ms"), ("micros", "us"), ("nanos", "ns"))
+        for local in ("", "local-")
+    },
+}
+"""The unit of each logical type of times. With `@` before its name, fastavro reads one as a `Moment`."""
 
 
 def add_logical_types() -> None:
-    """Has fastavro read big-decimal and a fixed uuid, through its table of logical types."""
+    """Has fastavro read big-decimal, a fixed uuid and moments, through its table of logical types."""
+    # Its own readers make a datetime, which cannot hold the far-off values that stand for "never".
+    for name, unit in TIME_UNITS.items():
+        for kind in ("int", "long"):
+            LOGICAL_READERS[f"{kind}-@{name}"] = functools.partial(Moment.of, unit)
     LOGICAL_READERS["bytes-big-decimal"] = _big_decimal
     LOGICAL_READERS["fixed-uuid"] = _uuid
 
 
 def _big_decimal(data: bytes, *_: Any) -> Decimal:
-    """The bytes hold the unscaled integer as Avro bytes, then the scale as an int. NaN if they do not."""
+    """The bytes hold the unscaled integer as Avro bytes, then the scale as an int. Otherwise infinite."""
     source = io.BytesIO(data)
     try:
         length: Any = fastavro.schemaless_reader(source, "long", None)
         if not 0 <= length < len(data):
-            return Decimal("NaN")
+            return Decimal("Infinity")
         unscaled = source.read(length)
         scale: Any = fastavro.schemaless_reader(source, "int", None)
-        return Decimal("NaN") if source.read() else decimal_of(unscaled, scale)
+        return Decimal("Infinity") if source.read() else decimal_of(unscaled, scale)
     except (ArithmeticError, ValueError, EOFError, IndexError):
-        return Decimal("NaN")
+        return Decimal("Infinity")
 
 
 def is_valid_decimal(node: dict[str, Any]) -> bool:

@@ -85,6 +85,9 @@ class Adaptive:
     def scale(self, rows: Rows) -> Rows:
         return self._score(rows, prescaled=False, capture=True).captured
 
+    def has_feature(self, key: int) -> bool:
+        return self.ensemble.table.has(key)
+
     def factors(self, among: Keys | None = None) -> Factors:
         table = self.ensemble.table
         if among is None:

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from occfm.analysis.synthetic import ClickStream
-from occfm.features.mapper import unmapped_rows
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
 from occfm.solvers.saving import load_model, model_state
@@ -16,6 +15,7 @@ from occfm_worker.commands.main import main
 from occfm_worker.settings.root import load_settings
 from occfm_worker.store.store import CheckpointStore
 from tests.support.checkpoints import checkpoint_of
+from tests.support.plain_features import unmapped_rows
 
 EVENT = {"categorical": {"user": "u1", "item": "i2", "note": "[red]:smile:"}, "numeric": {"price": 9.5}}
 ROW = unmapped_rows([EVENT["categorical"] | EVENT["numeric"]])
@@ -95,7 +95,7 @@ def test_a_corrupt_newest_version_is_passed_over_aloud(scores, model, tmp_path):
         (["show", "--shard", 1], "no shard 1"),
         (["explain", "{user: 1}"], "not JSON"),
         (["explain", '{"user": "u1"}'], "fields values, numeric, categorical"),
-        (["explain", '{"numeric": {"price": NaN}}'], "price is NaN"),
+        (["explain", '{"numeric": {"price": "cheap"}}'], "price is text that is not a number"),
         (["explain"], "either a record, or --event-id"),
         (["rollback", "yesterday"], "neither a version"),
         (["export", "old.safetensors", "--version", "2h"], "is that old: the oldest is version 7"),

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from occfm.analysis.synthetic import ClickStream
-from occfm.features.mapper import unmapped_rows
 from occfm.features.rows import concat_rows
+from tests.support.plain_features import unmapped_rows
 
 
 def test_the_events_do_not_depend_on_how_they_are_taken():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from occfm.features.mapper import RecordMapper
+from occfm.features.signature import Signature
 from occfm.features.values import FeatureError
 from occfm.scoring.requests import map_request
 from tests.support.plain_features import plain_features
@@ -55,7 +56,9 @@ def test_columns_give_what_the_rules_give_for_each_value(is_mapped):
         records[0] = OrderedDict(records[0]) if seed % 20 == 0 else records[0]
         mapping = {"fields": ["a", "b.x", {"path": "b.y", "name": ""}], "categorical": ["c"]}
         ignored = rng.choice([(), ("a",), ("a.x", "c", "y")])
-        mapper = RecordMapper.of_mapping(mapping if is_mapped else None, ignored)
+        mapper = RecordMapper.of_mapping(
+            mapping if is_mapped else None, ignore=ignored, signature=Signature.by_type()
+        )
         expected, starts = [], tuple(f"{name}{after}" for name in ignored for after in ".=")
         try:
             for record in records:

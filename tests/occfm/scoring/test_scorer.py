@@ -14,9 +14,13 @@ import pytest
 from confluent_kafka import Message
 
 from occfm import OCCFMRegressor, Scorer
+from occfm.features.keys import category_key
+from occfm.features.signature import Kind
+from occfm.features.tags import tag_of
 from occfm.scoring.publications import Head
 from occfm.scoring.requests import RecordError
 from occfm.scoring.snapshots import DeltaTracker, model_snapshot
+from occfm.scoring.version import Version
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.losses import probabilities
 from occfm.solvers.registry import SOLVERS, new_learner
@@ -36,6 +40,16 @@ RECORDS = [{"user": f"u{n % 7}", "ad": f"a{n % 5}", "price": 1.5 + n % 11} for n
 LABELS = [(n % 7 + n % 5) % 2 + n % 11 / 5 for n in range(300)]
 
 
+def at_first_place(rows, mapper):
+    if mapper.position is None or mapper.signature.get(mapper.position) is None:
+        return rows
+    first = np.uint64(category_key(mapper.position, str(mapper.first_position)))
+    is_position = rows.tags == tag_of(mapper.position)
+    if mapper.signature.get(mapper.position).kind is Kind.NUMBER:
+        return rows.without(is_position)
+    return rows._replace(keys=np.where(is_position, first, rows.keys))
+
+
 def test_scores_equal_the_workers_over_generated_schemas_and_mappings(tmp_path):
     compared, varied, shapes = 0, 0, Counter()
     for seed in range(60):
@@ -52,7 +66,9 @@ def test_scores_equal_the_workers_over_generated_schemas_and_mappings(tmp_path):
         rows, learner = decoded.records.features, new_learner(Options(task))
         for _ in range(4):
             learner.run(rows, in_order(np.arange(rows.size) % 2.0))
-        save_with(learner, tmp_path / "model", mapping=feature_mapping(settings))
+        stored = {"mapping": feature_mapping(settings), "signature": decoder.signature.stored()}
+        save_with(learner, tmp_path / "model", **stored)
+        rows = at_first_place(rows, Version.at(str(tmp_path / "model"), {}).mapper)
         expected = learner.predict(rows) if task == "regression" else probabilities(learner.predict(rows))
 
         schema = fastavro.parse_schema(json.loads(json.dumps(topic.schema).replace("timestamp-", "unknown-")))
@@ -113,7 +129,7 @@ def test_with_explode_the_candidates_are_the_items_of_the_context(tmp_path):
     mapping = {"fields": fields, "categorical": [{"path": "@index", "name": "at"}], "explode": "page.ads"}
     save_with(model._learner, tmp_path / "model", mapping=mapping)
     scorer, ads = Scorer.load(tmp_path / "model"), [{"id": "a4"}, {"id": "a2"}]
-    expected = model.predict([{"user": "u1", "ad": "a4", "at": "0"}, {"user": "u1", "ad": "a2", "at": "1"}])
+    expected = model.predict([{"user": "u1", "ad": "a4", "at": "0"}, {"user": "u1", "ad": "a2", "at": "0"}])
     np.testing.assert_allclose(scorer.score(ads, context={"user": "u1"}), expected, atol=1e-5)
     np.testing.assert_allclose(scorer.score([{}, {"user": "u1", "page": {"ads": ads}}]), expected, atol=1e-5)
     with pytest.raises(ValueError, match=r"record 1, field page\.ads: page\.ads is not an array"):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from occfm.analysis.synthetic import ClickStream
+from occfm.features.field_reader import Knows
+from occfm.features.signature import Field, Kind, Signature
 from occfm.solvers.adaptive.precompile import compile_maintenance_kernels
 from occfm_worker.backtest.result import BacktestResult
 from occfm_worker.backtest.run import SourceRun, evaluate
@@ -22,7 +24,12 @@ class _GeneratedSource:
 
     def __init__(self, mode: str) -> None:
         self.info = SourceInfo("generated clicks")
+        self.signature = Signature()
+        self.signature.add([Field("price", Kind.NUMBER)])
         self._is_inline = mode == "inline"
+
+    def read_as(self, signature: Signature, knows: Knows) -> None:
+        """It has no warm start."""
 
     def steps(self) -> Iterator[SourceStep]:
         stream = ClickStream(users=10, items=10)

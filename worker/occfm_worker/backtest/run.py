@@ -73,6 +73,8 @@ class SourceRun:
         for name, start in (starts or {}).items():
             self.engine.adopt(start.learner, name)
             self._unchecked_starts.append(start)
+            source.read_as(start.signature, start.learner.has_feature)
+        self._signature_edits = 0
 
     def outputs(self, latest: LatestEvents | None) -> Iterator[StepOutput]:
         first = FirstEvents()
@@ -81,6 +83,7 @@ class SourceRun:
                 latest.add(step)
             if self._unchecked_starts:
                 self._check_warm_starts(step.inputs)
+            self._follow_signature()
             try:
                 output = self.engine.step(step.inputs)
             except TooManyPairs as error:
@@ -108,6 +111,12 @@ class SourceRun:
         if self._captured:
             return report._replace(sums=report.sums | self._optimal_regret())
         return report
+
+    def _follow_signature(self) -> None:
+        read_by = self._source.signature
+        if read_by.edits != self._signature_edits:
+            self._signature_edits = read_by.edits
+            self.engine.signature.apply(self.engine.signature.changes_to(read_by))
 
     def _check_warm_starts(self, inputs: StepInput) -> None:
         """Says how well each warm start suits the events, at the first step that has any."""

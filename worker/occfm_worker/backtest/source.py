@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from occfm.features.field_reader import Knows
+from occfm.features.signature import Signature
 from occfm_worker.engine.records import StepInput
 from occfm_worker.settings.engine import EngineSettings
 
@@ -75,6 +77,11 @@ class RecordSource(Protocol):
     """Where a backtest's records come from: a data file, a range of the topics or an export."""
 
     info: SourceInfo
+    signature: Signature
+    """The fields of the events, which grows as they are read."""
+
+    def read_as(self, signature: Signature, knows: Knows) -> None:
+        """Before the first step: read fields as a warm start's model does. See `FieldReader` for `knows`."""
 
     def steps(self) -> Iterator[SourceStep]:
         """Yields all the records once, cut into steps."""

@@ -1,5 +1,6 @@
 """The checks in order. A failure stops only the checks that depend on it."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from statistics import fmean
@@ -7,9 +8,12 @@ from typing import Any
 
 from confluent_kafka import Message
 
+from occfm.features.signature import Signature
+from occfm.storage.model_file import ModelFileError
 from occfm_worker.checks.acls import check_acls
 from occfm_worker.checks.connection import check_brokers, describe_sign_in
 from occfm_worker.checks.coordinators import check_session, check_transactions
+from occfm_worker.checks.fields import check_fields
 from occfm_worker.checks.findings import Finding, Heading, Level
 from occfm_worker.checks.learners import check_named_fields, check_warm_starts
 from occfm_worker.checks.matching import check_join_capacity, check_matching, check_silence
@@ -25,14 +29,15 @@ from occfm_worker.checks.recovery import check_shards_recover
 from occfm_worker.checks.sampler import TopicSampler
 from occfm_worker.checks.services import check_endpoint, check_registry, check_store
 from occfm_worker.checks.topics import check_retention, check_topics
-from occfm_worker.codecs.decoder import Decoder
+from occfm_worker.codecs.decoder import Decoder, Reading
 from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.errors import WorkerError
+from occfm_worker.formats.journal import InputRole
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.settings.root import Settings
-from occfm_worker.settings.topic_list import base_role
 from occfm_worker.shard.admin.warm_start import warm_starts
+from occfm_worker.shard.reading import stored_reading
 from occfm_worker.store.store import CheckpointStore
 from occfm_worker.wording import counted
 
@@ -51,8 +56,10 @@ class Checkup:
         self._names = settings.topic_names
         self._admin = Admin(settings.kafka, timeout_s)
         self._cluster = Cluster(settings.kafka, settings.application)
+        self._reading = Reading(Signature())
+        offline = Reading(Signature(), follows_schemas=False)
         self._decoders: dict[str, Decoder[Any]] = {
-            topic_role: new_decoder(settings, role, topic, with_copies=True)
+            topic_role: new_decoder(settings, role, topic, offline, with_copies=True)
             for role, topics in settings.inputs.items()
             for topic_role, topic in topics.by_role.items()
         }
@@ -79,7 +86,7 @@ class Checkup:
             permissions_pass = yield from self._group("Permissions", self._permissions(existing))
             yield from self._group("Retention", check_retention(admin, settings, existing))
         yield from self._group("Schema Registry", check_registry(settings))
-        store_passes = yield from self._group("Checkpoint store", check_store(settings))
+        store_passes = yield from self._group("Checkpoint store", self._store())
 
         recovery: Iterable[Finding] = ()
         if topics_pass and permissions_pass and store_passes:
@@ -92,7 +99,7 @@ class Checkup:
             kind = "Events" if input_role == "features" else "Labels"
             for role, name in topics.by_role.items():
                 title = f"{kind} in {name}" if len(topics.names) > 1 else kind
-                yield from self._group(title, self._records(role))
+                yield from self._group(title, self._records(input_role, role))
         if "labels" in settings.inputs:
             yield from self._group("Join", self._join())
 
@@ -113,22 +120,32 @@ class Checkup:
         yield from check_transactions(self._settings, self._long_timeout_s)
         yield from check_session(self._admin, self._settings)
 
+    def _store(self) -> Iterator[Finding]:
+        findings = list(check_store(self._settings))
+        yield from findings
+        if all(finding.level != "FAILED" for finding in findings):
+            # The checks of recovery and of the warm start say what is wrong with a model.
+            with contextlib.suppress(WorkerError, ModelFileError):
+                self._reading = stored_reading(self._settings, follows_schemas=True)
+
     def _sampler(self, role: str) -> TopicSampler:
         return TopicSampler(self._cluster, self._names.by_role[role], range(self._partitions[role]))
 
-    def _records(self, role: str) -> Iterator[Finding]:
+    def _records(self, input_role: InputRole, role: str) -> Iterator[Finding]:
         if role not in self._partitions:
             yield Finding("skipped", "the topic cannot be read yet")
             return
         settings = self._settings
-        decoder = self._decoders[role]
+        topic = self._names.by_role[role]
+        decoder = new_decoder(settings, input_role, topic, self._reading, with_copies=True)
+        self._decoders[role] = decoder
         sampler = self._sampler(role)
         messages = newest_records(sampler, decoder, settings)
-        yield from check_records(base_role(role), decoder, messages, settings)
+        yield from check_records(input_role, decoder, messages, settings)
         self._newest[role] = messages
         if settings.breaker.enabled and role in self._next_offsets:
             batches = sampler.following(self._next_offsets[role], settings.breaker.window)
-            yield from check_next_records(base_role(role), decoder, batches, settings)
+            yield from check_next_records(input_role, decoder, batches, settings)
         if role == "features":
             yield from self._learners(messages)
         if settings.labels.mode == "inline":
@@ -140,6 +157,9 @@ class Checkup:
         settings = self._settings
         decoder = self._decoders["features"]
         if events := decode_now(decoder, newest, settings).records:
+            signature = decoder.signature.copy()
+            signature.observe(events.features)
+            yield from check_fields(signature)
             yield from check_named_fields(events, settings)
         if not warm_starts(settings):
             return

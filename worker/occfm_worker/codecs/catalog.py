@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from occfm_worker.codecs.format import BadSchema, BoundMapping, FastPath, Required, Schema
+from occfm_worker.codecs.format import BadSchema, BoundMapping, Defaults, FastPath, Required, Schema
 from occfm_worker.codecs.framing import SINGLE_OBJECT_MARKER, schema_id
 from occfm_worker.codecs.mapping import Mapping
 from occfm_worker.codecs.registry import RegisteredSchema, Registry
@@ -25,7 +25,10 @@ class SchemaSource(Protocol):
         """The schema that a frame names. Raises `BadRecord` if there is none that can be used."""
 
     def versions(self) -> list[Schema]:
-        """All the schemas that can be used, whether or not a message has named them."""
+        """All the schemas that can be used, oldest first, whether or not a message has named them."""
+
+    def defaults(self) -> Defaults | None:
+        """What the newest schema gives to the fields that older ones lack. None if that is not known."""
 
 
 class FileSchemas:
@@ -43,6 +46,10 @@ class FileSchemas:
 
     def versions(self) -> list[Schema]:
         return list(self.by_frame.values())
+
+    def defaults(self) -> Defaults | None:
+        """The last file counts as the newest."""
+        return self.versions()[-1].defaults() if len(self.by_frame) > 1 else {}
 
 
 class RegistrySchemas:
@@ -67,6 +74,12 @@ class RegistrySchemas:
                 schemas.append(self._in_its_format(registered))
         return schemas
 
+    def defaults(self) -> Defaults | None:
+        newest = self._registry.newest(self._subject)
+        with contextlib.suppress(BadSchema):
+            return None if newest is None else self._in_its_format(newest).defaults()
+        return None
+
     def _in_its_format(self, registered: RegisteredSchema) -> Schema:
         if registered.type not in self._formats:
             known = " or ".join(name.title() for name in self._formats)
@@ -85,7 +98,8 @@ class KnownSchema(NamedTuple):
 class Catalog:
     """The schemas met so far in one topic's values or keys, each of which `fast_path` has been offered.
 
-    `mapping_for` gives the mapping for a schema's name, since our own schemas have default paths.
+    `mapping_for` gives the mapping for a schema's name, since our own schemas have default paths. `defaults`
+    gives those to apply to a schema that is met now.
     """
 
     def __init__(
@@ -95,7 +109,9 @@ class Catalog:
         mapping_for: Callable[[str], Mapping],
         required: Required,
         fast_path: FastPath,
+        defaults: Callable[[], Defaults] = dict,
     ) -> None:
+        self._defaults = defaults
         self.framing: Framing = framing
         self.fast_path = fast_path
         self.known: dict[bytes, KnownSchema] = {}
@@ -107,7 +123,7 @@ class Catalog:
     def add(self, frame: bytes) -> None:
         """Makes a frame known. Raises `BadRecord` if it names no schema, or one that the mapping misfits."""
         schema = self._source.schema(frame)
-        bound = schema.bind(self._mapping_for(schema.name), self._required, self._source.versions)
+        bound = self._bind(schema, self._defaults())
         has_fast_path = self.fast_path.add_schema(frame, schema, bound)
         self.known[frame] = KnownSchema(schema, bound, has_fast_path)
         if self.framing == "confluent":
@@ -119,10 +135,31 @@ class Catalog:
     def misfits(self) -> list[str]:
         """An error message for each mapped path that no usable schema has. With none usable, the reasons."""
         bindings = [known.bound for known in self.known.values()]
-        usable = [bound for bound in bindings if not (bound.excluded or bound.fault)]
-        if not usable:
+        if not any(map(_is_usable, bindings)):
             faults = [bound.fault for bound in bindings if bound.fault]
             exclusions = [bound.excluded for bound in bindings if bound.excluded]
             return list(dict.fromkeys(faults or exclusions))
-        newest = usable[-1]
-        return [text for path, text in newest.missing.items() if all(path in each.missing for each in usable)]
+        return _missing_from_all(bindings)
+
+    def misfits_of_versions(self, versions: list[Schema]) -> list[str]:
+        """The same for schemas that no message need have named. Others may still serve what `where` keeps."""
+        bindings, faults = [], []
+        for schema in versions:
+            try:
+                bindings.append(self._bind(schema, {}))
+            except BadRecord as fault:
+                faults.append(fault.detail)
+        return _missing_from_all(bindings) if bindings else faults[-1:]
+
+    def _bind(self, schema: Schema, defaults: Defaults) -> BoundMapping:
+        return schema.bind(self._mapping_for(schema.name), self._required, self._source.versions, defaults)
+
+
+def _is_usable(bound: BoundMapping) -> bool:
+    return not (bound.excluded or bound.fault)
+
+
+def _missing_from_all(bindings: list[BoundMapping]) -> list[str]:
+    usable = list(filter(_is_usable, bindings))
+    missing = usable[-1].missing if usable else {}
+    return [text for path, text in missing.items() if all(path in each.missing for each in usable)]

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from confluent_kafka import Message
 
+from occfm.features.field_reader import Knows
+from occfm.features.signature import Signature
 from occfm.features.timestamps import LATEST_MS
 from occfm.kernels.arrays import Ints
 from occfm.solvers.learner import Task
@@ -32,6 +34,18 @@ class DecodingSettings(Protocol):
     def limits(self) -> LimitSettings: ...
 
 
+class Reading(NamedTuple):
+    """What a decoder is told of the model that its features are for."""
+
+    signature: Signature
+    """Fields are read by it, and the decoder adds those that it meets."""
+    knows: Knows | None = None
+    """Helps to settle the kinds of new fields. See `FieldReader`."""
+    follows_schemas: bool = True
+    """Whether to check the mapping against all versions of the schema, and to put the newest one's defaults
+    into the signature. Otherwise the registry is asked only about the messages."""
+
+
 @dataclass(frozen=True)
 class Decoded(Generic[R]):
     """The result for a batch. Each message gave one or more records, or is a reject, or was skipped."""
@@ -55,9 +69,12 @@ class Decoded(Generic[R]):
 class Decoder(Protocol[R]):
     """Turns the messages of one input topic into columns of events, or of labels.
 
-    What a message becomes depends on its bytes, the settings and `latest_ms`, never on other messages.
+    What a message becomes depends on its bytes, the settings, `latest_ms` and the signature. Earlier messages
+    matter only in that they may have settled the kinds of its fields.
     A method that raises `RegistryUnavailable` can be called again. Each thread needs its own decoder.
     """
+
+    signature: Signature
 
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[R]:
         """Decodes a batch from any of the topic's partitions. A time past `latest_ms` is a reject."""

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from occfm.features.signature import Signature
 from occfm_worker.codecs.avro.compiled.reader import CompiledReader
 from occfm_worker.codecs.avro.format import AvroSchema
 from occfm_worker.codecs.avro.schemas import schema_path
-from occfm_worker.codecs.catalog import Catalog, FileSchemas, Formats, RegistrySchemas
-from occfm_worker.codecs.decoder import Decoder, DecodingSettings, R
-from occfm_worker.codecs.format import BadSchema, FastPath, Required, Schema
+from occfm_worker.codecs.catalog import Catalog, FileSchemas, Formats, RegistrySchemas, SchemaSource
+from occfm_worker.codecs.decoder import Decoder, DecodingSettings, R, Reading
+from occfm_worker.codecs.format import BadSchema, Defaults, FastPath, Required, Schema
 from occfm_worker.codecs.key_ids import DecodedKeys, IntegerKeys, KeyIds, TextKeys
 from occfm_worker.codecs.mapping import (
     OWN_EVENT,
@@ -37,6 +38,7 @@ def new_decoder(
     settings: Settings,
     role: InputRole,
     topic: str,
+    reading: Reading | None = None,
     *,
     journaled: DecodingSettings | None = None,
     with_copies: bool = False,
@@ -44,20 +46,28 @@ def new_decoder(
     """A decoder that gives `Events` for the role `features`, and `Labels` for the role `labels`.
 
     `journaled` are the settings of an earlier step, if messages are to be read as they were then. With
-    `with_copies`, events carry the fields of `output.copy`. Raises `UsageError` if a schema file is wrong,
-    or the mapping does not fit it.
+    `with_copies`, events carry the fields of `output.copy`. With no `reading`, it is for a new model.
+
+    Raises `UsageError` if a schema file is wrong, or if the mapping fits no version of the topic's schema,
+    and `RegistryUnavailable`.
     """
     decoding = journaled or settings
     task, mode = decoding.task, decoding.labels.mode
-    builder = _Builder(topic, getattr(decoding.input, role), settings.registry, decoding.limits)
+    reading = reading or Reading(Signature())
+    topic_input = getattr(decoding.input, role)
+    builder = _Builder(role, topic, topic_input, settings.registry, decoding.limits, reading)
     if role == "labels":
         mapping_for = functools.partial(label_mapping, decoding.input.labels, task, mode)
         required = Required(label=mode == "explicit")
         return builder.decoder(mapping_for, required, schema_path("label"), _as_labels)
     copy = settings.output.copy if with_copies else ()
-    mapping_for = functools.partial(event_mapping, decoding.input.features, task, mode, copy=copy)
+
+    def event_mapping_for(schema_name: str) -> Mapping:
+        mapping = event_mapping(decoding.input.features, task, mode, schema_name, copy)
+        return replace(mapping, signature=reading.signature, knows=reading.knows)
+
     required = Required(features=True, label=mode == "inline")
-    return builder.decoder(mapping_for, required, schema_path("event"), _as_events)
+    return builder.decoder(event_mapping_for, required, schema_path("event"), _as_events)
 
 
 def _as_events(events: Events) -> Events:
@@ -72,10 +82,12 @@ def _as_labels(events: Events) -> Labels:
 class _Builder:
     """Builds the decoder of one topic's values, and those of its keys."""
 
+    role: InputRole
     topic: str
     input: TopicInput
     registry: RegistrySettings
     limits: LimitSettings
+    reading: Reading
 
     def decoder(
         self,
@@ -89,10 +101,35 @@ class _Builder:
         files = self.input.schema_file or [default_file]
         source = self._source("value", files, f"{fullest.section}.schema_file")
         key_ids = [self._key_ids(mapping) for mapping in key_mappings(fullest.section, self.input)]
-        catalog = self._catalog(source, mapping_for, required, CompiledReader(fullest, self.limits, key_ids))
+        fast_path = CompiledReader(fullest, self.limits, key_ids)
+        defaults = functools.partial(self._defaults, source)
+        catalog = self._catalog(source, mapping_for, required, fast_path, defaults)
+        is_registered = isinstance(source, RegistrySchemas)
+        if self.reading.follows_schemas and is_registered and source.defaults() is not None:
+            defaults()
+            if misfits := catalog.misfits_of_versions(source.versions()):
+                raise UsageError(f"{misfits[0]} (in every version of the schema of topic {self.topic})")
         # A tombstone has no value at any path, so it cannot meet a condition on one.
         message_filter = MessageFilter(header_conditions(self.input), skips_tombstones=bool(fullest.where))
-        return TopicDecoder(catalog, self.limits, shape, message_filter=message_filter, key_ids=key_ids)
+        return TopicDecoder(
+            catalog,
+            self.limits,
+            shape,
+            message_filter=message_filter,
+            key_ids=key_ids,
+            signature=self.reading.signature,
+        )
+
+    def _defaults(self, source: SchemaSource) -> Defaults:
+        """A new schema in the topic may be a new version, so the source is asked again for each."""
+        signature = self.reading.signature
+        key = f"{self.role} {self.topic}"
+        newest = source.defaults() if self.reading.follows_schemas else None
+        if newest is not None:
+            if self.role == "labels":  # A scorer applies these paths to its records.
+                newest.pop("paths", None)
+            signature.set_defaults(key, newest)
+        return dict(signature.defaults.get(key, {}))
 
     def _key_ids(self, mapping: Mapping) -> KeyIds:
         if self.input.key_format == "text":
@@ -123,9 +160,10 @@ class _Builder:
         mapping_for: Callable[[str], Mapping],
         required: Required,
         fast_path: FastPath,
+        defaults: Callable[[], Defaults] = dict,
     ) -> Catalog:
         """Schemas from files are all known at the start, so a mapping that does not fit them stops it."""
-        catalog = Catalog(self.input.framing, source, mapping_for, required, fast_path)
+        catalog = Catalog(self.input.framing, source, mapping_for, required, fast_path, defaults)
         if isinstance(source, FileSchemas):
             try:
                 for frame in source.by_frame:

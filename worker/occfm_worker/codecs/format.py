@@ -17,6 +17,9 @@ from occfm_worker.codecs.rejects import BadRecord
 from occfm_worker.engine.records import Events
 from occfm_worker.settings.avro import TYPE
 
+Defaults = dict[str, Any]
+"""A schema's defaults as JSON. Under `paths` are their values by dotted path, the rest is the format's."""
+
 
 class BadSchema(ValueError):
     """A schema cannot be used. The message is a clause about it, such as "it is not JSON"."""
@@ -64,12 +67,20 @@ class Schema(Protocol):
     def name(self) -> str:
         """The full name of the type of its records. Our own schemas are known by theirs."""
 
+    def defaults(self) -> Defaults:
+        """What this schema gives to the fields that the records of older ones lack. Empty if nothing."""
+
     def bind(
-        self, mapping: Mapping, required: Required, versions: Callable[[], Iterable["Schema"]]
+        self,
+        mapping: Mapping,
+        required: Required,
+        versions: Callable[[], Iterable["Schema"]],
+        defaults: Defaults,
     ) -> BoundMapping:
         """Checks a mapping against this schema. Raises `BadRecord` if every record would be a reject.
 
-        `versions` gives all of the topic's schemas, for which it may ask the registry.
+        `versions` gives all of the topic's schemas, for which it may ask the registry. From now on, records
+        are parsed with these `defaults`.
         """
 
     def parse(self, body: bytes, typed: bool) -> Any:

@@ -3,14 +3,16 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from occfm.features.field_reader import Knows
 from occfm.features.mapper import RecordMapper
-from occfm.features.mapping import Condition, FieldNames, MappedField, mapped_fields
+from occfm.features.mapping import Condition, FieldNames, MappedField, mapped_fields, position_name
+from occfm.features.signature import EVERY_OTHER, Field, Kind, Signature
 from occfm.solvers.learner import Task
-from occfm_worker.engine.fields import MappingChange
+from occfm_worker.engine.fields import Declared, MappingChange
 from occfm_worker.settings.avro import (
     HEADER,
     KEY,
@@ -61,11 +63,23 @@ class Mapping:
     copy: tuple[Copy, ...] = ()
     is_key: bool = False
     """An Avro key is read for its id alone."""
+    signature: Signature = field(default_factory=Signature)
+    """How the fields are read. The decoder adds those that it meets."""
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    knows: Knows | None = None
+    """These two help to settle the kinds of new fields. See `FieldReader`."""
 
     @cached_property
     def mapper(self) -> RecordMapper:
         """What turns a record of this topic into events and their features."""
-        return RecordMapper(self.sources, self.explode, self.where)
+        return RecordMapper(
+            self.sources,
+            self.explode,
+            self.where,
+            signature=self.signature,
+            kinds=self.kinds,
+            knows=self.knows,
+        )
 
     @property
     def paths(self) -> list[FieldNames]:
@@ -88,6 +102,7 @@ def event_mapping(
         label=_path(settings.label, "label", own) if mode == "inline" else None,
         incumbent=_path(settings.incumbent, "incumbent", own),
         sources=sources_of(settings) if own or settings.fields or settings.categorical else (),
+        kinds=position_kind(settings),
         copy=tuple(Copy(path, _split(path)) for path in dict.fromkeys(copy)),
     )
 
@@ -126,12 +141,32 @@ def header_conditions(settings: TopicInput) -> dict[str, set[bytes]]:
 
 def sources_of(settings: EventInput) -> tuple[MappedField, ...]:
     """With no field listed, those of our own schema."""
-    return mapped_fields(map(dict, settings.fields), map(dict, settings.categorical))
+    return mapped_fields(map(dict, settings.fields), map(dict, settings.categorical), settings.position)
+
+
+def position_kind(settings: EventInput) -> dict[str, Kind]:
+    """A position is a category, also where it lies in a record that is listed whole."""
+    name = position_name(sources_of(settings), settings.position) if settings.position else None
+    return {} if name is None else {name: Kind.CATEGORY}
+
+
+def fitted_to_mapping(field: Field, settings: EventInput) -> Field | None:
+    """The field in the group that the mapping gives it. None if it gives no such field of that kind."""
+    if field.name == EVERY_OTHER:
+        return field
+    name = field.name or field.group
+    if position_kind(settings).get(name, field.kind) is not field.kind:
+        return None
+    for holder in sorted(sources_of(settings), key=lambda each: -len(each.name)):
+        holds = not holder.name or f"{name}.".startswith(f"{holder.name}.")
+        if holds and (field.is_wildcard or holder.kind in (None, field.kind)):
+            return field if field.is_wildcard else field._replace(group=holder.name)
+    return None
 
 
 def feature_mapping(settings: InputSettings) -> dict[str, Any]:
     """All that decides a record's features, as the JSON that `RecordMapper.of_mapping` takes."""
-    wanted = {"fields", "categorical", "explode"}
+    wanted = {"fields", "categorical", "explode", "position"}
     return settings.features.model_dump(mode="json", include=wanted, exclude_defaults=True)
 
 
@@ -140,7 +175,8 @@ def mapping_digest(settings: InputSettings) -> str:
 
     Only names and kinds count. A field may move, or the framing change, under a model that goes on learning.
     """
-    return hashlib.sha256(json.dumps(sorted(_names(settings))).encode()).hexdigest()[:16]
+    names = sorted(_names(settings), key=lambda each: (each[0], str(each[1])))
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
 
 
 def mapping_change(before: InputSettings, now: InputSettings) -> MappingChange:
@@ -148,8 +184,15 @@ def mapping_change(before: InputSettings, now: InputSettings) -> MappingChange:
     return MappingChange(_names(before), _names(now))
 
 
-def _names(settings: InputSettings) -> frozenset[tuple[str, bool]]:
-    return frozenset((source.name, source.categorical) for source in sources_of(settings.features))
+def _names(settings: InputSettings) -> frozenset[tuple[str, Declared]]:
+    events = settings.features
+    if not (events.fields or events.categorical):
+        # The kinds of the default schema's maps have never been a part of the digest.
+        own = len(mapped_fields())
+        return frozenset({("", False), *((each.name, True) for each in sources_of(events)[own:])})
+    return frozenset(
+        (each.name, each.categorical or str(each.kind or "") or False) for each in sources_of(events)
+    )
 
 
 def _split(path: str) -> FieldNames:

@@ -84,6 +84,7 @@ def records_of(
         records.append(Record(event_id, time_ms, [], weight, label, incumbent, _copied(event, mapping)))
         if totals[number] > most_features_of_items(limits):
             raise too_many_in_all(limits)
+    mapping.signature.add(mapped.new_fields)
     # Names come last, since only the limits bound the work of making them.
     return [record._replace(features=named) for record, named in zip(records, mapped.named(), strict=True)]
 
@@ -204,7 +205,7 @@ def _milliseconds(value: Any, mapping: Mapping) -> int:
             raise BadRecord(Reason.BAD_TIME, "the time is text that is not ISO 8601") from None
     if isinstance(value, datetime):
         return milliseconds_of(value)
-    if type(value) is int:
+    if isinstance(value, int) and not isinstance(value, bool):
         return value * NANOSECONDS[mapping.time_unit] // NANOSECONDS["ms"]
     if not is_number(value) or not abs(as_float(value)) <= LARGEST:
         raise BadRecord(Reason.BAD_TIME, "the time is not a finite number")

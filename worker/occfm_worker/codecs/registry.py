@@ -76,6 +76,16 @@ class Registry:
                 schemas.append(self._with_references(self._version(subject, number), context=""))
         return schemas
 
+    def newest(self, subject: str) -> RegisteredSchema | None:
+        """The latest version of a subject. None if it has none, or if we may not list its versions."""
+        try:
+            numbers = self._ask(lambda client: client.get_versions(subject))
+            return (
+                self._with_references(self._version(subject, max(numbers)), context="") if numbers else None
+            )
+        except (BadSchema, _NoSuchRoute, _Refused):
+            return None
+
     def own_frame(self, name: SchemaName, topic: str) -> bytes:
         """The frame for one of our own schemas in a topic. It registers the schema if the settings allow."""
         from confluent_kafka.schema_registry import Schema

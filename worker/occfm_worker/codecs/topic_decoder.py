@@ -9,6 +9,8 @@ from typing import Any, Generic
 import numpy as np
 from confluent_kafka import Message
 
+from occfm.features.encoding import names_by_key
+from occfm.features.signature import Signature
 from occfm.features.timestamps import LATEST_MS
 from occfm.kernels.arrays import Bools
 from occfm_worker.codecs.catalog import Catalog, KnownSchema
@@ -64,7 +66,9 @@ class TopicDecoder(Generic[R]):
         message_filter: MessageFilter | None = None,
         key_ids: Sequence[KeyIds] = (),
         of_keys: bool = False,
+        signature: Signature | None = None,
     ) -> None:
+        self.signature = Signature() if signature is None else signature
         self._catalog = catalog
         self._limits = limits
         self._shape: Callable[[Events], R] = shape
@@ -124,6 +128,8 @@ class TopicDecoder(Generic[R]):
         faults |= self._find_schemas({index: payloads[index] for index in fast.left if index not in faults})
         if len(catalog.known) > schemas_before:
             fast = catalog.fast_path.read(messages, payloads, latest_ms)
+        edits_before = self.signature.edits
+        fast = self._meet_new_fields(messages, payloads, latest_ms, fast, faults)
         for index, fault in fast.faults.items():
             faults.setdefault(index, self._likeliest_fault(payloads[index], fault))
 
@@ -134,9 +140,33 @@ class TopicDecoder(Generic[R]):
                     slow[index] = self._parse_and_map(messages[index], payloads[index], latest_ms, ALL)
                 except BadRecord as fault:
                     faults[index] = fault
-        for index, records in slow.items():
-            self._count_slow(messages[index], payloads[index], len(records))
+        if self.signature.edits == edits_before:  # A new field is always met in Python, and only once.
+            for index, records in slow.items():
+                self._count_slow(messages[index], payloads[index], len(records))
         return _in_batch_order(fast, slow, faults)
+
+    def _meet_new_fields(
+        self,
+        messages: Sequence[Message],
+        payloads: list[bytes],
+        latest_ms: int,
+        fast: FastResult,
+        faults: dict[int, BadRecord],
+    ) -> FastResult:
+        """Gives the fast path another try for as long as the first messages that it left bring new fields."""
+        count = 1
+        while len(left := [index for index in fast.left if index not in faults]) > count:
+            edits = self.signature.edits
+            for index in left[:count]:
+                try:
+                    self._parse_and_map(messages[index], payloads[index], latest_ms, ALL)
+                except BadRecord as fault:
+                    faults[index] = fault
+            if self.signature.edits == edits and not any(index in faults for index in left[:count]):
+                break
+            fast = self._catalog.fast_path.read(messages, payloads, latest_ms)
+            count *= 4
+        return fast
 
     def _find_schemas(self, payloads: dict[int, bytes]) -> dict[int, BadRecord]:
         """Adds the new frames to the catalog. Returns, by index, why some payloads cannot be parsed."""
@@ -220,7 +250,7 @@ class TopicDecoder(Generic[R]):
 
 
 def _names(records: list[Record]) -> dict[int, str]:
-    return {key: name for record in records for key, name, _ in record.features}
+    return names_by_key(feature for record in records for feature in record.features)
 
 
 def _in_batch_order(

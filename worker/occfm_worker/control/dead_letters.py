@@ -22,6 +22,7 @@ from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import millis
 from occfm_worker.shard.admin.letters import Letter, LetterReader, read_letters
 from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.reading import stored_reading
 from occfm_worker.shard.recovery.history import committed_progress
 
 _MOST_EXAMPLES = 3
@@ -125,7 +126,10 @@ def _try_letters(
 ) -> Iterator[_TriedLetter | None]:
     """Yields one item for each message of the topic: None if it is no letter of this application."""
     journaled = JournaledSettings.of(context.settings)
-    decoder_of = functools.cache(lambda role, topic: context.decoder(journaled, role, topic, live=True))
+    as_stored = context.from_store(lambda: stored_reading(context.settings, follows_schemas=False))
+    decoder_of = functools.cache(
+        lambda role, topic: context.decoder(journaled, role, topic, as_stored, live=True)
+    )
     while not reader.has_ended:
         context.retrier.heartbeat()
         fetched = reader.fetch(_LETTERS_AT_ONCE)

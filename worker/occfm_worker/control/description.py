@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from occfm.analysis.explain import condensed, spectrum, strongest_features, strongest_pairs
+from occfm.features.signature import Signature
 from occfm.features.tags import field_and_value, tag_of
 from occfm.solvers.learner import Learner
 from occfm.solvers.refit import known_keys
@@ -29,6 +30,7 @@ def describe_model(model: StoredModel, top: int) -> dict[str, Any]:
         "solver": learner.options.solver,
         **{key: value if math.isfinite(value) else None for key, value in summary.items()},
         "eigenvalues": spectrum(factors, _EIGENVALUES).tolist(),
+        "signature": Signature.restore(model.state.values.get("signature")).described(),
         "strongest": _strongest_terms(learner, names, top),
     }
 

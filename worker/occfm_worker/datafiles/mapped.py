@@ -8,6 +8,7 @@ import numpy as np
 from occfm.features.keys import INDEXED
 from occfm.features.mapper import MappedRecords, RecordMapper
 from occfm.features.mapping import MappedField, child_name, mapped_fields
+from occfm.features.signature import Signature
 from occfm.features.tags import field_and_value
 from occfm.features.timestamps import EARLIEST_MS, part_of
 from occfm_worker.datafiles.batch import Vocabulary, vocabulary_of
@@ -64,6 +65,7 @@ class FileMapping:
         self._all = mapped_fields(map(dict, given.features.fields), map(dict, given.features.categorical))
         self._fields = [field for field in self._all if not field.part]
         self._options = options
+        self._signature = Signature()
         self._codings: dict[str, TimeCoding] = {}
         self._paths = {".".join(field.path): field for field in self._fields}
         self._folded = {path.casefold(): field for path, field in self._paths.items()}
@@ -156,7 +158,8 @@ class FileMapping:
         records = group.records(
             {path[0] for field in fields for path in (field.path, field.keyed_by) if path}
         )
-        mapped = RecordMapper(fields).map(records)
+        mapped = RecordMapper(fields, signature=self._signature).map(records)
+        self._signature.add(mapped.new_fields)
         if mapped.faults:
             _, row, error = mapped.faults[0]
             raise BadDataError(f"{error}; in a topic this would be a dead letter", group.lines[row or 0])

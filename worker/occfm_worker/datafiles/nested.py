@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from occfm.features.encoding import Encoder
+from occfm.features.field_reader import FieldReader
 from occfm.features.flattening import UNMAPPED, Flattener, IndexColumn, ValueColumn
 from occfm.features.mapping import MappedField
-from occfm.features.timestamps import milliseconds_of
+from occfm.features.signature import Kind, Signature
+from occfm.features.timestamps import Moment, in_unit, milliseconds_of
 from occfm.features.values import as_text
 from occfm.kernels.arrays import Ints
 from occfm_worker.datafiles.cells import cells_of
@@ -19,13 +21,7 @@ from occfm_worker.datafiles.faults import BadDataError
 from occfm_worker.datafiles.inference.naming import names_id
 from occfm_worker.datafiles.row_groups import Column, Features, RowGroup, Stored
 
-_AMOUNTS, _IDS = MappedField(), MappedField(categorical=True)
-
-
-class Moment(int):
-    """An Avro timestamp or date: as a feature the number that is stored, and as a time `ms`."""
-
-    ms: int
+_AMOUNTS, _IDS = MappedField(kind=Kind.ANY), MappedField(kind=Kind.CATEGORY)
 
 
 _STORED: dict[type, Stored] = {
@@ -54,7 +50,7 @@ class NestedColumns:
     def __init__(self, lines: Ints, *, typed: bool) -> None:
         self._lines = lines
         self._typed = typed
-        self._flattener = _GuessingFlattener()
+        self._flattener = _GuessingFlattener(FieldReader(Signature.by_type()))
 
     def add(self, name: str, values: Sequence[Any]) -> None:
         """Add a field that has one value, of any shape, in each row."""
@@ -113,12 +109,12 @@ class _GuessingFlattener(Flattener):
     """
 
     def add_records(self, name: str, field: MappedField, rows: Ints, records: list[Any]) -> None:
-        if field is UNMAPPED and any("indices" in record for record in records):
+        if field.kind is None and any("indices" in record for record in records):
             records = [self._without_vector(name, *each) for each in zip(rows.tolist(), records, strict=True)]
         super().add_records(name, field, rows, records)
 
     def add_arrays(self, name: str, field: MappedField, rows: Ints, arrays: list[Any]) -> None:
-        if field is not UNMAPPED:
+        if field.kind is not None:
             super().add_arrays(name, field, rows, arrays)
         elif not names_id(name):
             super().add_arrays(name, _AMOUNTS, rows, arrays)
@@ -151,7 +147,7 @@ def _text_of(value: Any) -> str:
     """The value as a table's cell would hold it. A time is in milliseconds."""
     match value:
         case Moment():
-            return str(value.ms)
+            return str(in_unit(value, "ms"))
         case datetime.datetime():
             return str(milliseconds_of(value))
         case datetime.date():

@@ -9,6 +9,7 @@ import numpy as np
 from occfm.analysis.regret import Regret, RegretReport, Review
 from occfm.features.example import key_order
 from occfm.features.rows import Rows
+from occfm.features.signature import Signature
 from occfm.kernels.arrays import Bools, Floats, Ints
 from occfm.solvers.learner import Learner
 from occfm.solvers.saving import model_state
@@ -74,6 +75,8 @@ class Engine:
         chunk_store: ChunkStore | None = None,
     ) -> None:
         self.merger = Merger()
+        self.signature = Signature()
+        """The fields that the events are read by. The caller keeps it up with that of its decoders."""
         self.learners = Learners(settings, shard, shards)
         self.monitors = Monitors(settings)
         self.frozen = False
@@ -120,7 +123,8 @@ class Engine:
 
         # 2. Merge the partitions into one order.
         merged = self.merger.merge(inputs)
-        events = _in_key_order(merged.events)
+        marked = self.signature.observe(merged.events.features)
+        events = _in_key_order(replace(merged.events, features=marked))
         self.monitors.fields.note(events)
 
         # 3. Join labels with events, which gives a plan of what to score and to learn.
@@ -281,7 +285,10 @@ class Engine:
         """The model, with its features' names, and how far it has seen the events of these topics."""
         origin = {"topics": list(topics), "until_ms": max(self.merger.event_reached_ms.values(), default=0)}
         return with_parts(
-            model_state(self.learner), names=self.monitors.names.state(), origin=State(origin, {})
+            model_state(self.learner),
+            names=self.monitors.names.state(),
+            origin=State(origin, {}),
+            signature=State(self.signature.stored(), {}),
         )
 
     @classmethod
@@ -296,6 +303,7 @@ class Engine:
         """An engine from the parts that `state` gave, and the settings that were in force then."""
         engine = cls(settings, shard, shards, chunk_store=chunk_store)
         model, rest = parts["model"], parts["engine"]
+        engine.signature = Signature.restore(model.values.get("signature"))
         engine.learners.restore(model, rest)
         engine.monitors.restore(rest.part("observers"), model.part("names"))
         totals = rest.part("totals").values

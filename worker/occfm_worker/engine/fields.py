@@ -23,11 +23,21 @@ _FIRST_NAMED = np.uint64(NUMERIC << 62)
 _CACHE_SLOTS = 4 * MOST_FIELDS
 
 
-class MappingChange(NamedTuple):
-    """The mapped fields before and after a change: their names, each with whether it is `categorical`."""
+Declared = bool | str
+"""The kind that the settings give a field: True for a category, False for none, and otherwise its name."""
 
-    before: frozenset[tuple[str, bool]]
-    now: frozenset[tuple[str, bool]]
+
+class MappingChange(NamedTuple):
+    """The mapped fields before and after a change: their names, each with its `Declared` kind."""
+
+    before: frozenset[tuple[str, Declared]]
+    now: frozenset[tuple[str, Declared]]
+
+    @property
+    def retyped(self) -> dict[str, Declared]:
+        """The fields that stay with another kind, and their new kinds."""
+        former_names = {name for name, _ in self.before}
+        return {name: kind for name, kind in self.now - self.before if name in former_names}
 
     def describe(self) -> str:
         """Such as `adds price and drops slot`. Empty if the features are the same."""
@@ -35,12 +45,14 @@ class MappingChange(NamedTuple):
         return " and ".join(f"{verb} {_listed(fields)}" for verb, fields in changes.items() if fields)
 
 
-def _listed(fields: frozenset[tuple[str, bool]]) -> str:
+def _listed(fields: frozenset[tuple[str, Declared]]) -> str:
     texts = []
-    for name, is_categorical in sorted(fields):
+    for name, kind in fields:
         text = name or "fields without a name"
-        texts.append(f"{text} (categorical)" if is_categorical else text)
-    return ", ".join(texts)
+        if kind:
+            text += " (categorical)" if kind is True else f" ({kind})"
+        texts.append(text)
+    return ", ".join(sorted(texts))
 
 
 class FieldTree:
@@ -97,10 +109,12 @@ class FieldTree:
         # The empty name stands for fields whose features have no prefix, and so could be any.
         dropped = (tags != UNKNOWN) if "" in gone else self.covers(gone, tags)
         dropped &= ~self.covers(sorted(now.keys() - {""}), tags)
-        for name, was_categorical in sorted(change.before - change.now):
-            if name in now:  # It stays, but its numbers have become categories, or the other way round.
-                is_of_former_kind = (keys >= FIRST_CATEGORY) == was_categorical
-                dropped |= self.covers([name], tags) & is_of_former_kind
+        is_category = keys >= FIRST_CATEGORY
+        for name, kind in change.retyped.items():
+            if kind in (True, "boolean"):
+                dropped |= self.covers([name], tags) & ~is_category
+            elif kind in ("number", "time") or before[name] is True:
+                dropped |= self.covers([name], tags) & is_category
         return dropped
 
     def state(self) -> State:

@@ -13,7 +13,7 @@ from occfm_worker.engine.monitors.comparison import Standing
 from occfm_worker.engine.records import Watermarks
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.letters import LetterStep
-from occfm_worker.formats.migrations import entry_from_format_1
+from occfm_worker.formats.migrations import entry_from_format_1, entry_from_format_2
 from occfm_worker.settings.kafka import InputRole as InputRole
 
 FORMAT_VERSION = 3
@@ -118,6 +118,9 @@ class Entry:
     """After a promotion: the settings of the model and the challengers, for `occfm model promote`."""
     letters: LetterStep | None = None
     """Present if the step replays dead letters. It then takes no other records."""
+    signature: dict[str, Any] | None = field(default_factory=dict)
+    """What the step changes in the signature before its records are decoded, as `Signature.changes_to` lists
+    it. None for a step of an earlier format, which read every value by its type."""
 
     @property
     def accepts_gap(self) -> bool:
@@ -150,6 +153,8 @@ class Entry:
         }
         if self.letters is not None:
             fields["letters"] = self.letters
+        if self.signature != {}:
+            fields["signature"] = self.signature
         return json.dumps(fields, separators=(",", ":")).encode()
 
     @classmethod
@@ -165,6 +170,8 @@ class Entry:
                 )
             if written_as == 1:
                 fields = entry_from_format_1(fields)
+            if written_as <= 2:
+                fields = entry_from_format_2(fields)
             fields["spans"] = {
                 role: {int(number): _span_from_json(*span) for number, span in partitions.items()}
                 for role, partitions in fields["spans"].items()

@@ -1,4 +1,4 @@
-"""Brings what format 1 stored into today's form, so that the other modules read only that.
+"""Brings what formats 1 and 2 stored into today's form, so that the other modules read only that.
 
 Format 2 added these:
 
@@ -8,6 +8,11 @@ Format 2 added these:
     settings        the text of the schema files
     dead letter     its headers
     model delta     the format version in its file's name
+
+Format 3 added these:
+
+    journal entry   the changes to the signature
+    model           the signature
 
 Most have a default that stands for their absence, and need no code here.
 """
@@ -23,6 +28,11 @@ def entry_from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     """A journal entry's JSON in today's form. Its step is marked to be repeated under the old rules."""
     watermarks = Watermarks(*fields["marks"])._replace(fixed_idle=True)
     return fields | {"marks": list(watermarks), "logs": None, "standings": {}}
+
+
+def entry_from_format_2(fields: dict[str, Any]) -> dict[str, Any]:
+    """The same for format 2, which had no signature."""
+    return fields | {"signature": None}
 
 
 def complete_progress(values: dict[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic_core import from_json
 
-from occfm.analysis.explain import explain
-from occfm.features.encoding import Feature
+from occfm.analysis.contributions import contributions
+from occfm.features.encoding import names_by_key
 from occfm.features.mapper import EventRows, MappedRecords
-from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bytes, Ints
 from occfm.kernels.jit import kernel
 from occfm.scoring.requests import RecordError, count_events, map_request
@@ -25,6 +24,8 @@ MOST_TERMS = 100_000
 _QUOTE, _BACKSLASH, _OPENING, _CLOSING = b'"\\{}'
 _TO_BRACE = ord("{") - ord("[")
 _ENVELOPE_DEPTH = 2
+_KEYS = {"instances", "context", "signature_name"}
+"""TensorFlow Serving's clients send the last, which chooses nothing here: a model has one signature."""
 
 
 class Refusal(Exception):
@@ -66,6 +67,9 @@ def parse(body: bytes, settings: Settings) -> Question:
         raise Refusal(HTTPStatus.BAD_REQUEST, f"the body is not JSON: {error}") from None
     if not (isinstance(request, dict) and isinstance(request.get("instances"), list)):
         raise Refusal(HTTPStatus.BAD_REQUEST, 'the body must be an object whose "instances" lists records')
+    if unknown := request.keys() - _KEYS:
+        problem = f'the body has the unknown key {min(unknown)[:100]!r}: it takes "instances" and "context"'
+        raise Refusal(HTTPStatus.BAD_REQUEST, problem)
     return Question(request["instances"], request.get("context"))
 
 
@@ -83,22 +87,12 @@ def explanations(body: bytes, version: Version, settings: Settings) -> Answer:
         problem = f"the explanations would have {terms:,} terms, and the most is {MOST_TERMS:,}"
         raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
     answer = _scored(version, mapped.events, widths)
-    rows = mapped.events.joined()
+    rows = version.marked(mapped.events).joined()
     answer.body["explanations"] = [
-        _explanation(version, rows.slice(event, event + 1), features)
+        contributions(version.model, rows.slice(event, event + 1), names_by_key(features))
         for event, features in enumerate(mapped.named())
     ]
     return answer
-
-
-def _explanation(version: Version, row: Rows, features: list[Feature]) -> dict[str, Any]:
-    names = {feature.key: feature.name for feature in features}
-    score, bias, singles, pairs = explain(version.model, row)
-    terms = [([names[key]], amount) for key, amount in singles]
-    terms += [([names[first], names[second]], amount) for first, second, amount in pairs]
-    terms.sort(key=lambda term: -abs(term[1]))
-    contributions = [{"features": term, "contribution": amount} for term, amount in terms]
-    return {"score": score, "bias": bias, "contributions": contributions}
 
 
 def _scored(version: Version, events: EventRows, widths: Ints) -> Answer:

@@ -96,14 +96,18 @@ class Routes:
 
     def _admit(self, request: Request) -> None:
         """Refuse a request with a wrong token, or for another model."""
-        if self._token is not None:
-            scheme, _, token = request.headers.get("authorization", "").partition(" ")
-            is_ours = hmac.compare_digest(token.strip().encode(errors="surrogateescape"), self._token)
-            if scheme.lower() != "bearer" or not is_ours:
-                raise Refusal(HTTPStatus.UNAUTHORIZED, "the request needs serve.token as its bearer token")
+        if not self._is_authorized(request):
+            raise Refusal(HTTPStatus.UNAUTHORIZED, "the request needs serve.token as its bearer token")
         served = self._settings.application
         if request.match_info.get("name", served) != served:
             raise Refusal(HTTPStatus.NOT_FOUND, f"the only model here is {served}")
+
+    def _is_authorized(self, request: Request) -> bool:
+        if self._token is None:
+            return True
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        is_ours = hmac.compare_digest(token.strip().encode(errors="surrogateescape"), self._token)
+        return scheme.lower() == "bearer" and is_ours
 
     def _version(self, request: Request) -> Version:
         """The model in use. Refuses a request that names another version, since no other is kept."""
@@ -149,6 +153,7 @@ class Routes:
             "task": version.task,
             "age_seconds": round(version.age_s, 3),
             "shard": head.shard if head else None,
+            "signature": version.signature.described(),
         }
         return _json(status)
 
@@ -183,8 +188,10 @@ class Routes:
     async def _metrics(self, request: Request) -> Response:
         return scrape(self._registry, request)
 
-    async def _description(self, _: Request) -> Response:
-        return _json(description(self._settings))
+    async def _description(self, request: Request) -> Response:
+        """Anyone may read the routes, but the model's fields are for those who may ask for scores."""
+        version = self._source.current if self._is_authorized(request) else None
+        return _json(description(self._settings, version))
 
 
 def _name_of(version: Version) -> str:

@@ -1,11 +1,11 @@
 """The OpenAPI description of the routes."""
 
 from importlib import metadata
-from typing import Any
 
+from occfm.features.signature import Kind
+from occfm.scoring.version import Version
+from occfm_worker.serving.record_schema import Schema, record_schema
 from occfm_worker.settings.root import Settings
-
-Schema = dict[str, Any]
 
 
 def _object(*optional: str, **properties: Schema) -> Schema:
@@ -27,8 +27,15 @@ _PREDICTIONS = {"predictions": _list(_NUMBER), "model_version": _ANY_INTEGER}
 _TERM = _object(features=_list(_TEXT), contribution=_NUMBER)
 _EXPLANATION = _object(score=_NUMBER, bias=_NUMBER, contributions=_list(_TERM))
 _ERROR = _object("index", "field", error=_TEXT, index=_ANY_INTEGER, field={"type": ["string", "null"]})
+_FIELD = _object(
+    name=_TEXT,
+    kind={"enum": list(Kind)},
+    unit={"type": ["string", "null"]},
+    list={"type": "boolean"},
+    usually_present={"type": "boolean"},
+)
 _STATUS = _object(
-    *("model_version", "task", "age_seconds", "shard"),
+    *("model_version", "task", "age_seconds", "shard", "signature"),
     name=_TEXT,
     ready={"type": "boolean"},
     model_version_status=_list(_object(version=_TEXT, state=_TEXT, status={"type": "object"})),
@@ -36,6 +43,7 @@ _STATUS = _object(
     task={"enum": ["classification", "regression"]},
     age_seconds=_NUMBER,
     shard=_ANY_INTEGER,
+    signature=_list(_FIELD),
 )
 _METADATA = _object(
     model_spec=_object(name=_TEXT, signature_name=_TEXT, version=_TEXT),
@@ -44,16 +52,17 @@ _METADATA = _object(
 _VERSION = {"name": "version", "in": "path", "required": True, "schema": {"type": "integer", "minimum": 0}}
 
 
-def description(settings: Settings) -> Schema:
-    """The document that /openapi.json gives."""
+def description(settings: Settings, version: Version | None) -> Schema:
+    """The document that /openapi.json gives. With a `version`, it describes that model's records."""
+    record = _RECORD if version is None else record_schema(version.mapper) | _RECORD
     model = f"/v1/models/{settings.application}"
     probe = _object(status=_TEXT)
     security: list[Schema] = [{"token": []}] if settings.serve.token else []
     unauthorized = {"401": _json("The bearer token is missing or wrong.", _ERROR)}
-    instances = _list(_RECORD) | {"maxItems": settings.serve.max_instances}
-    question = _json(
-        "`context` has what the instances share.", _object("context", instances=instances, context=_RECORD)
-    )
+    a_record = {"$ref": "#/components/schemas/Record"}
+    instances = _list(a_record) | {"maxItems": settings.serve.max_instances}
+    keys = _object("context", "signature_name", instances=instances, context=a_record, signature_name=_TEXT)
+    question = _json("`context` has what the instances share.", keys | {"additionalProperties": False})
     no_model = {"503": _json("There is no model yet.", _ERROR)}
     refusals = {
         **unauthorized,
@@ -86,7 +95,10 @@ def description(settings: Settings) -> Schema:
     return {
         "openapi": "3.1.0",
         "info": {"title": "occfm serve", "version": metadata.version("occfm")},
-        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "components": {
+            "schemas": {"Record": record},
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
         "paths": {
             **{f"{model}{end}": route for end, route in of_the_model.items()},
             **{

@@ -70,6 +70,9 @@ class FeatureField(Section):
     """The path of the field, as in `user.country`."""
     name: str | None = None
     """What its features are called, if not by the path. With `""`, a map's keys are the whole names."""
+    kind: Literal["number", "category", "boolean", "time", "any"] | None = None
+    """What all its values are read as, if that is not to be settled by its name and its first values. With
+    `any`, each is read by its own type."""
     key: str | None = None
     """For an array of pairs: the field that has each name or index, if not `name`, `index` or `key`."""
     value: str = "value"
@@ -90,6 +93,8 @@ class FeatureField(Section):
     def _fits_a_timestamp(self) -> Self:
         if not self.parts and (self.zone != "UTC" or self.path == TIMESTAMP):
             raise ValueError(f'{self.path} needs parts, such as ["hour", "weekday"]')
+        if self.parts and self.kind:
+            raise ValueError(f"the parts of {self.path} are categories, so it takes no kind")
         if self.parts and (self.keyed_by or len(set(self.parts)) < len(self.parts)):
             raise ValueError(f"{self.path} can have each of its parts once, and no keyed_by beside them")
         if self.parts:
@@ -191,15 +196,37 @@ class EventInput(TopicInput):
     """`[input.features]`: how to read events, and which of their fields are features."""
 
     fields: FeatureFields = ()
-    """The fields to use as features. Numbers are numeric features. Strings, enums, booleans and bytes are
-    categorical."""
+    """The fields to use as features. Numbers are amounts, unless they are whole and named like ids. Strings,
+    enums, booleans and bytes are categories."""
     categorical: FeatureFields = ()
     """More fields to use as features, whose numbers are categories too, such as ids and postcodes."""
+    position: FieldPath | None = None
+    """The path of the place in which an item was shown, or `@index`. It is learned as a category, and scoring
+    at request time holds it at the first place."""
     incumbent: FieldPath | None = None
     """The path of another model's logged prediction, which backtests compare with."""
 
     def _paths(self) -> list[str | None]:
-        return [*super()._paths(), self.incumbent, *(field.path for field in self.fields + self.categorical)]
+        features = [field.path for field in self.fields + self.categorical]
+        return [*super()._paths(), self.incumbent, self.position, *features]
+
+    @model_validator(mode="after")
+    def _gives_each_field_one_kind(self) -> Self:
+        for field in self.categorical:
+            if field.kind not in (None, "category"):
+                raise ValueError(f"{field.path} has the kind {field.kind}, so list it in fields")
+        for field in self.fields:
+            if (
+                self.position
+                and _is_within(self.position, field.path)
+                and field.kind not in (None, "category")
+            ):
+                raise ValueError(f"the position {self.position} is a category, and cannot be a {field.kind}")
+        if self.position and not (self.fields or self.categorical) and _is_within(self.position, "numeric"):
+            raise ValueError("a position is a category, so put it in the event's `categorical` map")
+        if self.position is not None and self.position == self.label:
+            raise ValueError(f"{self.position} cannot be both the position and the label")
+        return self
 
     @model_validator(mode="after")
     def _keeps_items_apart(self) -> Self:

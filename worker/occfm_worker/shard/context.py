@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from confluent_kafka import Consumer, Message, TopicPartition
 
-from occfm_worker.codecs.decoder import Decoded
+from occfm_worker.codecs.decoder import Decoded, Reading
 from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.registry import RegistryUnavailable
 from occfm_worker.engine.records import FOREVER
@@ -163,13 +163,17 @@ class ShardContext:
         with closing(self.cluster.reader()) as consumer:
             return truncations(consumer, topic, positions, starts, ends, self.retrier)
 
-    def decoder(self, journaled: JournaledSettings, role: InputRole, topic: str, *, live: bool) -> Decode:
+    def decoder(
+        self, journaled: JournaledSettings, role: InputRole, topic: str, reading: Reading, *, live: bool
+    ) -> Decode:
         """A function that decodes a topic's messages under these settings, waiting out registry outages.
 
         Only a `live` one rejects times that are too far ahead. In a replay the journal says which were
         rejected.
         """
-        decoder = new_decoder(self.settings, role, topic, journaled=journaled, with_copies=live)
+        decoder = self.from_registry(
+            lambda: new_decoder(self.settings, role, topic, reading, journaled=journaled, with_copies=live)
+        )
 
         def latest_time_ms() -> int:
             return self.clock.now_ms() + millis(self.settings.merge.max_future) if live else FOREVER

@@ -1,5 +1,6 @@
 """Reads a live shard's input topics, and makes sure that they are still the logs that it began with."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from occfm_worker.kafka.reader import Gap, TopicReader, record_id
 from occfm_worker.settings.section import format_duration
 from occfm_worker.settings.topic_list import base_role
 from occfm_worker.shard.context import ShardContext
+from occfm_worker.shard.reading import LiveReading
 from occfm_worker.shard.recovery.history import describe_replacement, describe_truncation
 from occfm_worker.shard.state import ShardState
 
@@ -41,6 +43,7 @@ class LiveInputs:
         context: ShardContext,
         state: ShardState,
         settings: JournaledSettings,
+        reading: LiveReading,
         logs: LogIds,
         partition_counts: Mapping[str, int],
     ) -> None:
@@ -49,18 +52,11 @@ class LiveInputs:
         self._settings = settings
         self._logs = logs
         self._partition_counts = partition_counts
-        now_s = context.clock.monotonic_s()
-        merger = state.engine.merger
-        events = self._input_topic("features", Events, merger.event_reached_ms)
-        labels = None
-        if "labels" in settings.topics:
-            labels = self._input_topic("labels", Labels, merger.label_reached_ms)
-        self.intake = Intake(
-            events, labels, context.settings.step.max_records, context.settings.merge.max_wait.total_seconds()
-        )
-        self._watermark = LiveWatermark(self.intake, context.settings, now_s)
+        self._reading = reading
+        self._consumers = {role: context.reader() for role in settings.inputs}
+        self._start_reading()
         self._ends_asked_s = -_END_OFFSETS_INTERVAL_S
-        self._ids_checked_s = now_s
+        self._ids_checked_s = context.clock.monotonic_s()
         self._has_new_partitions = False
         self._broker_retries = context.retrier.retries["broker"]
 
@@ -80,6 +76,9 @@ class LiveInputs:
         except Gap:
             context.from_broker(self._require_same_topics)  # A replaced topic is the better explanation.
             raise
+        if self._reading.revisions != self._revisions:  # What has been decoded may now read otherwise.
+            self._start_reading()
+            return self.intake.empty_batch()
         if batch.size:
             if context.clock.monotonic_s() >= self._ids_checked_s + _TOPIC_IDS_VALID_S:
                 context.from_broker(self._require_same_topics)
@@ -121,6 +120,19 @@ class LiveInputs:
         self._watermark.mark_idle_labels(ends.get("labels", {}), now_s)
         self._warn_of_open_transaction()
         return ends or None
+
+    def _start_reading(self) -> None:
+        """Read from the committed positions, with new decoders."""
+        context = self._context
+        merger = self._state.engine.merger
+        events = self._input_topic("features", Events, merger.event_reached_ms)
+        labels = None
+        if "labels" in self._settings.topics:
+            labels = self._input_topic("labels", Labels, merger.label_reached_ms)
+        max_wait_s = context.settings.merge.max_wait.total_seconds()
+        self.intake = Intake(events, labels, context.settings.step.max_records, max_wait_s)
+        self._watermark = LiveWatermark(self.intake, context.settings, context.clock.monotonic_s())
+        self._revisions = self._reading.revisions
 
     def _warn_of_open_transaction(self) -> None:
         context = self._context
@@ -202,8 +214,8 @@ class LiveInputs:
         starts = {number: position.offset for number, position in self._state.positions[role].items()}
         return InputTopic(
             kind,
-            TopicReader(context.reader(), self._settings.inputs[role], starts),
-            lambda topic: context.decoder(self._settings, role, topic, live=True),
+            TopicReader(self._consumers[role], self._settings.inputs[role], starts),
+            functools.partial(self._reading.decoder, role),
             context.settings,
             reached_ms,
             lambda: Breaker(breaker.window, breaker.max_share) if breaker.enabled else None,

@@ -24,6 +24,7 @@ from occfm_worker.shard.build import build_name
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.disk import DiskWatch
 from occfm_worker.shard.inputs import LiveInputs
+from occfm_worker.shard.reading import LiveReading
 from occfm_worker.shard.recovery.restore import recover
 from occfm_worker.shard.recovery.resumption import offsets_to_commit
 from occfm_worker.shard.reporting import StatusReporter
@@ -66,7 +67,10 @@ class Shard:
         self._attachments: dict[str, State] = {}
         """What the actions of the next step refer to, by name. Each is in the store too."""
 
-        self._inputs = LiveInputs(context, state, self._journaled, recovered.logs, partition_counts)
+        self._reading = LiveReading(context, state, self._journaled)
+        self._inputs = LiveInputs(
+            context, state, self._journaled, self._reading, recovered.logs, partition_counts
+        )
         self._operator = OperatorRequests(context, state, self._attachments)
         self._first_actions = self._operator.first_actions()
         if recovered.gap_accepted:
@@ -74,7 +78,7 @@ class Shard:
         self._merger = DeltaMerger(context, state, self._attachments)
         self._publisher = ModelPublisher(context, state)
         self._retention = ModelRetention(context, state)
-        self._letters = LetterReplay(context, state)
+        self._letters = LetterReplay(context, state, self._reading.letter_decoder)
         self._disk = DiskWatch(context)
         self._checkpointer = Checkpointer(context, state)
         # After a clean stop there is one step to repeat: the one that announced the last checkpoint.
@@ -111,7 +115,10 @@ class Shard:
         began_s = context.clock.monotonic_s()
         self._checkpointer.poll()
         actions = self._next_actions()
-        batch = self._next_batch()
+        self._reading.take_in(actions, self._attachments)
+        # A warm start is in place before any record is decoded, since it may settle the kinds of fields.
+        starts_warm = self.state.version == 0 and any(action.do == "adopt" for action in actions)
+        batch = self._inputs.intake.empty_batch() if starts_warm else self._next_batch()
         if batch.size or actions or self._is_empty_step_due(batch):
             self._step(batch, actions, began_s)
         self._replay_dead_letters()
@@ -198,6 +205,7 @@ class Shard:
             logs=self._logs if records_setup else None,
             actions=actions,
             letters=letters,
+            signature=self._reading.changes(),
         )
 
     def _with_results(self, entry: Entry, output: StepOutput, statistics_before: Statistics | None) -> Entry:

@@ -71,6 +71,8 @@ class ShardState(Progress):
         if entry.settings is not None:
             mapping = mapping_change(settings_before.input, self.settings.input)
             self.engine.reconfigure(self.settings.under_promotions(settings_before, in_force_before), mapping)
+        if entry.signature:
+            self.engine.signature.apply(entry.signature)
         for action in entry.actions:
             self._act(action, attachment)
         guard = self.engine.monitors.guard
@@ -107,7 +109,9 @@ class ShardState(Progress):
                 engine.learners.merge(action.peer, attachment(action.name))
             exchange.merged[action.peer] = exchange.merged.get(action.peer, 0) + action.passed_over + 1
         elif action.do == MAKE_DELTA and isinstance(engine.learner, Mergeable):
-            exchange.unsent.append((exchange.made, engine.learners.take_delta()))
+            delta = engine.learners.take_delta()
+            delta.values["signature"] = engine.signature.stored()
+            exchange.unsent.append((exchange.made, delta))
             exchange.made += 1
 
     def standings(self) -> dict[str, Standing]:

@@ -4,6 +4,7 @@ import numpy as np
 from confluent_kafka import Message
 
 from occfm.features.keys import index_key
+from occfm.features.presence import warm_up_marking
 from occfm.features.rows import rows_of
 from occfm.scoring.snapshots import ensemble_of, model_snapshot
 from occfm.solvers.learner import Options, in_order
@@ -51,6 +52,8 @@ def warm_up(settings: Settings) -> None:
     encoders.predictions(predictions, settings.task, 0)
     engine.regret()
     engine.statistics()
+
+    warm_up_marking(first_step.events[0].features)
 
     # Checkpoints, and labels for the events of an earlier step.
     Engine.restore(journaled, {name: part.copy() for name, part in engine.state().items()})

@@ -15,7 +15,9 @@ import fastavro
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from occfm.features.field_reader import Knows
 from occfm.features.rows import Rows, bounds_of
+from occfm.features.signature import Signature
 from occfm.features.tags import tag_of_feature
 from occfm.kernels.arrays import Floats, Ints, Keys, Tags
 from occfm_worker.backtest.source import SourceInfo, SourceStep
@@ -35,6 +37,7 @@ class ExportSource:
                 raise UsageError(f"{folder} is in export format {manifest['format']}: upgrade occfm")
             self.settings: dict[str, str] = dict(manifest["settings"])
             self.info = replace(SourceInfo(**manifest["origin"]), title=str(folder), progress=0.0)
+            self.signature = Signature.restore(manifest.get("signature"))
             self._counts: dict[str, int] = manifest["counts"]
             self._watermarks = Watermarks(int(manifest.get("closes_until_ms", FOREVER)))
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -43,6 +46,9 @@ class ExportSource:
     def overrides(self) -> list[str]:
         """The settings of the backtest that made the export, in the form of `--set`."""
         return [f"{key}={value}" for key, value in self.settings.items()]
+
+    def read_as(self, signature: Signature, knows: Knows) -> None:
+        """An export holds features, so its fields have been read already."""
 
     def steps(self) -> Iterator[SourceStep]:
         step_of = operator.itemgetter("step")

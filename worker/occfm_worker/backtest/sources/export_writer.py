@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 from fastavro.write import Writer
 
+from occfm.features.field_reader import Knows
 from occfm.features.rows import Rows
+from occfm.features.signature import Signature
 from occfm.kernels.arrays import Floats
 from occfm_worker.backtest.samples import keys_of, rows_at
 from occfm_worker.backtest.source import RecordSource, SourceStep, flat_settings
@@ -27,10 +29,14 @@ class ExportingSource:
 
     def __init__(self, source: RecordSource, folder: Path, settings: EngineSettings) -> None:
         self.info = source.info
+        self.signature = source.signature
         self._source = source
         self._folder = folder
         self._settings = settings
         self._named_keys: set[int] = set()
+
+    def read_as(self, signature: Signature, knows: Knows) -> None:
+        self._source.read_as(signature, knows)
 
     def steps(self) -> Iterator[SourceStep]:
         self._folder.mkdir(exist_ok=True)
@@ -48,6 +54,7 @@ class ExportingSource:
             "format": FORMAT_VERSION,
             "settings": flat_settings(self._settings),
             "origin": asdict(self.info),
+            "signature": self.signature.stored(),
             "counts": counts,
             "closes_until_ms": closes_until_ms,
         }

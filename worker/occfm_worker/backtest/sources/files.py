@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from occfm.features.field_reader import Knows
+from occfm.features.signature import Signature
 from occfm_worker.backtest.source import SourceInfo, SourceStep, StepNamer
 from occfm_worker.datafiles.batch import FileBatch
 from occfm_worker.datafiles.delay import delayed, unset
@@ -20,6 +22,7 @@ class FileSource:
     def __init__(
         self, data: DataFile, delay: int | None, labels: LabelSettings, mapping: dict[str, object] | None
     ) -> None:
+        self.signature = Signature()
         self._data = data
         self._delay = delay
         if labels.mode == "implicit":
@@ -47,6 +50,9 @@ class FileSource:
             self.overrides += unset(labels, window_ms, 2 * delay)
             when = f"{delay:,} events late" if delay else "with its event"
             self.info.delay = f"Each label came {when}."
+
+    def read_as(self, signature: Signature, knows: Knows) -> None:
+        """Columns are read by their roles."""
 
     def steps(self) -> Iterator[SourceStep]:
         batches = map(self._events_of, self._data.batches())

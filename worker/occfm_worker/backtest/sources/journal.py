@@ -16,7 +16,7 @@ from occfm_worker.backtest.source import SourceInfo, SourceStep
 from occfm_worker.backtest.sources.published import PublishedPredictions
 from occfm_worker.backtest.sources.ranges import partitions_of
 from occfm_worker.backtest.sources.stall import StallTimeout
-from occfm_worker.codecs.decoder import Decoded
+from occfm_worker.codecs.decoder import Decoded, Reading
 from occfm_worker.codecs.encoders import Writer
 from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.mapping import feature_mapping
@@ -225,10 +225,12 @@ class _ObservingContext(ShardContext):
         self.profiles: list[TopicProfile] = []
         self._latest = latest
 
-    def decoder(self, journaled: JournaledSettings, role: InputRole, topic: str, *, live: bool) -> Decode:
+    def decoder(
+        self, journaled: JournaledSettings, role: InputRole, topic: str, reading: Reading, *, live: bool
+    ) -> Decode:
         if live:
-            return super().decoder(journaled, role, topic, live=live)
-        decoder = new_decoder(self.settings, role, topic, journaled=journaled)
+            return super().decoder(journaled, role, topic, reading, live=live)
+        decoder = new_decoder(self.settings, role, topic, reading, journaled=journaled)
         profile = TopicProfile(decoder, role, journaled)
         self.profiles.append(profile)
 

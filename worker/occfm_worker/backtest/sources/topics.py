@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
+from occfm.features.field_reader import Knows
+from occfm.features.signature import Signature
 from occfm_worker.backtest.source import SourceInfo, SourceStep
 from occfm_worker.backtest.sources.bounds import RangeBound, parse_bound
 from occfm_worker.backtest.sources.ranges import OffsetRange, RangeFinder, partitions_of
 from occfm_worker.backtest.sources.stall import StallTimeout
-from occfm_worker.codecs.decoder import Decoder
+from occfm_worker.codecs.decoder import Decoder, Reading
 from occfm_worker.codecs.factory import new_decoder
-from occfm_worker.codecs.mapping import feature_mapping
+from occfm_worker.codecs.mapping import feature_mapping, fitted_to_mapping
 from occfm_worker.codecs.topic_profile import TopicProfile
 from occfm_worker.engine.records import Events, Labels, Watermarks
 from occfm_worker.errors import UsageError
@@ -53,8 +55,11 @@ class TopicSource:
         self._settings = settings
         self._cluster = Cluster(settings.kafka, settings.application)
         self._latest_ms = min(now_ms, last.time_ms or now_ms) + millis(settings.merge.max_future)
+        self.signature = Signature()
+        self._models_knows: list[Knows] = []
+        reading = Reading(self.signature, lambda key: any(knows(key) for knows in self._models_knows))
         self._decoders: dict[tuple[InputRole, str | None], Decoder[Any]] = {
-            (role, topic): new_decoder(settings, role, topic)
+            (role, topic): new_decoder(settings, role, topic, reading)
             for role, topics in settings.inputs.items()
             for topic in topics.names
         }
@@ -77,6 +82,11 @@ class TopicSource:
             warnings=warnings,
             mapping=feature_mapping(settings.input),
         )
+
+    def read_as(self, signature: Signature, knows: Knows) -> None:
+        fit = functools.partial(fitted_to_mapping, settings=self._settings.input.features)
+        self.signature.merge(signature, fit=fit)
+        self._models_knows.append(knows)
 
     def steps(self) -> Iterator[SourceStep]:
         with ExitStack() as consumers:

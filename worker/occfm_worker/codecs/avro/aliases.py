@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from occfm.features.mapping import FieldNames
-from occfm_worker.codecs.avro.writer_schema import Node, WriterSchema, type_of
+from occfm_worker.codecs.avro.writer_schema import Node, WriterSchema, fields_of, type_of
 from occfm_worker.codecs.mapping import Mapping
 from occfm_worker.settings.avro import TYPE
 
@@ -86,7 +86,7 @@ class _PathResolver:
             return [(name, node["values"])]
         if type_of(node) != "record":
             return []
-        fields = node["fields"]
+        fields = fields_of(node)
         matches = (
             [field for field in fields if field["name"] == name]
             or [field for field in fields if name in field["aliases"]]

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from occfm_worker.codecs.avro.aliases import follow_aliases
+from occfm_worker.codecs.avro.defaults import apply_defaults, defaults_of
 from occfm_worker.codecs.avro.schema_check import check_mapping
 from occfm_worker.codecs.avro.writer_schema import WriterSchema, single_object_frame
-from occfm_worker.codecs.format import BadSchema, BoundMapping, Required, Schema
+from occfm_worker.codecs.format import BadSchema, BoundMapping, Defaults, Required, Schema
 from occfm_worker.codecs.mapping import Mapping
 from occfm_worker.codecs.registry import RegisteredSchema
 
@@ -35,9 +36,18 @@ class AvroSchema:
         """The frame of this schema's messages under `single-object` framing."""
         return single_object_frame(self.types.root)
 
+    def defaults(self) -> Defaults:
+        return defaults_of(self.types)
+
     def bind(
-        self, mapping: Mapping, required: Required, versions: Callable[[], Iterable[Schema]]
+        self,
+        mapping: Mapping,
+        required: Required,
+        versions: Callable[[], Iterable[Schema]],
+        defaults: Defaults,
     ) -> BoundMapping:
+        apply_defaults(self.types, defaults)
+
         def avro_versions() -> list[WriterSchema]:
             return [version.types for version in versions() if isinstance(version, AvroSchema)]
 

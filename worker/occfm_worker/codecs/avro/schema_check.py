@@ -1,9 +1,19 @@
 """Checks that a mapping's paths lead to suitable fields of a writer's schema, or says what is there."""
 
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
-from occfm.features.mapping import INDEX, Condition, FieldNames, MappedField
-from occfm_worker.codecs.avro.writer_schema import Node, WriterSchema, full_name, logical_type, type_of
+from occfm.features.id_names import names_id
+from occfm.features.mapping import INDEX, Condition, FieldNames, MappedField, child_name
+from occfm.features.signature import Kind
+from occfm_worker.codecs.avro.writer_schema import (
+    Node,
+    WriterSchema,
+    fields_of,
+    full_name,
+    logical_type,
+    type_of,
+)
 from occfm_worker.codecs.format import BoundMapping, Required
 from occfm_worker.codecs.mapping import Mapping, is_in_key
 from occfm_worker.codecs.rejects import BadRecord, Reason
@@ -13,6 +23,15 @@ _NUMBERS = ("int", "long", "float", "double", "decimal")
 _TEXTS = ("string", "enum", "int", "long", "bytes", "fixed")
 _SINGLE_VALUES = (*_TEXTS, "boolean", "float", "double", "decimal", "date", "time-millis", "time-micros")
 _TIMES = (*_NUMBERS, "string")
+_SORTS = {
+    **dict.fromkeys(_NUMBERS, "number"),
+    **dict.fromkeys(("string", "enum"), "text"),
+    **dict.fromkeys(("bytes", "fixed"), "bytes"),
+    "boolean": "boolean",
+    "array": "array",
+}
+_DEEPEST_MIXED = 6
+"""Named types can repeat within each other, so the names in a schema may grow exponentially with depth."""
 _UNITS: dict[str, TimeUnit] = {"millis": "ms", "micros": "us", "nanos": "ns"}
 
 
@@ -89,7 +108,30 @@ class _Checker:
                 copies.append(copy)
             except _Misfit as error:
                 missing.setdefault(copy.name, str(error))
-        return BoundMapping(replace(mapping, time_unit=time_unit, copy=tuple(copies)), missing)
+        kinds = dict.fromkeys(self._mixed_names(missing), Kind.ANY) | dict(mapping.kinds)
+        return BoundMapping(replace(mapping, time_unit=time_unit, copy=tuple(copies), kinds=kinds), missing)
+
+    def _mixed_names(self, missing: Container[str]) -> Iterator[str]:
+        """The features whose schema allows values of several kinds, such as a union of a number and text."""
+        for source in self.mapping.sources:
+            if not (source.kind or source.keyed_by or ".".join(source.path) in missing):
+                nodes = self._nodes_at("", source.path, is_feature=True)
+                yield from self._mixed_within(source.name, nodes, frozenset())
+
+    def _mixed_within(self, name: str, nodes: list[Node], outer: frozenset[str]) -> Iterator[str]:
+        sorts = {_SORTS.get(_type_name(node), "other") for node in nodes if type_of(node) != "null"}
+        if len(sorts) > 1 and not (sorts == {"number", "text"} and names_id(name)):
+            yield name
+        items = [node["items"] for node in nodes if type_of(node) == "array"]
+        if items:
+            yield from self._mixed_within(name, self._branches(items), outer)
+        for record in nodes:
+            if type_of(record) == "record" and record["name"] not in outer and len(outer) < _DEEPEST_MIXED:
+                for field in record["fields"]:
+                    inner = self.schema.branches(field["type"])
+                    yield from self._mixed_within(
+                        child_name(name, field["name"]), inner, outer | {record["name"]}
+                    )
 
     def _setting(self, key: str) -> str:
         return f"{self.mapping.section}.{key}"
@@ -189,7 +231,7 @@ def _has_array(nodes: list[Node]) -> bool:
 
 
 def _fields(nodes: list[Node]) -> list[Node]:
-    return [field for node in nodes if type_of(node) == "record" for field in node["fields"]]
+    return [field for node in nodes if type_of(node) == "record" for field in fields_of(node)]
 
 
 def _type_name(node: Node) -> str:

@@ -13,12 +13,13 @@ from occfm_worker.charset import read_text
 from occfm_worker.codecs.format import BadSchema, TypedRecord
 from occfm_worker.codecs.framing import SINGLE_OBJECT_MARKER
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.logical_types import add_logical_types, is_valid_decimal
+from occfm_worker.logical_types import TIME_UNITS, add_logical_types, is_valid_decimal
 
 Node = Any
 """A part of a parsed schema: a type's name, a union's list, or a dict."""
 
 _PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
+_ENVELOPE = "OccfmEnvelope"
 _NAMED = ("record", "error", "enum", "fixed")
 _DEBEZIUM_TIMES = {
     "io.debezium.time.Timestamp": "timestamp-millis",
@@ -52,7 +53,7 @@ class WriterSchema:
                 fastavro.parse_schema(normalizer.normalize(reference), self._named)
             # fastavro remembers named types only for a record, and a record of one field adds no bytes.
             fields = [{"name": "value", "type": normalizer.normalize(definition)}]
-            envelope = {"type": "record", "name": "OccfmEnvelope", "fields": fields}
+            envelope = {"type": "record", "name": _ENVELOPE, "fields": fields}
             parsed: Node = fastavro.parse_schema(envelope, self._named)
         except BadSchema:
             raise
@@ -74,17 +75,28 @@ class WriterSchema:
 
     def resolve(self, node: Node) -> Node:
         """The definition that a type's name stands for. Any other node is returned as it is."""
-        return self._named.get(node, node) if isinstance(node, str) else node
+        # fastavro keeps two copies of a record's definition, of which only one is given its constants.
+        name = node.get("name") if isinstance(node, dict) else node
+        return self._named.get(name, node) if isinstance(name, str) else node
 
     def branches(self, node: Node) -> list[Node]:
         """Each type that a value of `node` may have."""
         return [self.resolve(branch) for branch in (node if isinstance(node, list) else [node])]
+
+    def records(self) -> list[Node]:
+        """The definition of each type of record in the schema."""
+        return [
+            node
+            for node in self._named.values()
+            if type_of(node) == "record" and node is not self._named[_ENVELOPE]
+        ]
 
     def read(self, body: bytes, typed: bool = False) -> Any:
         """Parses a message's body. With `typed`, each record is a `TypedRecord`.
 
         fastavro believes any length or depth, so `body` must have passed the compiled reader's checks first.
         """
+        typed = typed or any(record.get("constants") for record in self.records())
         source = io.BytesIO(body)
         if self.lacks_length:
             fastavro.schemaless_writer(source, "bytes", body)
@@ -107,7 +119,24 @@ class WriterSchema:
             return {key: self._typed(nodes["map"]["values"], item) for key, item in value.items()}
         record = nodes["record"]
         fields = {each["name"]: self._typed(each["type"], value[each["name"]]) for each in record["fields"]}
-        return TypedRecord(full_name(record), fields)
+        return TypedRecord(full_name(record), fields | record.get("constants", {}))
+
+
+def fields_of(record: Node) -> list[Node]:
+    """A record's fields, and then those that take no bytes, since they are a newer schema's defaults."""
+    constants = record.get("constants", {})
+    return [
+        *record["fields"],
+        *({"name": name, "type": _type_for(constants[name]), "aliases": []} for name in constants),
+    ]
+
+
+def _type_for(constant: Any) -> Node:
+    if isinstance(constant, dict):
+        return {"type": "record", "name": "a default", "fields": [], "constants": constant}
+    if isinstance(constant, list):
+        return {"type": "array", "items": [_type_for(item) for item in constant]}
+    return {bool: "boolean", int: "long", float: "double", str: "string"}.get(type(constant), "null")
 
 
 def full_name(named: Node) -> str:
@@ -138,7 +167,7 @@ class _Normalizer:
     """Keeps only what decides the bytes and their meaning, in the one spelling that fastavro gets right.
 
     Every name is written in full, and one without a namespace starts with a dot: fastavro would put it in the
-    enclosing namespace. Defaults go, since writers' are often invalid and never needed.
+    enclosing namespace. A default becomes `fallback`, since fastavro would refuse the many invalid ones.
     """
 
     def __init__(self, folder: Path | None) -> None:
@@ -173,6 +202,7 @@ class _Normalizer:
             "name": field["name"],
             "type": self.normalize(field["type"], namespace),
             "aliases": list(map(str, aliases)) if isinstance(aliases, list) else [],
+            "fallback": field.get("default"),
         }
 
     def _reference(self, name: str, namespace: str) -> Node:
@@ -196,10 +226,7 @@ def _full_name(name: str, namespace: str) -> str:
 
 
 def _meaning(node: dict[str, Any]) -> dict[str, Any]:
-    """The logical type, as `meaning`. The specification has an invalid one ignored.
-
-    fastavro is shown only those that it must convert: it would raise on a time that Python cannot represent.
-    """
+    """The logical type, as `meaning`. The specification has an invalid one ignored."""
     meaning = node.get("logicalType") or _DEBEZIUM_TIMES.get(str(node.get("connect.name")))
     converted = {"meaning": meaning, "logicalType": meaning}
     if meaning == "decimal":
@@ -209,6 +236,8 @@ def _meaning(node: dict[str, Any]) -> dict[str, Any]:
         return converted if node["type"] == "bytes" else {}
     if meaning == "uuid":  # One that is a string needs no converting.
         return converted if node["type"] == "fixed" and node.get("size") == 16 else {}
+    if isinstance(meaning, str) and meaning in TIME_UNITS:
+        return {"meaning": meaning, "logicalType": f"@{meaning}"} if node["type"] in ("int", "long") else {}
     return {"meaning": str(meaning)} if meaning else {}
 
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from occfm.features.signature import Field, Kind
 from occfm_worker.formats.command import Command
 from occfm_worker.settings.engine import LEARNING
 from occfm_worker.settings.root import Settings
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _LEAST_WIDTH = 110
 """So that an interval stays on one line."""
+_FIELDS_SHOWN = 60
 _PINS = {"operator": "pinned", "guard": "guard's pin"}
 _STATE_AFTER = {
     "freeze": "frozen",
@@ -54,10 +56,11 @@ def print_listing(listing: dict[str, Any], settings: Settings) -> None:
 
 
 def print_description(description: dict[str, Any]) -> None:
-    """Prints a line for each fact about a model, then a table for each kind of its strongest terms."""
+    """Prints a line for each fact about a model, then tables of its signature and its strongest terms."""
     for key, value in description.items():
-        if key != "strongest":
+        if key not in ("signature", "strongest"):
             print(f"{key.replace('_', ' '):14}{_fact_text(value)}")
+    _print_signature(description["signature"])
     strongest = description["strongest"]
     features = [(term["name"], term["weight"]) for term in strongest["features"]]
     fields = [(term["name"], term["effect"]) for term in strongest["fields"]]
@@ -135,6 +138,24 @@ def _fact_text(value: object) -> str:
     if isinstance(value, list):
         return "  ".join(map(_fact_text, value))
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _print_signature(fields: list[dict[str, Any]]) -> None:
+    if not fields:
+        return
+    usual_first = sorted(fields, key=lambda field: not field["usually_present"])
+    rows = [
+        [field["name"], _kind_text(field), "usually" if field["usually_present"] else "seldom"]
+        for field in usual_first[:_FIELDS_SHOWN]
+    ]
+    print()
+    _print_table(["Field", "Kind", "Present"], rows)
+    if len(fields) > _FIELDS_SHOWN:
+        print(f"and {len(fields) - _FIELDS_SHOWN:,} more, which --json lists")
+
+
+def _kind_text(field: dict[str, Any]) -> str:
+    return Field(field["name"], Kind(field["kind"]), field["unit"] or "", field["list"]).describe()
 
 
 def _number_text(value: float | None, spec: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from enum import StrEnum
 
+from occfm.features.id_names import names_id
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.features import Reading
 from occfm_worker.datafiles.inference.label_column import named_label, ratings_names, unnamed_label
@@ -209,6 +210,8 @@ class Roles:
             raise BadDataError(f"column {quoted(column.name)} is a mapped time; save it as a plain number")
         looks_numeric = column.stored == "unknown" and profile.numeric and not profile.padded
         if field.categorical or not (looks_numeric or column.stored in ("whole", "fractional")):
+            return ColumnRole.CATEGORICAL
+        if field.kind is None and profile.whole and names_id(mapping.feature_name(column, flagged=False)):
             return ColumnRole.CATEGORICAL
         if profile.kind in (Kind.ID, Kind.WHOLE):
             mapping.note_whole_numbers(column)

@@ -4,7 +4,6 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import IO, Any
 
@@ -13,29 +12,14 @@ import numpy as np
 
 from occfm_worker.datafiles.cells import cells_of
 from occfm_worker.datafiles.faults import BadDataError
-from occfm_worker.datafiles.nested import Moment, row_group_of
+from occfm_worker.datafiles.nested import row_group_of
 from occfm_worker.datafiles.row_groups import FileReader, RowGroup
 from occfm_worker.logical_types import add_logical_types, is_valid_decimal
 
 _ROWS_A_GROUP = 8192
-_TIME_TYPE = re.compile(r'("logicalType"\s*:\s*")(?:(?:local-)?timestamp-(millis|micros|nanos)|(date))"')
-
-
-def _moment(nanoseconds: int, stored: int, *_: object) -> Moment:
-    moment = Moment(stored)
-    moment.ms = stored * nanoseconds // 10**6
-    return moment
-
+_TIME_TYPE = re.compile(r'("logicalType"\s*:\s*")((?:local-)?timestamp-(?:millis|micros|nanos)|date)"')
 
 add_logical_types()
-# fastavro's own readers make a datetime, which cannot hold the far-off values that stand for "never".
-for _name, _unit in {
-    "long-@millis": 10**6,
-    "long-@micros": 10**3,
-    "long-@nanos": 1,
-    "int-@date": 86_400 * 10**9,
-}.items():
-    fastavro.read.LOGICAL_READERS[_name] = partial(_moment, _unit)
 
 
 class AvroContainer(FileReader):
@@ -113,7 +97,7 @@ def _records(data: IO[bytes]) -> Iterator[tuple[str, dict[str, Any]]]:
     try:
         schema_text, blocks = _schema_and_blocks(data)
         schema: Any = fastavro.parse_schema(
-            json.loads(_TIME_TYPE.sub(r'\1@\2\3"', schema_text), object_hook=_without_invalid_parts)
+            json.loads(_TIME_TYPE.sub(r'\1@\2"', schema_text), object_hook=_without_invalid_parts)
         )
         for block in blocks:
             for _ in range(block.num_records):

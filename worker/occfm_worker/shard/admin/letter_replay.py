@@ -5,16 +5,18 @@ After a crash its successor does so again, which is safe because the journal rec
 takes.
 """
 
-import functools
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from occfm_worker.engine.records import StepInput, Watermarks
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.formats.errors import StoreUnavailable
+from occfm_worker.formats.journal import InputRole
 from occfm_worker.formats.letters import LETTERS_PARTITION, LetterStep
+from occfm_worker.intake.input_topic import Decode
 from occfm_worker.kafka.admin import NotAllowed
 from occfm_worker.shard.admin.letters import Letter, LetterReader, letters_state, offsets_of, read_letters
 from occfm_worker.shard.context import ShardContext
@@ -36,14 +38,14 @@ class LetterBatch(NamedTuple):
 class LetterReplay:
     """Supplies a shard with batches of its dead letters, while its state says that it is replaying."""
 
-    def __init__(self, context: ShardContext, state: ShardState) -> None:
+    def __init__(
+        self, context: ShardContext, state: ShardState, decoder_of: Callable[[InputRole, str], Decode]
+    ) -> None:
         self.has_more = False
         """Whether the last call of `next` fetched anything, so that the next should follow at once."""
         self._context = context
         self._state = state
-        self._decoder = functools.cache(
-            lambda role, topic: context.decoder(state.settings, role, topic, live=True)
-        )
+        self._decoder = decoder_of
         self._clients = ExitStack()
         self._reader: LetterReader | None = None
         self._command_step = 0

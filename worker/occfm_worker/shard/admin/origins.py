@@ -10,7 +10,9 @@ from contextlib import closing
 import numpy as np
 from confluent_kafka import Consumer
 
+from occfm.features.signature import Signature
 from occfm.kernels.arrays import Ints
+from occfm_worker.codecs.decoder import Reading
 from occfm_worker.engine.join.label_join import id_hashes
 from occfm_worker.engine.records import FOREVER, Records
 from occfm_worker.formats.journal import InputRole
@@ -62,9 +64,14 @@ class _BackwardSearch:
         self._times_ms = times_ms
         self._ends = {number: position.offset for number, position in state.positions[role].items()}
         """For each partition that is still being searched, the offset from which it has been read."""
+        # Only ids matter, so no record may be refused for a kind that a field has been given since.
+        signature = Signature.by_type()
+        signature.defaults = state.engine.signature.defaults
+        reading = Reading(signature, follows_schemas=False)
         with state.settings.with_schemas_on_disk(context.settings.input) as readable:
             self._decoders = {
-                name: context.decoder(readable, role, name, live=False) for name in self._topics.names
+                name: context.decoder(readable, role, name, reading, live=False)
+                for name in self._topics.names
             }
 
     def run(self, shards: int) -> Ints:

@@ -284,6 +284,8 @@ def _new_shard(
         }
 
     states = [shard.state for shard in old]
+    for each in states:
+        state.engine.signature.merge(each.engine.signature)
     state.positions = {
         role: for_own_partitions(each.positions[role] for each in states) for role in state.positions
     }

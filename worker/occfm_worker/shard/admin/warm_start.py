@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from occfm.features.signature import Signature
 from occfm.solvers.learner import Learner, Options
 from occfm.solvers.refit import known_keys
 from occfm.solvers.saving import learner_of
@@ -37,6 +38,7 @@ class WarmStart:
         self.learner = require_learner(
             self.model.copy(), learner_settings.options(settings.task), self.setting
         )
+        self.signature = Signature.restore(self.model.values.get("signature"))
         self._keys = known_keys(self.learner).copy()
         self._topics = settings.inputs["features"].names
 

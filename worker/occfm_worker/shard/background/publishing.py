@@ -53,6 +53,8 @@ class _Lineage:
     deltas_since_snapshot: int = 0
     bytes_since_snapshot: int = 0
     needs_pruning: bool = True
+    signature_edits: int = -1
+    """Those of the signature when a delta last carried it."""
 
     def is_snapshot_due(self) -> bool:
         return (
@@ -185,7 +187,12 @@ class ModelPublisher:
         lineage.sequence += 1
         lineage.deltas_since_snapshot += 1
         lineage.bytes_since_snapshot += _bytes_of(delta)
-        return delta._replace(values=delta.values | stamp)
+        values = delta.values | stamp
+        signature = self._state.engine.signature
+        if signature.edits != lineage.signature_edits:
+            lineage.signature_edits = signature.edits
+            values["signature"] = signature.stored()
+        return delta._replace(values=values)
 
     def _take_snapshot(self, lineage: _Lineage, stamp: dict[str, int]) -> State:
         if lineage.tracker is None:
@@ -196,7 +203,7 @@ class ModelPublisher:
         lineage.deltas_since_snapshot = 0
         lineage.bytes_since_snapshot = 0
         values = snapshot.values | lineage.feature_settings | stamp | {"task": self._state.settings.task}
-        return snapshot._replace(values=values)
+        return snapshot._replace(values=values | {"signature": self._state.engine.signature.stored()})
 
     def _start_snapshot_write(self, lineage: _Lineage, stamp: dict[str, int]) -> None:
         snapshot = self._take_snapshot(lineage, stamp)

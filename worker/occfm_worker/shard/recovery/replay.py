@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from confluent_kafka import Message
 
+from occfm.features.signature import Signature
 from occfm.storage.model_file import CorruptFile
 from occfm.storage.state import State
+from occfm_worker.codecs.decoder import Reading
 from occfm_worker.engine.records import Records, StepInput, StepOutput
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.errors import CorruptCheckpoint
@@ -56,6 +58,8 @@ class Replay:
         self._readers: dict[InputRole, tuple[set[int], RangeReader]] = {}
         """For each role, the partitions that are being read, and their reader."""
         self._decoders: dict[tuple[InputRole, str], Decode] = {}
+        self._by_type = Signature.by_type()
+        self._reading = Reading(self._by_type, follows_schemas=False)
 
     def __iter__(self) -> Iterator[ReplayedStep]:
         with self._clients:
@@ -66,6 +70,7 @@ class Replay:
         settings = self._settings_of(entry)
         actions, attachments = self._load_attachments(entry)
         state = self.state = self._state_before(actions, attachments, settings)
+        self._read_as_then(entry, state)
         inputs = self._dead_letter_input(entry, settings)
         if inputs is None:
             inputs = self._topic_input(entry, settings, entry.logs or state.logs)
@@ -76,6 +81,15 @@ class Replay:
         output = state.apply(replace(entry, actions=actions), inputs, attachments.pop)
         state.journal_offset = offset
         return output
+
+    def _read_as_then(self, entry: Entry, state: ShardState) -> None:
+        """Bring the signature to the step. Decoders are dropped if it would make them read otherwise."""
+        signature = self._by_type if entry.signature is None else state.engine.signature
+        revisions = signature.revisions
+        signature.apply(entry.signature or {})
+        if signature is not self._reading.signature or signature.revisions != revisions:
+            self._reading = Reading(signature, follows_schemas=False)
+            self._decoders.clear()
 
     def _settings_of(self, entry: Entry) -> JournaledSettings:
         """The settings that a step was computed under. Decoders that were made under others are dropped."""
@@ -199,7 +213,9 @@ class Replay:
     def _decoder(self, settings: JournaledSettings, role: InputRole, topic: str) -> Decode:
         if (role, topic) not in self._decoders:
             with settings.with_schemas_on_disk(self._context.settings.input) as readable:
-                self._decoders[role, topic] = self._context.decoder(readable, role, topic, live=False)
+                self._decoders[role, topic] = self._context.decoder(
+                    readable, role, topic, self._reading, live=False
+                )
         return self._decoders[role, topic]
 
 

@@ -19,10 +19,10 @@ bytes. It reads every value, since Avro cannot skip, and follows each with the i
      5  data 9                      # null goes on at 9,
      6  data 7                      # and double at 7.
      7  Read.DOUBLE
-     8  Add.NUMBER hash 2           # The hash is that of the name "price".
+     8  Add.NUMBER hash 2 hash      # The hashes are those of its name, and of its group's wildcard.
      9  Read.LONG                   # user goes into `integer`.
     10  Convert.INTEGER_TO_TEXT     # A category is hashed from its text.
-    11  Add.CATEGORY hash
+    11  Add.CATEGORY hash 32 hash
     12  Row.CHECK_TIME
     13  Row.FINISH 1                # One slot makes the id.
     14  Flow.END

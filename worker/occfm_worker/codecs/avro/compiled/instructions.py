@@ -20,6 +20,8 @@ from occfm.kernels.jit import kernel
 READ, FLOW, ADD, NAME, CONVERT, ROW = range(0, 600, 100)
 """The first opcode of each group."""
 
+ITEM_SKIPS = 3
+
 DATA = -1
 """In the place of an opcode: this is a line of a table that some instruction refers to, and is never run."""
 
@@ -51,8 +53,12 @@ class Read(IntEnum):
     """The message's timestamp, or zero if it has none, into `integer`."""
     ITEM_INDEX = auto()
     """The index of the current item in its array, into `integer` and `number`."""
+    POSITION = auto()
+    """The digits of that index, into `text`."""
     CONSTANT_NUMBER = auto()
-    """`a`, into `number`."""
+    """`a`, into `integer` and `number`."""
+    CONSTANT_REAL = auto()
+    """The float `a`, into `number`."""
     CONSTANT_TEXT = auto()
     """The span from `a` to `b`, into `text`."""
 
@@ -88,14 +94,23 @@ class Flow(IntEnum):
 
 
 class Add(IntEnum):
-    """Adds a feature to the row. `a` is the hash of its field's name, or zero to take that from `name`."""
+    """Adds features to the row, as the signature reads their field. A number that is NaN adds none.
+
+    `a` is the hash of the field's name, or zero to take that from `name`. `b` is the value's bit in
+    `readings.Value`, and `c` the hash of the wildcard that may stand for the name.
+    """
 
     NUMBER = ADD
-    """`number`, with a key of kind `b`."""
+    """`number`, as a number, as a category, or as both."""
+    ITEM = auto()
+    """`number`, in an array. In a field of categories, it skips the next `ITEM_SKIPS` instructions.
+    Otherwise it adds nothing, and those name the number by its position."""
+    PLAIN_NUMBER = auto()
+    """`number`, with a key of kind `b` and the name `name`. The signature has no say."""
     CATEGORY = auto()
     """`text`."""
     TIME_PART = auto()
-    """Part `b` of `second`, as a category. The table at `c` has a key for each value of the part.
+    """Part `b` of `second`, as a category. Here the table at `c` has a key for each value of the part.
 
     One line of data follows, with the first and the stop address of the table of the zone's offsets.
     """

@@ -11,6 +11,7 @@ from occfm_worker.codecs.avro import wire
 from occfm_worker.codecs.avro.compiled.machine import output, state
 from occfm_worker.codecs.avro.compiled.machine.interpreter import run_batch
 from occfm_worker.codecs.avro.compiled.machine.output import OutputBuffers
+from occfm_worker.codecs.avro.compiled.machine.readings import readings_of
 from occfm_worker.codecs.avro.compiled.machine.state import Limits, PackedBatch
 from occfm_worker.codecs.avro.compiled.planner.passes import add_plan
 from occfm_worker.codecs.avro.compiled.planner.program import Program
@@ -68,7 +69,11 @@ class CompiledReader:
         self._needs_timestamps = False
         self.program = Program(slots)
         self._executable = self.program.executable()
-        self._workspace = state.new_workspace(limits.max_depth, limits.max_features, parallel_arrays, slots)
+        self._signature = mapping.signature
+        self._signature_edits = self._signature.edits
+        self._workspace = state.new_workspace(
+            limits.max_depth, limits.max_features, parallel_arrays, slots, readings_of(self._signature)
+        )
         self._out = OutputBuffers.small(self._limits)
 
     def add_schema(self, frame: bytes, schema: Schema, bound: BoundMapping) -> bool:
@@ -86,6 +91,9 @@ class CompiledReader:
 
     def read(self, messages: Sequence[Message], payloads: list[bytes], latest_ms: int) -> FastResult:
         """Runs the machine over a batch. Keys and timestamps are fetched only if some plan needs them."""
+        if self._signature_edits != self._signature.edits:
+            self._signature_edits = self._signature.edits
+            self._workspace = self._workspace._replace(readings=readings_of(self._signature))
         keys: list[bytes] = []
         if self._needs_keys:
             for part in self._key_ids:

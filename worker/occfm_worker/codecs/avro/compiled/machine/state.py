@@ -12,6 +12,7 @@ from occfm.kernels.arrays import Bytes, Floats, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm_worker.codecs.avro.compiled.instructions import dtype_of
 from occfm_worker.codecs.avro.compiled.machine.names import NameTables
+from occfm_worker.codecs.avro.compiled.machine.readings import Readings
 
 # What became of a message. A negative status is a fault, either one of `wire` or one of those below.
 ACCEPTED = 0
@@ -112,9 +113,12 @@ class Workspace(NamedTuple):
     shared_numbers: Floats
     """Shape (3,): the weight, label and incumbent as `Row.SHARE` found them."""
     fractions: Fractions
+    readings: Readings
 
 
-def new_workspace(max_depth: int, max_features: int, parallel_arrays: int, slots: int) -> Workspace:
+def new_workspace(
+    max_depth: int, max_features: int, parallel_arrays: int, slots: int, readings: Readings
+) -> Workspace:
     """A workspace for messages within these limits, with no room for fractions yet."""
     return Workspace(
         stack=np.zeros(max_depth + 1, dtype_of(Level)),
@@ -125,6 +129,7 @@ def new_workspace(max_depth: int, max_features: int, parallel_arrays: int, slots
         shared_slots=np.zeros((slots, 2), np.int64),
         shared_numbers=np.zeros(3),
         fractions=Fractions(np.empty(0), np.zeros(1, np.int64)),
+        readings=readings,
     )
 
 

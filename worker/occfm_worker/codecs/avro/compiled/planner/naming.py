@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from occfm.features import keys
 from occfm.features.mapping import MappedField, child_name
-from occfm_worker.codecs.avro.compiled.instructions import Convert, Name, Read, hash_operand
+from occfm_worker.codecs.avro.compiled.instructions import Name, Read, hash_operand
 from occfm_worker.codecs.avro.compiled.planner.program import Program
 from occfm_worker.codecs.avro.compiled.planner.uses import (
     FeatureUse,
@@ -63,16 +63,19 @@ class NamePlanner:
             self._program.emit(Name.FROM_TEXT, hash_operand(seed), pass_id)
 
     def by_item_index(self, uses: list[Use]) -> list[Use]:
-        """For a number or an array: if it is an item of an array, names it by its index, as in `scores.0`."""
+        """For an array: if it is an item of another, names it by its index, as in `scores.0`."""
         renamed: list[Use] = []
         for use in uses:
             if isinstance(use, FeatureUse) and use.is_item and not use.source.categorical:
-                self._program.emit(Read.ITEM_INDEX)
-                self._program.emit(Convert.INTEGER_TO_TEXT)
-                self.child_from_text(parent_name(use))
+                self.from_position(use)
                 use = replace(use, name=InRegister.NAME)
             renamed.append(use)
         return renamed
+
+    def from_position(self, use: FeatureUse) -> None:
+        """Puts the name of an array's current item in the register, in two instructions."""
+        self._program.emit(Read.POSITION)
+        self.child_from_text(parent_name(use))
 
     def from_key(self, use: KeyUse, is_integer: bool) -> bool:
         """Makes a name of the text at hand, or an index of the integer. False if the keys are mixed."""

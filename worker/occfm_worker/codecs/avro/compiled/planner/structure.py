@@ -150,8 +150,16 @@ class StructurePlanner:
         if not uses or is_too_deep:  # The call is also what reports a record that is too deep.
             call = self._program.emit(Flow.CALL, b=nesting.levels_to_descend)
             self._unresolved_calls.append((call, record))
-        else:
-            self._inlined_fields(fields, uses, nesting.inside_record(record))
+            return
+        constants = record.get("constants", {})
+        if constants and any(isinstance(use, FeatureUse) and use.is_item for use in uses):
+            # With its defaults the record may be a pair, which only Python can tell.
+            all_names = {*fields, *constants}
+            if any(isinstance(use, FeatureUse) and pair_key(all_names, use.source) for use in uses):
+                uses = self._defer(uses)
+        self._inlined_fields(fields, uses, nesting.inside_record(record))
+        for name, value in constants.items():
+            self._values.plan_constant(value, self._uses_of_child(uses, name))
 
     def _may_be_decimal(self, scale: Node, value: Node) -> bool:
         """Whether values of these types can have the shape that the mapper takes for a decimal."""

@@ -3,8 +3,12 @@
 A value's **kind** is Avro's name for its type, or its logical type where that changes what the bytes mean.
 """
 
+from typing import Any
+
 from occfm.features import keys
 from occfm.features.mapping import MappedField
+from occfm.features.signature import Kind, wildcard_of
+from occfm.features.values import as_text
 from occfm_worker.codecs.avro.compiled.instructions import (
     DATA,
     INCUMBENT,
@@ -19,6 +23,7 @@ from occfm_worker.codecs.avro.compiled.instructions import (
     float_operand,
     hash_operand,
 )
+from occfm_worker.codecs.avro.compiled.machine.readings import ITEM_SHIFT, Value, time_value
 from occfm_worker.codecs.avro.compiled.machine.times import PART_VALUES, PARTS, offsets_of
 from occfm_worker.codecs.avro.compiled.planner.naming import NamePlanner
 from occfm_worker.codecs.avro.compiled.planner.program import Program
@@ -37,6 +42,7 @@ from occfm_worker.codecs.avro.wire import EXACT_INTEGERS, EXACT_POWERS_OF_TEN
 from occfm_worker.codecs.avro.writer_schema import Node, logical_type, type_of
 from occfm_worker.codecs.mapping import Mapping
 from occfm_worker.codecs.record import LARGEST_WEIGHT, NANOSECONDS, outcome_range
+from occfm_worker.logical_types import TIME_UNITS
 
 _INTEGERS = ("int", "long")
 _DECIMALS = ("decimal", "big-decimal")
@@ -71,16 +77,31 @@ class ValuePlanner:
             if any(isinstance(use, KeyUse) for use in uses):
                 self._program.emit(Flow.DEFER)
             return
-        if kind in _NUMBERS:
-            uses = self._names.by_item_index(uses)  # Before the read, since it overwrites the registers.
         self._read(node)
         if uses and kind in _DECIMALS:
             self._decimal_to_number(node)
-        self.serve(kind, uses)
+        self.serve(kind, uses, TIME_UNITS.get(logical_type(node), ""))
+
+    def plan_constant(self, value: Any, uses: list[Use]) -> None:
+        """Serves the uses of a default, which is not in the bytes."""
+        program = self._program
+        if not isinstance(value, bool | int | float | str) or (
+            isinstance(value, int) and abs(value) >= 2**63
+        ):
+            if uses:
+                program.emit(Flow.DEFER)
+            return
+        if isinstance(value, bool | str):
+            program.emit_text(str(as_text(value)))
+        if isinstance(value, float):
+            program.emit(Read.CONSTANT_REAL, float_operand(value))
+        elif isinstance(value, int):
+            program.emit(Read.CONSTANT_NUMBER, int(value))
+        kind = {bool: "boolean", int: "long", float: "double", str: "string"}[type(value)]
+        self.serve(kind, [use for use in uses if not use.path])
 
     def plan_scaled_decimal(self, fields: list[Node], uses: list[Use]) -> None:
         """Likewise for Debezium's record of a scale and unscaled bytes, which fill different registers."""
-        uses = self._names.by_item_index(uses)
         for node in fields:
             self._read(node)
         if any(logical_type(node) in _LOGICAL_KINDS for node in fields):
@@ -89,12 +110,15 @@ class ValuePlanner:
             self._program.emit(Convert.SCALED_DECIMAL_TO_NUMBER)
         self.serve("decimal", uses)
 
-    def serve(self, kind: str, uses: list[Use]) -> None:
-        """Converts the value in the registers to the forms that its uses need, and then gives it to each."""
+    def serve(self, kind: str, uses: list[Use], unit: str = "") -> None:
+        """Converts the value in the registers to the forms that its uses need, and then gives it to each.
+
+        `unit` is that of a logical type of times.
+        """
         if any(self._needs_text(use, kind) for use in uses):
             self._to_text(kind, is_condition=any(isinstance(use, WhereUse) for use in uses))
         for use in uses:
-            if not self._try_to_serve(use, kind):
+            if not self._try_to_serve(use, kind, unit):
                 self._program.emit(Flow.DEFER)
 
     def set_label(self, label: int) -> None:
@@ -146,12 +170,12 @@ class ValuePlanner:
             allows_fraction = not is_condition
             self._program.emit(Convert.NUMBER_TO_TEXT, int(allows_fraction))
 
-    def _try_to_serve(self, use: Use, kind: str) -> bool:
+    def _try_to_serve(self, use: Use, kind: str, unit: str) -> bool:
         """False if the machine has no instruction for this use of this kind."""
         match use:
             case FeatureUse():
-                return self._try_feature(use, kind)
-            case TimePartUse():
+                return self._try_feature(use, kind, unit)
+            case TimePartUse() if unit != "days":
                 return self._try_time_part(use.source, kind)
             case ColumnUse():
                 return self._try_column(use.column, kind)
@@ -165,15 +189,25 @@ class ValuePlanner:
                 return True
         return False
 
-    def _try_feature(self, use: FeatureUse, kind: str) -> bool:
+    def _try_feature(self, use: FeatureUse, kind: str, unit: str) -> bool:
+        program = self._program
+        needs_a_number = use.name is InRegister.INDEX or use.source.kind is Kind.NUMBER
+        if needs_a_number and kind not in _NUMBERS:
+            return False
+        if use.name is InRegister.INDEX:
+            program.emit(Add.PLAIN_NUMBER, 0, keys.INDEXED)
+            return True
+        value_type = _value_type(use, kind, unit) << (ITEM_SHIFT if use.is_item else 0)
+        wildcard = hash_operand(keys.hash_text(wildcard_of(use.source.name)))
         field = self._names.field_operand(use)
         if _is_category(use, kind):
-            self._program.emit(Add.CATEGORY, field)
-        elif kind in _NUMBERS:
-            key_kind = keys.INDEXED if use.name is InRegister.INDEX else keys.NUMERIC
-            self._program.emit(Add.NUMBER, field, key_kind)
+            program.emit(Add.CATEGORY, field, value_type, wildcard)
+        elif use.is_item:
+            program.emit(Add.ITEM, field, value_type, wildcard)
+            self._names.from_position(use)
+            program.emit(Add.PLAIN_NUMBER, 0, keys.NUMERIC)
         else:
-            return False
+            program.emit(Add.NUMBER, field, value_type, wildcard)
         return True
 
     def _try_time_part(self, source: MappedField, kind: str) -> bool:
@@ -231,6 +265,21 @@ class ValuePlanner:
         program.land(choices)
         program.emit(opcode, operand)
         program.land([otherwise])
+
+
+def _value_type(use: FeatureUse, kind: str, unit: str) -> int:
+    """The value's bit in `Value`. What bytes and times give as categories depends on their field's form."""
+    if use.source.kind is Kind.NUMBER:
+        return int(Value.DECLARED)
+    if unit:
+        return time_value(unit)
+    if kind in ("bytes", "fixed"):
+        return int(Value.BYTES)
+    if use.source.categorical:
+        return int(Value.DECLARED)
+    if kind in _NUMBERS:
+        return int(Value.WHOLE if kind in _INTEGERS else Value.REAL)
+    return int(Value.BOOLEAN if kind == "boolean" else Value.TEXT)
 
 
 def _is_category(use: FeatureUse, kind: str) -> bool:
