@@ -94,6 +94,19 @@ class Scorer:
         """Stop following. The last model goes on scoring."""
         self._source.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the model itself, in a stored format, so it needs no file and outlives a release."""
+        version = self._current()
+        if version.snapshot is None:
+            raise TypeError(
+                "only a Scorer from load can be pickled: call Scorer.follow in each process instead"
+            )
+        return {"snapshot": version.snapshot, "version": version.number, "time_s": version.time_s}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        # The arrays of a pickle may be read-only.
+        self._source = Fixed(Version.restored(saved["snapshot"].copy(), saved["version"], saved["time_s"]))
+
     def __enter__(self) -> Self:
         return self
 

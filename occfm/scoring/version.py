@@ -18,11 +18,21 @@ from occfm.scoring.compact import NO_CONTEXT, CompactModel
 from occfm.scoring.snapshots import ensemble_of, model_snapshot
 from occfm.solvers.learner import Factors, Learner, Task
 from occfm.solvers.losses import probabilities
-from occfm.solvers.saving import learner_of
+from occfm.solvers.saving import learner_of, model_state
 from occfm.storage.checked import count_in, require
 from occfm.storage.location import StorageLocation
 from occfm.storage.model_file import CorruptFile
 from occfm.storage.state import State
+
+
+def _snapshot_of(model: State) -> State:
+    """A model file as a worker would publish it, which for the default solver is far smaller."""
+    learner = learner_of(model)
+    ensemble = ensemble_of(learner)
+    published = model_state(learner) if ensemble is None else model_snapshot(ensemble)
+    about = {key: value for key, value in model.values.items() if key != "learner"}
+    about |= {"task": learner.options.task, "version": 0, "time_ms": 0}
+    return State(about | published.values, published.arrays)
 
 
 class KnownKeys:
@@ -84,6 +94,8 @@ class Version:
     """The worker's step that ended with this model."""
     time_s: float
     """When it was last known to be the newest."""
+    snapshot: State | None = None
+    """For one that a model file gave, what `restored` makes it from again."""
 
     @functools.cached_property
     def mapper(self) -> RecordMapper:
@@ -107,7 +119,14 @@ class Version:
             warnings.warn(
                 f"{place.url()} {problem}. If a worker saved it, export the model anew", stacklevel=3
             )
-        return cls._of_model_file(state, place.modified_s("") or time.time())
+        return cls.restored(
+            _snapshot_of(state), state.values.get("version"), place.modified_s("") or time.time()
+        )
+
+    @classmethod
+    def restored(cls, snapshot: State, number: int | None, time_s: float) -> Self:
+        """The version that has this `snapshot`."""
+        return replace(cls.published(snapshot), number=number, time_s=time_s, snapshot=snapshot)
 
     @classmethod
     def _of_model_file(cls, state: State, time_s: float) -> Self:

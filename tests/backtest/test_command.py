@@ -147,6 +147,7 @@ def test_a_saved_model_carries_on_where_it_stopped(clicks, tmp_path):
         ("--predictions {data}", "would overwrite"),
         ("--report nowhere/report.html", "no folder nowhere"),
         ("--save-model .", "is a folder"),
+        ("--save-model m.PKL", "not as .PKL. Name it m.safetensors"),
     ],
 )
 def test_wrong_usage_gets_one_line(clicks, clicks_file, flags, message):

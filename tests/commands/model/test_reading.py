@@ -95,6 +95,7 @@ def test_a_corrupt_newest_version_is_passed_over_aloud(scores, model, tmp_path):
         (["show", "--shard", 1], "no shard 1"),
         (["explain", "{user: 1}"], "not JSON"),
         (["explain", '{"user": "u1"}'], "fields values, numeric, categorical"),
+        (["export", "m.onnx"], "not as .onnx"),
         (["explain", '{"numeric": {"price": "cheap"}}'], "price is text that is not a number"),
         (["explain"], "either a record, or --event-id"),
         (["rollback", "yesterday"], "neither a version"),

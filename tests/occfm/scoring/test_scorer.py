@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import pickle
 import random
 import re
 import threading
@@ -107,6 +108,11 @@ def test_a_model_of_any_solver_scores_as_its_estimator_with_or_without_a_context
     np.testing.assert_allclose(scorer.score(ads, context=context), expected, atol=1e-5)
     assert scorer.version is None and 0 <= scorer.age < 600 and scorer.score([]).shape == (0,)
 
+    (tmp_path / "model").unlink()
+    twin = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(scorer.pinned()))))
+    assert twin.score(ads, context).tolist() == scorer.score(ads, context).tolist()
+    assert twin.version is None and twin.age == pytest.approx(scorer.age, abs=60)
+
 
 def test_a_context_may_share_a_map_or_a_list_with_the_candidates_but_no_single_value(tmp_path):
     records = [{"is": {"user": each["user"], "ad": each["ad"]}, "tags": [each["ad"]]} for each in RECORDS]
@@ -128,7 +134,8 @@ def test_with_explode_the_candidates_are_the_items_of_the_context(tmp_path):
     fields = ["user", {"path": "page.ads.id", "name": "ad"}]
     mapping = {"fields": fields, "categorical": [{"path": "@index", "name": "at"}], "explode": "page.ads"}
     save_with(model._learner, tmp_path / "model", mapping=mapping)
-    scorer, ads = Scorer.load(tmp_path / "model"), [{"id": "a4"}, {"id": "a2"}]
+    scorer = pickle.loads(pickle.dumps(Scorer.load(tmp_path / "model")))  # The mapping is in the pickle.
+    ads = [{"id": "a4"}, {"id": "a2"}]
     expected = model.predict([{"user": "u1", "ad": "a4", "at": "0"}, {"user": "u1", "ad": "a2", "at": "0"}])
     np.testing.assert_allclose(scorer.score(ads, context={"user": "u1"}), expected, atol=1e-5)
     np.testing.assert_allclose(scorer.score([{}, {"user": "u1", "page": {"ads": ads}}]), expected, atol=1e-5)
@@ -195,6 +202,8 @@ def test_threads_see_whole_versions_while_they_are_swapped_and_a_fork_goes_on_fo
 
     publish()
     with Scorer.follow(tmp_path) as scorer:
+        with pytest.raises(TypeError, match="only a Scorer from load"):
+            pickle.dumps(scorer)
         threads = [threading.Thread(target=score, daemon=True) for _ in range(3)]
         for thread in threads:
             thread.start()

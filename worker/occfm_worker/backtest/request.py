@@ -8,6 +8,7 @@ from pathlib import Path
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.export import export_folder
+from occfm_worker.formats.model_name import check_model_name
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class BacktestRequest:
             if any(resolved.is_relative_to(folder) for folder in data_folders):
                 raise UsageError(f"{flag} would put {path} among the files of --data")
             _require_writable(flag, path)
+        if self.save_model:
+            check_model_name(self.save_model)
 
 
 def _require_writable(flag: str, path: Path) -> None:

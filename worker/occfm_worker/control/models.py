@@ -12,6 +12,7 @@ from occfm.storage.state import State
 from occfm_worker.codecs.mapping import mapping_digest
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
+from occfm_worker.formats.model_name import check_model_name
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import parse_duration
 from occfm_worker.store.kept import KeptModels
@@ -39,6 +40,7 @@ class StoredModel(NamedTuple):
 
     def export(self, path: Path) -> None:
         """Writes the model as a model file."""
+        check_model_name(path)
         try:
             write_state(self.state, path)
         except (OSError, ModelFileError) as error:
