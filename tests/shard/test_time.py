@@ -67,7 +67,7 @@ def test_a_wrong_clock_in_a_backlog_and_in_its_backtest(deployment, clocks, capl
     worker = deployment.start_here()
     worker.wait_for(lambda: worker.total("labels") == 750 and worker.total("events") == 3000, "every record")
     assert_nothing_lost(worker.status.shards[0].statistics.join, 2000)
-    assert "stamped ahead" in caplog.text
+    worker.wait_for(lambda: "stamped ahead" in caplog.text, "the warning")
     stamped = {
         each["key"].decode(): messages.decode("event", each["value"])["event_time"]
         for each in records(events)
