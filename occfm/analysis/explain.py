@@ -86,15 +86,16 @@ def strongest_pairs(factors: Factors, count: int, rows: Rows | None = None) -> l
     """The `count` pairs of keys with the largest |Z_ij|, each with its Z_ij.
 
     Z also has entries for pairs that never meet, such as two users. Given a sample of `rows`, only pairs
-    that occur in it are ranked. Otherwise those among the features with the longest factors are.
+    that occur in it are ranked. Without one, and within a row of thousands of features, only those among
+    the features with the longest factors are, since |Z_ij| is at most the product of two lengths.
     """
     if rows is None:
-        lengths = np.einsum("ij,ij->i", factors.u, factors.u)
+        lengths = _squared_lengths(factors)
         lengths[factors.keys < FIRST_GIVEN] = -1
         factors = select(factors, factors.keys[np.argsort(-lengths)[:_MOST_CANDIDATES]])
         first, second = np.triu_indices(len(factors.keys), 1)
     else:
-        keys, first, second = _pairs_that_meet(rows)
+        keys, first, second = _pairs_that_meet(rows, factors)
         factors = select(factors, keys)
     signed = factors.u * factors.signs
     entries = np.empty(len(first))
@@ -139,11 +140,21 @@ def spectrum(factors: Factors, count: int = 32) -> Floats:
     return values[: np.count_nonzero(np.abs(values) > 1e-9 * abs(values[0]))]
 
 
-def _pairs_that_meet(rows: Rows) -> tuple[Keys, Ints, Ints]:
+def _squared_lengths(factors: Factors) -> Floats:
+    lengths: Floats = np.einsum("ij,ij->i", factors.u, factors.u)
+    return lengths
+
+
+def _pairs_that_meet(rows: Rows, factors: Factors) -> tuple[Keys, Ints, Ints]:
     """The keys in the first rows, and the two indices into them of each pair that has a row in common."""
-    pairs = np.square(np.diff(rows.bounds)).cumsum()
-    affordable = max(int(np.searchsorted(pairs, _MOST_SAMPLED_PAIRS)), min(rows.size, 1))
-    keys, matrix = design_matrix(rows.slice(0, affordable))
+    pairs = np.square(np.diff(rows.bounds).clip(max=_MOST_CANDIDATES)).cumsum()
+    keys, matrix = design_matrix(rows.slice(0, int(np.searchsorted(pairs, _MOST_SAMPLED_PAIRS))))
+    for row in np.flatnonzero(np.diff(matrix.indptr) > _MOST_CANDIDATES):
+        entries = np.arange(matrix.indptr[row], matrix.indptr[row + 1])
+        lengths = _squared_lengths(select(factors, keys[matrix.indices[entries]]))
+        lengths[matrix.data[entries] == 0] = -1
+        matrix.data[entries[np.argsort(-lengths)[_MOST_CANDIDATES:]]] = 0
+    matrix.eliminate_zeros()
     first, second = (abs(matrix).T @ abs(matrix)).nonzero()
     return keys, first[first < second], second[first < second]
 

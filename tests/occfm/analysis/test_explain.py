@@ -56,6 +56,15 @@ def test_the_strongest_pairs_can_be_limited_to_those_that_meet():
     }
 
 
+def test_in_a_very_wide_row_only_the_longest_factors_are_paired(monkeypatch):
+    factors = random_factors(20)
+    rows = rows_of([[(key, 1) for key in factors.keys.tolist()]])
+    monkeypatch.setattr("occfm.analysis.explain._MOST_CANDIDATES", 4)
+    longest = factors.keys[np.argsort(-np.linalg.norm(factors.u, axis=1))[:4]]
+    pairs = strongest_pairs(factors, 100, rows)
+    assert len(pairs) == 6 and {key for pair in pairs for key in pair[:2]} == set(longest.tolist())
+
+
 def test_a_numbers_bins_are_explained_under_its_own_name():
     """The label is a step, which neither a weight nor a square can follow."""
     key, prices = numeric_key("price"), np.random.default_rng(0).lognormal(0, 1, 4000)

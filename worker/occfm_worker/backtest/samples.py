@@ -16,6 +16,7 @@ from occfm_worker.leaks import LeakSample
 _FIRST_EVENTS = 20_000
 _FIRST_VALUES = 100_000
 _LATEST_EVENTS = 50_000
+_LATEST_VALUES = 5_000_000
 
 
 class FirstEvents:
@@ -55,7 +56,7 @@ class _NamedRows(NamedTuple):
 
 
 class LatestEvents:
-    """The last events of a run, equally many from each partition, wherever steps were cut.
+    """The last events of a run, with an equal share for each partition, wherever steps were cut.
 
     A model knows its features by key alone, so the report takes their names from here.
     """
@@ -63,7 +64,8 @@ class LatestEvents:
     def __init__(self) -> None:
         self._batches: dict[int, deque[_NamedRows]] = {}
         self._sizes: Counter[int] = Counter()
-        """These two are by partition."""
+        self._values: Counter[int] = Counter()
+        """These three are by partition."""
 
     def add(self, step: SourceStep) -> None:
         """Keeps a step's events, and drops the oldest batches that are no longer needed."""
@@ -73,15 +75,21 @@ class LatestEvents:
             batches = self._batches.setdefault(partition, deque())
             batches.append(_NamedRows(events.features, step.names))
             self._sizes[partition] += len(events)
-            while self._sizes[partition] - batches[0].rows.size >= self._quota:
-                self._sizes[partition] -= batches.popleft().rows.size
+            self._values[partition] += len(keys_of(events.features))
+            while self._is_full_without_oldest(partition):
+                oldest = batches.popleft().rows
+                self._sizes[partition] -= oldest.size
+                self._values[partition] -= len(keys_of(oldest))
 
     def rows(self) -> Rows:
         """The features of the kept events, one partition after another."""
         parts = [Events.empty().features]
         for partition in sorted(self._batches):
             rows = concat_rows([batch.rows for batch in self._batches[partition]])
-            parts.append(rows.slice(max(0, rows.size - self._quota), rows.size))
+            first_by_events = rows.size - self._share(_LATEST_EVENTS)
+            first_value = rows.bounds[-1] - self._share(_LATEST_VALUES)
+            first_by_values = int(np.searchsorted(rows.bounds, first_value, "right")) - 1
+            parts.append(rows.slice(max(0, first_by_events, first_by_values), rows.size))
         return concat_rows(parts)
 
     def name(self, key: int) -> str:
@@ -94,9 +102,14 @@ class LatestEvents:
                     return names(partition, row)[key]
         raise KeyError(key)
 
-    @property
-    def _quota(self) -> int:
-        return max(1, _LATEST_EVENTS // len(self._batches))
+    def _is_full_without_oldest(self, partition: int) -> bool:
+        oldest = self._batches[partition][0].rows
+        events = self._sizes[partition] - oldest.size
+        values = self._values[partition] - len(keys_of(oldest))
+        return events >= self._share(_LATEST_EVENTS) or values >= self._share(_LATEST_VALUES)
+
+    def _share(self, total: int) -> int:
+        return max(1, total // len(self._batches))
 
 
 def keys_of(rows: Rows) -> Keys:
