@@ -14,6 +14,7 @@ from occfm.solvers.registry import new_learner
 from occfm_worker.backtest.run import SourceRun, evaluate
 from occfm_worker.backtest.source import SourceInfo, SourceStep
 from occfm_worker.datafiles.batch import FileBatch, numbered_ids, vocabulary_of
+from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.reader import open_data
 from occfm_worker.engine.records import Events, StepInput
 from occfm_worker.settings.engine import EngineSettings
@@ -81,7 +82,7 @@ def main() -> None:
     if count := parser.parse_args().only_clicks:
         backtest("classification", clicks(count))
         return
-    files = [open_data(data_folder() / name) for name in FILES]
+    files = [open_data(data_folder() / name, DataOptions(order="file")) for name in FILES]
     rows = [cost_row(data.path.name, data.task, list(data.batches())) for data in files]
     rows.append(cost_row("generated clicks", "classification", list(clicks(500_000))))
     print_table(["Data", "Events", "Learner alone, µs", "Backtest, µs", "Ratio"], rows)

@@ -16,8 +16,8 @@ DELAYS = (0, 100, 1000, 10_000)
 
 
 def ratio(stream: Stream, delay: int, mode: str) -> float:
-    options = DataOptions(task=stream.task, order=stream.order)
-    request = BacktestRequest(data_folder() / stream.file, options, delay, overrides=[f"labels.mode={mode}"])
+    options = DataOptions(task=stream.task, order=stream.order, label_delay=delay)
+    request = BacktestRequest(data_folder() / stream.file, options, overrides=[f"labels.mode={mode}"])
     measures = evaluate(prepare(request))[0].measures
     # A backtest's own constant is the best in hindsight, which knows labels that have not come.
     case = Case(stream.name, stream.task, *read_stream(stream, data_folder() / stream.file))

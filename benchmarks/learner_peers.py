@@ -114,7 +114,7 @@ def open_stream(stream: Stream, path: Path | str) -> "DataFile":
     from occfm_worker.datafiles.options import DataOptions
     from occfm_worker.datafiles.reader import open_data
 
-    return open_data(path, DataOptions(task=stream.task, order=stream.order))
+    return open_data(path, DataOptions(task=stream.task, order=stream.order, label_delay=0))
 
 
 def _batches(stream: Stream) -> "Iterator[tuple[Rows, Floats]]":
@@ -137,7 +137,8 @@ def _occfm(stream: Stream, flags: str) -> tuple[float, int]:
 def _backtest(stream: Stream, flags: str) -> tuple[float, int]:
     """The whole command, from its arguments to its printed result."""
     with redirect_stdout(io.StringIO()) as printed:
-        _commands().main(["backtest", stream.file, "--task", stream.task, "--json"], standalone_mode=False)
+        flags_of_stream = ["--task", stream.task, "--order", stream.order, "--label-delay", "0"]
+        _commands().main(["backtest", stream.file, *flags_of_stream, "--json"], standalone_mode=False)
     report = json.loads(printed.getvalue())
     loss = report["rmse"] ** 2 if stream.task == "regression" else report["log_loss"]
     return loss * report["events"], report["events"]

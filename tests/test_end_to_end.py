@@ -44,7 +44,7 @@ def judge(deployment, worker, ratings):
 
 def test_a_backlog_is_drained_and_learned(deployment, ratings_file):
     deployment.configure({"task": "regression", "merge.max_wait": "5m"}).create_topics(input_partitions=3)
-    feed(deployment, ratings_file)
+    feed(deployment, ratings_file, "--order", "file")
     errors = judge(deployment, deployment.start(), np.loadtxt(ratings_file, usecols=2))
     assert rmse(errors) < 0.97
 
@@ -53,7 +53,7 @@ def test_a_live_stream_is_learned_as_it_comes(deployment, ratings_file):
     ratings = np.loadtxt(ratings_file, usecols=2, max_rows=30_000)
     deployment.configure({"task": "regression"}).create_topics(input_partitions=3)
     worker = deployment.start()
-    feed(deployment, ratings_file, "--events", len(ratings), "--rate", 6000)
+    feed(deployment, ratings_file, "--order", "file", "--events", len(ratings), "--rate", 6000)
     errors = judge(deployment, worker, ratings)
     # A race decides how many events are scored before the first label, so only the second half is judged.
     half = len(ratings) // 2

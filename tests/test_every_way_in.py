@@ -24,6 +24,7 @@ from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
 from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.mapping import feature_mapping
+from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.reader import open_data
 from occfm_worker.settings.avro import InputSettings
 from occfm_worker.settings.root import Settings
@@ -233,7 +234,8 @@ def rows_from_files(stream, folder):
     rows = {}
     for way, content in files.items():
         (folder / "data").write_bytes(content)
-        data = open_data(folder / "data", None, stream.mapping and InputSettings(features=stream.mapping))
+        mapping = stream.mapping and InputSettings(features=stream.mapping)
+        data = open_data(folder / "data", DataOptions(order="file"), mapping)
         rows[way] = concat_rows([batch.events.features for batch in data.batches()])
     return rows
 

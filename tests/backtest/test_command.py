@@ -20,7 +20,7 @@ from tests.support.java import CHECKOUT
 def test_movielens(data_folder, solver, most):
     data = data_folder / "ml-100k.tsv"
     found = backtest(
-        "--data", data, "--task", "regression", "--set", f"model.solver={solver}", "--json"
+        "--data", data, "--order", "file", "--task", "regression", "--set", f"model.solver={solver}", "--json"
     ).result
     assert (found["events"], found["predictions"], found["examples"]) == (100_000,) * 3
     assert found["rmse"] < most

@@ -108,7 +108,11 @@ def test_a_journal_without_its_start_points_to_the_checkpoints(live):
 
 
 def test_a_range_can_start_from_a_checkpoint_and_warns_if_that_has_seen_it(live):
-    seen = run(live, "--checkpoint", "oldest").result
+    by_default = run(live, "--checkpoint", "oldest").result
+    assert by_default["events"] == 2000 and not any(
+        "has already seen" in each for each in by_default["warnings"]
+    )
+    seen = run(live, "--checkpoint", "oldest", "--from", "0").result
     assert "has already seen" in seen["warnings"][0]
     assert seen["log_loss"] < run(live).result["log_loss"]
     unseen = run(live, "--checkpoint", "oldest", "--from", "700").result

@@ -1,4 +1,4 @@
-"""Two mistakes in the settings that would give a confident wrong answer."""
+"""Mistakes in the settings or in a file that would give a confident wrong answer."""
 
 import numpy as np
 import pytest
@@ -75,6 +75,29 @@ def test_a_class_that_never_occurs_leaves_nothing_to_judge(shop, positive, cause
     assert done.status == 1 and "Nothing to judge" in done.err
     for said in " ".join(done.json["warnings"]), run_check(shop, *overrides):
         assert cause in said and advice in said
+
+
+def test_noise_that_is_sorted_by_its_label_shows_no_skill(tmp_path):
+    columns = {"shop": np.random.default_rng(0).choice(list("abcde"), 2000), "label": np.arange(2000) // 1600}
+    path = write_csv(tmp_path / "sorted.csv", columns)
+    done = backtest("--data", path, "--json", "--report", tmp_path / "report.html")
+    assert done.result["auc"] == pytest.approx(0.5, abs=0.06)
+    assert done.result["data"]["order"] == "shuffled"
+    for shown in done.err, (tmp_path / "report.html").read_text("utf-8"):
+        assert "shuffled with a fixed seed" in shown
+
+
+def test_segments_leave_out_what_the_verdict_does_and_a_wrong_name_is_the_flags(tmp_path):
+    path = write_csv(tmp_path / "data.csv", click_columns(2000, users=3, items=3))
+    flags = ("--label-delay", 700, "--by", "user", "--by", "usr", "--by", "truth")
+    found = backtest("--data", path, *flags, "--json").result
+    rows, judged = found["segments"]["user"], found["judged"]
+    assert sum(row["weight"] for row in rows) == judged["examples"] == 2000 - 701
+    assert sum(row["weight"] * row["loss"] for row in rows) == pytest.approx(1299 * judged["log_loss"])
+    assert [warning.split(",")[0] for warning in found["warnings"]] == [
+        "--by names 'usr'",
+        "--by names 'truth'",
+    ]
 
 
 def test_a_file_gets_the_same_warnings(tmp_path):

@@ -52,6 +52,7 @@ def test_flags_override_roles_by_name_in_any_case_by_number_and_by_range(saved):
         (SALES, {"incumbent": "price"}, "line 2: .* not a probability"),
         (SALES, {"time_format": "weeks"}, "--time-format must be"),
         ("a,b\nx,1\ny,0\n", {}, "name the label's column with --label: one of a, b"),
+        ("clk,a,Churn,is_fraud\n1,x,0,1\n0,y,1,0\n", {}, "may be 'clk' or 'Churn' or 'is_fraud'"),
         ("label,target,a\n1,0,x\n0,1,y\n", {}, "may be 'label' or 'target'"),
         ("0,5.5,7.5,2.5,1\n1,6.5,8.5,3.5,0\n", {}, "not clear which column is the label"),
         ("w,a,label\n1,x,1\n-2,y,0\n", {"weight": "w"}, "line 3: '-2' .* negative"),
@@ -125,6 +126,12 @@ def generated(names, header=True):
         ("y=amount text price bought=flag", True, None),
         ("text rating=stars price won=outcome", True, None),
         ("text class=stars survived=outcome price", True, None),
+        ("text rating=stars clicked=outcome", True, None),
+        ("text clicked=flag retention_label=outcome", True, None),
+        ("text default=flag price", True, None),
+        ("text default=flag price y=outcome", True, "y"),
+        ("class=text churned=outcome price flag", True, "churned"),
+        ("purchase_value=price record_label=text prev_click=flag class=outcome", True, "class"),
         ("x=price y=amount", True, "y"),
         ("flag text price y=amount", True, "y"),
         ("flag x=price y=outcome", True, "y"),
@@ -139,6 +146,86 @@ def test_a_label_is_guessed_only_where_no_other_column_is_as_plausible(
         assert roles(saved(generated(columns, header)))["label"].split()[0] == label
     else:
         assert "--label" in refusal(generated(columns, header))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Churn",
+        "EVENT_LABEL",
+        "clk",
+        "is_fraud",
+        "isFraud",
+        "ISFRAUD",
+        "rating:float",
+        "Churn (Y/N)",
+        "churn_flag",
+        "default",
+    ],
+)
+def test_usual_names_of_labels(saved, name):
+    assert read(saved(f"user_id:token,{name}\n7,1\n8,0\n")) == [
+        Row(1, {"user_id:token=7": 1}),
+        Row(0, {"user_id:token=8": 1}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "word", "is_code"),
+    [
+        ("StockCode", "7{}", "85123A", True),
+        ("InvoiceNo", "5363{}", "C536379", True),
+        ("diag_1", "2{}.01", "V45", True),
+        ("route", "1{}", "POST", True),
+        ("price", "1{}", "unknown", False),
+        ("reading", "{}.5", "unknown", False),
+    ],
+)
+def test_codes_that_mostly_look_like_numbers(saved, refusal, name, number, word, is_code):
+    cells = [word if row % 50 == 7 else number.format(row % 90) for row in range(400)]
+    content = table_of([{name: cell, "label": row % 2} for row, cell in enumerate(cells)])
+    if is_code:
+        assert [row.features for row in read(saved(content))] == [{f"{name}={cell}": 1} for cell in cells]
+    else:
+        assert f"line 9: '{word}'" in refusal(content)
+
+
+@pytest.mark.parametrize(
+    ("columns", "time", "label_time"),
+    [
+        ("EVENT_TIMESTAMP=early LABEL_TIMESTAMP=late EVENT_LABEL", "EVENT_TIMESTAMP", "LABEL_TIMESTAMP"),
+        ("cancellation_date=gaps booked_on=early is_canceled", "booked_on", "cancellation_date"),
+        ("click_time=early attributed_time=gaps is_attributed", "click_time", "attributed_time"),
+        ("click_time=early converted_at=gaps label", "click_time", "converted_at"),
+        ("timestamp=late purchase_date=early label", "timestamp", None),
+        ("timestamp=early shipped_at=late label", "timestamp", None),
+        ("rating_date=early rating", "rating_date", None),
+        ("birth_date=mixed churn_date=gaps churn", None, None),
+        ("birth_date=mixed order_date=mixed label", "order_date", None),
+        ("signup_date=early churn", "signup_date", None),
+        ("time=clock date=early label", "date", None),
+        ("order_ts=unix label", "order_ts", None),
+    ],
+)
+def test_the_times_of_events_and_of_labels_are_found_by_name(saved, columns, time, label_time):
+    days = np.datetime64("2024-01-01") + np.arange(40)
+    labels = np.arange(40) % 2
+    kinds = {
+        "early": days,
+        "late": days + 3,
+        "gaps": np.where(labels, (days + 3).astype(str), ""),
+        "mixed": np.random.default_rng(0).permutation(days),
+        "clock": 100 + np.arange(40),
+        "unix": days.astype("datetime64[s]").astype(int),
+        "": labels,
+    }
+    values = {name: kinds[kind] for name, _, kind in (each.partition("=") for each in columns.split())}
+    records = [{"shop": "a"} | {name: each[row] for name, each in values.items()} for row in range(40)]
+    found = roles(saved(table_of(records)))
+    assert [found[role].split()[0] if role in found else None for role in ("time", "label-time")] == [
+        time,
+        label_time,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +262,12 @@ def test_a_time_that_stands_for_never_is_none(saved, usual, never):
 @pytest.mark.parametrize("separator", ["\t", "::", ",", " "])
 def test_ratings_without_a_header(saved, separator):
     content = "1 50 4 900000000\n1 7 2.5 900000060\n2 50 5 900000030\n".replace(" ", separator)
-    assert read(saved(content))[1] == Row(2.5, {"user=1": 1, "item=7": 1}, 900_000_060_000)
+    assert read(saved(content))[-1] == Row(2.5, {"user=1": 1, "item=7": 1}, 900_000_060_000)
+
+
+def test_columns_that_give_the_label_away_by_their_nature_are_no_features(saved):
+    content = ",shop,nonclk,clk_time,clk\n7,a,0,5,1\n2,b,1,,0\n9,a,0,8,1\n"
+    assert roles(saved(content))["ignored"] == "column1, nonclk, clk_time"
 
 
 def test_a_header_that_looks_like_data_is_found_by_the_labels_name(saved):
@@ -195,6 +287,12 @@ def test_a_header_of_numbers_is_found_with_a_flag(saved):
 def test_a_file_sorted_by_label_is_read_on_until_the_other_label(saved, small_blocks, other, first_label):
     rows = read(saved("a,label\n" + "x,1\n" * 1000 + f"y,{other}\n" * 3))
     assert [row.label for row in rows] == [first_label] * 1000 + [1 - first_label] * 3
+
+
+def test_ratings_that_are_sorted_are_not_taken_for_two_classes(saved, small_blocks):
+    ratings = np.repeat([1, 2, 3, 4, 5], 495).tolist()
+    rows = read(saved("a,rating\n" + "".join(f"x,{rating}\n" for rating in ratings)), order="file")
+    assert [row.label for row in rows] == ratings
 
 
 def test_labels_follow_the_task_that_is_given(saved):

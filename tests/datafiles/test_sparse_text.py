@@ -99,6 +99,28 @@ def test_libffm_gives_the_rows_of_libsvm(saved):
     )
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "timestamp,user,clicked\n" + "2025-03-10 08:00:00,u1,0\n2025-03-10 08:01:00,u2,1\n" * 9,
+        "timestamp;user;clicked\n" + "10.03.2025 08:00;u1;0\n13.03.2025 08:01;u2;1\n" * 9,
+        "timestamp|city|clicked\n" + "2025-03-10 08:00:00|New York|0\n2025-03-10 08:01:00|Le Mans|1\n" * 9,
+        "2025-03-10 08:00:00,u1,0\n2025-03-10 08:01:00,u2,1\n" * 9,
+        "2025-03-10 08:00:00,Toy Story|x y,0\n2025-03-10 08:01:00,Heat|x y,1\n" * 9,
+        "u1\t08:00:00\t09:30:00\t0\nu2\t08:10:00\t09:45:00\t1\n" * 9,
+        "label\tuser\tgenres\n" + "0\t5\tFilm noir|Crime drama\n1\t6\tWar|Crime drama\n" * 9,
+        "{3F2504E0-4F89},a,0\n{3F2504E0-4F8A},b,1\n" * 9,
+    ],
+)
+def test_a_table_whose_lines_begin_like_another_format(saved, content):
+    assert [row.label for row in read(saved(content), order="file")] == [0, 1] * 9
+
+
+@pytest.mark.parametrize("content", ["a 1:x\nb 2:y\n", "1 0:1:x\n0 0:2:y\n", "1 |a b:1x\n", "{a} b\n"])
+def test_a_guess_that_fails_names_the_flag(refusal, content):
+    assert "give --format" in refusal(content)
+
+
 @pytest.mark.parametrize("entry", ["3:1", "0:3:1:1", "a:3:1", "0:3:x", "0::1"])
 def test_a_libffm_fault_deep_in_the_file(refusal, small_blocks, entry):
     assert re.search(f"line 601: .*'{entry}'", refusal("1 0:3:1\n0 0:4:1\n" * 300 + f"1 {entry}"))

@@ -240,7 +240,7 @@ def test_a_quote_is_a_plain_character_in_tab_separated_text_that_does_not_pair_t
 
 
 def test_a_file_can_be_read_twice_with_rising_progress_and_row_numbers(saved, small_blocks):
-    data = open_data(saved(CLEAN + BODY * 4))
+    data = open_data(saved(CLEAN + BODY * 4), DataOptions(order="file"))
     for _ in range(2):
         batches = list(data.batches())
         progress = [batch.progress for batch in batches]

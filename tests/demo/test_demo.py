@@ -3,12 +3,13 @@ import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from occfm_worker.demo.settings import demo_settings
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.root import Settings, load_settings
-from tests.support.backtests import timed_columns, write_csv
+from tests.support.backtests import backtest, timed_columns, write_csv
 from tests.support.deployment import OCCFM
 from tests.support.java import CHECKOUT
 
@@ -26,7 +27,8 @@ def demo(tmp_path):
 
 
 def test_movielens_goes_through_whole_and_is_learned(demo, data_folder):
-    report = json.loads(demo("--data", data_folder / "ml-100k.tsv", "--task", "regression", "--json").stdout)
+    flags = ("--order", "file", "--task", "regression", "--json")
+    report = json.loads(demo("--data", data_folder / "ml-100k.tsv", *flags).stdout)
     assert (report["predictions"], report["examples"], report["dead_letters"]) == (100_000, 100_000, 0)
     assert report["rmse"] < 0.97
     assert set(report["regret"]) == {"constant", "linear", "hindsight"}
@@ -68,10 +70,14 @@ def test_the_environment_cannot_point_the_demo_at_a_real_system(monkeypatch):
 @pytest.mark.parametrize("mode", ["explicit", "implicit"])
 def test_labels_at_their_own_times_all_count(demo, tmp_path, mode):
     columns = timed_columns(3000)
-    path = write_csv(tmp_path / "timed.csv", columns)
-    report = json.loads(
-        demo("--data", path, "--label-time", "known", "--set", f"labels.mode={mode}", "--json").stdout
-    )
+    has_time = (columns["label"] == 1) | (mode == "explicit")
+    columns["label_time"] = np.where(has_time, columns.pop("known").astype(str), "")
+    path = write_csv(tmp_path / "timed.csv", {name: column[::-1] for name, column in columns.items()})
+    report = json.loads(demo("--data", path, "--json").stdout)
+    backtested = backtest("--data", path, "--json").result
+    assert report["data"] == backtested["data"] and report["data"]["label_mode"] == mode
+    # Events of equal time lie in several partitions, and so may change places.
+    assert report["log_loss"] == pytest.approx(backtested["log_loss"], rel=0.005)
     sent = 3000 if mode == "explicit" else columns["label"].sum()
     assert (report["examples"], report["labels"], report["join"]["matched"]) == (3000, sent, sent)
     assert (report["events"], report["predictions"], report["open_events"]) == (3000, 3000, 0)

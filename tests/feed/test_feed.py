@@ -143,6 +143,19 @@ def test_what_the_worker_could_not_use_is_refused(deployment, file, settings, fl
     assert done.returncode == 2 and cause in done.stderr.splitlines()[-1]
 
 
+def test_label_times_that_no_flag_names_decide_only_the_order(deployment, tmp_path):
+    columns = timed_columns(300)
+    columns["label_time"] = columns.pop("known")
+    deployment.configure({"labels.window": "1h"}).create_topics()
+    began_ms = now_ms()
+    fed(deployment, write_csv(tmp_path / "timed.csv", {name: each[::-1] for name, each in columns.items()}))
+    assert 1000 * records(deployment, "features")[0]["event_time"].timestamp() >= began_ms
+    sent = [
+        int(m.key().split(b"-")[1]) - 1 for m in read_topic(deployment.bootstrap, deployment.topics.labels)
+    ]
+    assert columns["label_time"][sent].tolist() == sorted(columns["label_time"])
+
+
 def test_label_times_are_kept_under_a_window_that_is_set(deployment, tmp_path):
     columns = timed_columns(300)
     deployment.configure({"labels.window": "1h"}).create_topics()

@@ -1,11 +1,13 @@
 """A live shard's checkpoint, as the start of a backtest."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 
 from occfm.storage.state import State
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
 from occfm_worker.settings.root import Settings
+from occfm_worker.settings.topic_list import as_list
 from occfm_worker.store.store import CheckpointStore
 
 
@@ -29,12 +31,31 @@ def checkpoint_model(settings: Settings, shard: int, wanted: str) -> tuple[Manif
     return manifest, store.load_part(manifest, "model")
 
 
+def first_unseen(manifest: Manifest, settings: Settings) -> str | None:
+    """The value of `--from` that leaves out the events which a checkpoint has seen, if it has seen any."""
+    topic = str(settings.inputs["features"])
+    if not _has_read(manifest, topic):
+        return None
+    if settings.shards > 1 or len(as_list(topic).names) > 1:
+        # Offsets cannot name several topics, and the checkpoint lacks those of the shards that it has merged.
+        return datetime.fromtimestamp(manifest.time_ms / 1000, UTC).isoformat()
+    positions = manifest.values["positions"]["features"]
+    return ",".join(f"{partition}:{next_offset}" for partition, next_offset, *_ in positions) or None
+
+
 def has_seen(manifest: Manifest, topic: str, starts: Mapping[int, int], ends: Mapping[int, int]) -> bool:
     """Whether the checkpoint's shard had read any event of this range of offsets, given by partition."""
-    if manifest.values["settings"]["topics"]["features"] != topic:
+    if not _has_read(manifest, topic):
         return False
     positions = manifest.values["positions"]["features"]
     for partition, next_offset, *_ in positions:
         if partition in starts and starts[partition] < min(next_offset, ends[partition]):
             return True
     return False
+
+
+def _has_read(manifest: Manifest, topic: str) -> bool:
+    """Whether the checkpoint's shard read its events from this topic, or from any of this list."""
+    stored = manifest.values["settings"]["topics"]["features"]
+    names = [stored] if isinstance(stored, str) else stored
+    return not set(names).isdisjoint(as_list(topic).names)

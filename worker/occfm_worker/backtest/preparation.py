@@ -9,7 +9,6 @@ from occfm_worker.backtest.request import BacktestRequest
 from occfm_worker.backtest.run import Run, SourceRun
 from occfm_worker.backtest.source import RecordSource, SourceInfo
 from occfm_worker.codecs.mapping import feature_mapping
-from occfm_worker.datafiles.options import delay_of
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.export import export_folder
 from occfm_worker.settings.engine import MODEL, ExplainSettings, GuardSettings, LabelSettings
@@ -35,8 +34,21 @@ def prepare(request: BacktestRequest) -> Run:
 
     from occfm_worker.backtest.sources.topics import TopicSource
 
+    if request.checkpoint is not None and request.start is None:
+        request = _after_checkpoint(request, settings)
     topics = TopicSource(settings, request.start, request.end)
     return _source_run(request, topics, settings, topics.ranges["features"])
+
+
+def _after_checkpoint(request: BacktestRequest, settings: Settings) -> BacktestRequest:
+    """The request for just the events that its checkpoint has not seen, which would flatter the model."""
+    from occfm_worker.backtest.checkpoints import find_checkpoint, first_unseen
+    from occfm_worker.store.store import CheckpointStore
+
+    store = CheckpointStore(settings.checkpoint, settings.application, _shard(request, settings))
+    manifest = find_checkpoint(store, request.checkpoint or "")
+    # A running worker may write a later one before the model is read.
+    return replace(request, checkpoint=str(manifest.version), start=first_unseen(manifest, settings))
 
 
 def _settings(
@@ -52,28 +64,46 @@ def _open_file(request: BacktestRequest) -> tuple[RecordSource, Settings]:
     from occfm_worker.datafiles.reader import open_data
 
     options = request.data_options
-    delay = delay_of(request.label_delay, options, 0)
+    if _asks_for_inline(request) and options.label_time is None and options.label_delay is None:
+        options = replace(options, label_delay=0)
     # The file decides the labels' mode later. Until then, this is the one that goes with any task.
     asked = _settings(request, after=["labels.mode=inline"])
     if "task" in asked.model_fields_set:
         options = replace(options, task=asked.task)
     data = open_data(request.sources, options, asked.input)
-    source = FileSource(data, delay, _label_settings(request, delay), feature_mapping(asked.input))
-    return source, _settings(request, after=source.overrides)
+    delay = data.timeline.label_delay(default=0)
+    labels = _label_settings(request, delay, data.label_mode)
+    source = FileSource(data, delay, labels, feature_mapping(asked.input))
+    settings = _settings(request, after=source.overrides)
+    source.note_decisions(settings.labels)
+    return source, settings
 
 
-def _label_settings(request: BacktestRequest, delay: int | None) -> LabelSettings:
+def _set_keys(request: BacktestRequest) -> set[str]:
+    return {override.partition("=")[0].strip() for override in request.overrides}
+
+
+def _asked_labels(request: BacktestRequest) -> LabelSettings:
+    return load_settings(request.config, [*request.overrides, "task=classification"]).labels
+
+
+def _asks_for_inline(request: BacktestRequest) -> bool:
+    return "labels.mode" in _set_keys(request) and _asked_labels(request).mode == "inline"
+
+
+def _label_settings(request: BacktestRequest, delay: int | None, mode_of_file: str) -> LabelSettings:
     """The user's label settings, as far as they apply to a file.
 
     A settings file's mode and window are in real time, which only a file with label times has. For any other
     file, only a mode that is given with `--set` counts.
     """
-    set_keys = {override.partition("=")[0].strip() for override in request.overrides}
-    labels = load_settings(request.config, [*request.overrides, "task=classification"]).labels
-    if labels.mode == "inline" and delay != 0 and "labels.mode" in set_keys:
+    set_keys = _set_keys(request)
+    labels = _asked_labels(request)
+    if _asks_for_inline(request) and delay != 0:
         raise UsageError("--set labels.mode=inline gives each label with its event, so none can come late")
     if delay is None:
-        return labels
+        is_chosen = "mode" in labels.model_fields_set and labels.mode != "inline"
+        return labels if is_chosen else labels.model_copy(update={"mode": mode_of_file})
     if "labels.window" in set_keys:
         raise UsageError("--set labels.window needs --label-time; --label-delay gives a delay in events")
     return LabelSettings(mode=labels.mode if "labels.mode" in set_keys else "explicit")
@@ -124,7 +154,12 @@ def _source_run(
 
         source = ExportingSource(source, request.export, settings)
     return SourceRun(
-        source, settings, starts=starts, optimal=request.optimal, cache=settings.checkpoint.cache
+        source,
+        settings,
+        starts=starts,
+        optimal=request.optimal,
+        cache=settings.checkpoint.cache,
+        by=request.by,
     )
 
 

@@ -20,7 +20,6 @@ class BacktestRequest:
 
     data: Path | Sequence[str] = ()
     data_options: DataOptions = field(default_factory=DataOptions)
-    label_delay: int = 0
     config: Path | None = None
     overrides: Sequence[str] = ()
     start: str | None = None
@@ -80,7 +79,7 @@ class BacktestRequest:
             for option in fields(DataOptions)
             if option.name != "task"
         }
-        _refuse(is_given | {"--label-delay": self.label_delay}, f"is for data files: {reason}")
+        _refuse(is_given, f"is for data files: {reason}")
 
     def _check_outputs(self) -> None:
         flag_of_path = {source.resolve(): "--data" for source in self.local_sources}

@@ -100,6 +100,8 @@ class BacktestResult:
     """How uncertain the regret against `hindsight` is, since it is estimated from a sample."""
     differences: list[Difference] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Sentences on how the records were replayed."""
     compile_seconds: float | None = None
     """Spent on compiling kernels or loading them from the cache, and left out of `seconds`."""
     auc_is_recent: bool = False

@@ -12,10 +12,12 @@ from occfm.analysis.regret import RegretReport
 from occfm.features.rows import concat_rows
 from occfm.solvers.convex.pairs import TooManyPairs
 from occfm_worker.backtest.measures.evaluation import Evaluation, Evaluations
+from occfm_worker.backtest.measures.judged import JudgedSegment
 from occfm_worker.backtest.result import BacktestResult
 from occfm_worker.backtest.samples import FirstEvents, LatestEvents
 from occfm_worker.backtest.source import RecordSource, SourceInfo
 from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.monitors.segments import MISSING, OTHER
 from occfm_worker.engine.records import Events, Examples, StepInput, StepOutput
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.errors import UsageError
@@ -52,7 +54,8 @@ class SourceRun:
     """A `Run` of a new engine over the steps of a source.
 
     `starts` are the warm starts, by learner. With `optimal` it keeps every example, to find the best fixed
-    model afterwards. `cache` is the folder for the open events that do not fit in memory.
+    model afterwards. `cache` is the folder for the open events that do not fit in memory. `by` are the
+    segments that `--by` has added to the settings.
     """
 
     def __init__(
@@ -63,9 +66,11 @@ class SourceRun:
         starts: "Mapping[str, WarmStart] | None" = None,
         optimal: bool = False,
         cache: str | None = None,
+        by: Sequence[str] = (),
     ) -> None:
         self.info = source.info
         self._source = source
+        self._by = by
         self._captured: list[Examples] = []
         self.engine = Engine(settings, capture=optimal, chunk_store=LocalChunks(cache))
         self.names = list(self.engine.learners)
@@ -96,8 +101,7 @@ class SourceRun:
         warnings = self.info.warnings
         if leak := first.sample.warning():
             warnings.append(f"{leak}. If it is not known when an event is scored, leave it out.")
-        for text in self.engine.monitors.unknown_fields():
-            warnings.append(f"The setting {text}.")
+        warnings += self._unknown_fields()
         for alarm in self.engine.monitors.alarms():
             warnings.append(
                 f"The guard would have tripped after {alarm.good_until:,} {alarm.counted}: {alarm.cause}."
@@ -117,6 +121,17 @@ class SourceRun:
         if read_by.edits != self._signature_edits:
             self._signature_edits = read_by.edits
             self.engine.signature.apply(self.engine.signature.changes_to(read_by))
+
+    def _unknown_fields(self) -> Iterator[str]:
+        """Warns of each field that no event had, by the flag or the setting that names it."""
+        monitors = self.engine.monitors
+        for name in self._by:
+            if monitors.segments[name].sums().values == (OTHER, MISSING):
+                yield f"--by names {name!r}, but no event has a categorical feature of that name."
+        of_flag = tuple(f"metrics.segments has {name!r}" for name in self._by)
+        for text in monitors.unknown_fields():
+            if not text.startswith(of_flag):
+                yield f"The setting {text}."
 
     def _check_warm_starts(self, inputs: StepInput) -> None:
         """Says how well each warm start suits the events, at the first step that has any."""
@@ -160,7 +175,9 @@ def evaluate(
     """Drives a run to its end, and measures every candidate. Each listener is shown each step's output."""
     task = run.engine.settings.task
     began_s = time.perf_counter()
-    evaluations = Evaluations(task, run.names, run.engine.statistics())
+    before = run.engine.statistics()
+    evaluations = Evaluations(task, run.names, before)
+    run.engine.monitors.segments = {name: JudgedSegment(name, before) for name in before.segments}
     compiling_s: list[float] = []
     with install_timer("numba:compiler_lock", compiling_s.append):
         for output in run.outputs(latest):
@@ -183,6 +200,7 @@ def evaluate(
         hindsight_error=regret.hindsight_error,
         differences=every.differences(),
         warnings=[*run.info.warnings, *one_class_warnings, *_join_warnings(statistics, run.info)],
+        notes=run.info.notes,
         compile_seconds=sum(compiling_s),
         one_class=bool(one_class_warnings),
         several_types=run.info.several_types,

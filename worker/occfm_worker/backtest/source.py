@@ -52,6 +52,8 @@ class SourceInfo:
     """The fraction of the records that has been read."""
     dead_letters: int = 0
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Sentences for the summary, on how the records are replayed."""
     several_types: bool = False
     """Whether one of the warnings is that the records seem to be of several event types."""
     label_values: str = ""

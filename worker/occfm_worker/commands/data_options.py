@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from occfm_worker.datafiles.options import DataOptions
+from occfm_worker.datafiles.options import USUAL_DELAY, DataOptions
 from occfm_worker.errors import UsageError
 
 Data = Annotated[
@@ -21,11 +21,6 @@ MoreData = Annotated[
     list[str] | None, typer.Argument(metavar="[PATH]...", help="More of the same as --data.")
 ]
 """A shell turns `--data part-*` into one value of the flag and many arguments."""
-LabelDelay = Annotated[
-    int, typer.Option("--label-delay", metavar="N", min=0, help="Each label arrives this many events late.")
-]
-USUAL_DELAY = 100
-"""The default of `--label-delay` for `occfm demo` and `occfm feed`."""
 EventCount = Annotated[
     int | None, typer.Option("--events", metavar="N", min=1, help="Stop after this many events.")
 ]
@@ -33,11 +28,16 @@ EventCount = Annotated[
 _COLUMNS = "Names, numbers or ranges, as in price,3,5-9."
 _FLAGS = {
     "task": (None, "By default, classification if the labels are 0/1, -1/1, 1/2, true/false or yes/no."),
-    "order": (None, "Take the rows as they stand in the file, or by their time."),
+    "order": (None, "By default, by time. With no times, a file that is sorted by its label is shuffled."),
     "label": ("COLUMN", "The label's column, by name or by number from 1."),
     "positive": ("VALUE", "The label of the positive class. All others are negative."),
     "time": ("COLUMN", "The column of times."),
-    "label_time": ("COLUMN", "The column that says when each label became known. Sorts the rows by time."),
+    "label_time": ("COLUMN", "The column that says when each label became known."),
+    "label_delay": (
+        "N",
+        "Each label arrives this many events late. By default, at the file's label times; with none, "
+        f"at once in a backtest, and {USUAL_DELAY} late in feed and demo.",
+    ),
     "time_format": ("FORMAT", "s, ms, us, ns, days, day-first, month-first or a strptime pattern."),
     "weight": ("COLUMN", "The column of sample weights."),
     "incumbent": ("COLUMN", "The column with the logged score of the model in production."),
@@ -79,13 +79,13 @@ def with_data_flags(command: Callable[..., None]) -> Callable[..., None]:
 def refuse_without_file(options: DataOptions) -> None:
     """For a command that was given no file: raises `UsageError` if any flag describes one."""
     for field in fields(options):
-        if field.name != "task" and getattr(options, field.name) != field.default:
+        if field.name not in ("task", "label_delay") and getattr(options, field.name) != field.default:
             raise UsageError(f"--{field.name.replace('_', '-')} describes a data file, and none is given")
 
 
 def _flag_parameter(name: str, kind: Any, default: Any) -> inspect.Parameter:
     metavar, text = _FLAGS[name]
-    lowest = 0 if name == "header" else None
+    lowest = 0 if name in ("header", "label_delay") else None
     option = typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text, min=lowest)
     if default == ():
         # typer repeats a flag only if it is a list.

@@ -8,16 +8,14 @@ from typing import Annotated
 import typer
 
 from occfm_worker.commands.data_options import (
-    USUAL_DELAY,
     Data,
     EventCount,
-    LabelDelay,
     refuse_without_file,
     with_data_flags,
 )
 from occfm_worker.commands.options import Config, Overrides, settings_of
 from occfm_worker.commands.signals import stop_on_signal
-from occfm_worker.datafiles.options import DataOptions, delay_of
+from occfm_worker.datafiles.options import USUAL_DELAY, DataOptions
 from occfm_worker.errors import UsageError
 
 
@@ -31,14 +29,12 @@ def feed(
     sources: Data = None,
     config: Config = None,
     overrides: Overrides = None,
-    label_delay: LabelDelay = USUAL_DELAY,
     rate: Annotated[float | None, typer.Option(metavar="N", help="The most events a second.")] = None,
     events: EventCount = None,
 ) -> None:
     """Publish a data file as events and delayed labels, to the topics that the settings name."""
     if rate is not None and not 1e-3 <= rate < math.inf:
         raise UsageError("--rate must be a number of events a second, from 0.001 up")
-    has_label_times = delay_of(label_delay, data_options, USUAL_DELAY) is None
     files = [*(sources or ()), *(file or ())]
     if not files:
         refuse_without_file(data_options)
@@ -58,16 +54,21 @@ def feed(
     from rich.progress import Progress
 
     from occfm_worker.commands.terminal import plain
+    from occfm_worker.datafiles.delay import TimeSpan
     from occfm_worker.datafiles.reader import open_data
     from occfm_worker.feed.feeder import Feeder
     from occfm_worker.feed.streams import GeneratedClicks
 
+    if settings.labels.mode == "inline" and data_options.label_time is None:
+        data_options = replace(data_options, label_delay=0)
     data = open_data(files, replace(data_options, task=task)) if files else None
     console = Console(stderr=True, soft_wrap=True)
-    for line in data.describe() if data else ["A generated click stream."]:
+    for line in [*data.describe(), data.timeline.order.describe()] if data else ["A generated click stream."]:
         console.print(plain(line))
-    delay = data.time_span(settings.labels.mode) if data and has_label_times else label_delay
-    feeder = Feeder(settings, delay, rate)
+    delay: int | TimeSpan = USUAL_DELAY if data_options.label_delay is None else data_options.label_delay
+    if data and data.timeline.label_delay(USUAL_DELAY) is None:
+        delay = data.timeline.span(settings.labels.mode)
+    feeder = Feeder(settings, delay, rate, may_keep_times=data_options.label_time is not None)
     for note in feeder.notes:
         console.print(plain(note))
 
@@ -84,6 +85,8 @@ def feed(
 
     if data:
         console.print(f"  skipped: {data.skipped()}")
+        for warning in data.warnings():
+            console.print(plain(f"Warning: {warning}", "yellow"))
     published = f"{sent.events:,} events to {settings.topic_names.features}"
     if settings.labels.mode != "inline":
         published += f" and {sent.labels:,} labels to {settings.topic_names.labels}"

@@ -6,6 +6,8 @@ from typing import Literal
 from occfm_worker.errors import UsageError
 
 Format = Literal["csv", "libsvm", "libffm", "vw", "jsonl", "avro", "parquet"]
+USUAL_DELAY = 100
+"""How many events late `occfm feed` and `occfm demo` send each label, if nothing says when."""
 
 
 @dataclass(frozen=True)
@@ -16,11 +18,13 @@ class DataOptions:
     """
 
     task: Literal["regression", "classification"] | None = None
-    order: Literal["file", "time"] = "file"
+    order: Literal["file", "time"] | None = None
     label: str | None = None
     positive: str | None = None
     time: str | None = None
     label_time: str | None = None
+    label_delay: int | None = None
+    """How many events late each label is, whatever times the file has."""
     time_format: str | None = None
     weight: str | None = None
     incumbent: str | None = None
@@ -33,11 +37,6 @@ class DataOptions:
     header: int | None = None
     """The line that holds the column names, or 0 for none."""
 
-
-def delay_of(label_delay: int, options: DataOptions, default: int) -> int | None:
-    """How many events late each label is, or None if the file says when."""
-    if options.label_time is None:
-        return label_delay
-    if label_delay != default:
-        raise UsageError("--label-delay and --label-time both say when labels come; give one of them")
-    return None
+    def __post_init__(self) -> None:
+        if self.label_time is not None and self.label_delay is not None:
+            raise UsageError("--label-delay and --label-time both say when labels come; give one of them")

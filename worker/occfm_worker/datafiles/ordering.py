@@ -1,22 +1,44 @@
-"""Sorting a file by time in bounded memory: sorted runs go to a temporary file, and are merged."""
+"""Putting a file's rows in order, in bounded memory: sorted runs go to a temporary file, and are merged."""
 
 import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from occfm.features.rows import Rows
+from occfm.kernels.arrays import Ints
 from occfm_worker.datafiles.batch import FileBatch, TimedEvents, Vocabulary, merged_vocabulary
+from occfm_worker.datafiles.inference.order import RowOrder
 from occfm_worker.engine.records import Blobs, Events
+from occfm_worker.errors import UsageError
 
 RUN_SIZE = 3_000_000
 """How much is sorted in memory at once, counted as `_size` does. That takes about 100 MB."""
 _PIECES_A_RUN = 64
 _BATCH_SIZE = 200_000
+_SHUFFLE_SEED = 0
+_FIRST_UNLABELLED_RANK = 2**62
+
+
+class _Ranked(NamedTuple):
+    """Rows with what they are sorted by: first `times`, then `ranks`, of which no two in a file are equal."""
+
+    batch: FileBatch
+    times: Ints
+    ranks: Ints
+
+    def slice(self, start: int, stop: int) -> "_Ranked":
+        batch = replace(self.batch, events=self.batch.events.slice(start, stop))
+        return _Ranked(batch, self.times[start:stop], self.ranks[start:stop])
+
+    def count_up_to(self, time: int, rank: int) -> int:
+        """How many of these sorted rows are not after this time and rank."""
+        first, stop = np.searchsorted(self.times, [time, time + 1])
+        return int(first + np.searchsorted(self.ranks[first:stop], rank, "right"))
 
 
 def _size(events: Events) -> int:
@@ -24,45 +46,79 @@ def _size(events: Events) -> int:
     return 4 * len(events) + int(events.features.bounds[-1] - events.features.bounds[0])
 
 
-def in_time_order(batches: Iterable[FileBatch]) -> Iterator[FileBatch]:
-    """The same events, sorted by time. Those of equal time keep their order in the file."""
-    with tempfile.TemporaryFile(prefix="occfm-") as spill:
-        runs: list[_Run] = []
-        held: list[FileBatch] = []
-        size = total = 0
-        for batch in batches:
-            if size >= RUN_SIZE:
-                runs.append(_spilled(_sorted(held), spill))
-                held = []
-                size = 0
-            held.append(batch)
-            size += _size(batch.events)
-            total += len(batch.events)
-        if not held:
-            return
-        if runs:
+def in_order(batches: Iterable[FileBatch], order: RowOrder) -> Iterator[FileBatch]:
+    """The events of a file, given as they stand, in this order. It does not depend on how they are cut."""
+    if not order.needs_sort:
+        yield from batches
+        return
+    try:
+        with tempfile.TemporaryFile(prefix="occfm-") as spill:
+            yield from _sorted_through(_ranked(batches, order), spill)
+    except OSError as error:
+        raise UsageError(
+            f"cannot sort the rows in {tempfile.gettempdir()} ({error.strerror}); set TMPDIR to a folder "
+            "with more room, or give --order file"
+        ) from None
+
+
+def _ranked(batches: Iterable[FileBatch], order: RowOrder) -> Iterator[_Ranked]:
+    # A generator's raw bits are the same in every version of numpy.
+    random = np.random.PCG64(_SHUFFLE_SEED)
+    rows_before = 0
+    for batch in batches:
+        events = batch.events
+        ranks = rows_before + np.arange(len(events))
+        rows_before += len(events)
+        if order.ties == "reversed":
+            ranks = -ranks
+        elif order.ties == "shuffled":
+            drawn = (random.random_raw(len(events)) >> np.uint64(2)).astype(np.int64)
+            # Rows that are only to be scored should meet the model that has learned the others.
+            ranks = np.where(np.isnan(events.label), _FIRST_UNLABELLED_RANK + ranks, drawn)
+        yield _Ranked(batch, events.time_ms if order.by_time else np.zeros_like(ranks), ranks)
+
+
+def _sorted_through(parts: Iterable[_Ranked], spill: IO[bytes]) -> Iterator[FileBatch]:
+    runs: list[_Run] = []
+    held: list[_Ranked] = []
+    size = total = 0
+    for part in parts:
+        if size >= RUN_SIZE:
             runs.append(_spilled(_sorted(held), spill))
-            ordered = _merged(runs, spill)
-        else:
-            ordered = _cut(_sorted(held), 1 + size // _BATCH_SIZE)
-        held.clear()
-        done = 0
-        for batch in ordered:
-            done += len(batch.events)
-            yield replace(batch, progress=done / total)
+            held = []
+            size = 0
+        held.append(part)
+        size += _size(part.batch.events)
+        total += len(part.ranks)
+    if not held:
+        return
+    if runs:
+        runs.append(_spilled(_sorted(held), spill))
+        ordered = _merged(runs, spill)
+    else:
+        ordered = _cut(_sorted(held), 1 + size // _BATCH_SIZE)
+    held.clear()
+    done = 0
+    for part in ordered:
+        done += len(part.ranks)
+        yield replace(part.batch, progress=done / total)
 
 
-def _sorted(batches: list[FileBatch]) -> FileBatch:
-    events = type(batches[0].events).concat([batch.events for batch in batches])
-    spells = [batch.spell for batch in batches]
+def _sorted(parts: list[_Ranked]) -> _Ranked:
+    events = type(parts[0].batch.events).concat([part.batch.events for part in parts])
+    times = np.concatenate([part.times for part in parts])
+    ranks = np.concatenate([part.ranks for part in parts])
+    order = np.lexsort((ranks, times))
+    spells = [part.batch.spell for part in parts]
     spell = cache(lambda: merged_vocabulary([spell() for spell in spells]))
-    return FileBatch(events.take(np.argsort(events.time_ms, kind="stable")), 0.0, spell)
+    return _Ranked(FileBatch(events.take(order), 0.0, spell), times[order], ranks[order])
 
 
-def _cut(batch: FileBatch, pieces: int) -> Iterator[FileBatch]:
-    step = math.ceil(len(batch.events) / pieces)
-    for start in range(0, len(batch.events), step):
-        yield replace(batch, events=batch.events.slice(start, min(start + step, len(batch.events))))
+def _cut(rows: _Ranked, pieces: int) -> Iterator[_Ranked]:
+    count = len(rows.ranks)
+    step = math.ceil(count / pieces)
+    for start in range(0, count, step):
+        yield rows.slice(start, min(start + step, count))
 
 
 @dataclass
@@ -71,27 +127,28 @@ class _Run:
 
     offsets: list[int]
     """Where its unread pieces lie in the temporary file, the next one last."""
-    head: FileBatch | None = None
+    head: _Ranked | None = None
     """What is left of the piece that was read last."""
 
 
-def _spilled(run: FileBatch, spill: IO[bytes]) -> _Run:
+def _spilled(run: _Ranked, spill: IO[bytes]) -> _Run:
     """Writes a sorted batch in pieces, each with the names of its own features."""
     offsets = []
     for piece in _cut(run, _PIECES_A_RUN):
         offsets.append(spill.tell())
         # A slice still holds the arrays of the whole run, and a copy does not.
-        events = piece.events.take(np.arange(len(piece.events)))
-        keys, fields, values = run.vocabulary.only(events.features.keys)
+        events = piece.batch.events.take(np.arange(len(piece.ranks)))
+        keys, fields, values = run.batch.vocabulary.only(events.features.keys)
         numbers = [events.weight, events.label, events.incumbent]
         if isinstance(events, TimedEvents):
             numbers.append(events.label_time_ms)
         for array in (*events.ids, *events.features, events.time_ms, numbers, keys, *fields, *values):
             np.save(spill, array)
+        np.save(spill, [piece.times, piece.ranks])
     return _Run(offsets[::-1])
 
 
-def _loaded(spill: IO[bytes], offset: int) -> FileBatch:
+def _loaded(spill: IO[bytes], offset: int) -> _Ranked:
     """Reads one piece, in the order in which `_spilled` wrote its arrays."""
     spill.seek(offset)
     ids = Blobs(np.load(spill), np.load(spill))
@@ -103,22 +160,21 @@ def _loaded(spill: IO[bytes], offset: int) -> FileBatch:
     values = Blobs(np.load(spill), np.load(spill))
     vocabulary = Vocabulary(keys, fields, values)
     kind = Events if len(numbers) == 3 else TimedEvents
-    return FileBatch(kind(ids, time_ms, features, *numbers), 0.0, lambda: vocabulary)
+    times, ranks = np.load(spill)
+    return _Ranked(FileBatch(kind(ids, time_ms, features, *numbers), 0.0, lambda: vocabulary), times, ranks)
 
 
-def _merged(runs: list[_Run], spill: IO[bytes]) -> Iterator[FileBatch]:
+def _merged(runs: list[_Run], spill: IO[bytes]) -> Iterator[_Ranked]:
     """The events of all the runs in order, with one piece of each in memory."""
     while runs:
         heads = [run.head or _loaded(spill, run.offsets.pop()) for run in runs]
         # Nothing unread can come before the end of the piece that ends first.
-        limit, first = min((head.events.time_ms[-1], place) for place, head in enumerate(heads))
+        limit = min((head.times[-1], head.ranks[-1]) for head in heads)
         ready = []
-        for place, (run, head) in enumerate(zip(runs, heads, strict=True)):
-            events = head.events
-            # A later run's events at the limit must wait for any that the first run has yet to read.
-            count = int(np.searchsorted(events.time_ms, limit, "right" if place <= first else "left"))
+        for run, head in zip(runs, heads, strict=True):
+            count = head.count_up_to(*limit)
             if count:
-                ready.append(replace(head, events=events.slice(0, count)))
-            run.head = replace(head, events=events.slice(count, len(events))) if count < len(events) else None
+                ready.append(head.slice(0, count))
+            run.head = head.slice(count, len(head.ranks)) if count < len(head.ranks) else None
         yield _sorted(ready)
         runs = [run for run in runs if run.head or run.offsets]

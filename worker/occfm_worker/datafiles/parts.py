@@ -15,7 +15,7 @@ import numpy as np
 from occfm_worker.datafiles.cells import cells_of
 from occfm_worker.datafiles.faults import BadDataError, NoRowsError
 from occfm_worker.datafiles.options import DataOptions
-from occfm_worker.datafiles.readers.formats import find_reader
+from occfm_worker.datafiles.readers.formats import OPENING_LINES, find_reader
 from occfm_worker.datafiles.row_groups import FileReader, RowGroup, text_column
 from occfm_worker.datafiles.shaping import Shaper
 from occfm_worker.datafiles.source import FileBytes
@@ -67,7 +67,8 @@ class Parts:
         self._kept: dict[int, FileReader] = {}
         """By the part's number: that reader, and those of pipes, which cannot be opened again."""
         self._current_name = self.parts[0].name
-        self._current_unit = "line"
+        self._current_reader: FileReader | None = None
+        self._current_has_rows = False
 
     @contextmanager
     def faults_explained(self) -> Iterator[None]:
@@ -75,24 +76,44 @@ class Parts:
         try:
             yield
         except BadDataError as fault:
-            where = "" if fault.line is None else f", {self._current_unit} {fault.line}"
-            raise UsageError(f"{self._current_name}{where}: {fault}") from None
+            raise self.explained(fault) from None
+
+    def explained(self, fault: BadDataError) -> UsageError:
+        """A fault in the part that was read last, as the user is told of it."""
+        reader = self._current_reader
+        where = "" if fault.line is None else f", {reader.unit if reader else 'line'} {fault.line}"
+        message = f"{self._current_name}{where}: {fault}"
+        if reader and reader.is_guessed and self._casts_doubt(fault, reader):
+            message += f" (the file was taken for {reader.format}; if it is not, give --format)"
+        return UsageError(message)
+
+    def _casts_doubt(self, fault: BadDataError, reader: FileReader) -> bool:
+        """Whether a fault may be that of a wrong guess. Rows with named fields have confirmed the format."""
+        if (fault.line or 0) > OPENING_LINES:
+            return False
+        if reader.nested:
+            return not self._current_has_rows
+        return not (reader.tabular and reader.named)
 
     def row_groups(self) -> Iterator[RowGroup]:
         """One pass over all the parts. No group is empty."""
         self.skipped = Counter()
+        if self._shaper:
+            self._shaper.start_pass()
         for number, part in enumerate(self.parts):
             self._current_name = part.name
-            self._current_unit = "line"
+            self._current_reader = None
+            self._current_has_rows = False
             try:
                 reader = self._reader(number)
             except NoRowsError:
                 if len(self.parts) == 1:
                     raise
                 continue
-            self._current_unit = reader.unit
+            self._current_reader = reader
             reader.skipped = self.skipped
             for group in reader.row_groups():
+                self._current_has_rows = True
                 group = self._shaped(group, part, reader)
                 if len(group.lines):
                     yield group._replace(progress=(number + group.progress) / len(self.parts))

@@ -6,27 +6,30 @@ from pathlib import Path
 
 import numpy as np
 
-from occfm.kernels.arrays import Bools, Floats, Ints
+from occfm.kernels.arrays import Floats, Ints
 from occfm.solvers.learner import Task
 from occfm_worker.datafiles.batch import FileBatch, TimedEvents, numbered_ids
-from occfm_worker.datafiles.delay import TimeSpan, are_sent
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.features import ColumnFeatures, column_features, gathered
 from occfm_worker.datafiles.inference.labels import find_coding
 from occfm_worker.datafiles.inference.numbers import read_numbers
+from occfm_worker.datafiles.inference.order import LabelRuns
 from occfm_worker.datafiles.inference.roles import ColumnRole, Roles
-from occfm_worker.datafiles.inference.times import TimeCoding, find_label_time_coding, find_time_coding
 from occfm_worker.datafiles.mapped import FileMapping, with_mapped_roles
 from occfm_worker.datafiles.options import DataOptions
-from occfm_worker.datafiles.ordering import in_time_order
+from occfm_worker.datafiles.ordering import in_order
 from occfm_worker.datafiles.parts import Parts
 from occfm_worker.datafiles.row_groups import Column, Features, RowGroup
 from occfm_worker.datafiles.shaping import Shaper
-from occfm_worker.engine.records import FOREVER, Events
+from occfm_worker.datafiles.timeline import Timeline
+from occfm_worker.engine.records import Events
 from occfm_worker.settings.avro import InputSettings
+from occfm_worker.settings.engine import LabelSettings
 
-_ONLY_POSITIVES = "; if only positives have one, use --set labels.mode=implicit"
-_CENTURY_MS = 36_500 * 86_400_000
+_GROUPED = (
+    "The rows are grouped by their label in the order in which they are taken. Any model that follows the "
+    "latest labels looks good on them."
+)
 
 
 def open_data(
@@ -40,14 +43,18 @@ def open_data(
 
 
 class DataFile:
-    """One or more files, read as one. Opening it reads their start, and decides each column's role."""
+    """One or more files, read as one.
+
+    Opening it reads their start, and decides each column's role. Unless the flags leave nothing to decide, it
+    then reads the times and labels of all the rows, for the `timeline`.
+    """
 
     def __init__(self, sources: list[str], options: DataOptions, mapping: InputSettings | None) -> None:
         self._shaper = Shaper(mapping.features) if mapping else None
         self._parts = Parts(sources, options, self._shaper)
         self.path = Path(sources[0])
         self.title = self._parts.title
-        self.in_time_order = options.order == "time" or options.label_time is not None
+        self._taken_labels = LabelRuns()
         self._warnings: list[str] = []
         self._mapping: FileMapping | None = None
         with self._parts.faults_explained():
@@ -62,13 +69,15 @@ class DataFile:
             self._roles = Roles(first, self._reader, options, self._mapping)
             if not (first.features or self._roles.readings or self._mapping):
                 raise BadDataError("no column is left to be a feature")
-            self._time_codings = self._find_time_codings(first, options)
+            self.timeline = Timeline(first, self._parts, self._roles, options)
             self._first_pass: Iterator[RowGroup] | None = chain([first], groups)
             """What opening has left unread, which spares the first pass a fresh start."""
             label = self._roles.column(ColumnRole.LABEL) or ""
             label_columns = self._label_columns(label, first, groups)
             self._label_coding = find_coding(label_columns, options, self._roles.decimal(label))
-        self.task: Task = self._label_coding.task
+            self.task: Task = self._label_coding.task
+            if self.timeline.needs_survey:
+                self.timeline.survey(self._row_groups(), lambda group: self._single(group, ColumnRole.LABEL))
 
     def describe(self) -> list[str]:
         """The format, then a line for each role that some column has."""
@@ -79,7 +88,7 @@ class DataFile:
             lines.append(f"  files: {len(parts):,}, from {parts[0].name} to {parts[-1].name}")
         if self._mapping:
             lines.append("  features: as input.features maps them")
-        details = {role: f" ({coding.describe()})" for role, coding in self._time_codings.items()}
+        details = {role: f" ({coding.describe()})" for role, coding in self.timeline.codings.items()}
         details[ColumnRole.LABEL] = f" ({self._label_coding.describe()})"
         for role in ColumnRole:
             if fields := self._roles.fields(role):
@@ -98,6 +107,8 @@ class DataFile:
     def warnings(self) -> list[str]:
         """What may be wrong with the way the file is read. The list is complete once it has been read."""
         warnings = list(self._warnings)
+        if self._taken_labels.are_grouped:
+            warnings.append(_GROUPED)
         if self._shaper:
             warnings += self._shaper.warnings()
         if self._mapping:
@@ -122,32 +133,33 @@ class DataFile:
         }
 
     def batches(self) -> Iterator[FileBatch]:
-        """All the rows, from the start, each time it is called. No batch is empty."""
-        batches = self._in_file_order()
-        return in_time_order(batches) if self.in_time_order else batches
+        """All the rows in the timeline's order, from the start, each time it is called. No batch is empty."""
+        self._taken_labels = LabelRuns()
+        for batch in in_order(self._in_file_order(), self.timeline.order):
+            self._taken_labels.add(batch.events.label)
+            yield batch
 
-    def time_span(self, mode: str) -> TimeSpan:
-        """Reads the whole file, and refuses it if a label that `mode` sends does not say when."""
-        span = TimeSpan(0, FOREVER, 0, 0, 0)
-        last_time = 0
-        self._first_pass = None
-        with self._parts.faults_explained():
-            for group in self._parts.row_groups():
-                times = self._times(group, last_time)
-                last_time = int(times[-1])
-                labels, label_times = self._timed_labels(group)
-                sent = are_sent(labels, mode)
-                delays = label_times - times
-                _require_sound_delays(group, times, delays, sent, mode)
-                events, first, last, longest, early = span
-                span = TimeSpan(
-                    events + len(times),
-                    int(min(first, times.min())),
-                    int(max(last, label_times[sent].max(initial=times.max()))),
-                    int(delays[sent].max(initial=longest)),
-                    early + int(np.sum(delays[sent] < 0)),
-                )
-        return span
+    def decisions(self, label_delay: int | None, labels: LabelSettings) -> dict[str, object]:
+        """For `--json`: how the file is replayed with this delay and these settings. The keys are public."""
+        is_timed = label_delay is None
+        order = self.timeline.order
+        return {
+            "format": self._reader.format,
+            "label": self._roles.column(ColumnRole.LABEL),
+            "time": self._roles.column(ColumnRole.TIME),
+            "order": order.name,
+            "ties": order.ties if order.by_time else None,
+            "label_time": self._roles.column(ColumnRole.LABEL_TIME) if is_timed else None,
+            "label_delay": label_delay,
+            "label_mode": labels.mode,
+            "label_window_seconds": labels.window.total_seconds() if is_timed else None,
+        }
+
+    @property
+    def label_mode(self) -> str:
+        """The `labels.mode` in which the file's labels were sent: implicit if only positives have times."""
+        is_implicit = self.task == "classification" and self.timeline.negatives_lack_times
+        return "implicit" if is_implicit else "explicit"
 
     def _no_rows(self, mapping: InputSettings | None) -> BadDataError:
         if mapping and (mapping.features.where or mapping.features.explode):
@@ -176,38 +188,33 @@ class DataFile:
             self._mapping.check(first)
         return options
 
-    def _find_time_codings(self, first: RowGroup, options: DataOptions) -> dict[ColumnRole, TimeCoding]:
-        time = self._roles.column(ColumnRole.TIME)
-        label_time = self._roles.column(ColumnRole.LABEL_TIME)
-        if time is None:
-            if self.in_time_order:
-                flag = "--order time" if label_time is None else "--label-time"
-                raise BadDataError(f"{flag} needs a column of times for the events; name it with --time")
-            return {}
-        coding = find_time_coding(first.columns[time], options.time_format, self._roles.decimal(time))
-        if label_time is None:
-            return {ColumnRole.TIME: coding}
-        label_coding = find_label_time_coding(first.columns[label_time], coding, options.time_format)
-        return {ColumnRole.TIME: coding, ColumnRole.LABEL_TIME: label_coding}
-
-    def _in_file_order(self) -> Iterator[FileBatch]:
+    def _row_groups(self) -> Iterator[RowGroup]:
         groups = self._first_pass or self._parts.row_groups()
         self._first_pass = None
-        next_row, last_time = 1, 0
+        return groups
+
+    def _in_file_order(self) -> Iterator[FileBatch]:
+        next_row = 1
         with self._parts.faults_explained():
-            for group in groups:
+            for group, times, _ in self.timeline.timed(self._row_groups()):
                 features = self._features(group)
-                times = self._times(group, last_time)
-                weights = np.nan_to_num(self._single(group, ColumnRole.WEIGHT), nan=1.0)
-                labels, label_times = self._timed_labels(group)
-                incumbent = self._single(group, ColumnRole.INCUMBENT)
-                ids = numbered_ids(next_row, len(times))
-                columns = (ids, times, features.rows, weights, labels, incumbent)
-                is_timed = ColumnRole.LABEL_TIME in self._time_codings
-                events = TimedEvents(*columns, label_times) if is_timed else Events(*columns)
+                events = self._events(group, times, features, next_row)
                 yield FileBatch(events, group.progress, features.spell)
                 next_row += len(times)
-                last_time = int(times[-1])
+
+    def _events(self, group: RowGroup, times: Ints, features: Features, first_row: int) -> Events:
+        ids = numbered_ids(first_row, len(times))
+        weights = np.nan_to_num(self._single(group, ColumnRole.WEIGHT), nan=1.0)
+        labels = self._single(group, ColumnRole.LABEL)
+        incumbent = self._single(group, ColumnRole.INCUMBENT)
+        if not self.timeline.has_label_times:
+            return Events(ids, times, features.rows, weights, labels, incumbent)
+        if self.label_mode == "implicit":
+            # The file marks its negatives, so a row without a label must not be learned as one.
+            weights[np.isnan(labels)] = 0
+        label_times = self.timeline.label_times(group, times)
+        labels = np.where(np.isinf(label_times), np.nan, labels)
+        return TimedEvents(ids, times, features.rows, weights, labels, incumbent, label_times)
 
     def _features(self, group: RowGroup) -> Features:
         if self._mapping:
@@ -232,41 +239,9 @@ class DataFile:
     def _values(self, column: Column, role: ColumnRole) -> Floats:
         if role == ColumnRole.LABEL:
             return self._label_coding.read(column)
-        if role in self._time_codings:
-            return self._time_codings[role].read(column)
         values = read_numbers(column, self._roles.decimal(column.name))
         if role == ColumnRole.WEIGHT:
             column.refuse(values < 0, "is negative, which a weight cannot be")
         if role == ColumnRole.INCUMBENT and self.task == "classification":
             column.refuse(abs(values - 0.5) > 0.5, "is not a probability, which --incumbent must be")
         return values
-
-    def _timed_labels(self, group: RowGroup) -> tuple[Floats, Floats]:
-        """Each row's label and its time. A label whose time is "never" is no label."""
-        times = self._single(group, ColumnRole.LABEL_TIME)
-        return np.where(np.isinf(times), np.nan, self._single(group, ColumnRole.LABEL)), times
-
-    def _times(self, group: RowGroup, last_time: int) -> Ints:
-        """A row with no time, or with one that stands for "never", takes that of the row before it."""
-        if not self._time_codings:
-            return np.zeros(len(group.lines), np.int64)
-        times = self._single(group, ColumnRole.TIME)
-        if self.in_time_order:
-            name = quoted(self._roles.column(ColumnRole.TIME) or "")
-            group.refuse(np.isnan(times), f"column {name} has no time to sort by")
-        is_known = np.isfinite(times)
-        if not is_known.all():
-            last_known = np.maximum.accumulate(np.where(is_known, np.arange(len(times)), -1))
-            # The rows before a file's first time take that one.
-            leading_time = last_time or times[is_known][:1].sum()
-            times = np.where(last_known < 0, leading_time, times[last_known])
-        return times.astype(np.int64)
-
-
-def _require_sound_delays(group: RowGroup, times: Ints, delays: Floats, sent: Bools, mode: str) -> None:
-    advice = "" if mode == "implicit" else _ONLY_POSITIVES
-    group.refuse(sent & np.isnan(delays), f"the row has a label, but no label time{advice}")
-    group.refuse(
-        sent & (abs(delays) > _CENTURY_MS), "the label is a century from its event; are they in one unit?"
-    )
-    group.refuse(times < 0, "--label-time needs times from 1970 on")

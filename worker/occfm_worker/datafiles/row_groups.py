@@ -102,6 +102,8 @@ class FileReader(ABC):
 
     format: Format
     description: str
+    is_guessed = False
+    """Whether neither a flag nor a binary file's first bytes gave the format."""
     unit = "line"
     """What a position in the file is called."""
     named = True

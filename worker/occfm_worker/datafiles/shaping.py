@@ -28,6 +28,10 @@ class Shaper:
         self._unknown: set[str] = set()
         """The paths of conditions that only a topic can answer."""
 
+    def start_pass(self) -> None:
+        """Forgets the types that were counted, since the same rows will come again."""
+        self.types = EventTypes(self._settings)
+
     def exploded(self, group: RowGroup, reader: FileReader) -> RowGroup:
         """A row for each item of the exploded array. A table has no array, so its rows are the items."""
         if not (self._settings.explode and group.records):

@@ -58,11 +58,14 @@ class Feeder:
     """Publishes events at up to `rate` a second, and their labels later. It creates missing input topics.
 
     `delay` is a count of events, or the span of a file that has label times. The worker's default window
-    would be too short for a file's own times. So they are kept only if `labels.window` is set; otherwise the
-    clock stamps the records, and only their order is the file's.
+    would be too short for a file's own times, and topics in use would not take old ones. So they are kept
+    only with `may_keep_times` and if `labels.window` is set; otherwise the clock stamps the records, and only
+    their order is the file's.
     """
 
-    def __init__(self, settings: Settings, delay: int | TimeSpan, rate: float | None) -> None:
+    def __init__(
+        self, settings: Settings, delay: int | TimeSpan, rate: float | None, *, may_keep_times: bool = False
+    ) -> None:
         require_own_schemas(settings)
         labels = settings.labels
         self.notes: list[str] = []
@@ -73,9 +76,10 @@ class Feeder:
             _require_delay_in_window(delay, labels, rate)
         else:
             label_delay = None
-            self.notes = _notes_on_times(delay, labels, rate) + delay.warnings()
-            if "window" in labels.model_fields_set:
+            if may_keep_times and "window" in labels.model_fields_set:
                 self._own_times = delay
+            self.notes = _notes_on_times(delay, labels, rate, keeps_times=bool(self._own_times))
+            self.notes += delay.warnings()
         ensure_inputs(settings.kafka, settings.topic_names, settings.shards, labels=labels.mode != "inline")
         self.id_prefix = f"{secrets.token_hex(5)}-"
         self.publisher = Publisher(settings, label_delay, self.id_prefix)
@@ -118,18 +122,24 @@ def _require_delay_in_window(label_delay: int, labels: LabelSettings, rate: floa
         )
 
 
-def _notes_on_times(span: TimeSpan, labels: LabelSettings, rate: float | None) -> list[str]:
+def _notes_on_times(
+    span: TimeSpan, labels: LabelSettings, rate: float | None, *, keeps_times: bool
+) -> list[str]:
     """Raises `UsageError` if a file's label times cannot be honoured under these settings."""
     if labels.mode == "inline":
         raise UsageError('--label-time does not go with labels.mode = "inline", where no label comes late')
     longest = format_duration(timedelta(milliseconds=span.longest_delay_ms))
-    if "window" in labels.model_fields_set:
+    if keeps_times:
         if span.longest_delay_ms > millis(labels.window):
             return [f"Labels come up to {longest} late, so some will miss labels.window."]
         return []
+    to_keep_times = f"give --label-time and set labels.window to {longest}"
     if rate and span.events / rate >= labels.window.total_seconds():
         raise UsageError(
-            f"at this --rate, labels could miss the default labels.window; set it to {longest}, "
-            "which keeps the file's own times"
+            "at this --rate, labels that come in the order of the file's times could miss labels.window; "
+            f"give --label-delay, or, to keep those times, {to_keep_times}"
         )
-    return [f"Records are stamped by the clock. To keep the file's times, set labels.window to {longest}."]
+    return [
+        "Labels come in the order of the file's label times, and records are stamped by the clock. "
+        f"To keep the file's times, {to_keep_times}."
+    ]

@@ -9,6 +9,7 @@ from occfm.kernels.arrays import Bools, Floats, Ints
 from occfm.solvers.learner import Task
 from occfm_worker.backtest.measures.auc import ExactAuc
 from occfm_worker.backtest.measures.bootstrap import interval, resampled_means
+from occfm_worker.backtest.measures.judged import JudgedEvents
 from occfm_worker.backtest.measures.sums import StreamSums
 from occfm_worker.backtest.result import CONSTANT, INCUMBENT, Difference, Measures, loss_measures, ratio
 from occfm_worker.engine.records import Examples, StepOutput
@@ -135,18 +136,13 @@ class Evaluations:
         self.every = Evaluation(task, names)
         self.judged = Evaluation(task, names)
         """Only of the predictions that were made after the first label was learned."""
-        self._has_learned = before.examples > 0
-        self._first_judged = 0 if self._has_learned else before.events
-        """The number of the first event that is judged. It grows until the engine has learned."""
+        self._judged_events = JudgedEvents(before)
 
     def add(self, output: StepOutput) -> None:
         """Adds the examples of the next step."""
         examples = output.examples
         self.every.add(examples)
-        if not self._has_learned:
-            self._first_judged += output.before_learning
-            self._has_learned = bool(examples.weight.any())
-        is_judged = examples.number >= self._first_judged
+        is_judged = self._judged_events.step(output.before_learning, examples.number, examples.weight)
         if is_judged.all():
             self.judged.add(examples, shared_with=self.every)
         else:

@@ -15,7 +15,7 @@ from occfm_worker.settings.engine import LabelSettings
 class FileSource:
     """A `RecordSource` that gives a file's rows as the events of one partition.
 
-    `delay` counts events, and is None for the times of `--label-time`. `labels` and `mapping` are what the
+    `delay` counts events, and is None for the file's label times. `labels` and `mapping` are what the
     user's settings say.
     """
 
@@ -31,14 +31,14 @@ class FileSource:
             self._mode = "inline" if delay == 0 else "explicit"
         self._names: StepNamer = lambda partition, row: {}
         """For the batch that was read last."""
-        real_times = data.in_time_order and (delay is None or self._mode == "inline")
+        real_times = data.timeline.order.by_time and (delay is None or self._mode == "inline")
         self.info = SourceInfo(
             data.title, self._facts(), real_times=real_times, own_ids=True, mapping=mapping
         )
         self.overrides = [f"task={data.task}", f"labels.mode={self._mode}"]
         """The settings that the file decides. Its rows are distinct, and none may miss its label."""
         if delay is None:
-            span = data.time_span(self._mode)
+            span = data.timeline.span(self._mode)
             self.overrides += span.overrides(labels)
             self.info.warnings += span.warnings()
             if labels.learn == "early" and not labels.learns_early:
@@ -53,6 +53,12 @@ class FileSource:
 
     def read_as(self, signature: Signature, knows: Knows) -> None:
         """Columns are read by their roles."""
+
+    def note_decisions(self, labels: LabelSettings) -> None:
+        """Puts the order of the rows and the timing of the labels in `info`, given the final settings."""
+        timing = self.info.delay or self._data.timeline.describe_label_times(labels)
+        self.info.notes = [self._data.timeline.order.describe(), timing]
+        self.info.extras["data"] = self._data.decisions(self._delay, labels)
 
     def steps(self) -> Iterator[SourceStep]:
         batches = map(self._events_of, self._data.batches())

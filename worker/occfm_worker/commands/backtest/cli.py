@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from occfm_worker.commands.data_options import Data, LabelDelay, MoreData, with_data_flags
+from occfm_worker.commands.data_options import Data, MoreData, with_data_flags
 from occfm_worker.commands.options import Config, Json, Overrides
 from occfm_worker.datafiles.options import DataOptions
 
@@ -63,7 +63,6 @@ def backtest(
     export: Annotated[
         Path | None, _flag("--export", "FOLDER", "Save the range as Avro files, which --data replays.")
     ] = None,
-    label_delay: LabelDelay = 0,
 ) -> None:
     """Replay a file or a range of the topics, and say whether the model is worth shipping."""
     from occfm_worker.backtest.request import BacktestRequest
@@ -71,7 +70,6 @@ def backtest(
     request = BacktestRequest(
         data=[*(data or ()), *(more_data or ())],
         data_options=data_options,
-        label_delay=label_delay,
         config=config,
         overrides=overrides or (),
         start=start,

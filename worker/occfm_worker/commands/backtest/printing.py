@@ -86,6 +86,7 @@ def _counts(result: BacktestResult) -> Iterator[str]:
         f"{statistics.events:,} events, {statistics.learned:,} learned, {result.dead_letters:,} dead "
         f"letters, in {result.seconds:.1f} s ({result.events_per_second:,.0f} events/s){compiling}."
     )
+    yield from result.notes
     if result.left_out is not None:
         yield left_out_of(result)
     if statistics.open_events:

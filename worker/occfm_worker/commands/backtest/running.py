@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -28,7 +28,8 @@ def run_and_print(request: BacktestRequest, *, as_json: bool) -> None:
             notes.print("Compiling kernels, which is done once for each machine.")
 
     with Compiling(announce_compiling) as compiling:
-        job = BacktestJob(request)
+        with notes.status("Looking at the data") if notes.is_terminal else nullcontext():
+            job = BacktestJob(request)
         compiling.leave_to_helper(precompile, job.run.engine.settings)
         info = job.run.info
         try:

@@ -3,17 +3,15 @@
 import json
 
 from occfm_worker.commands.data_options import (
-    USUAL_DELAY,
     Data,
     EventCount,
-    LabelDelay,
     MoreData,
     refuse_without_file,
     with_data_flags,
 )
 from occfm_worker.commands.options import Json, Overrides
 from occfm_worker.commands.signals import stop_on_signal
-from occfm_worker.datafiles.options import DataOptions, delay_of
+from occfm_worker.datafiles.options import DataOptions
 
 
 @with_data_flags
@@ -22,12 +20,10 @@ def demo(
     file: Data = None,
     more_data: MoreData = None,
     events: EventCount = None,
-    label_delay: LabelDelay = USUAL_DELAY,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Watch the real worker learn, on an embedded broker. Needs no Kafka, Docker, Java or network."""
-    delay = delay_of(label_delay, data_options, USUAL_DELAY)
     files = [*(file or ()), *(more_data or ())]
     if not files:
         refuse_without_file(data_options)
@@ -35,11 +31,12 @@ def demo(
     from rich.console import Console
 
     from occfm_worker.commands.demo.display import Display, print_plan
+    from occfm_worker.commands.terminal import plain
     from occfm_worker.demo.plan import DemoPlan
     from occfm_worker.demo.session import DemoSession
     from occfm_worker.monitoring.logs import configure_logging
 
-    plan = DemoPlan(files, data_options, events, delay, overrides or [])
+    plan = DemoPlan(files, data_options, events, overrides or [])
     configure_logging(plan.settings.log)
     console = Console(stderr=True, highlight=False)
     print_plan(plan, console)
@@ -48,12 +45,16 @@ def demo(
 
     if plan.data:
         console.print(f"  skipped: {plan.data.skipped()}")
+        for warning in plan.data.warnings():
+            console.print(plain(f"Warning: {warning}", "yellow"))
     if as_json:
-        extras = {
+        extras: dict[str, object] = {
             "predictions": outcome.predictions,
             "generated": not files,
             "checkpoint": outcome.checkpoint,
         }
+        if plan.data:
+            extras["data"] = plan.data.decisions(plan.label_delay, plan.settings.labels)
         print(json.dumps(outcome.result.to_json() | extras))
     else:
         true_loss = plan.true_loss(outcome.result.statistics.examples)

@@ -31,9 +31,8 @@ _STARTING = "Starting the worker. The first run compiles its kernels, which take
 def print_plan(plan: DemoPlan, console: Console) -> None:
     """Says what the demo is about to run on."""
     route = "Events go through it as Avro."
-    if plan.settings.labels.mode != "inline":
-        when = "at their own times" if plan.label_delay is None else f"{plan.label_delay:,} events late"
-        route += f" Labels come {when}."
+    if plan.settings.labels.mode != "inline" and plan.label_delay is not None:
+        route += f" Labels come {plan.label_delay:,} events late."
     console.print(plain("occfm demo: the real worker, on a mock Kafka broker inside this process", "bold"))
     for line in (*plan.description, route, ""):
         console.print(plain(line))

@@ -262,7 +262,9 @@ def _best_separator(text: str) -> str:
     if rows_to_beat < _SAMPLE_ROWS and _fit(text, BLANKS).rows > rows_to_beat:
         return BLANKS
     if not fits:
-        raise BadDataError("no separator cuts the lines into columns; name it with --separator")
+        raise BadDataError(
+            "no separator cuts the lines into columns; name it with --separator, or give --format"
+        )
 
     def merit(separator: str) -> tuple[int, int]:
         handicap = 1 if separator == "," else 0

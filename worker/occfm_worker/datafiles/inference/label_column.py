@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.inference.naming import (
     CERTAIN_LABEL,
+    POSSIBLE_LABEL,
+    USUAL_LABEL,
     best_named,
     label_rank,
     names_outcome,
@@ -20,13 +22,16 @@ _RATINGS_COLUMNS = ("user", "item", "rating", "timestamp")
 
 def named_label(profiles: Profiles) -> str:
     """The column whose name makes it the label, unless another is as likely."""
-    best = best_named(list(profiles), label_rank)
+    best = best_named(list(profiles), lambda name: _rank_in_place(name, profiles))
     if not best:
         raise BadDataError(f"name the label's column with --label: one of {listed(list(profiles), 40)}")
-    if len(best) == 1 and label_rank(best[0]) != CERTAIN_LABEL:
-        best += _rivals(best[0], profiles)
+    if label_rank(best[0]) != CERTAIN_LABEL:
+        # A `class` of business, economy and first does not stand in the way of `churned`.
+        best = [name for name in best if not _has_many_words(profiles[name])] or best
+        if len(best) == 1:
+            best += _rivals(best[0], profiles)
     if len(best) > 1:
-        raise BadDataError(f"the label may be {' or '.join(map(quoted, best[:4]))}; choose with --label")
+        raise BadDataError(f"the label may be {' or '.join(map(quoted, best))}; choose with --label")
     return best[0]
 
 
@@ -64,13 +69,31 @@ def _with_values(profiles: Profiles) -> list[ColumnProfile]:
     return [profile for profile in profiles.values() if profile.kind != Kind.EMPTY]
 
 
+def _usable(profiles: Profiles) -> list[str]:
+    no_label = (Kind.EMPTY, Kind.DATE, Kind.ROW_ID)
+    return [name for name, profile in profiles.items() if profile.kind not in no_label]
+
+
+def _has_many_words(profile: ColumnProfile) -> bool:
+    return not (profile.numeric or profile.binary) and len(profile.classes) > 2
+
+
+def _rank_in_place(name: str, profiles: Profiles) -> int | None:
+    """A name that is as often a feature's, such as `default`, counts only in the first or last column."""
+    rank = label_rank(name)
+    if rank != POSSIBLE_LABEL:
+        return rank
+    used = _usable(profiles)
+    is_at_an_end = name in used[:1] + used[-1:]
+    return USUAL_LABEL if is_at_an_end and not _has_many_words(profiles[name]) else None
+
+
 def _rivals(name: str, profiles: Profiles) -> list[str]:
     """The columns that look as much like a label. `y` may be a coordinate, and `rating` a feature."""
     is_y = words(name) == ("y",)
     if profiles[name].binary and (is_y or names_outcome(name)):
         return []
-    no_label = (Kind.EMPTY, Kind.DATE, Kind.ROW_ID)
-    used = [other for other, profile in profiles.items() if profile.kind not in no_label]
+    used = _usable(profiles)
     ends = used[:1] + used[-1:]
     axes = [other for other in used if is_y and words(other) in (("x",), ("z",))]
     two_classes = [
@@ -80,4 +103,4 @@ def _rivals(name: str, profiles: Profiles) -> list[str]:
     ]
     if axes and (two_classes or name not in ends):
         return two_classes or [end for end in ends if end not in axes][-1:]
-    return [other for other in two_classes if names_outcome(other) or (other in ends and name not in ends)]
+    return [other for other in two_classes if other in ends and name not in ends]

@@ -1,6 +1,7 @@
 """Labels in any common spelling, and the task that they imply."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -21,6 +22,9 @@ LABEL_PAIRS = ((0.0, 1.0), (-1.0, 1.0), (1.0, 2.0))
 """The usual numbers for two classes, the negative one first."""
 ANY_OF = "\0"
 """Joins the several positive classes that a mapping may name. No flag can hold it."""
+_MANY_LABELS = 10
+_MIXED_CHANGES = 20
+"""So many rises and falls show that the labels are not sorted."""
 _ADVICE = "; for two classes of other names, give the positive one with --positive"
 _NOT_TWO_CLASSES = "use --task regression, or name the positive class with --positive"
 
@@ -65,43 +69,60 @@ class LabelCoding:
 
 
 def find_coding(columns: Iterable[Column], options: DataOptions, decimal: Decimal | None) -> LabelCoding:
-    """The coding of the labels, given their column in each row group.
-
-    It reads on until a second label shows, since a file may be sorted by label and 1 alone says nothing.
-    """
+    """The coding of the labels, given their column in each row group."""
     if options.positive is not None:
         return _coding_with_positive(columns, options.positive, options.task, decimal)
-    seen = np.empty(0)
-    for column in columns:
-        values = _values(column, decimal)
-        seen = np.union1d(seen, values[~np.isnan(values)])
-        if len(seen) > 1:
-            break
-    if not len(seen):
+    counts, first_cells = _first_labels(columns, decimal)
+    if not counts:
         raise BadDataError("no row has a label; name the label's column with --label")
+    seen = sorted(counts)
     if options.task == "regression":
         return LabelCoding("regression", decimal)
     if options.task == "classification" and seen[0] >= 0 and seen[-1] <= 1:
         return LabelCoding("classification", decimal)
     for pair in LABEL_PAIRS:
-        if not _outside(pair, seen).any():
+        if counts.keys() <= set(pair):
             return LabelCoding("classification", decimal, pair)
 
-    usual = _nearly_a_pair(values)
-    if usual and options.task is None:
-        raise column.fault(
-            int(_outside(usual, values).argmax()),
-            f"stands among labels {usual[0]:g} and {usual[1]:g}; mend it, or use --task regression",
-        )
-    if usual:
+    usual = _nearly_a_pair(counts)
+    if usual and options.task:
         return LabelCoding("classification", decimal, usual)
-    if options.task is None:
+    if not usual and not options.task:
         return LabelCoding("regression", decimal)
+    column, cell = next(place for label, place in first_cells.items() if label not in (usual or (0, 1)))
+    if usual:
+        cause = f"stands among labels {usual[0]:g} and {usual[1]:g}; mend it, or use --task regression"
+        raise column.fault(cell, cause)
     raise BadDataError(
         f"column {quoted(column.name)} holds {listed([f'{value:g}' for value in seen[:1000]], 5)}, but "
         f"classification needs 0/1, -1/1, 1/2, true/false or yes/no; {_NOT_TWO_CLASSES}",
-        column.lines[int(_outside((0, 1), values).argmax())],
+        column.lines[cell],
     )
+
+
+def _first_labels(
+    columns: Iterable[Column], decimal: Decimal | None
+) -> tuple[Counter[float], dict[float, tuple[Column, int]]]:
+    """How often each label occurs at the start of the file, and the first cell of the first few labels.
+
+    It reads on until the labels are mixed or many, since ratings that are sorted begin like two classes.
+    """
+    counts: Counter[float] = Counter()
+    first_cells: dict[float, tuple[Column, int]] = {}
+    rises = falls = 0
+    for column in columns:
+        values = _values(column, decimal)
+        cells = np.flatnonzero(~np.isnan(values))
+        labels, firsts, sizes = np.unique(values[cells], return_index=True, return_counts=True)
+        counts.update(dict(zip(labels.tolist(), sizes.tolist(), strict=True)))
+        for cell in np.sort(cells[firsts])[:_MANY_LABELS].tolist():
+            first_cells.setdefault(float(values[cell]), (column, cell))
+        steps = np.diff(values[cells])
+        rises += int(np.count_nonzero(steps > 0))
+        falls += int(np.count_nonzero(steps < 0))
+        if len(counts) >= _MANY_LABELS or min(rises, falls) >= _MIXED_CHANGES:
+            break
+    return counts, first_cells
 
 
 def _coding_with_positive(
@@ -120,15 +141,15 @@ def _outside(pair: tuple[float, float], values: Floats) -> Bools:
     return outside
 
 
-def _nearly_a_pair(values: Floats) -> tuple[float, float] | None:
+def _nearly_a_pair(counts: Counter[float]) -> tuple[float, float] | None:
     """The pair that nearly all labels are. One typing error must not make the task regression unnoticed."""
-    known = values[~np.isnan(values)]
-    for pair in LABEL_PAIRS:
-        strays = np.count_nonzero(_outside(pair, known))
-        if len(known) >= 20 and strays <= max(1, 0.01 * len(known)) and np.isin(pair, known).all():
-            return pair
+    total = counts.total()
+    for negative, positive in LABEL_PAIRS:
+        strays = total - counts[negative] - counts[positive]
+        if total >= 20 and strays <= max(1, 0.01 * total) and counts[negative] and counts[positive]:
+            return negative, positive
     # -1, 0 and 1 together are most often two files of different spellings, joined.
-    return LABEL_PAIRS[0] if set(np.unique(known)[:4].tolist()) == {-1, 0, 1} else None
+    return LABEL_PAIRS[0] if counts.keys() == {-1, 0, 1} else None
 
 
 def _values(column: Column, decimal: Decimal | None) -> Floats:

@@ -4,27 +4,48 @@ import functools
 import re
 from collections.abc import Callable
 
+_OUTCOMES = """click clicked clicks clk convert converted conversion purchase purchased bought sold attributed
+    churn churned attrition exited fraud fraudulent spam survived cancel canceled cancelled cancellation
+    defaulted subscribed installed outcome"""
+"""Each is a yes or no that people predict."""
+_NEUTRAL_LABELS = "y class"
 # Each group outranks those after it: `label` is the label even if there is also a `rating`.
 _LABELS = (
-    "label labels target",
-    "y",
-    "click clicked clicks is_click is_clicked converted conversion",
-    "rating class outcome response",
+    "label labels target label_value target_value",
+    f"{_NEUTRAL_LABELS} {_OUTCOMES} rating response",
+    "default result ratings stars liked",
 )
+CERTAIN_LABEL, USUAL_LABEL, POSSIBLE_LABEL = range(3)
+_PREFIXES = frozenset({"is", "has", "was", "did", "will", "event"})
+_SUFFIXES = frozenset({"flag", "ind", "indicator", "yn", "status", "bool", "binary"})
+"""Words around a label's name that leave its meaning alone, as in `is_fraud` or `Churn Flag`."""
+_DECLARED_TYPE = re.compile(
+    r":(token|float|double|int|integer|long|bool|boolean|str|string)(_seq)?$", re.IGNORECASE
+)
+_REMARK = re.compile(r"\s*[(\[].*[)\]]$")
 _TIMES = (
     "timestamp event_time event_timestamp time_ms timestamp_ms event_time_ms unix_time unix_timestamp",
     "time ts datetime date_time created_at epoch",
     "date",
 )
-CERTAIN_LABEL = CERTAIN_TIME = 0
+CERTAIN_TIME = 0
 """The rank of the names that need no support from a column's values."""
-_OUTCOMES = (
-    """click clicked is_click is_clicked converted conversion outcome bought purchased purchase sold churn
-    churned fraud is_fraud survived cancelled canceled is_canceled defaulted subscribed installed""",
+_TIME_WORDS = frozenset({"time", "timestamp", "ts", "date", "datetime", "dt", "at", "on"})
+_TIME_UNITS = frozenset({"s", "ms", "us", "ns", "utc", "unix", "epoch"})
+_ATTRIBUTE_WORDS = frozenset(
+    """birth birthday birthdate dob born signup registered registration join joined release released expiry
+    expires expiration due first last previous prev since""".split()  # noqa: SIM905
 )
-_LABEL_TIMES = ("label_time label_timestamp label_time_ms label_ts labeled_at labelled_at",)
+_LABEL_TIMES = ("label labeled labelled label_received label_available",)
+_OTHER_WORDS_FOR_LABEL = ("outcome", "feedback")
+CERTAIN_LABEL_TIME, OWN_OUTCOME_TIME, ANY_OUTCOME_TIME = range(3)
+_STEM_LETTERS = 5
+"""So many first letters are the same in `converted` and `conversion`, or in `cancel` and `cancelled`."""
 _WEIGHTS = ("sample_weight",)
-_ROW_IDS = ("id event_id row row_id index idx uuid request_id impression_id unnamed_0 index_level_0",)
+_ROW_IDS = (
+    """id event_id row row_id row_no row_num row_number line_number s_no sr_no serial_no index idx uuid
+    request_id impression_id unnamed_0 index_level_0""",
+)
 _ID_WORDS = frozenset(
     """id ids uid iid userid itemid movieid user item movie product customer ad campaign advertiser publisher
     site app device category cat type code zip zipcode postcode sku store shop country city region genre
@@ -38,8 +59,9 @@ _AMOUNT_WORDS = frozenset(
 
 @functools.lru_cache(4096)
 def words(name: str) -> tuple[str, ...]:
-    """The words of a name's last part, in lower case. `userId`, `user_id` and `USER ID` all give user, id."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.rpartition(".")[2])
+    """The words of a name's last part, in lower case. `userId` and `USER ID:token` give user, id."""
+    last_part = _DECLARED_TYPE.sub("", name).rpartition(".")[2]
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", last_part)
     return tuple(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
@@ -49,9 +71,25 @@ def _rank(name: str, groups: tuple[str, ...]) -> int | None:
     return next((rank for rank, group in enumerate(groups) if joined in group.replace("_", "").split()), None)
 
 
+def _subject(name: str) -> str:
+    """What a label's name is about: `fraud` for `is_fraud`, `ISFRAUD`, `fraud_label` or `Fraud (Y/N)`."""
+    kept = list(words(_REMARK.sub("", name)))
+    if len(kept) > 1 and kept[0] in _PREFIXES:
+        del kept[0]
+    if len(kept) > 1 and kept[-1] in _SUFFIXES:
+        del kept[-1]
+    subject = "_".join(kept)
+    # In `record_label` or `sales_target`, the last word is no suffix.
+    outcome = re.sub(r"^is|_(label|target)$", "", subject)
+    return outcome if _rank(outcome, _LABELS) is not None else subject
+
+
 def label_rank(name: str) -> int | None:
     """How surely the name is a label's, with 0 the surest. None if it is not."""
-    return _rank(name, _LABELS)
+    rank = _rank(_subject(name), _LABELS)
+    if rank is None and words(name)[-1:] in (("label",), ("target",)):
+        return POSSIBLE_LABEL
+    return rank
 
 
 def time_rank(name: str) -> int | None:
@@ -67,12 +105,50 @@ def best_named(names: list[str], rank_of: Callable[[str], int | None]) -> list[s
 
 def names_outcome(name: str) -> bool:
     """Whether the name is that of a yes or no that people predict, such as `bought`."""
-    return _rank(name, _OUTCOMES) is not None
+    return _rank(_subject(name), (_OUTCOMES,)) is not None
 
 
-def names_label_time(name: str) -> bool:
-    """Whether the name is that of the time at which a label became known."""
-    return _rank(name, _LABEL_TIMES) is not None
+def names_opposite(name: str, label: str) -> bool:
+    """Whether the name is the negation of the label's, as `nonclk` is of `clk`."""
+    subject = "".join(words(_subject(label)))
+    return "".join(words(_subject(name))) in (f"no{subject}", f"non{subject}", f"not{subject}")
+
+
+def timed_thing(name: str) -> str | None:
+    """What a name such as `order_date` or `created_at_ms` gives the time of. None for any other name."""
+    kept = list(words(name))
+    if kept and kept[-1] in _TIME_UNITS:
+        del kept[-1]
+    if len(kept) < 2 or kept[-1] not in _TIME_WORDS:
+        return None
+    return "_".join(kept[:-1])
+
+
+def names_attribute_date(name: str) -> bool:
+    """Whether the name is that of a date which describes a user or an item, such as `date_of_birth`."""
+    return not _ATTRIBUTE_WORDS.isdisjoint(words(name))
+
+
+def label_time_rank(name: str, label: str) -> int | None:
+    """How surely the name is that of the time at which the column `label` became known, with 0 the surest.
+
+    `label_time` is that beside any label, and `churn_date` beside `churned`. A name such as `converted_at`
+    may also be, beside a label whose own name does not say what happened.
+    """
+    thing = timed_thing(name) or name.casefold().removesuffix("stamp").removesuffix("time")
+    if thing == name.casefold():
+        return None
+    if _rank(thing, _LABEL_TIMES) is not None:
+        return CERTAIN_LABEL_TIME
+    subject = _subject(label)
+    if thing in _OTHER_WORDS_FOR_LABEL or _stems(thing) == _stems(subject):
+        return OWN_OUTCOME_TIME
+    is_neutral = label_rank(label) == CERTAIN_LABEL or subject in _NEUTRAL_LABELS.split()
+    return ANY_OUTCOME_TIME if is_neutral and names_outcome(thing) else None
+
+
+def _stems(name: str) -> list[str]:
+    return [word[:_STEM_LETTERS] for word in words(name)]
 
 
 def names_weight(name: str) -> bool:

@@ -26,6 +26,11 @@ _PROBE_CELLS = 100
 _MOST_TEXTS_TRIED = 60
 _FEW_TEXTS_TRIED = 12
 _FEW_WORDS = 10
+_COMMON_CELLS = 3
+_COMMON_FRACTION = 0.002
+"""Words that reach both of these in a sample are no typing errors."""
+_CODE = re.compile(r"(?=.*\d)(?=.*[^\W\d_])[\w./ -]+")
+"""Letters with digits, as in 85123A or V45.81."""
 _WITH_UNIT = re.compile(
     r"-?[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*(?:\s?[%$€£¥°]\w?|\s[^\W\d]{1,4})|\d+[.,]\d+[a-z]+"
 )
@@ -157,6 +162,23 @@ class ColumnProfile:
         return not are_hashes and len(np.unique(self.values)) >= 2 * len(self._words)
 
     @cached_property
+    def mixed_codes(self) -> bool:
+        """Whether the column holds codes that mostly look like numbers, as 71053 beside 85123A or POST does.
+
+        In a column of amounts, a word such as `unknown` is a fault however common it is.
+        """
+        if not self.numeric or names_amount(self.column.name) or any(map(_WITH_UNIT.fullmatch, self._words)):
+            return False
+        word_cells = round(self._word_fraction * self._cells.size)
+        if word_cells < _COMMON_CELLS or self._word_fraction < _COMMON_FRACTION:
+            return False
+        if names_id(self.column.name) or 2 * sum(map(bool, map(_CODE.fullmatch, self._words))) > len(
+            self._words
+        ):
+            return True
+        return self.whole and (self.binary or self._kind_of_whole() != Kind.NUMBER)
+
+    @cached_property
     def kind(self) -> Kind:
         """What the column holds, by its declared type, its name and its values."""
         if not len(self.values) and not self._words:
@@ -167,7 +189,7 @@ class ColumnProfile:
             return Kind.NUMBER if self.numeric else Kind.DATE
         if self._numbers_the_rows():
             return Kind.ROW_ID
-        if not self.numeric:
+        if not self.numeric or self.mixed_codes:
             return Kind.TEXT
         return self._kind_of_whole() if self.whole else Kind.NUMBER
 
@@ -193,12 +215,17 @@ class ColumnProfile:
         if all(map(_THOUSANDS_OR_FRACTION.fullmatch, texts)):
             raise self.column.fault(self._places[fractions[0]], ambiguity(readings(texts[0])))
 
+    @property
+    def all_distinct(self) -> bool:
+        """Whether no value of the sample comes twice."""
+        return len(np.unique(self._cells.hashes())) == self._cells.size
+
     def _numbers_the_rows(self) -> bool:
         """Whether each row has its own id here, or this is the nameless index that pandas writes."""
         if self._cells.size < 3:
             return False
         if names_row(self.column.name):
-            return len(np.unique(self._cells.hashes())) == self._cells.size
+            return self.all_distinct
         unnamed = self.column.name == "column1" and self.whole and len(self.values) == self._cells.size
         return unnamed and self.values[0] <= 1 and bool((np.diff(self.values) == 1).all())
 

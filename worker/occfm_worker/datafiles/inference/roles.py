@@ -9,15 +9,16 @@ from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.features import Reading
 from occfm_worker.datafiles.inference.label_column import named_label, ratings_names, unnamed_label
 from occfm_worker.datafiles.inference.naming import (
-    CERTAIN_TIME,
+    CERTAIN_LABEL_TIME,
     best_named,
-    names_label_time,
+    label_time_rank,
+    names_opposite,
     names_weight,
     time_rank,
 )
 from occfm_worker.datafiles.inference.numbers import Decimal
 from occfm_worker.datafiles.inference.profile import ColumnProfile, Kind
-from occfm_worker.datafiles.inference.times import like_times
+from occfm_worker.datafiles.inference.time_columns import event_time, follows_events
 from occfm_worker.datafiles.mapped import FileMapping
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.row_groups import Column, FileReader, RowGroup
@@ -91,6 +92,9 @@ class Roles:
             self._follow_event_schema()
         self._follow_ratings_names()
         self._guess_single_roles()
+        self._no_label_times = set(self._roles)
+        """The columns that are known not to hold the labels' times."""
+        self.look_for_label_time(first)
         for profile in self._profiles.values():
             self._settle(profile)
         self._first_columns = [name for name, profile in self._profiles.items() if profile.kind != Kind.EMPTY]
@@ -100,6 +104,33 @@ class Roles:
     def column(self, role: ColumnRole) -> str | None:
         """The name of the first column that has this role."""
         return next((name for name, found in self._roles.items() if found == role), None)
+
+    def look_for_label_time(self, group: RowGroup) -> None:
+        """Gives the labels' times to a column of this group, if none has them yet and one is named so.
+
+        Where only positives have a time, the first may come anywhere in the file.
+        """
+        if self.column(ColumnRole.LABEL_TIME):
+            return
+        candidates = []
+        for name in [name for name in group.columns if name not in self._no_label_times]:
+            if self._label_time_rank(name) is None or not self._is_free(name):
+                self._no_label_times.add(name)
+            elif group.columns[name].cells.filled().any():
+                candidates.append(name)
+        self._no_label_times.update(candidates)
+        sound = [name for name in candidates if self._holds_label_times(name, group)]
+        best = best_named(sound, self._label_time_rank)
+        if len(best) > 1 and self._options.label_delay is None:
+            choices = " or ".join(map(quoted, best))
+            raise BadDataError(f"the labels' times may be {choices}; choose with --label-time")
+        if best:
+            self._roles[best[0]] = ColumnRole.LABEL_TIME
+
+    def may_have_label_times(self, first: RowGroup) -> bool:
+        """Whether a column has the labels' times, or may yet get them after the `first` row group."""
+        is_undecided = self._reader.nested or not self._no_label_times.issuperset(first.columns)
+        return is_undecided or self.column(ColumnRole.LABEL_TIME) is not None
 
     def reading(self, column: Column) -> Reading | None:
         """How a column of any row group becomes features. None if it is no feature."""
@@ -134,8 +165,10 @@ class Roles:
             free = {name: profile for name, profile in self._free().items() if time_rank(name) is None}
             label = named_label(free) if self._reader.named else unnamed_label(free, len(self._profiles))
             self._roles[label] = ColumnRole.LABEL
-        if self.column(ColumnRole.TIME) is None and (time := self._likely_time()):
-            self._roles[time] = ColumnRole.TIME
+        if self.column(ColumnRole.TIME) is None:
+            time = event_time(self._free(), self.column(ColumnRole.LABEL) or "", is_needed=self._needs_time())
+            if time:
+                self._roles[time] = ColumnRole.TIME
         weight = next(filter(names_weight, self._free()), None)
         if self.column(ColumnRole.WEIGHT) is None and weight:
             self._roles[weight] = ColumnRole.WEIGHT
@@ -178,7 +211,7 @@ class Roles:
                 return reading._replace(tidy="exact")
         elif column.name.startswith(tuple(_EVENT_MAPS)):
             return reading._replace(field=column.name.partition(".")[2])
-        if column.stored == "text":
+        if column.stored == "text" or profile.mixed_codes:
             return reading
         if profile.numeric and profile.whole:
             return reading._replace(tidy="ids")
@@ -197,7 +230,11 @@ class Roles:
             raise column.fault(int(column.cells.filled().argmax()), cause)
         if profile.kind == Kind.TEXT:
             profile.refuse_units()
-        if names_label_time(column.name):
+        # When an outcome came, or that it came at all, gives the answer away too.
+        if self._label_time_rank(column.name) is not None or names_opposite(column.name, label):
+            return ColumnRole.IGNORED
+        # So does pandas' nameless index, in a table that was sorted by its label before it was shuffled.
+        if self._reader.named and column.name == "column1" and profile.whole and profile.all_distinct:
             return ColumnRole.IGNORED
         return _ROLE_OF_KIND[profile.kind] if self._reader.tabular else ColumnRole.NUMERIC
 
@@ -208,7 +245,9 @@ class Roles:
             return ColumnRole.IGNORED
         if column.stored == "time" and column.flat:
             raise BadDataError(f"column {quoted(column.name)} is a mapped time; save it as a plain number")
-        looks_numeric = column.stored == "unknown" and profile.numeric and not profile.padded
+        looks_numeric = (
+            column.stored == "unknown" and profile.numeric and not (profile.padded or profile.mixed_codes)
+        )
         if field.categorical or not (looks_numeric or column.stored in ("whole", "fractional")):
             return ColumnRole.CATEGORICAL
         if field.kind is None and profile.whole and names_id(mapping.feature_name(column, flagged=False)):
@@ -220,27 +259,31 @@ class Roles:
     def _free(self) -> dict[str, ColumnProfile]:
         """The columns that have no role yet, and are not mapped to features."""
         return {
-            name: profile
-            for name, profile in self._profiles.items()
-            if name not in self._roles
-            and not name.startswith(tuple(self._prefix_roles))
-            and not (self._mapping and self._mapping.field_of(name))
+            name: each
+            for name, each in self._profiles.items()
+            if name not in self._roles and self._is_free(name)
         }
 
-    def _likely_time(self) -> str | None:
-        """The best-named column of times, or else the first column of dates."""
-        free = {name: profile for name, profile in self._free().items() if not names_label_time(name)}
-        dates = [name for name, profile in free.items() if profile.kind == Kind.DATE]
-        numbers = [name for name, profile in free.items() if profile.numeric and time_rank(name) is not None]
-        clocks = [
-            name for name in numbers if time_rank(name) == CERTAIN_TIME or like_times(name, free[name].values)
-        ]
-        likely = best_named([name for name in free if name in clocks or name in dates], time_rank) or dates
-        # A column called `time` may as well hold durations, unless the flags show that there is a clock.
-        needs_clock = self._options.order == "time" or self._options.label_time or self._options.time_format
-        if not likely and needs_clock:
-            likely = best_named(numbers, time_rank)
-        return likely[0] if likely else None
+    def _is_free(self, name: str) -> bool:
+        """Whether a column lies outside the nested fields that have a role, and outside the mapped ones."""
+        is_mapped = self._mapping and self._mapping.field_of(name)
+        return not (is_mapped or name.startswith(tuple(self._prefix_roles)))
+
+    def _needs_time(self) -> bool:
+        """Whether the flags or a column of labels' times show that the events have times."""
+        options = self._options
+        if options.order == "time" or options.label_time or options.time_format:
+            return True
+        return any(self._label_time_rank(name) == CERTAIN_LABEL_TIME for name in self._free())
+
+    def _label_time_rank(self, name: str) -> int | None:
+        return label_time_rank(name, self.column(ColumnRole.LABEL) or "")
+
+    def _holds_label_times(self, name: str, group: RowGroup) -> bool:
+        if self._label_time_rank(name) == CERTAIN_LABEL_TIME:
+            return True
+        time = self.column(ColumnRole.TIME) or ""
+        return time in group.columns and follows_events(name, time, group, self._options.time_format)
 
     def _follow_event_schema(self) -> None:
         """The fields of our own event schema mean in a file what they mean in a topic."""

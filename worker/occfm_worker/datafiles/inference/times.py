@@ -214,14 +214,18 @@ def find_label_time_coding(column: Column, events: TimeCoding, given: str | None
     return find_time_coding(column, given if given in _ORDERS else None, events.decimal)
 
 
-def like_times(name: str, numbers: Floats) -> bool:
-    """Whether numbers are a clock's and no durations: they read as dates, or run one way in the file."""
-    steps = np.sign(np.diff(numbers))
-    in_order = min(np.sum(steps > 0), np.sum(steps < 0)) <= 0.1 * np.count_nonzero(steps)
+def run_one_way(times: Floats) -> bool:
+    """Whether times nearly always rise, or nearly always fall, as a clock's do and durations do not."""
+    steps = np.sign(np.diff(times))
+    return bool(min(np.sum(steps > 0), np.sum(steps < 0)) <= 0.1 * np.count_nonzero(steps))
+
+
+def like_dates(name: str, numbers: Floats) -> bool:
+    """Whether the numbers of a column of this name read as dates of our age."""
     like_days = words(name) != ("time",) and _SPREADSHEET_DAYS[0] < np.median(numbers) < _SPREADSHEET_DAYS[1]
     low, high = np.quantile(numbers, [0.25, 0.75])
     like_unix_times = low >= 3e8 and high < 3 * low
-    return bool(in_order or like_days or like_unix_times or _compact_coding(numbers))
+    return bool(like_days or like_unix_times or _compact_coding(numbers))
 
 
 def _compact_coding(numbers: Floats) -> TimeCoding | None:

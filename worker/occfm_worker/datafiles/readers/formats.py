@@ -5,6 +5,7 @@ import re
 from itertools import islice
 
 from occfm_worker.datafiles.faults import BadDataError, NoRowsError
+from occfm_worker.datafiles.inference.times import is_date
 from occfm_worker.datafiles.options import DataOptions, Format
 from occfm_worker.datafiles.row_groups import FileReader
 from occfm_worker.datafiles.source import FileBytes
@@ -12,7 +13,8 @@ from occfm_worker.datafiles.text import opening
 
 _HEAD_BYTES = 512
 _OPENING_BYTES = 1 << 14
-_OPENING_LINES = 200
+OPENING_LINES = 200
+"""So many lines decide the format."""
 _READERS: dict[Format, tuple[str, str]] = {
     "csv": ("delimited", "Delimited"),
     "libsvm": ("libsvm", "Libsvm"),
@@ -33,16 +35,23 @@ _REFUSED = {
 """Patterns for the first bytes of files that users mistake for data."""
 _CONTROL_CHARACTER = re.compile(r"[\x00\x02-\x08\x0e-\x19]")
 """Those that no text has many of. Hive parts its cells with \\x01."""
+_NUMBER = r"[-+]?(?:\d+[.,]?\d*|\.\d+)(?:e[-+]?\d+)?"
+_SPARSE_LABEL = rf"(?:{_NUMBER}(?:,\d+)*|[^\W\d][\w-]*)"
+_SPARSE_VALUE = r"[^\s:,;|]+(?:,\d+)?"
 _SPARSE_LINES: dict[Format, re.Pattern[str]] = {
-    "libsvm": re.compile(r"[^\s:,;|]+[ \t]+(qid:\S+[ \t]+)?\d+:[^\s:]+([ \t]|$)", re.IGNORECASE),
-    "libffm": re.compile(r"[^\s:,;|]+[ \t]+\d+:\d+:[^\s:]+([ \t]|$)"),
+    "libsvm": re.compile(rf"{_SPARSE_LABEL}(?:[ \t]+(?:qid|\d+):{_SPARSE_VALUE})+", re.IGNORECASE),
+    "libffm": re.compile(rf"{_SPARSE_LABEL}(?:[ \t]+\d+:\d+:{_SPARSE_VALUE})+", re.IGNORECASE),
 }
-_CLOCK_LIKE = re.compile(r"\S+([ \t]+\d\d?:\d\d(:\d\d)?)([ \t]+[^:]*)?")
-"""A table's row whose second cell is a time of day, which looks like `index:value`."""
+"""Whole lines, less any comment."""
+_TIMES_OF_DAY = re.compile(r"\S+[ \t]+\d\d?:\d\d(:\d\d)?(,\d+)?([ \t]+\d\d:[0-5]\d(:[0-5]\d)?)*")
+"""A table's row whose cells from the second on are times of day, which look like `index:value`."""
 _VW_LINE = re.compile(
-    r"(?:(?:[-+.\d][^\s|;]*|true|false|yes|no)[ \t]+){0,3}(?:'[^\s|]*[ \t]*|[^\s|,;]*)\|", re.IGNORECASE
+    rf"(?:(?:{_NUMBER}(?::\S+)?|true|false|yes|no)[ \t]+){{0,3}}(?:'[^\s|]*[ \t]*|[^\s|,;]*)\|", re.IGNORECASE
 )
 """Up to three numbers, perhaps a tag, and then a bar."""
+_CELL_IN_BRACES = re.compile(r"\{[^{}]*\}[\t,;|]\s*[^\s{]")
+"""The start of a table's row whose first cell is a GUID or an object."""
+_COLUMN_NAME = re.compile(r'"?([^\W\d][^|]*)?')
 
 
 def find_reader(source: FileBytes, options: DataOptions, first: FileReader | None = None) -> FileReader:
@@ -53,8 +62,9 @@ def find_reader(source: FileBytes, options: DataOptions, first: FileReader | Non
         raise NoRowsError("the file is empty")
     file_format = options.format or _BINARY.get(head[:4])
     text = "" if file_format in _BINARY.values() else _opening_text(source, head, options)
+    is_guessed = file_format is None and not options.separator
     if file_format is None:
-        file_format = "csv" if options.separator else _text_format(text)
+        file_format = _text_format(text) if is_guessed else "csv"
     if first and file_format != first.format:
         raise BadDataError(
             f"this looks like {file_format}, but the first file like {first.format}; "
@@ -64,6 +74,7 @@ def find_reader(source: FileBytes, options: DataOptions, first: FileReader | Non
     kind = getattr(importlib.import_module(f"{__package__}.{module}"), name)
     reader: FileReader = kind(source, text, options, first) if file_format == "csv" else kind(source)
     reader.format = file_format
+    reader.is_guessed = is_guessed
     return reader
 
 
@@ -71,7 +82,7 @@ def _opening_text(source: FileBytes, head: bytes, options: DataOptions) -> str:
     for magic, cause in _REFUSED.items():
         if re.match(magic, head):
             raise BadDataError(cause)
-    text = opening(source, _OPENING_BYTES, _OPENING_LINES + (options.header or 0))
+    text = opening(source, _OPENING_BYTES, OPENING_LINES + (options.header or 0))
     start = text[:_HEAD_BYTES]
     if len(_CONTROL_CHARACTER.findall(start)) > len(start) / 25:
         raise BadDataError(
@@ -85,32 +96,49 @@ def _text_format(text: str) -> Format:
     """The format that most of the first lines have, comments aside."""
     stripped = (line.strip() for line in text.replace("\xa0", " ").split("\n"))
     content = (line for line in stripped if line and not line.startswith(("#", "//")))
-    lines = list(islice(content, _OPENING_LINES))
+    lines = list(islice(content, OPENING_LINES))
     if not lines:
         raise NoRowsError("there are no rows of data, only blank lines and comments")
     if re.match(r"<(!doctype|html|\?xml)", lines[0], re.IGNORECASE):
         raise BadDataError("this is a web page or XML, not data; did a download fail?")
 
-    objects = sum(line.startswith("{") for line in lines)
-    begins_as_json = re.match(r"\{|\[\s*(\{|$)", lines[0])
-    if begins_as_json or 2 * objects > len(lines):
+    is_object = [line.startswith("{") and not _CELL_IN_BRACES.match(line) for line in lines]
+    if is_object[0] or re.match(r"\[\s*(\{|$)", lines[0]) or 2 * sum(is_object) > len(lines):
         return "jsonl"
+    if _has_header(lines):
+        return "csv"
     barred = sum(bool(_VW_LINE.match(line[:200])) for line in lines)
     if 2 * barred > len(lines) and not _is_piped_table(lines):
         return "vw"
+    uncommented = [line.partition("#")[0].rstrip() for line in lines]
     # A sparse row that has only its label tells nothing.
-    with_features = sum(len(line.split(None, 1)) > 1 for line in lines)
+    with_features = sum(len(line.split(None, 1)) > 1 for line in uncommented)
     for sparse_format, pattern in _SPARSE_LINES.items():
-        sparse = list(filter(pattern.match, lines))
-        if 2 * len(sparse) >= max(with_features, 1) and not all(map(_CLOCK_LIKE.fullmatch, sparse)):
+        sparse = list(filter(pattern.fullmatch, uncommented))
+        if 2 * len(sparse) >= max(with_features, 1) and not all(map(_TIMES_OF_DAY.fullmatch, sparse)):
             return sparse_format
     return "csv"
+
+
+def _has_header(lines: list[str]) -> bool:
+    """Whether the first line is names, with a separator that most lines have just as often."""
+    for separator in ",\t;|":
+        names = lines[0].split(separator)
+        # Between bars, a space is Vowpal Wabbit's.
+        if len(names) < 2 or (separator == "|" and " " in lines[0]):
+            continue
+        as_wide = sum(line.count(separator) == len(names) - 1 for line in lines[1:])
+        if 2 * as_wide >= len(lines) and all(map(_COLUMN_NAME.fullmatch, names)):
+            return True
+    return False
 
 
 def _is_piped_table(lines: list[str]) -> bool:
     """Vowpal Wabbit has a space between a namespace and its features. `1|a|b` and `1 | a | b` have none."""
     sections = [section for line in lines for section in line.split("|")[1:]]
-    like_namespaces = sum(" " in section.strip() or ":" in section for section in sections)
+    like_namespaces = sum(
+        (" " in section.strip() or ":" in section) and not is_date(section.strip()) for section in sections
+    )
     if like_namespaces > 0.6 * len(sections):
         return False
     like_rows = sum(line.count("|") > 1 or " " not in line for line in lines)
