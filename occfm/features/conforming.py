@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from occfm.features.rows import LARGEST
-from occfm.features.signature import BYTES, CELL, ID, Field, Kind
+from occfm.features.signature import BYTES, CELL, ID, TEXT, Field, Kind
 from occfm.features.timestamps import TIME_TYPES, UNITS, in_unit, unit_of
 from occfm.features.values import as_float, as_text, is_missing, is_number
 
@@ -36,6 +36,8 @@ def conformed(value: Any, field: Field) -> tuple[float | None, str | None]:
             return None, _boolean(value)
         case Kind.CATEGORY:
             return None, _category(value, field.form)
+        case Kind.WORDS:  # The whole text, which the encoder splits.
+            return None, _category(value, TEXT)
         case Kind.BOTH:
             number = _number(value)
             return number, None if number is None else _category(value, ID, allows_fractions=True)

@@ -9,7 +9,7 @@ from occfm.features.signature import Signature
 
 def mapped_defaults(signature: Signature, fields: Iterable[MappedField]) -> dict[FieldNames, Any]:
     """The defaults that can reach these fields, by path. An outer one comes before those within it."""
-    read = [path for field in fields for path in (field.path, field.keyed_by) if path]
+    read = [path for field in fields for path in field.paths]
     defaults = {
         tuple(path.split(".")): value
         for of_input in signature.defaults.values()

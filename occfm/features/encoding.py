@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from occfm.features.keys import CATEGORY, INDEXED, NUMERIC, hash_bytes, tagged, 
 from occfm.features.rows import LARGEST, Rows
 from occfm.features.signature import CELL, ID, Kind, hash_of_name
 from occfm.features.values import as_float
+from occfm.features.words import words_of
 from occfm.kernels.arrays import Bytes, Floats32, Ints, Keys, unsigned
 from occfm.kernels.jit import kernel
 
@@ -124,8 +126,15 @@ class Encoder:
                 categories[place] = category
         if numbers:
             self._add_numbers(column.name, column.rows[list(numbers)], list(numbers.values()))
-        if categories:
+        if column.reading.kind is Kind.WORDS:
+            self._add_words(column.name, column.rows[list(categories)], list(categories.values()))
+        elif categories:
             self._add_categories(column.name, column.rows[list(categories)], list(categories.values()))
+
+    def _add_words(self, name: str, rows: Ints, texts: list[str]) -> None:
+        words = list(map(words_of, texts))
+        if any(words):
+            self._add_categories(name, rows.repeat(list(map(len, words))), list(chain.from_iterable(words)))
 
     def _add_indexed(self, column: IndexColumn) -> None:
         if not _are_finite(column.values):

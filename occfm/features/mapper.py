@@ -28,6 +28,7 @@ from occfm.features.mapping import (
     mapped_fields,
     position_name,
 )
+from occfm.features.products import add_products
 from occfm.features.respelling import Respeller
 from occfm.features.rows import Rows, concat_rows
 from occfm.features.signature import Field, Kind, Signature
@@ -140,9 +141,11 @@ class RecordMapper:
             {self.position: Kind.CATEGORY} if position and self.position else {}
         )
         self._knows = knows
-        self._heads = {path[0] for field in fields or () for path in (field.path, field.keyed_by) if path}
-        self._of_item = [field for field in fields or () if is_of_item(field.path, explode)]
-        self._of_record = [field for field in fields or () if field not in self._of_item]
+        self._heads = {path[0] for field in fields or () for path in field.paths}
+        self._products = [field for field in fields or () if field.dot_with]
+        others = [field for field in fields or () if not field.dot_with]
+        self._of_item = [field for field in others if is_of_item(field.path, explode)]
+        self._of_record = [field for field in others if field not in self._of_item]
         self._where_of_item = [each for each in where if is_of_item(each.path, explode)]
         self._where_of_record = [each for each in where if each not in self._where_of_item]
         self._ignored = tuple(f"{name}." for name in ignore)
@@ -265,6 +268,8 @@ class RecordMapper:
         self._flatten(flattener, self._of_record, row_numbers[size:], shared)
         own_fields = self._of_item if self.explode else self._of_record
         top_names = self._flatten(flattener, own_fields, row_numbers[:size], events)
+        for field in self._products:
+            add_products(flattener, field, shared, groups)
         counts = np.array(list(map(len, groups)), np.int64)
         return self._finished(flattener, counts, top_names, holds_position), flattener.may_be_respelt
 
@@ -345,9 +350,12 @@ class RecordMapper:
 
 
 def _fields_under(fields: Iterable[MappedField], names: set[Any]) -> list[MappedField]:
-    return [
-        field for field in fields if field.path[0] in names or (field.keyed_by and field.keyed_by[0] in names)
-    ]
+    return [field for field in fields if field.path[0] in names or _other_head(field) in names]
+
+
+def _other_head(field: MappedField) -> str:
+    """The top-level name of a field's second array, or else of its own path."""
+    return (field.keyed_by or field.dot_with or field.path)[0]
 
 
 def _located(errors: dict[int, FeatureError], events: EventRows) -> list[Fault]:

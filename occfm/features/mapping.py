@@ -34,6 +34,13 @@ class MappedField(NamedTuple):
     part: TimePart | None = None
     """The field is a timestamp, and the feature is this part of it."""
     zone: str = "UTC"
+    dot_with: FieldNames | None = None
+    """The field is a vector, and the feature is its dot product with the vector at this path."""
+
+    @property
+    def paths(self) -> list[FieldNames]:
+        """All that it reads, with its own path first."""
+        return [path for path in (self.path, self.keyed_by, self.dot_with) if path]
 
     @property
     def categorical(self) -> bool:
@@ -74,7 +81,7 @@ def mapped_fields(
 def name_at(fields: Iterable[MappedField], path: FieldNames) -> str | None:
     """The name that the value at a path has as a feature. None if no field holds it."""
     for field in fields:
-        if not (field.part or field.keyed_by) and path[: len(field.path)] == field.path:
+        if not (field.part or field.keyed_by or field.dot_with) and path[: len(field.path)] == field.path:
             rest = path[len(field.path) :]
             return child_name(field.name, ".".join(rest)) if rest else field.name
     return None
@@ -108,11 +115,17 @@ def _fields_of(entry: FieldEntry, categorical: bool) -> Iterator[MappedField]:
     """One field or, for a timestamp, one for each of its parts."""
     table = {"path": entry} if isinstance(entry, str) else entry
     options: dict[str, Any] = {key: value for key, value in table.items() if value is not None}
+    if "dot" in options:
+        first, second = options["dot"]
+        name = options.get("name", f"dot({first},{second})")
+        yield MappedField(tuple(first.split(".")), name, Kind.NUMBER, dot_with=tuple(second.split(".")))
+        return
+    kind = options.get("tokens") or ("category" if categorical else options.get("kind"))
     default = MappedField()
     field = MappedField(
         path=tuple(options["path"].split(".")),
         name=options.get("name", options["path"]),
-        kind=Kind.CATEGORY if categorical else options.get("kind") and Kind(options["kind"]),
+        kind=Kind(kind) if kind else None,
         pair_keys=(options["key"],) if "key" in options else default.pair_keys,
         pair_value=options.get("value", default.pair_value),
         keyed_by=tuple(options["keyed_by"].split(".")) if "keyed_by" in options else None,

@@ -51,7 +51,7 @@ class Respeller:
         self, fields: Sequence[MappedField] | None, explode: FieldNames, signature: Signature
     ) -> None:
         self._explode = ".".join(explode)
-        mapped = [".".join(path) for field in fields or () for path in (field.path, field.keyed_by) if path]
+        mapped = [".".join(path) for field in fields or () for path in field.paths]
         self._steps = {*mapped, *(prefix for path in mapped for prefix in prefixes_of(path))}
         """The paths of the mapping, and all that lead to them."""
         names = [field.name for field in signature]

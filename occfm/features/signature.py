@@ -39,6 +39,8 @@ class Kind(StrEnum):
     BOOLEAN = "boolean"
     TIME = "time"
     """A number in the field's unit."""
+    WORDS = "words"
+    """Free text, each of whose words is a category."""
     BOTH = "number and category"
     """A table's column of whole numbers that may be amounts or ids. Each value gives both features."""
     ANY = "any"
@@ -76,7 +78,9 @@ class Field(NamedTuple):
         unit = f" in {self.form}" if self.kind is Kind.TIME else ""
         if not self.is_list:
             return f"{self.kind}{unit}"
-        plural = {Kind.CATEGORY: "categories", Kind.ANY: "anything"}.get(self.kind, f"{self.kind}s")
+        plural = {Kind.CATEGORY: "categories", Kind.WORDS: "texts", Kind.ANY: "anything"}.get(
+            self.kind, f"{self.kind}s"
+        )
         return f"list of {plural}{unit}"
 
 

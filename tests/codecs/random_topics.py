@@ -56,6 +56,10 @@ class RandomTopic:
             keys, values = self._maybe(rng.choice(["int", "long", "string"])), self._maybe(self._scalar())
             fields += [(f"k{number}", self._parallel(keys)), (f"v{number}", self._parallel(values))]
             self._list({"path": f"v{number}", "keyed_by": f"k{number}"})
+        if rng.random() < 0.3:
+            entries = [self._maybe(rng.choice(["float", "double", "int", self._scalar()])) for _ in "01"]
+            fields += [(f"e{side}", self._maybe(self._parallel(entries[side]))) for side in (0, 1)]
+            self.settings["fields"].append({"dot": ["e0", "e1"]})
         # Inserting keeps the order of the others, in which each type is defined before it is used again.
         for field in self._roles():
             fields.insert(rng.randint(0, len(fields)), field)
@@ -92,6 +96,8 @@ class RandomTopic:
         )
         for field in settings["fields"] + settings["categorical"]:
             field |= {key: path(field[key]) for key in ("path", "keyed_by") if key in field}
+            if "dot" in field:
+                field["dot"] = list(map(path, field["dot"]))
         settings |= {role: path(settings[role]) for role in ROLES if role in settings}
         settings["id"] = [settings.get("id", "@key"), *[path("part")] * rng.randint(0, 1)]
         self.copy = rng.sample([path("copy"), path("part"), path("kind"), "@type"], rng.randint(0, 3))
@@ -111,6 +117,8 @@ class RandomTopic:
     def _list(self, field):
         if self.rng.random() < 0.3:
             field["name"] = self.rng.choice(["", "renamed", "é"])
+        if field["path"][0] == "f" and self.rng.random() < 0.15:
+            field["tokens"] = "words"
         self.settings["categorical" if self.rng.random() < 0.3 else "fields"].append(field)
 
     def _roles(self):

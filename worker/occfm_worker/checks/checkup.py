@@ -159,7 +159,7 @@ class Checkup:
         if events := decode_now(decoder, newest, settings).records:
             signature = decoder.signature.copy()
             signature.observe(events.features)
-            yield from check_fields(signature)
+            yield from check_fields(signature, events)
             yield from check_named_fields(events, settings)
         if not warm_starts(settings):
             return

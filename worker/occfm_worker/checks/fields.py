@@ -1,17 +1,22 @@
 """Shows how each field would be read, and points out those that are probably read wrongly."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from occfm.features.id_names import says_id
 from occfm.features.signature import ID, Kind, Signature
+from occfm.features.tags import field_and_value
+from occfm.features.words import is_free_text
 from occfm_worker.checks.findings import Finding
+from occfm_worker.engine.records import Events
 from occfm_worker.wording import counted
 
 _FIELDS_SHOWN = 60
+_EVENTS_READ = 100
 
 
-def check_fields(signature: Signature) -> Iterator[Finding]:
-    """`signature` has been shown the newest events."""
+def check_fields(signature: Signature, events: Events) -> Iterator[Finding]:
+    """`signature` has been shown these events, which are the newest."""
     fields = signature.named()
     if not fields:
         return
@@ -34,3 +39,19 @@ def check_fields(signature: Signature) -> Iterator[Finding]:
             f"these are named like ids, and are read as amounts: {', '.join(like_ids[:_FIELDS_SHOWN])}",
             "if they are ids, list them in input.features.categorical",
         )
+    if texts := _free_texts(signature, events):
+        yield Finding(
+            "warning",
+            f"these hold free text, and each whole text is one category: {', '.join(texts[:_FIELDS_SHOWN])}",
+            'to learn from their words, list each as { path = "...", tokens = "words" }',
+        )
+
+
+def _free_texts(signature: Signature, events: Events) -> list[str]:
+    values: dict[str, list[str]] = defaultdict(list)
+    for row in range(len(events))[-_EVENTS_READ:]:
+        for key, name in events.feature_names(row).items():
+            field, value = field_and_value(key, name)
+            values[field].append(value)
+    categories = (field.name for field in signature.named() if field.kind is Kind.CATEGORY)
+    return [name for name in categories if is_free_text(values[name])]

@@ -85,7 +85,7 @@ class Mapping:
     def paths(self) -> list[FieldNames]:
         """Every path that is read."""
         single = (self.time, self.label, self.weight, self.incumbent, self.explode)
-        listed = [path for source in self.sources for path in (source.path, source.keyed_by)]
+        listed = [path for source in self.sources for path in source.paths]
         others = [each.path for each in self.where] + [each.path for each in self.copy]
         return [path for path in (*self.id, *single, *listed, *others) if path]
 

@@ -14,6 +14,7 @@ _TYPES = {
     Kind.CATEGORY: ["string", "integer"],
     Kind.BOOLEAN: ["boolean"],
     Kind.TIME: ["number", "string"],
+    Kind.WORDS: ["string"],
     Kind.BOTH: ["number"],
     Kind.ANY: ["number", "string", "boolean"],
 }
@@ -36,7 +37,7 @@ def record_schema(mapper: RecordMapper) -> Schema:
 
 
 def _fields_by_path(mapper: RecordMapper) -> Iterator[tuple[FieldNames, Field]]:
-    """The named fields that a request gives as they are, and not through a part or a parallel array."""
+    """The named fields that a request gives as they are, and not through a part or a second array."""
     mapped = {each.name: each for each in mapper.fields or () if each.name}
     for field in mapper.signature.named():
         if field.is_wildcard or field.name == mapper.position:
@@ -45,7 +46,12 @@ def _fields_by_path(mapper: RecordMapper) -> Iterator[tuple[FieldNames, Field]]:
             yield tuple(field.name.split(".")), field
             continue
         source = mapped.get(field.group)
-        if source is None or source.part or source.keyed_by or source.path in ((INDEX,), mapper.explode):
+        if (
+            source is None
+            or source.part
+            or len(source.paths) > 1
+            or source.path in ((INDEX,), mapper.explode)
+        ):
             continue
         within = field.name.removeprefix(source.name).split(".")[1:]
         yield (*source.path, *within), field

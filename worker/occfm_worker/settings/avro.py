@@ -83,11 +83,28 @@ class FeatureField(Section):
     """For a timestamp: which of `hour`, `weekday`, `day` and `month` become categories."""
     zone: str = "UTC"
     """The time zone of those parts, as in `Europe/Oslo`."""
+    tokens: Literal["words"] | None = None
+    """For free text: `words` makes each word a category."""
+    dot: tuple[FieldPath, FieldPath] | None = None
+    """In the place of `path`: the paths of two vectors, whose dot product is the feature."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, raw: object) -> object:
+        if isinstance(raw, dict) and "path" not in raw and raw.get("dot"):
+            if not (isinstance(raw["dot"], list | tuple) and len(raw["dot"]) == 2):
+                raise ValueError('dot takes two paths, as in ["user.vec", "item.vec"]')
+            return {"path": raw["dot"][0], **raw}
         return {"path": raw} if isinstance(raw, str) else raw
+
+    @model_validator(mode="after")
+    def _is_read_in_one_way(self) -> Self:
+        others = self.kind or self.parts or self.keyed_by
+        if self.tokens and (others or self.dot):
+            raise ValueError(f"{self.path} is split into words, so it takes no kind, parts, keyed_by or dot")
+        if self.dot and (others or self.path != self.dot[0] or self.name == ""):
+            raise ValueError(f"the dot product of {' and '.join(self.dot)} takes nothing else but a name")
+        return self
 
     @model_validator(mode="after")
     def _fits_a_timestamp(self) -> Self:
@@ -213,6 +230,10 @@ class EventInput(TopicInput):
     @model_validator(mode="after")
     def _gives_each_field_one_kind(self) -> Self:
         for field in self.categorical:
+            if field.dot:
+                raise ValueError(
+                    f"the dot product of {' and '.join(field.dot)} is a number, so list it in fields"
+                )
             if field.kind not in (None, "category"):
                 raise ValueError(f"{field.path} has the kind {field.kind}, so list it in fields")
         for field in self.fields:
@@ -235,6 +256,10 @@ class EventInput(TopicInput):
         for field in self.fields + self.categorical:
             if field.path != self.explode and _is_within(self.explode, field.path):
                 raise ValueError(f"{field.path} contains {self.explode}, which is exploded: list its fields")
+            if field.dot and any(_is_within(self.explode, path) for path in field.dot):
+                raise ValueError(
+                    f"{self.explode} is exploded, so a dot product takes a vector within its items"
+                )
             if field.keyed_by and self.is_of_item(field.keyed_by) and not self.is_of_item(field.path):
                 raise ValueError(f"{field.path} is shared, so it cannot be keyed by an item's field")
         return self
@@ -245,7 +270,10 @@ class EventInput(TopicInput):
         timestamps = [(field.name, field.path) for field in features if field.parts]
         if len(set(timestamps)) < len(timestamps):
             raise ValueError("a timestamp is listed twice with parts: give one of them a name")
-        paths = [field.path for field in features if not field.parts]
+        products = [field.name or field.dot for field in features if field.dot]
+        if len(set(products)) < len(products):
+            raise ValueError("a dot product is listed twice, or two have one name")
+        paths = [field.path for field in features if not (field.parts or field.dot)]
         paths += [field.keyed_by for field in features if field.keyed_by]
         for inner, outer in itertools.permutations(paths, 2):
             if inner == outer:

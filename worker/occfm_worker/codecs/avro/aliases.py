@@ -38,7 +38,11 @@ def follow_aliases(mapping: Mapping, schema: WriterSchema, versions: Versions) -
         weight=renamed_if_set(mapping.weight),
         incumbent=renamed_if_set(mapping.incumbent),
         sources=tuple(
-            source._replace(path=renamed(source.path), keyed_by=renamed_if_set(source.keyed_by))
+            source._replace(
+                path=renamed(source.path),
+                keyed_by=renamed_if_set(source.keyed_by),
+                dot_with=renamed_if_set(source.dot_with),
+            )
             for source in mapping.sources
         ),
         where=tuple(condition._replace(path=renamed(condition.path)) for condition in mapping.where),

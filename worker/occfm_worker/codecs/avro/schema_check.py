@@ -165,11 +165,11 @@ class _Checker:
         setting = self._setting("categorical" if source.categorical and not source.part else "fields")
         if source.part:
             self._require(setting, source.path, _TIMES, is_feature=True)
-        elif source.keyed_by is None:
-            self._nodes_at(setting, source.path, is_feature=True)
+        elif source.keyed_by or source.dot_with:
+            for path in source.paths:
+                self._require(setting, path, ("array",))
         else:
-            self._require(setting, source.path, ("array",))
-            self._require(setting, source.keyed_by, ("array",))
+            self._nodes_at(setting, source.path, is_feature=True)
 
     def _require_column(self, column: str, types: tuple[str, ...]) -> list[Node]:
         path = getattr(self.mapping, column)

@@ -108,7 +108,7 @@ class Add(IntEnum):
     PLAIN_NUMBER = auto()
     """`number`, with a key of kind `b` and the name `name`. The signature has no say."""
     CATEGORY = auto()
-    """`text`."""
+    """`text` or, in a field of words, each of those."""
     TIME_PART = auto()
     """Part `b` of `second`, as a category. Here the table at `c` has a key for each value of the part.
 
@@ -140,6 +140,10 @@ class Name(IntEnum):
     """`name` = the next one in queue `a`."""
     CHECK_QUEUE = auto()
     """Defers unless every name in queue `a` has had its value."""
+    PUSH_NUMBER = auto()
+    """Appends the bits of `number` to queue `a`, which then holds a vector."""
+    PRODUCT = auto()
+    """`number` = the dot product of the vectors in queues `a` and `a + 1`, or NaN if either is empty."""
 
 
 class Convert(IntEnum):

@@ -15,6 +15,7 @@ from occfm_worker.codecs.avro.compiled.machine.readings import readings_of
 from occfm_worker.codecs.avro.compiled.machine.state import Limits, PackedBatch
 from occfm_worker.codecs.avro.compiled.planner.passes import add_plan
 from occfm_worker.codecs.avro.compiled.planner.program import Program
+from occfm_worker.codecs.avro.compiled.planner.uses import queue_count
 from occfm_worker.codecs.avro.format import AvroSchema
 from occfm_worker.codecs.format import BoundMapping, FastResult, Schema
 from occfm_worker.codecs.key_ids import KeyIds
@@ -47,14 +48,13 @@ class CompiledReader:
     """The `FastPath` for the Avro messages of one topic. It is not for use by two threads at once.
 
     `mapping` tells the sizes of the workspace, so no schema's mapping may have more parts of the id, copies
-    or parallel arrays. `key_ids` has one entry for each part of the id that may come from the key.
+    or queues. `key_ids` has one entry for each part of the id that may come from the key.
     """
 
     fallback = "fastavro"
 
     def __init__(self, mapping: Mapping, limits: LimitSettings, key_ids: Sequence[KeyIds] = ()) -> None:
         slots = len(mapping.id) + len(mapping.copy)
-        parallel_arrays = sum(1 for source in mapping.sources if source.keyed_by)
         self._settings = limits
         self._limits = Limits(
             message_bytes=limits.max_message_bytes,
@@ -72,7 +72,7 @@ class CompiledReader:
         self._signature = mapping.signature
         self._signature_edits = self._signature.edits
         self._workspace = state.new_workspace(
-            limits.max_depth, limits.max_features, parallel_arrays, slots, readings_of(self._signature)
+            limits.max_depth, limits.max_features, queue_count(mapping), slots, readings_of(self._signature)
         )
         self._out = OutputBuffers.small(self._limits)
 
@@ -93,7 +93,8 @@ class CompiledReader:
         """Runs the machine over a batch. Keys and timestamps are fetched only if some plan needs them."""
         if self._signature_edits != self._signature.edits:
             self._signature_edits = self._signature.edits
-            self._workspace = self._workspace._replace(readings=readings_of(self._signature))
+            readings = readings_of(self._signature)
+            self._workspace = self._workspace._replace(readings=readings, letters=state.letters_for(readings))
         keys: list[bytes] = []
         if self._needs_keys:
             for part in self._key_ids:

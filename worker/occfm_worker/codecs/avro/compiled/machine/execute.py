@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from occfm.features import keys
 from occfm.features.rows import LARGEST
 from occfm.features.timestamps import EARLIEST_MS, LATEST_MS
-from occfm.kernels.arrays import Bytes, unsigned
+from occfm.features.words import MOST_WORDS, Letters
+from occfm.kernels.arrays import Bytes, Keys, unsigned
 from occfm.kernels.jit import kernel
 from occfm_worker.codecs.avro import wire
 from occfm_worker.codecs.avro.compiled.instructions import (
@@ -30,7 +31,7 @@ from occfm_worker.codecs.avro.compiled.instructions import (
     Row,
     float_of,
 )
-from occfm_worker.codecs.avro.compiled.machine import names, output, readings, state, texts, times
+from occfm_worker.codecs.avro.compiled.machine import names, output, readings, state, texts, times, words
 from occfm_worker.codecs.avro.compiled.machine.output import OutputBuffers
 from occfm_worker.codecs.avro.compiled.machine.state import (
     Fractions,
@@ -233,6 +234,7 @@ def add(
     code: Code,
     data: Bytes,
     table: readings.Readings,
+    letters: Letters,
     out: OutputBuffers,
 ) -> None:
     """Executes an instruction of the group `Add`."""
@@ -241,7 +243,7 @@ def add(
     value_type = instruction.b
     if opcode == Add.NUMBER or opcode == Add.ITEM:
         if np.isnan(registers.number):
-            return
+            return None
         reading = readings.reading_of(table, field, np.uint64(instruction.c))
         defer_unless(registers, reading & value_type != 0)
         if value_type & _DECLARED:
@@ -257,6 +259,8 @@ def add(
     elif opcode == Add.CATEGORY:
         reading = readings.reading_of(table, field, np.uint64(instruction.c))
         defer_unless(registers, reading & value_type != 0)
+        if reading & readings.IS_SPLIT and not value_type & _DECLARED:
+            return _add_words(out, registers, data, field, letters)
         if reading & readings.IS_TIDIED and not value_type & _DECLARED:
             defer_unless(registers, readings.is_tidy(data, registers.text_start, registers.text_stop))
         bits = keys.hash_bytes(field, data, registers.text_start, registers.text_stop)
@@ -277,6 +281,18 @@ def add(
 def _add_number(out: OutputBuffers, registers: Registers, kind: int, field: np.uint64) -> None:
     defer_unless(registers, abs(registers.number) <= LARGEST)
     output.add_feature(out, registers, keys.tagged(kind, field), registers.number, field)
+
+
+@kernel(inline=True)
+def _add_words(
+    out: OutputBuffers, registers: Registers, data: Bytes, field: np.uint64, letters: Letters
+) -> None:
+    position = registers.text_start
+    for _ in range(MOST_WORDS):
+        bits, position = words.next_word(letters, field, data, position, registers.text_stop)
+        if position == words.NO_WORD:
+            break
+        output.add_feature(out, registers, keys.tagged(keys.CATEGORY, bits), 1.0, field)
 
 
 @kernel(inline=True)
@@ -324,11 +340,12 @@ def name(instruction: Instruction, registers: Registers, data: Bytes, workspace:
         workspace.queues[index].popped = 0
     elif opcode == Name.REWIND_QUEUE:
         workspace.queues[index].popped = 0
-    elif opcode == Name.PUSH:
+    elif opcode == Name.PUSH or opcode == Name.PUSH_NUMBER:
         queue = workspace.queues[index]
         if queue.pushed == workspace.queued_names.shape[1]:
             return halt(registers, state.TOO_MANY_FEATURES)
-        workspace.queued_names[index, unsigned(queue.pushed)] = registers.name
+        bits = registers.name if opcode == Name.PUSH else np.float64(registers.number).view(np.uint64)
+        workspace.queued_names[index, unsigned(queue.pushed)] = bits
         queue.pushed += 1
     elif opcode == Name.POP:
         queue = workspace.queues[index]
@@ -340,6 +357,23 @@ def name(instruction: Instruction, registers: Registers, data: Bytes, workspace:
     elif opcode == Name.CHECK_QUEUE:
         queue = workspace.queues[index]
         defer_unless(registers, queue.popped == queue.pushed)
+    elif opcode == Name.PRODUCT:
+        other = unsigned(instruction.a + 1)
+        length = min(workspace.queues[index].pushed, workspace.queues[other].pushed)
+        defer_unless(
+            registers, length == 0 or workspace.queues[index].pushed == workspace.queues[other].pushed
+        )
+        registers.number = _product(workspace.queued_names, instruction.a, length)
+
+
+@kernel
+def _product(queued: Keys, queue: int, length: int) -> float:
+    total = 0.0 if length else np.nan
+    for place in range(length):
+        first = np.uint64(queued[unsigned(queue), unsigned(place)]).view(np.float64)
+        second = np.uint64(queued[unsigned(queue + 1), unsigned(place)]).view(np.float64)
+        total += first * second
+    return total
 
 
 @kernel(inline=True)

@@ -99,7 +99,7 @@ def _run_plan(
         elif opcode < ADD:
             execute.flow(instruction, registers, code, data, workspace.stack)
         elif opcode < NAME:
-            execute.add(instruction, registers, code, data, workspace.readings, out)
+            execute.add(instruction, registers, code, data, workspace.readings, workspace.letters, out)
         elif opcode < CONVERT:
             execute.name(instruction, registers, data, workspace)
         elif opcode < ROW:

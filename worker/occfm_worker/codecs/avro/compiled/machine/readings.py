@@ -33,8 +33,10 @@ class Value(IntFlag):
 
 ITEM_SHIFT = 16
 """A value that is directly in an array has its bit this much higher."""
-GIVES_NUMBER, GIVES_CATEGORY, IS_TIDIED = 1 << 32, 1 << 33, 1 << 34
-"""What a number gives in a field, and whether the field's text is tidied."""
+GIVES_NUMBER, GIVES_CATEGORY = 1 << 32, 1 << 33
+"""What a number gives in a field."""
+IS_TIDIED, IS_SPLIT = 1 << 34, 1 << 35
+"""Whether the field's text is tidied, or is split into words."""
 
 _READING = np.dtype([("name", "u8"), ("bits", "i8")])
 _SPACE, _POINT, _ZERO = b" .0"
@@ -80,6 +82,8 @@ def _plain_values(field: Field) -> tuple[int, int]:
             return time_value(field.form), GIVES_NUMBER
         case Kind.BOOLEAN:
             return Value.BOOLEAN, 0
+        case Kind.WORDS:
+            return Value.TEXT, IS_SPLIT
         case Kind.BOTH:
             return _NUMBERS, GIVES_NUMBER | GIVES_CATEGORY
         case Kind.ANY:

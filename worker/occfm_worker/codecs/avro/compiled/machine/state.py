@@ -8,11 +8,12 @@ import numpy as np
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from occfm.features.words import Letters, letters
 from occfm.kernels.arrays import Bytes, Floats, Ints, Keys
 from occfm.kernels.jit import kernel
 from occfm_worker.codecs.avro.compiled.instructions import dtype_of
 from occfm_worker.codecs.avro.compiled.machine.names import NameTables
-from occfm_worker.codecs.avro.compiled.machine.readings import Readings
+from occfm_worker.codecs.avro.compiled.machine.readings import IS_SPLIT, Readings
 
 # What became of a message. A negative status is a fault, either one of `wire` or one of those below.
 ACCEPTED = 0
@@ -103,9 +104,9 @@ class Workspace(NamedTuple):
     """Shape (max_depth + 1,), with the fields of `Level`."""
     names: NameTables
     queues: NDArray[Any]
-    """Shape (parallel arrays,), with the fields of `Queue`."""
+    """One for each parallel array and two for each dot product, with the fields of `Queue`."""
     queued_names: Keys
-    """Shape (parallel arrays, max_features)."""
+    """Shape (queues, max_features)."""
     slots: Ints
     """Shape (parts of the id + copies, 2): the span of each text that the current row holds."""
     shared_slots: Ints
@@ -114,23 +115,31 @@ class Workspace(NamedTuple):
     """Shape (3,): the weight, label and incumbent as `Row.SHARE` found them."""
     fractions: Fractions
     readings: Readings
+    letters: Letters
+    """Empty unless some field of `readings` is split into words."""
 
 
 def new_workspace(
-    max_depth: int, max_features: int, parallel_arrays: int, slots: int, readings: Readings
+    max_depth: int, max_features: int, queues: int, slots: int, readings: Readings
 ) -> Workspace:
     """A workspace for messages within these limits, with no room for fractions yet."""
     return Workspace(
         stack=np.zeros(max_depth + 1, dtype_of(Level)),
         names=NameTables.empty(max_features, max_depth),
-        queues=np.zeros(parallel_arrays, dtype_of(Queue)),
-        queued_names=np.zeros((parallel_arrays, max_features), np.uint64),
+        queues=np.zeros(queues, dtype_of(Queue)),
+        queued_names=np.zeros((queues, max_features), np.uint64),
         slots=np.zeros((slots, 2), np.int64),
         shared_slots=np.zeros((slots, 2), np.int64),
         shared_numbers=np.zeros(3),
         fractions=Fractions(np.empty(0), np.zeros(1, np.int64)),
         readings=readings,
+        letters=letters_for(readings),
     )
+
+
+def letters_for(readings: Readings) -> Letters:
+    """The table that splitting needs. It takes a moment to make, and most topics have no text."""
+    return letters() if (readings["bits"] & IS_SPLIT).any() else np.empty(0, np.uint32)
 
 
 class Registers:

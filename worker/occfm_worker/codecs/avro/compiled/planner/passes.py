@@ -14,11 +14,14 @@ from occfm_worker.codecs.avro.compiled.planner.program import Program
 from occfm_worker.codecs.avro.compiled.planner.structure import Nesting, StructurePlanner
 from occfm_worker.codecs.avro.compiled.planner.uses import (
     ExplodeUse,
+    FeatureUse,
     KeyArrayUse,
     TimePartUse,
     Use,
     ValueArrayUse,
+    VectorUse,
     WhereUse,
+    products_of,
     uses_of,
 )
 from occfm_worker.codecs.avro.compiled.planner.values import ValuePlanner
@@ -148,8 +151,9 @@ class _PassPlanner:
         program = self._program
         key_arrays = [use for use in uses if isinstance(use, KeyArrayUse)]
         value_arrays = [use for use in uses if isinstance(use, ValueArrayUse)]
-        for keys in key_arrays:
-            program.emit(Name.CLEAR_QUEUE, keys.queue)
+        for use in uses:
+            if isinstance(use, KeyArrayUse | VectorUse):
+                program.emit(Name.CLEAR_QUEUE, use.queue)
         # The keys of an item's values may be shared ones, which each item then goes through anew.
         for values in value_arrays:
             program.emit(Name.REWIND_QUEUE, values.queue)
@@ -164,6 +168,9 @@ class _PassPlanner:
 
     def _finish_row(self) -> None:
         program, mapping = self._program, self._mapping
+        for queue, source in products_of(mapping):
+            program.emit(Name.PRODUCT, queue)
+            self._values.serve("double", [FeatureUse((), source, source.name)])
         if not mapping.is_key:
             program.emit(Row.CHECK_TIME)
         if mapping.absent_label is None:

@@ -13,6 +13,7 @@ from occfm_worker.codecs.avro.compiled.instructions import DATA, Flow, Instructi
 from occfm_worker.codecs.avro.compiled.planner.naming import NamePlanner, parent_name
 from occfm_worker.codecs.avro.compiled.planner.program import Program
 from occfm_worker.codecs.avro.compiled.planner.uses import (
+    EntryUse,
     ExplodeUse,
     FeatureUse,
     InRegister,
@@ -20,6 +21,7 @@ from occfm_worker.codecs.avro.compiled.planner.uses import (
     TimePartUse,
     Use,
     ValueArrayUse,
+    VectorUse,
 )
 from occfm_worker.codecs.avro.compiled.planner.values import ValuePlanner
 from occfm_worker.codecs.avro.writer_schema import Node, WriterSchema, full_name, type_of
@@ -227,6 +229,8 @@ class StructurePlanner:
                 return self._names.item_of_keys(use)
             case ValueArrayUse():
                 return self._names.item_of_values(use)
+            case VectorUse():
+                return EntryUse((), use.queue)
             case FeatureUse():
                 return replace(use, is_item=not use.path)
         return use
@@ -302,4 +306,4 @@ def _can_enter_record(use: Use) -> bool:
 
 
 def _can_enter_array(use: Use) -> bool:
-    return _can_enter_record(use) or isinstance(use, KeyArrayUse | ValueArrayUse | ExplodeUse)
+    return _can_enter_record(use) or isinstance(use, KeyArrayUse | ValueArrayUse | VectorUse | ExplodeUse)

@@ -109,11 +109,37 @@ class ValueArrayUse(Use):
     queue: int
 
 
+@dataclass(frozen=True)
+class VectorUse(Use):
+    """One of the two arrays of a dot product. Its numbers wait in a queue until the row is finished."""
+
+    queue: int
+
+
+@dataclass(frozen=True)
+class EntryUse(Use):
+    """A number in the array of a `VectorUse`."""
+
+    queue: int
+
+
+def products_of(mapping: Mapping) -> list[tuple[int, MappedField]]:
+    """Each dot product, with the first of its two queues. Those of parallel arrays come before."""
+    first_queue = sum(1 for source in mapping.sources if source.keyed_by)
+    products = [source for source in mapping.sources if source.dot_with]
+    return [(first_queue + 2 * number, source) for number, source in enumerate(products)]
+
+
+def queue_count(mapping: Mapping) -> int:
+    """How many queues the machine needs for this mapping."""
+    return sum(1 for source in mapping.sources if source.keyed_by) + 2 * len(products_of(mapping))
+
+
 def uses_of(mapping: Mapping) -> list[Use]:
     """The uses of a record that `where` has kept."""
     uses: list[Use] = []
     for source in mapping.sources:
-        if not source.keyed_by:
+        if not (source.keyed_by or source.dot_with):
             uses.append(
                 TimePartUse(source.path, source)
                 if source.part
@@ -124,6 +150,9 @@ def uses_of(mapping: Mapping) -> list[Use]:
     for queue, (keys_path, source) in enumerate(parallel_arrays):
         uses.append(KeyArrayUse(keys_path, source.name, queue))
         uses.append(ValueArrayUse(source.path, source, queue))
+
+    for queue, source in products_of(mapping):
+        uses += [VectorUse(path, queue + side) for side, path in enumerate(source.paths)]
 
     slot_paths = [*mapping.id, *(copy.path for copy in mapping.copy)]
     uses += [SlotUse(path, slot) for slot, path in enumerate(slot_paths) if not is_in_key(path)]

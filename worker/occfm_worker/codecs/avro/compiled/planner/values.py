@@ -30,6 +30,7 @@ from occfm_worker.codecs.avro.compiled.planner.program import Program
 from occfm_worker.codecs.avro.compiled.planner.uses import (
     Column,
     ColumnUse,
+    EntryUse,
     FeatureUse,
     InRegister,
     KeyUse,
@@ -74,7 +75,7 @@ class ValuePlanner:
         kind = logical_type(node) if logical_type(node) in _LOGICAL_KINDS else type_of(node)
         uses = [use for use in uses if not use.path]
         if kind == "null":
-            if any(isinstance(use, KeyUse) for use in uses):
+            if any(isinstance(use, KeyUse | EntryUse) for use in uses):
                 self._program.emit(Flow.DEFER)
             return
         self._read(node)
@@ -181,6 +182,9 @@ class ValuePlanner:
                 return self._try_column(use.column, kind)
             case KeyUse() if kind in (*_INTEGERS, "string", "enum"):
                 return self._names.from_key(use, is_integer=kind in _INTEGERS)
+            case EntryUse() if kind in _NUMBERS:
+                self._program.emit(Name.PUSH_NUMBER, use.queue)
+                return True
             case SlotUse():
                 self._program.emit(Row.HOLD_TEXT, use.slot)
                 return True
