@@ -113,6 +113,20 @@ def test_a_consumer_that_was_left_paused_reads_from_wherever_it_is_next_assigned
             assert found[0].offset() == offset
 
 
+def test_what_is_given_back_is_fetched_again_in_order_but_not_while_paused(bench):
+    transactions = bench.transactions()
+    values = [b"%d" % number for number in range(5)]
+    for value in values:
+        transactions.commit([], [], value)
+    reader = bench.reader()
+    first = wait_for(lambda: (fetched := reader.fetch(3)).messages and fetched, "a message")
+    reader.give_back(first)
+    reader.throttle({0: 2})
+    assert not reader.fetch().messages and (reader.positions[0], reader.caught_up(0)) == (0, False)
+    reader.throttle({0: 0})
+    assert read_until(reader, lambda _: reader.positions[0] == 10) == values
+
+
 def test_fencing_aborts_what_the_predecessor_left_open(bench):
     _predecessor = bench.left_open(b"lost")
     bench.transactions().commit([], [], b"kept")

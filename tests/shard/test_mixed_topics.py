@@ -4,6 +4,11 @@ from collections import defaultdict
 
 import pytest
 
+from occfm_worker.checks.records import decode_now, newest_records
+from occfm_worker.checks.sampler import TopicSampler
+from occfm_worker.codecs.avro.compiled.reader import CompiledReader
+from occfm_worker.codecs.factory import new_decoder
+from occfm_worker.codecs.topic_decoder import TopicDecoder
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.command import Command
 from occfm_worker.kafka.reader import TopicReader
@@ -90,6 +95,55 @@ def test_a_prediction_carries_its_copied_values_even_from_a_replayed_letter(mixe
     assert [messages.decode("prediction_with_copies", each.value())["copied"] for each in published] == [
         {"user": f"u{request}", "items.ad": f"a{ad}"} for request, ad in ((1, 0), (2, 0), (2, 1))
     ]
+
+
+@pytest.mark.parametrize("by", ["topic", "dead letters", "slow path"])
+def test_long_lists_after_short_ones_are_decoded_a_few_at_a_time(mixed, monkeypatch, by):
+    monkeypatch.setattr("occfm_worker.codecs.avro.compiled.reader._MOST_OUTPUT_BYTES", 1)
+    monkeypatch.setattr("occfm_worker.codecs.topic_decoder._MOST_SLOW_FEATURES", 600)
+    if by == "slow path":
+        monkeypatch.setattr(CompiledReader, "add_schema", lambda *_: False)
+    decode = TopicDecoder.decode
+    sizes = []
+
+    def watched_decode(*arguments):
+        sizes.append(len((decoded := decode(*arguments)).records))
+        return decoded
+
+    monkeypatch.setattr(TopicDecoder, "decode", watched_decode)
+    limits = {"max_items": 1 if by == "dead letters" else 100}
+    simulation = mixed(limits=limits, step={"max_records": 1000, "max_bytes": 10**6})
+    for request in range(80):
+        ads = range(1 if request < 40 else 100)
+        topic = "web" if request % 3 else "app"
+        simulation.cluster.append(topic, [activity.activity("list", request, EPOCH_MS + request, ads, 2)])
+    simulation.run(shard := simulation.start(), polls=20)
+    if by == "dead letters":
+        simulation.change(limits={"max_items": 100})
+        simulation.command(Command("replay"))
+        simulation.run(shard := simulation.start(), polls=45)
+    ids = [each["event_id"] for each in simulation.read("predictions")]
+    assert len(ids) == len(set(ids)) == 4040
+    simulation.assert_equals_a_clean_rerun(shard)
+    assert max(sizes) <= 400
+
+
+def test_a_check_samples_fewer_long_lists_and_decodes_any_number_in_parts(mixed, monkeypatch):
+    monkeypatch.setattr("occfm_worker.codecs.avro.compiled.reader._MOST_OUTPUT_BYTES", 1)
+    simulation = mixed()
+    for request in range(40):
+        listed = activity.activity("list", request, EPOCH_MS + request, range(100))
+        click = activity.activity("click", request, EPOCH_MS + request, [0])
+        simulation.cluster.append("web", [listed, click, {"value": b"\xff", "partition": 0}])
+    settings = simulation.settings
+    decoder = new_decoder(settings, "features", "web")
+    sampler = TopicSampler(simulation.cluster, settings.topic_names.by_role["features"], [0])
+    assert 0 < len(newest_records(sampler, decoder, settings)) < 120
+
+    decoded = decode_now(decoder, sampler.newest(120), settings)
+    assert decoded.counts.tolist() == [100, 0, 0] * 40 and len(decoded.records) == 4000
+    assert decoded.skipped.tolist() == list(range(1, 120, 3))
+    assert [reject.index for reject in decoded.rejects] == list(range(2, 120, 3))
 
 
 def test_a_steady_flow_of_skipped_records_holds_back_neither_events_nor_windows(mixed, monkeypatch):

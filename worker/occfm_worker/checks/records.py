@@ -11,7 +11,7 @@ from confluent_kafka import Message
 
 from occfm_worker.checks.findings import Finding
 from occfm_worker.checks.sampler import TopicSampler
-from occfm_worker.codecs.decoder import Decoded, Decoder
+from occfm_worker.codecs.decoder import Decoded, Decoder, TooMuchOutput, in_parts
 from occfm_worker.codecs.rejects import Reason, Reject
 from occfm_worker.codecs.topic_profile import TopicProfile, values_seen
 from occfm_worker.engine.records import Events
@@ -32,15 +32,25 @@ def decode_now(
     decoder: Decoder[Any] | TopicProfile, messages: Sequence[Message], settings: Settings
 ) -> Decoded[Any]:
     """Decodes messages as a worker would at this moment, which rejects times too far in the future."""
-    return decoder.decode(messages, time.time_ns() // 1_000_000 + millis(settings.merge.max_future))
+    latest_ms = _latest_ms(settings)
+    parts = in_parts(messages, lambda part: decoder.decode(part, latest_ms))
+    return Decoded.concat([decoded for _, decoded in parts])
 
 
 def newest_records(sampler: TopicSampler, decoder: Decoder[Any], settings: Settings) -> list[Message]:
-    """A topic's newest messages. Where most are skipped, it reads further back to find enough others."""
-    messages = sampler.newest(RECORDS_SAMPLED)
-    kept = len(messages) - len(decode_now(decoder, messages, settings).skipped)
+    """A topic's newest messages: fewer where each holds very many features, more where most are skipped."""
+    count = RECORDS_SAMPLED
+    while True:
+        messages = sampler.newest(count)
+        try:
+            kept = len(messages) - len(decoder.decode(messages, _latest_ms(settings)).skipped)
+            break
+        except TooMuchOutput:
+            if count == 1:  # That is one of each partition.
+                return messages
+            count = max(1, count // 8)
     if sampler.cut_short and 2 * kept < len(messages):
-        return sampler.newest(min(RECORDS_SAMPLED * len(messages) // max(kept, 1), _MOST_SAMPLED))
+        return sampler.newest(min(count * len(messages) // max(kept, 1), _MOST_SAMPLED))
     return messages
 
 
@@ -97,6 +107,10 @@ def check_next_records(
                     f"mend input.{role}, choose a later `start`, or set breaker.enabled = false",
                 )
                 return
+
+
+def _latest_ms(settings: Settings) -> int:
+    return time.time_ns() // 1_000_000 + millis(settings.merge.max_future)
 
 
 def _usable(

@@ -1,6 +1,6 @@
 """What the rest of the worker knows of decoding, whatever the format. `factory.new_decoder` makes one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -15,10 +15,13 @@ from occfm.solvers.learner import Task
 from occfm_worker.codecs.record import Record
 from occfm_worker.codecs.rejects import Reject
 from occfm_worker.engine.records import Events, Labels
+from occfm_worker.errors import WorkerError
 from occfm_worker.settings.avro import InputSettings, LimitSettings
 from occfm_worker.settings.engine import LabelSettings
 
 R = TypeVar("R", Events, Labels)
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class DecodingSettings(Protocol):
@@ -65,6 +68,21 @@ class Decoded(Generic[R]):
         last_message = max([*self.accepted[-1:], *self.skipped[-1:], *last_rejected], default=-1)
         return np.bincount(self.accepted, minlength=last_message + 1)
 
+    @staticmethod
+    def concat(parts: Sequence["Decoded[R]"]) -> "Decoded[R]":
+        """The result for a batch, from those of the one or more parts that it was cut into."""
+        accepted = []
+        rejects = []
+        skipped = []
+        first = 0
+        for part in parts:
+            accepted.append(part.accepted + first)
+            rejects += [reject._replace(index=reject.index + first) for reject in part.rejects]
+            skipped.append(part.skipped + first)
+            first += len(part.counts)
+        records = type(parts[0].records).concat([part.records for part in parts])
+        return Decoded(records, np.concatenate(accepted), rejects, np.concatenate(skipped))
+
 
 class Decoder(Protocol[R]):
     """Turns the messages of one input topic into columns of events, or of labels.
@@ -77,7 +95,10 @@ class Decoder(Protocol[R]):
     signature: Signature
 
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[R]:
-        """Decodes a batch from any of the topic's partitions. A time past `latest_ms` is a reject."""
+        """Decodes a batch from any of the topic's partitions. A time past `latest_ms` is a reject.
+
+        Raises `TooMuchOutput` if the batch has to be decoded in parts.
+        """
 
     def describe(self, message: Message, latest_ms: int = LATEST_MS, item: int = 0) -> Record:
         """One of a message's records, with its features named. Raises `BadRecord` where `decode` rejects."""
@@ -94,3 +115,31 @@ class Decoder(Protocol[R]):
     @property
     def slow_records(self) -> int:
         """How many sound records a fast path had to leave to plain Python."""
+
+
+class TooMuchOutput(WorkerError):
+    """A batch decodes to too much to hold at once. A single message never does, since `limits` bound it.
+
+    Its bytes are no guide: each exploded item repeats the other features of its message.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("these messages hold too many features to decode at once")
+
+
+def in_parts(
+    items: Sequence[_Item], decode: Callable[[Sequence[_Item]], _Result]
+) -> Iterator[tuple[Sequence[_Item], _Result]]:
+    """Cut messages into parts that `decode` can take, and yield each with its result: at least one."""
+    size = len(items)
+    while True:
+        part = items[:size]
+        try:
+            result = decode(part)
+        except TooMuchOutput:
+            size = max(1, len(part) // 4)
+            continue
+        yield part, result
+        items = items[size:]
+        if not items:
+            return

@@ -14,7 +14,7 @@ from occfm.features.signature import Signature
 from occfm.features.timestamps import LATEST_MS
 from occfm.kernels.arrays import Bools
 from occfm_worker.codecs.catalog import Catalog, KnownSchema
-from occfm_worker.codecs.decoder import Decoded, R
+from occfm_worker.codecs.decoder import Decoded, R, TooMuchOutput
 from occfm_worker.codecs.format import FastResult
 from occfm_worker.codecs.framing import frame_of, payloads_of, wrong_framing
 from occfm_worker.codecs.headers import has_headers
@@ -28,6 +28,8 @@ from occfm_worker.settings.avro import TYPE, LimitSettings
 log = logging.getLogger(__name__)
 
 _UNREADABLE = (Reason.TRUNCATED, Reason.TRAILING_BYTES, Reason.MALFORMED)
+_MOST_SLOW_FEATURES = 2_000_000
+"""In a batch of several messages, counting one more for each record."""
 
 
 @dataclass(frozen=True)
@@ -134,10 +136,14 @@ class TopicDecoder(Generic[R]):
             faults.setdefault(index, self._likeliest_fault(payloads[index], fault))
 
         slow: dict[int, list[Record]] = {}
+        slow_features = 0
         for index in fast.left:
+            if slow_features > _MOST_SLOW_FEATURES:
+                raise TooMuchOutput
             if index not in faults:
                 try:
                     slow[index] = self._parse_and_map(messages[index], payloads[index], latest_ms, ALL)
+                    slow_features += sum(1 + len(record.features) for record in slow[index])
                 except BadRecord as fault:
                     faults[index] = fault
         if self.signature.edits == edits_before:  # A new field is always met in Python, and only once.

@@ -12,7 +12,7 @@ import numpy as np
 from confluent_kafka import Message
 
 from occfm.kernels.arrays import Floats, Ints
-from occfm_worker.codecs.decoder import Decoded
+from occfm_worker.codecs.decoder import Decoded, TooMuchOutput, in_parts
 from occfm_worker.codecs.rejects import Reason
 from occfm_worker.engine.records import FOREVER, Events
 from occfm_worker.intake.partition_buffer import Breaker, DecodedBatch, PartitionBuffer, Rejected
@@ -24,7 +24,6 @@ from occfm_worker.settings.topic_list import TOPIC_STRIDE
 Decode = Callable[[Sequence[Message]], Decoded[Any]]
 """Decodes some messages of one topic."""
 
-_FEWEST_FETCHED = 16
 _NEIGHBOUR_WAIT_S = 0.25
 """How long a record at the end of a live partition waits for others, if it jumps further than the clock."""
 _MOST_REJECTED_STEPS = 2
@@ -84,7 +83,12 @@ class InputTopic(Generic[R]):
         while not reader.drained and skipped_steps < 1 and (not self._holds_a_step() or self._is_starved()):
             reader.throttle({number: self._fullness(buffer) for number, buffer in self.buffers.items()})
             for topic, fetched in self._by_topic(reader.fetch(self._most_messages)):
-                decoded = self._decoders[topic](fetched.messages)
+                try:
+                    decoded = self._decoders[topic](fetched.messages)
+                except TooMuchOutput:
+                    reader.give_back(fetched)
+                    self._most_messages = max(1, len(fetched.messages) // 16)
+                    continue
                 self._distribute(fetched, decoded, now_s)
                 skipped_steps += len(decoded.skipped) / self._step.max_records
             self._check_times(now)
@@ -102,10 +106,13 @@ class InputTopic(Generic[R]):
             positions = [at for at, bad in enumerate(rejected) if bad.message.topic() == topic]
             if not positions:
                 continue
-            for reject in decode([rejected[at].message for at in positions]).rejects:
-                at = positions[reject.index]
-                # Whether a time is too far ahead depends on when each role gets there.
-                alike[at] = reject.reason == rejected[at].reject.reason and reject.reason != Reason.BAD_TIME
+            for part, decoded in in_parts([rejected[at].message for at in positions], decode):
+                for reject in decoded.rejects:
+                    at = positions[reject.index]
+                    # Whether a time is too far ahead depends on when each role gets there.
+                    is_same = reject.reason == rejected[at].reject.reason
+                    alike[at] = is_same and reject.reason != Reason.BAD_TIME
+                del positions[: len(part)]
         return alike
 
     def _is_caught_up(self, number: int) -> bool:
@@ -206,10 +213,9 @@ class InputTopic(Generic[R]):
         return fractions
 
     def _adapt_fetch_size(self, messages: int, steps: float) -> None:
-        """Fetch at most a step's worth at once. Exploded items repeat their message's other features, so a
-        few bytes can decode to very many."""
+        """Fetch about a step's worth at once, judging by the last fetch, so that little is given back."""
         messages_in_a_step = int(messages / max(steps, 1e-9))
-        self._most_messages = min(FETCH_RECORDS, max(_FEWEST_FETCHED, messages_in_a_step))
+        self._most_messages = min(FETCH_RECORDS, max(1, messages_in_a_step))
 
 
 def _rejected_within(fetched: Fetched, decoded: Decoded[Any], start: int, stop: int) -> list[Rejected]:

@@ -100,6 +100,9 @@ class TopicReader:
         """How many messages should come to `FETCH_BYTES`, judging by the last fetch."""
         self._ends = ends
         self._at_eof: set[int] = set()
+        self._last_eof: dict[int, Message] = {}
+        self._given_back: dict[int, list[Message]] = {}
+        """By partition, what is to be fetched again before anything more from the client."""
         self._paused: set[int] = set()
         self._assigned = {number for number in starts if ends is None or starts[number] < ends[number]}
         assignment = [
@@ -112,10 +115,7 @@ class TopicReader:
 
     def fetch(self, most: int = FETCH_RECORDS) -> Fetched:
         """Return up to `most` of the messages that have arrived. Raises `Gap` if an offset is gone."""
-        most = min(most, self._fetch_limit)
-        # No waiting: `consume` would use up its whole timeout whenever it has fewer than `most`.
-        messages = self._consumer.consume(most, 0)
-        self.drained = len(messages) < most
+        messages = self._consume(min(most, self._fetch_limit))
         events = []
         if any(map(Message.error, messages)):
             events = list(filter(Message.error, messages))
@@ -127,6 +127,16 @@ class TopicReader:
         for event in events:
             self._on_event(event)
         return fetched if self._ends is None else self._within(fetched, self._ends)
+
+    def give_back(self, fetched: Fetched) -> None:
+        """Undo the last fetch for the partitions of these messages, which must be all that it had of them."""
+        for number in np.unique(fetched.partitions).tolist():
+            own = fetched.only(fetched.partitions == number)
+            eof = [self._last_eof[number]] if number in self._at_eof else []
+            self._given_back[number] = own.messages + eof + self._given_back.get(number, [])
+            self.positions[number] = int(own.offsets[0])
+            self._at_eof.discard(number)
+            self.drained = False
 
     def caught_up(self, partition: int) -> bool:
         """Whether the broker, when last heard from, had nothing more that can be read."""
@@ -164,7 +174,23 @@ class TopicReader:
         if to_resume := self._paused - paused:
             self._consumer.resume(list(map(self._topic_partition, to_resume)))
         self._at_eof -= paused
+        for number in paused & self._given_back.keys():  # An end that was seen before a pause is out of date.
+            self._given_back[number] = list(filterfalse(Message.error, self._given_back[number]))
         self._paused = paused
+
+    def _consume(self, most: int) -> list[Message]:
+        for number, waiting in self._given_back.items():
+            if number not in self._paused:
+                messages = waiting[:most]
+                del waiting[:most]
+                if not waiting:
+                    del self._given_back[number]
+                self.drained = False
+                return messages
+        # No waiting: `consume` would use up its whole timeout whenever it has fewer than `most`.
+        messages = self._consumer.consume(most, 0)
+        self.drained = len(messages) < most
+        return messages
 
     def _is_at_cached_end(self, partition: int) -> bool:
         return 0 <= self.cached_end(partition) <= self.positions[partition]
@@ -221,6 +247,7 @@ class TopicReader:
             if offset >= self.positions[number]:
                 self.positions[number] = offset
                 self._at_eof.add(number)
+                self._last_eof[number] = event
         elif error.code() in _OUT_OF_RANGE and number is not None:
             raise Gap(
                 f"{self.topics.place(number)}, no longer has offset {self.positions[number]}: "

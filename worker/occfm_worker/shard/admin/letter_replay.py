@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
+from occfm_worker.codecs.decoder import in_parts
 from occfm_worker.engine.records import StepInput, Watermarks
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.formats.errors import StoreUnavailable
@@ -51,7 +52,7 @@ class LetterReplay:
         self._command_step = 0
         """The step of the command that the reader was opened for. A later command starts over."""
         self._unattached: list[Letter] = []
-        """Letters that were fetched, and that an outage has kept from being saved as an attachment."""
+        """Letters that were fetched, and that an outage or their size has kept out of a step."""
         self._batch_size = FEWEST_LETTERS
         self._unreadable = 0
         self._retry_at_s = 0.0
@@ -96,20 +97,20 @@ class LetterReplay:
     def _next_batch(self, reader: LetterReader) -> LetterBatch | None:
         context = self._context
         step_number = self._state.version + 1
-        letters = self._unattached or self._fetch(reader)
-        self._unattached = letters
-        decoded = read_letters(letters, self._decoder)
+        self._unattached = self._unattached or self._fetch(reader)
+        letters, decoded = next(in_parts(self._unattached, lambda part: read_letters(part, self._decoder)))
         taken = list(itertools.compress(letters, decoded.readable))
         attachment = ""
         if taken:
             attachment = context.store.attach(step_number, letters_state(taken))
             context.retrier.succeeded("store")
-        self._unattached = []
+        self._unattached = self._unattached[len(letters) :]
+        self.has_more |= bool(self._unattached)
         self._unreadable += len(letters) - len(taken)
         if letters:
             self._fit_batch_size(len(letters), decoded.inputs)
 
-        is_last = reader.has_ended
+        is_last = reader.has_ended and not self._unattached
         if not taken and not is_last:
             return None
         step = LetterStep(

@@ -12,7 +12,7 @@ from confluent_kafka import Consumer
 
 from occfm.features.signature import Signature
 from occfm.kernels.arrays import Ints
-from occfm_worker.codecs.decoder import Reading
+from occfm_worker.codecs.decoder import Reading, in_parts
 from occfm_worker.engine.join.label_join import id_hashes
 from occfm_worker.engine.records import FOREVER, Records
 from occfm_worker.formats.journal import InputRole
@@ -117,6 +117,6 @@ class _BackwardSearch:
             if not messages:
                 retrier.sleep(0.002)
                 continue
-            records = self._decoders[topic](messages).records
-            if len(records):
-                yield records
+            for _, decoded in in_parts(messages, self._decoders[topic]):
+                if len(decoded.records):
+                    yield decoded.records

@@ -10,7 +10,7 @@ from confluent_kafka import Message
 from occfm.features.signature import Signature
 from occfm.storage.model_file import CorruptFile
 from occfm.storage.state import State
-from occfm_worker.codecs.decoder import Reading
+from occfm_worker.codecs.decoder import Reading, in_parts
 from occfm_worker.engine.records import Records, StepInput, StepOutput
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.errors import CorruptCheckpoint
@@ -169,7 +169,10 @@ class Replay:
         try:
             decode = self._decoder(settings, role, topic)
             parts = [
-                decode(messages).records for messages in self._accepted(batches, span, where) if messages
+                decoded.records
+                for messages in self._accepted(batches, span, where)
+                if messages
+                for _, decoded in in_parts(messages, decode)
             ]
         except UsageError as error:
             self._history.gap(f"the records of step {entry.step} can no longer be decoded: {error}")

@@ -1,7 +1,8 @@
 """Avro's fast path: plans each schema, packs each batch for the machine, and words its faults."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from confluent_kafka import Message
@@ -17,6 +18,7 @@ from occfm_worker.codecs.avro.compiled.planner.passes import add_plan
 from occfm_worker.codecs.avro.compiled.planner.program import Program
 from occfm_worker.codecs.avro.compiled.planner.uses import queue_count
 from occfm_worker.codecs.avro.format import AvroSchema
+from occfm_worker.codecs.decoder import TooMuchOutput
 from occfm_worker.codecs.format import BoundMapping, FastResult, Schema
 from occfm_worker.codecs.key_ids import KeyIds
 from occfm_worker.codecs.mapping import Mapping, is_in_key
@@ -30,6 +32,8 @@ from occfm_worker.codecs.record import (
 from occfm_worker.codecs.rejects import BadRecord, Reason
 from occfm_worker.settings.avro import TIMESTAMP, LimitSettings
 
+_MOST_OUTPUT_BYTES = 32 << 20
+"""For a batch of several messages, no buffer that has this size grows further."""
 _NO_TIMESTAMPS = np.empty(0, np.int64)
 _FAULTS_OF_BYTES = {
     wire.TRUNCATED: (Reason.TRUNCATED, "the bytes end in the middle of the record"),
@@ -131,7 +135,11 @@ class CompiledReader:
             )
             if shortage == output.ENOUGH_ROOM:
                 return rows
-            self._out = self._out.grown(shortage)
+            grown = self._out.grown(shortage)
+            added_bytes = _bytes_in(grown) - _bytes_in(self._out)
+            if added_bytes >= _MOST_OUTPUT_BYTES and len(statuses) > 1:
+                raise TooMuchOutput
+            self._out = grown
 
     def _texts_of_fractions(self) -> list[bytes]:
         """For those that the last run met. If it lacked the room to note them all, none, but more room."""
@@ -159,3 +167,7 @@ class CompiledReader:
 def _timestamps_of(messages: Sequence[Message]) -> Ints:
     kinds_and_times = map(Message.timestamp, messages)
     return np.fromiter(map(itemgetter(1), kinds_and_times), np.int64, len(messages))
+
+
+def _bytes_in(buffers: Iterable[Any]) -> int:
+    return sum(buffer.nbytes for buffer in buffers)
