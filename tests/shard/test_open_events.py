@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from occfm_worker.errors import UsageError, WorkerError
+from occfm_worker.errors import UsageError
+from occfm_worker.formats.errors import ChunksLost
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.local_chunks import LocalChunks
@@ -194,37 +195,131 @@ def test_a_damaged_file_on_the_disk_is_read_from_the_store(simulate):
     simulation.assert_equals_a_clean_rerun(shard)
 
 
-def test_damage_on_the_disk_never_reaches_the_store(simulate):
+def flip(file, *places):
+    """Parity mends one flipped byte, but not two that are far apart."""
+    data = bytearray(file.read_bytes())
+    for at in places:
+        data[at] ^= 1
+    file.write_bytes(data)
+
+
+def run_as_a_worker(simulation, shard=None, **options):
+    """Recovers the shard again whenever it finds chunks lost."""
+    lost = ()
+    for _ in range(5):
+        try:
+            shard = shard or simulation.start(lost_chunks=lost, **options)
+            simulation.run(shard)
+            return shard
+        except ChunksLost as error:
+            lost = error.names
+            shard = None
+    pytest.fail("recovery does not get past the lost chunks")
+
+
+@pytest.mark.parametrize("needed_by", ["a checkpoint", "a label"])
+@pytest.mark.parametrize("loss", ["damage", "file", "folder"])
+def test_what_the_disk_loses_before_it_is_uploaded_is_rebuilt(simulate, loss, needed_by):
     simulation = simulate(checkpoint={"interval": "1h"})
     send(simulation, "features", range(300))
     simulation.run(shard := simulation.start())
     file = min(simulation.cache.glob("*/*"))
-    file.write_bytes(b"\xff" + file.read_bytes()[1:])
-    assert "is damaged or missing. Restart the worker" in shard.finish()
-    assert file.name not in names_in(simulation.chunks)
+    if loss == "damage":
+        flip(file, 0)
+    elif loss == "file":
+        file.unlink()
+    else:
+        shutil.rmtree(simulation.cache)
+    if needed_by == "a checkpoint":
+        simulation.clock.seconds += 3600
+        shard = run_as_a_worker(simulation, shard)
+        assert shard.status.checkpoints == 1 and file.name not in names_in(simulation.chunks)
     send(simulation, "labels", range(300), delay_ms=300)
-    with pytest.raises(WorkerError, match="Restart the worker"):
-        simulation.run(shard)
-    simulation.run(shard := simulation.start())
-    assert shard.status.statistics.learned == 300
+    shard = run_as_a_worker(simulation, shard)
+    statistics = shard.status.statistics
+    assert statistics.learned + statistics.join["expired"] == 300 and not shard.status.outages
+    simulation.assert_equals_a_clean_rerun(shard)
 
 
-@pytest.mark.parametrize("part", ["payloads", "all"])
-def test_a_chunk_that_the_store_has_lost_is_a_gap_that_costs_only_its_events(simulate, part):
-    with_open_events(simulation := simulate(checkpoint={"keep": 1}))
+def test_a_cache_that_is_wiped_under_a_shard_is_filled_again_without_a_pause(simulate):
+    with_open_events(simulation := simulate())
+    shard = simulation.start()
     shutil.rmtree(simulation.cache)
+    send(simulation, "features", range(300, 600))
+    send(simulation, "labels", range(600), delay_ms=600)
+    simulation.run(shard, polls=50)
+    assert shard.status.statistics.learned == 600 and names_in(simulation.cache)
+    simulation.assert_equals_a_clean_rerun(shard)
+
+
+def damage_the_oldest_chunk(simulation, damage):
     file = min(simulation.chunks.iterdir())
-    file.write_bytes(b"" if part == "all" else b"\xff" + file.read_bytes()[1:])
+    extent = simulation.start().state.engine._join.pending._chunks[0].extent
+    shutil.rmtree(simulation.cache)
+    payloads_end = extent.part_ends[0]
+    places = {"byte": [9], "index byte": [payloads_end], "block": [9, 400], "index": [9, payloads_end]}
+    if damage == "file":
+        file.unlink()
+    else:
+        flip(file, *places[damage])
+    return file, extent
+
+
+@pytest.mark.parametrize("damage", ["byte", "index byte"])
+def test_one_damaged_place_in_a_stored_chunk_is_mended_without_kafka(simulate, damage):
+    with_open_events(simulation := simulate(checkpoint={"keep": 1}))
+    sound = min(simulation.chunks.iterdir()).read_bytes()
+    file, _ = damage_the_oldest_chunk(simulation, damage)
     simulation.cluster.delete_before(simulation.names.features, 0, 100)
     send(simulation, "labels", range(300), delay_ms=300)
-    with pytest.raises(Gap):
-        simulation.run(simulation.start())
+    simulation.run(shard := simulation.start())
+    assert shard.status.statistics.learned == 300 and file.read_bytes() == sound
 
-    simulation.run(shard := simulation.start(accept_gap=True))
+
+@pytest.mark.parametrize("accept_gap", [False, True])
+@pytest.mark.parametrize("damage", ["block", "index", "file"])
+def test_wider_damage_is_rebuilt_from_kafka_even_if_a_gap_would_be_accepted(simulate, damage, accept_gap):
+    with_open_events(simulation := simulate(checkpoint={"keep": 1}))
+    file, _ = damage_the_oldest_chunk(simulation, damage)
+    send(simulation, "labels", range(300), delay_ms=300)
+    shard = run_as_a_worker(simulation, accept_gap=accept_gap)
+    assert shard.status.statistics.learned == 300
+    assert file.name not in shard._context.store.manifests()[0].chunks
+    simulation.assert_equals_a_clean_rerun(shard)
+
+
+@pytest.mark.parametrize("mode", ["explicit", "implicit"])
+@pytest.mark.parametrize("damage", ["block", "index", "file"])
+def test_without_kafka_it_is_a_gap_that_costs_only_the_damaged_events(simulate, damage, mode):
+    simulation = simulate(checkpoint={"keep": 1}, labels={"mode": mode, "window": "10s", "idle": "1h"})
+    with_open_events(simulation)
+    _, extent = damage_the_oldest_chunk(simulation, damage)
+    simulation.cluster.delete_before(simulation.names.features, 0, 100)
+    send(simulation, "labels", range(300), delay_ms=300)
+    for role in ("features", "labels"):  # These close the windows of all others.
+        send(simulation, role, range(300, 302), delay_ms=15_000)
+    with pytest.raises(Gap, match=r"chunk .* cannot be rebuilt, since step . took"):
+        run_as_a_worker(simulation)
+
+    shard = run_as_a_worker(simulation, accept_gap=True)
     statistics = shard.status.statistics
-    assert statistics.events == 300 and 200 < statistics.learned < 300 and statistics.open_events == 0
+    lost = 302 - statistics.learned - statistics.open_events
+    assert 0 < lost <= 4 if damage == "block" else lost == extent.payloads
+    assert statistics.open_events <= 2
+    assert statistics.examples == statistics.weight == statistics.learned
     assert shard.finish() is None
-    assert simulation.start().status.statistics.learned == statistics.learned
+    shutil.rmtree(simulation.cache, ignore_errors=True)
+    assert simulation.start().status.statistics.join == statistics.join
+
+
+def test_resharding_rebuilds_a_damaged_chunk(simulate):
+    simulation = simulate(**resharding.SETTINGS, checkpoint={"keep": 1})
+    resharding.send(simulation, "features", range(400))
+    resharding.run(simulation)
+    damage_the_oldest_chunk(simulation, "block")
+    assert resharding.reshard(simulation, 2).open_events == 400
+    resharding.send(simulation, "labels", range(400))
+    assert resharding.matched(resharding.run(simulation)) == 400
 
 
 @contextlib.contextmanager

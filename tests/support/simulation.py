@@ -100,9 +100,10 @@ class Simulation:
     def context(self, number=0):
         return ShardContext(self.settings, number, cluster=self.cluster, retrier=Retrier(self.clock))
 
-    def start(self, number=0, **options):
+    def start(self, number=0, lost_chunks=(), **options):
         """Recover a shard. It gets an attribute `status`, for the test to read."""
         context = self.context(number)
+        context.store.chunks.lost.update(lost_chunks)
         shard = Shard(context, dict.fromkeys(self.names.by_role, self.partitions), **options)
         shard.status = context.status
         return shard

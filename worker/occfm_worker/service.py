@@ -4,11 +4,12 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 
 from occfm_worker.compiling import Compiling, without_solver
 from occfm_worker.errors import UsageError, WorkerError
+from occfm_worker.formats.errors import ChunksLost
 from occfm_worker.kafka.admin import BrokerUnavailable
 from occfm_worker.kafka.clients import consumer_config
 from occfm_worker.kafka.cluster import Cluster
@@ -42,6 +43,7 @@ class ShardThread(threading.Thread):
         status: ShardStatus,
         partition_counts: Mapping[str, int],
         accept_gap: bool,
+        lost_chunks: Collection[str],
     ) -> None:
         super().__init__(name=f"shard-{number}", daemon=True)
         self.failure: BaseException | None = None
@@ -52,6 +54,7 @@ class ShardThread(threading.Thread):
         self._number = number
         self._status = status
         self._accept_gap = accept_gap
+        self._lost_chunks = lost_chunks
         self._retrier = Retrier()
         self._lost = False
 
@@ -67,7 +70,7 @@ class ShardThread(threading.Thread):
                 ShardContext(
                     self._settings, self._number, retrier=self._retrier, status=self._status
                 ) as context,
-                closing(Shard(context, self.partition_counts, accept_gap=self._accept_gap)) as shard,
+                closing(self._recover(context)) as shard,
             ):
                 shard.run()
                 if not self._lost:
@@ -78,8 +81,15 @@ class ShardThread(threading.Thread):
                     "stopped while waiting, so the next start repeats the steps since the last checkpoint",
                     extra={"shard": self._number},
                 )
+        except ChunksLost as failure:
+            self.failure = failure
+            self.checkpoint_failure = str(failure)
         except BaseException as failure:
             self.failure = failure
+
+    def _recover(self, context: ShardContext) -> Shard:
+        context.store.chunks.lost.update(self._lost_chunks)
+        return Shard(context, self.partition_counts, accept_gap=self._accept_gap)
 
 
 class Worker:
@@ -94,6 +104,8 @@ class Worker:
         self._threads: dict[int, ShardThread] = {}
         self._restart_after_s: dict[int, float] = {}
         """For each shard that was fenced, when it may be started again."""
+        self._lost_chunks: dict[int, Collection[str]] = {}
+        """For each shard that was dropped for want of chunks, those that its next recovery is to rebuild."""
         self._failure: BaseException | None = None
         self._aborted_transactions: Counter[int] = Counter()
         self._stalled: set[int] = set()
@@ -228,7 +240,10 @@ class Worker:
             if self._failure is None and time.monotonic() >= self._restart_after_s.get(number, 0.0):
                 status = self.status.begin_recovery(number)
                 status.aborted_transactions = self._aborted_transactions[number]
-                thread = ShardThread(self._settings, number, status, partition_counts, self._accept_gap)
+                lost_chunks = self._lost_chunks.pop(number, ())
+                thread = ShardThread(
+                    self._settings, number, status, partition_counts, self._accept_gap, lost_chunks
+                )
                 self._threads[number] = thread
                 thread.start()
 
@@ -247,7 +262,9 @@ class Worker:
     def _note_outcome(self, number: int, thread: ShardThread, *, lost: bool) -> None:
         if isinstance(thread.failure, Aborted):
             self._aborted_transactions[number] += 1
-        if isinstance(thread.failure, Fenced):
+        if isinstance(thread.failure, ChunksLost):
+            self._lost_chunks[number] = thread.failure.names
+        if isinstance(thread.failure, Fenced | ChunksLost):
             log.warning("dropped the shard: %s", thread.failure, extra={"shard": number})
             # Recovering at once would fence the new owner, if there is one. So first poll for a whole
             # session, which is long enough to learn whether the group has given the shard to another worker.

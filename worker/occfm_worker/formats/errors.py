@@ -1,5 +1,7 @@
 """The ways in which stored things fail to be read or written. Each calls for a different reaction."""
 
+from collections.abc import Iterable
+
 from occfm_worker.errors import UsageError, WorkerError
 
 
@@ -17,6 +19,14 @@ class NotRemoved(StoreUnavailable):
 
 class CorruptCheckpoint(WorkerError):
     """A file is damaged or missing: use another."""
+
+
+class ChunksLost(WorkerError):
+    """These chunks of open events have no sound copy: recover the shard again, which rebuilds them."""
+
+    def __init__(self, message: str, names: Iterable[str]) -> None:
+        super().__init__(message)
+        self.names = frozenset(names)
 
 
 class RefusedCheckpoint(UsageError):

@@ -1,6 +1,7 @@
 """Holds the join's chunks of open events on this machine: the newest in memory, and the rest on disk.
 
-No file is synced, and none needs to survive a crash, since the store and Kafka can restore them all.
+No file is synced, and none needs to survive a crash, since the store and Kafka can restore them all. The
+folder may even be removed while it is in use.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +48,8 @@ class LocalChunks:
         self._root = Path(cache or tempfile.gettempdir())
         self._prefix = f"{_PREFIX}{owner}."
         self._folder: Path | None = None
+        self._unlock: weakref.finalize[..., Any]
+        self._remove_folder: weakref.finalize[..., Any]
         self._lock = threading.RLock()
         self._in_memory: dict[str, Bytes] = {}
         self._on_disk: dict[str, int | None] = {}
@@ -88,8 +92,12 @@ class LocalChunks:
         """The requested spans of each chunk, joined. Raises `WorkerError` if any is damaged or missing."""
         found = self._read_local(requests)
         if any(data is None for data in found):
-            raise WorkerError(f"open events in {self._folder} are damaged, or have been removed")
+            raise WorkerError(f"open events in {self._root} are damaged, or have been removed")
         return found
+
+    def is_written_off(self, name: str) -> bool:
+        """Never: only a worker's operator can accept a loss."""
+        return False
 
     def keep(self, names: Sequence[str]) -> None:
         """Declare which chunks the engine uses, and discard all others."""
@@ -148,7 +156,7 @@ class LocalChunks:
         return None
 
     def _write(self, name: str, data: Bytes) -> None:
-        path = self._path(name)
+        path = self._ensure_folder() / name
         try:
             path.write_bytes(data.data)
         except OSError:
@@ -169,11 +177,18 @@ class LocalChunks:
                 self._path(name).unlink()
 
     def _path(self, name: str) -> Path:
-        return self._ensure_folder() / name
+        if self._folder is None:
+            raise FileNotFoundError(name)
+        return self._folder / name
 
     def _ensure_folder(self) -> Path:
-        """Make the folder on first use. It stays locked, so an unlocked one is known to be abandoned."""
+        """Make the folder if there is none. It stays locked, so an unlocked one is known to be abandoned."""
         with self._lock:
+            if self._folder and not self._folder.is_dir():
+                self._remove_folder.detach()
+                self._unlock()
+                self._folder = None
+                self._on_disk.clear()
             while self._folder is None:
                 self._root.mkdir(parents=True, exist_ok=True)
                 folder = Path(tempfile.mkdtemp(prefix=self._prefix, dir=self._root))
@@ -200,7 +215,7 @@ class LocalChunks:
                     continue
                 unlocking.callback(os.close, lock)
                 for file in [each for each in folder.iterdir() if each.name in wanted]:
-                    file.replace(self._path(file.name))
+                    file.replace(self._ensure_folder() / file.name)
                     self._on_disk.setdefault(file.name, None)
                 shutil.rmtree(folder)
                 found = True

@@ -89,13 +89,14 @@ class CheckpointStore:
     ) -> Checkpoint | None:
         """The newest checkpoint that loads and that `restore` accepts, or None if there is no such one.
 
-        Corrupt checkpoints are reported and skipped. `restore` raises `CorruptFile` if it finds the arrays
-        inconsistent although their checksums are right. A checkpoint of another task or of a later format
-        raises `RefusedCheckpoint`.
+        Corrupt checkpoints, and those that need a lost chunk, are reported and skipped. `restore` raises
+        `CorruptFile` if it finds the arrays inconsistent although their checksums are right. A checkpoint of
+        another task or of a later format raises `RefusedCheckpoint`.
         """
         for manifest in self._checkpoints.iter_manifests(on_corrupt):
             manifest.require(task)
             try:
+                self._require_chunks(manifest)
                 checkpoint = self.load(manifest)
                 restore(checkpoint)
                 return checkpoint
@@ -178,6 +179,11 @@ class CheckpointStore:
             self._folder.read(f"{path}/copied")
         finally:
             self._folder.remove(path)
+
+    def _require_chunks(self, manifest: Manifest) -> None:
+        lost = self.chunks.lost & manifest.chunks.keys()
+        if lost and not self.chunks.accepts_loss:
+            raise CorruptCheckpoint(f"{manifest.url} needs the lost chunk {min(lost)}")
 
     def _prune_attachments(self, oldest_kept: int) -> None:
         for name in self._folder.subfolders(self._attachments_path):

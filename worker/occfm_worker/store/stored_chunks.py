@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from occfm.kernels.arrays import Bytes
-from occfm_worker.engine.join.chunks import ChunkRequest
-from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable
+from occfm_worker.engine.join.chunks import ChunkRequest, spans_of
+from occfm_worker.errors import UsageError
+from occfm_worker.formats.errors import ChunksLost, CorruptCheckpoint, StoreUnavailable
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.local_chunks import MEMORY_BYTES, LocalChunks
 from occfm_worker.store.names import is_versioned
+from occfm_worker.store.parity import chunk_in, with_parity
 
 log = logging.getLogger(__name__)
 
@@ -26,28 +27,26 @@ _SPARE_BYTES = 8 * MEMORY_BYTES
 _RETRY_S = 5.0
 
 
-def _refuse_loss(what: str) -> None:
-    raise CorruptCheckpoint(what)
-
-
 class StoredChunks(LocalChunks):
     """A `ChunkStore` whose chunks are each uploaded once, by the first checkpoint that needs them.
 
     A chunk that this machine lacks is read from the store a few blocks at a time, so a recovered shard need
-    not wait for `prefetch` to finish.
+    not wait for `prefetch` to finish. Damage in the store is mended by parity if it is in one place, and
+    otherwise raises `ChunksLost`.
     """
 
     def __init__(self, cache: str | None, owner: str, store: Folder, home: str) -> None:
         super().__init__(cache, owner)
-        self.on_loss: Callable[[str], None] = _refuse_loss
-        """Is told of a chunk that is lost. If it returns, the engine goes on without those events."""
+        self.lost: set[str] = set()
+        """The chunks that recovery knows to have no sound copy."""
+        self.accepts_loss = False
+        """Whether the engine is to go on without what is damaged in those."""
         self.with_retries: Callable[[Callable[[], Any]], Any] = lambda ask: ask()
         """Makes each read from the store, and may repeat it during an outage."""
         self._store = store
         self._home = home
         self._cache_is_set = cache is not None
         self._downloader: ThreadPoolExecutor | None = None
-        self._not_uploaded: set[str] = set()
         self._stop_downloading = threading.Event()
 
     def go_live(self) -> None:
@@ -66,16 +65,9 @@ class StoredChunks(LocalChunks):
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise UsageError(f"cannot use checkpoint.cache, {self._root}: {error.strerror}") from None
 
-    def put(self, data: Bytes) -> str:
-        """Take a new chunk, which has no copy in the store until `upload`, and return its name."""
-        name = super().put(data)
-        self._not_uploaded.add(name)
-        return name
-
-    def release(self, name: str) -> None:
-        """Discard this machine's copy of a chunk. The store's copy goes when checkpoints are pruned."""
-        self._not_uploaded.discard(name)
-        super().release(name)
+    def is_written_off(self, name: str) -> bool:
+        """Whether the operator has accepted the loss of whatever is damaged in this chunk."""
+        return self.accepts_loss and name in self.lost
 
     def keep(self, names: Sequence[str]) -> None:
         """Declare which chunks a restored engine uses. Raises `CorruptCheckpoint` for an impossible name."""
@@ -86,8 +78,11 @@ class StoredChunks(LocalChunks):
             self._remove_abandoned_folders(self._prefix, self._in_use)
 
     def read(self, requests: Sequence[ChunkRequest]) -> list[Bytes | None]:
-        """The requested spans of each chunk, joined, or None for a chunk whose loss `on_loss` accepts."""
+        """The requested spans of each chunk, joined, or None for a chunk that is written off."""
+        on_disk = len(self._on_disk)
         found = self._read_local(requests)
+        if len(self._on_disk) < on_disk:  # Files have been damaged or removed.
+            self.prefetch()
         remote = {index: request for index, request in enumerate(requests) if found[index] is None}
         spans = [
             (self._stored_path(request.name), start, stop)
@@ -98,22 +93,19 @@ class StoredChunks(LocalChunks):
         for index, request in remote.items():
             own_parts = [next(parts) for _ in request.spans]
             data = np.frombuffer(bytearray().join(own_parts), np.uint8)
-            if request.is_sound(data):
-                found[index] = data
-            elif request.name in self._not_uploaded:
-                raise WorkerError(self._describe_damage(request.name))
-            else:
-                url = self._store.url(self._stored_path(request.name))
-                self.on_loss(f"the open events in {url} are damaged or missing")
+            found[index] = data if request.is_sound(data) else self._read_mended(request)
+        unread = {request.name for index, request in remote.items() if found[index] is None}
+        if lost := sorted(name for name in unread if not self.is_written_off(name)):
+            raise self._loss_of(lost)
         return found
 
     def prefetch(self) -> None:
         """Begin to download, on a thread, the chunks in use that are only in the store."""
-        if self._downloader:
+        if self._downloader and not self._stop_downloading.is_set():
             self._downloader.submit(self._download_all, list(self._in_use))
 
     def upload(self, names: Collection[str]) -> int:
-        """Write to the store those of the chunks that it lacks, and return how many bytes that took."""
+        """Write to the store those of the chunks that it lacks, and return their bytes in all."""
         if not names:
             return 0
         stored = set(self.stored())
@@ -122,10 +114,9 @@ class StoredChunks(LocalChunks):
             if name not in stored:
                 data = self.content(name)
                 if data is None:
-                    raise StoreUnavailable(self._describe_damage(name))
-                self._store.write(self._stored_path(name), data.data)
+                    raise self._loss_of([name])
+                self._store.write(self._stored_path(name), with_parity(data).data)
                 bytes_written += len(data)
-            self._not_uploaded.discard(name)
         return bytes_written
 
     def stored(self) -> list[str]:
@@ -156,7 +147,7 @@ class StoredChunks(LocalChunks):
                 try:
                     self._download(names[index])
                     break
-                except StoreUnavailable:
+                except (StoreUnavailable, FileNotFoundError):  # The latter if the cache has just been wiped.
                     self._stop_downloading.wait(_RETRY_S)
                 except OSError as error:
                     log.warning(
@@ -170,15 +161,40 @@ class StoredChunks(LocalChunks):
         free_bytes = shutil.disk_usage(self._ensure_folder()).free
         if free_bytes < _SPARE_BYTES:
             raise OSError(f"{free_bytes // 10**6} MB are free")
-        with contextlib.suppress(FileNotFoundError):  # A read will say so, if it is still needed.
-            self._write(name, np.frombuffer(self._store.read(self._stored_path(name)), np.uint8))
+        chunk = self._fetch(name)
+        if chunk is not None:  # Otherwise a read will say so, if it is still needed.
+            self._write(name, chunk)
             self._on_disk[name] = None
             self._discard([name])  # In case it was released during the download.
 
-    def _describe_damage(self, name: str) -> str:
-        return (
-            f"the chunk {name} of open events is not in the store, and its copy in {self._root} is damaged "
-            "or missing. Restart the worker, which recovers from its last checkpoint"
+    def _read_mended(self, request: ChunkRequest) -> Bytes | None:
+        chunk = self.with_retries(lambda: self._fetch(request.name))
+        if chunk is None:
+            return None
+        data = spans_of(chunk, request.spans)
+        if not request.is_sound(data):
+            return None
+        self._in_memory[request.name] = chunk
+        return data
+
+    def _fetch(self, name: str) -> Bytes | None:
+        """A whole chunk from the store, mended as far as parity goes. None if the store lacks it."""
+        path = self._stored_path(name)
+        try:
+            chunk, was_mended = chunk_in(np.frombuffer(bytearray(self._store.read(path)), np.uint8))
+        except FileNotFoundError:
+            return None
+        if was_mended:
+            log.warning("%s was damaged, and has been mended from its parity", self._store.url(path))
+            if self._downloader:  # A command only reads.
+                with contextlib.suppress(StoreUnavailable):
+                    self._store.write(path, with_parity(chunk).data)
+        return chunk
+
+    def _loss_of(self, names: Sequence[str]) -> ChunksLost:
+        url = self._store.url(self._stored_path(names[0]))
+        return ChunksLost(
+            f"the open events in {url} are damaged or missing, and {self._root} has no sound copy", names
         )
 
     def _stored_path(self, name: str) -> str:

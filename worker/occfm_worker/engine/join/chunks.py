@@ -65,7 +65,10 @@ class ChunkStore(Protocol):
         """Keep a new chunk, and return a name that no other chunk has."""
 
     def read(self, requests: Sequence[ChunkRequest]) -> list[Bytes | None]:
-        """The bytes for each request. A lost chunk gives None if the operator has accepted its loss."""
+        """The bytes for each request. Damaged ones are None if their chunk is written off."""
+
+    def is_written_off(self, name: str) -> bool:
+        """Whether the operator has accepted the loss of whatever is damaged in this chunk."""
 
     def keep(self, names: Sequence[str]) -> None:
         """Announce the chunks that a restored engine needs."""
@@ -88,6 +91,9 @@ class MemoryChunkStore:
 
     def read(self, requests: Sequence[ChunkRequest]) -> list[Bytes | None]:
         return [spans_of(self._chunks[request.name], request.spans) for request in requests]
+
+    def is_written_off(self, name: str) -> bool:
+        return False
 
     def keep(self, names: Sequence[str]) -> None:
         self._chunks = {name: self._chunks[name] for name in names}
@@ -190,6 +196,19 @@ class Chunk:
             return np.array_equal(found, blocks[wanted, _CHECKSUM])
 
         return ChunkRequest(self.name, _merged_spans(starts, stops), is_sound)
+
+    def salvage(self, chunk_store: ChunkStore) -> tuple[Ints, Ints]:
+        """The words of the blocks that are sound, and the serial numbers that the other blocks cover."""
+        payloads_end = self.extent.part_ends[0]
+        request = ChunkRequest(self.name, [(0, payloads_end)], lambda data: len(data) == payloads_end)
+        (data,) = chunk_store.read([request])
+        words = np.zeros(self.extent.words, np.int64) if data is None else data.view(np.int64)
+        lengths = np.diff(self.blocks[:, _FIRST_WORD])
+        is_sound = checksums(words, lengths) == self.blocks[:-1, _CHECKSUM]
+        first_serials = self.blocks[:-1, _FIRST_SERIAL]
+        serials = np.arange(first_serials[0], self.extent.stop)
+        serial_counts = np.diff(first_serials, append=self.extent.stop)
+        return words[np.repeat(is_sound, lengths)], serials[np.repeat(~is_sound, serial_counts)]
 
 
 def _merged_spans(starts: Ints, stops: Ints) -> list[tuple[int, int]]:

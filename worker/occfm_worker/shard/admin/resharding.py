@@ -19,7 +19,7 @@ from occfm_worker.engine.learners import Mergeable
 from occfm_worker.engine.records import Watermarks
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.checkpoint import Checkpoint
-from occfm_worker.formats.errors import CorruptCheckpoint, NotRemoved
+from occfm_worker.formats.errors import ChunksLost, CorruptCheckpoint, NotRemoved
 from occfm_worker.formats.handover import handover_of
 from occfm_worker.formats.journal import Action, Entry, Span
 from occfm_worker.formats.letters import LETTERS_PARTITION
@@ -88,13 +88,20 @@ class Resharding:
         self._context_of = context_of
         self._partition_counts = partition_counts
         self._require_stopped = require_stopped
+        self._lost_chunks: set[str] = set()
 
     def run(self, before: int, after: int) -> Resharded:
         """Make the change, and give each new shard a checkpoint. If it is cut short, it can be run again."""
         result = Resharded(before, after)
-        if before != after:
+        while before != after:
             try:
                 self._change(result)
+                break
+            except ChunksLost as error:  # Nothing has changed yet, and another recovery rebuilds them.
+                if error.names <= self._lost_chunks:
+                    raise
+                self._lost_chunks |= error.names
+                result = Resharded(before, after)
             except Fenced as error:
                 raise WorkerError(
                     f"the change was cut short, as when a worker starts: {error}. {_TRY_AGAIN}"
@@ -143,6 +150,7 @@ class Resharding:
         old = []
         for number in range(result.before):
             with self._context_of(number, result.before) as context:
+                context.store.chunks.lost.update(self._lost_chunks)
                 recovered = recover(context, self._partition_counts, accept_gap=False)
                 state = recovered.state
                 state.logs = recovered.logs

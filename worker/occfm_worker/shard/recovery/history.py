@@ -32,11 +32,18 @@ class History:
         """Whether the journal has lost its entries, and so cannot show which step was the last."""
         self._first_offset = 0
         self._context = context
-        self._accept_gap = accept_gap
+        self.accept_gap = accept_gap
+
+    def start_over(self, *, accept_gap: bool) -> None:
+        """Forget what an attempt at recovery has found, before the next."""
+        self.gaps = []
+        self.is_end_unknown = False
+        self._first_offset = 0
+        self.accept_gap = accept_gap
 
     def gap(self, description: str) -> None:
         """Report a gap. This returns only if gaps are accepted."""
-        if not self._accept_gap:
+        if not self.accept_gap:
             raise Gap(description)
         self.gaps.append(description)
 

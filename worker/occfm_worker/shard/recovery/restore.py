@@ -1,12 +1,11 @@
 """Recovery from start to end, and a dry run of it for `occfm check`."""
 
-import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Checkpoint, Manifest
-from occfm_worker.formats.errors import CorruptCheckpoint, NoSuchStore, StoreUnavailable
+from occfm_worker.formats.errors import ChunksLost, CorruptCheckpoint, NoSuchStore, StoreUnavailable
 from occfm_worker.formats.journal import LogIds
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.formats.progress import Progress, logs_of
@@ -30,28 +29,91 @@ class Recovered(NamedTuple):
     replayed_steps: int
     replay_s: float
     exact: bool
-    """False if another replay might give another state, which then needs a checkpoint at once."""
+    """False if another replay might give another state, or a chunk was rebuilt. Either needs a checkpoint."""
     gap_accepted: bool
+
+
+class _Replayed(NamedTuple):
+    state: ShardState
+    steps: int
+    seconds: float
+    same_build: bool
 
 
 def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accept_gap: bool) -> Recovered:
     """Bring a shard back to its last committed step. Its previous owner must have been fenced.
 
-    Raises `Gap` if something that it needs is gone, unless `accept_gap` is set, and `UsageError` if the store
-    or the settings do not fit the shard's history.
+    If `ChunksLost` ended the shard's last run, first add its names to `context.store.chunks.lost`. Raises
+    `Gap` if something that the shard needs is gone, unless `accept_gap` is set, and `UsageError` if the store
+    or the settings do not fit its history.
     """
-    settings = JournaledSettings.of(context.settings)
     chunks = context.store.chunks
     # 1. Read the group's offsets, and make sure that the store is this cluster's.
     history = History(context, accept_gap=accept_gap)
     resumption = Resumption(context, history, partition_counts)
     context.from_store(lambda: _require_own_store(context, history.logs))
 
-    # 2. Load the newest sound checkpoint. At first one that has lost a chunk counts as corrupt.
+    # 2. Load the newest sound checkpoint, and repeat the steps since.
+    replayed = _replay_around_lost_chunks(context, history, resumption)
+    state = replayed.state
+    chunks.prefetch()
+
+    # 3. Make sure that the present settings can take over, and decide where to go on reading.
+    state.require_successor(JournaledSettings.of(context.settings))
+    resumption.set_positions(state)
+    _claim_store(context)
+    gaps = history.gaps
+    if gaps:
+        context.log.warning("accepted %d gap(s); the first: %s", len(gaps), gaps[0])
+    is_exact = replayed.same_build and not gaps and not chunks.lost
+    return Recovered(
+        state, history.logs, replayed.steps, replayed.seconds, exact=is_exact, gap_accepted=bool(gaps)
+    )
+
+
+def _replay_around_lost_chunks(context: ShardContext, history: History, resumption: Resumption) -> _Replayed:
+    """A replay from before a chunk was made rebuilds it. Only if that fails is its loss a gap."""
+    chunks = context.store.chunks
+    accept_gap = history.accept_gap
+    why_not_rebuilt = None
+    while True:
+        context.retrier.heartbeat()
+        is_rebuilding = bool(chunks.lost) and why_not_rebuilt is None
+        history.start_over(accept_gap=accept_gap and not is_rebuilding)
+        if why_not_rebuilt:
+            history.gap(
+                f"the open events in the chunk {min(chunks.lost)} of {context.store.url} are damaged or "
+                f"missing, and cannot be rebuilt, since {why_not_rebuilt}"
+            )
+            chunks.accepts_loss = True
+        try:
+            replayed = _replay_from_checkpoint(context, history, resumption)
+            if is_rebuilding:
+                _require_newest_version(context, replayed.state)
+        except ChunksLost as error:
+            context.log.error("%s", error)
+            if error.names <= chunks.lost:
+                why_not_rebuilt = "a resharding took them in"
+            chunks.lost |= error.names
+        except Gap as gap:
+            if not is_rebuilding:
+                raise
+            why_not_rebuilt = str(gap)
+        else:
+            history.accept_gap = accept_gap
+            return replayed
+
+
+def _require_newest_version(context: ShardContext, state: ShardState) -> None:
+    manifests = context.from_store(context.store.manifests)
+    if manifests and state.version < manifests[0].version:
+        raise Gap(f"the journal ends at step {state.version}")
+
+
+def _replay_from_checkpoint(context: ShardContext, history: History, resumption: Resumption) -> _Replayed:
+    settings = JournaledSettings.of(context.settings)
+    chunks = context.store.chunks
     manifest, checkpointed = _newest_checkpoint(context)
-    chunks.on_loss = functools.partial(_report_lost_chunk, context, history)
-    if checkpointed is None and accept_gap:  # One lost chunk can spoil them all, so try again without it.
-        manifest, checkpointed = _newest_checkpoint(context)
     if checkpointed is None:
         chunks.keep([])
     chunks.prefetch()
@@ -59,7 +121,6 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
         _require_own_checkpoint(context, manifest, resumption, history.logs)
         checkpointed.settings.require_successor(settings)
 
-    # 3. Repeat the steps since.
     began_s = context.clock.monotonic_s()
     replay = Replay(context, checkpointed, history)
     try:
@@ -70,20 +131,8 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
             raise
         replay = Replay(context, None, history)
         steps, same_build = _run_replay(context, replay, history)
-    replay_s = context.clock.monotonic_s() - began_s
     state = replay.state or ShardState(context.number, settings, chunks)
-    chunks.prefetch()
-
-    # 4. Make sure that the present settings can take over, and decide where to go on reading.
-    state.require_successor(settings)
-    resumption.set_positions(state)
-    _claim_store(context)
-    gaps = history.gaps
-    if gaps:
-        context.log.warning("accepted %d gap(s); the first: %s", len(gaps), gaps[0])
-    return Recovered(
-        state, history.logs, steps, replay_s, exact=same_build and not gaps, gap_accepted=bool(gaps)
-    )
+    return _Replayed(state, steps, context.clock.monotonic_s() - began_s, same_build)
 
 
 def check_recovery(context: ShardContext, partition_counts: Mapping[str, int]) -> Progress:
@@ -163,12 +212,6 @@ def _newest_checkpoint(context: ShardContext) -> tuple[Manifest | None, ShardSta
         return None, None
     context.status.show_checkpoint(checkpoint.manifest)
     return checkpoint.manifest, restored[-1]
-
-
-def _report_lost_chunk(context: ShardContext, history: History, description: str) -> None:
-    if description not in history.gaps:
-        history.gap(description)
-        context.log.error("%s, and will not be learned", description)
 
 
 def _require_own_checkpoint(

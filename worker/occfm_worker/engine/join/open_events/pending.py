@@ -138,9 +138,7 @@ class Pending:
         """Put all that is in no chunk into a new one, unless it is little."""
         if self._unsealed_bytes() < SMALLEST_CHUNK_BYTES:
             return
-        contents = self._unsealed_contents()
-        features = int(feature_counts(contents.words, contents.bounds[:-1]).sum())
-        self._add_chunk(write_chunk(contents, self._first_unsealed, features, self.chunk_store))
+        self._add_chunk(self._write_chunk(self._unsealed_contents(), self._first_unsealed))
         self._changed.drop(len(self._changed))
         self._unsealed.drop_before(self.entries.tail)
 
@@ -198,23 +196,32 @@ class Pending:
             pending.snapshot_bytes == self.snapshot_bytes,
             "the open events' prediction snapshots are of other solvers",
         )
-        pending._restore_chunks(chunks)
+        lost_serials = pending._restore_chunks(chunks)
         pending._restore_unsealed(state)
+        pending._settle(lost_serials)  # Last, since later amendments may have given them labels.
         return pending
 
-    def _restore_chunks(self, chunks: list[Chunk]) -> None:
+    def _restore_chunks(self, chunks: list[Chunk]) -> Ints:
+        """Returns the serial numbers of the entries whose payloads are lost."""
         entries = self.entries
+        lost_serials = [np.zeros(0, np.int64)]
         sealed_entries = chunks[-1].extent.stop - entries.head if chunks else 0
         require(0 <= sealed_entries <= MOST_ENTRIES, "the chunks of open events are out of order")
         self.chunk_store.keep([chunk.name for chunk in chunks if chunk.name])
         entries.with_room(sealed_entries, 0)  # At once, so that no bucket is split later.
         for chunk, index in self._read_indexes(chunks):
             stored, amendments = self._give_up(chunk) if index is None else chunk.load_index(index)
+            if index is None:
+                lost_serials.append(np.arange(chunk.extent.first, chunk.extent.stop))
+            elif chunk.has_payloads and self.chunk_store.is_written_off(chunk.name):
+                chunk, in_damaged_blocks = self._salvaged(chunk, stored, amendments)
+                lost_serials.append(in_damaged_blocks)
             first = chunk.extent.first
             require(max(first, entries.head) == entries.tail, "the chunks of open events have gaps")
             entries.append(stored[entries.tail - first :])
             entries.amend(amendments)
             self._add_chunk(chunk)
+        return np.concatenate(lost_serials)
 
     def _restore_unsealed(self, state: State) -> None:
         amendments = _records_in(state, "notes", AMENDMENT)
@@ -242,6 +249,25 @@ class Pending:
         placeholders["id_hash"] = serials
         placeholders["kind"] = SETTLED
         return placeholders, np.zeros(0, AMENDMENT)
+
+    def _salvaged(self, chunk: Chunk, stored: RecordArray, amendments: RecordArray) -> tuple[Chunk, Ints]:
+        """A new chunk without this one's damaged blocks, and the serial numbers that those cover."""
+        words, lost_serials = chunk.salvage(self.chunk_store)
+        self.chunk_store.release(chunk.name)
+        contents = ChunkContents(stored, amendments, words, bounds_in(words))
+        return self._write_chunk(contents, chunk.extent.first), lost_serials
+
+    def _settle(self, serials: Ints) -> None:
+        """Make sure that these entries are never learned. Their ids stay, to spot duplicates."""
+        amendments = self.entries.amendments(serials[serials >= self.entries.head])
+        amendments = amendments[amendments["kind"] <= LABELLED]
+        amendments["kind"] = SETTLED
+        self.entries.amend(amendments)
+        self.note_changes(amendments["serial"])
+
+    def _write_chunk(self, contents: ChunkContents, first: int) -> Chunk:
+        features = int(feature_counts(contents.words, contents.bounds[:-1]).sum())
+        return write_chunk(contents, first, features, self.chunk_store)
 
     def _add_chunk(self, chunk: Chunk) -> None:
         """The chunk ends where the entries do."""
