@@ -220,9 +220,12 @@ class RecordMapper:
     def _defaults(self) -> dict[FieldNames, Any]:
         return mapped_defaults(self.signature, self.fields or ())
 
-    def map_events(self, record: Record, events: Sequence[Record]) -> MappedRecords:
-        """The features of some of the events that `events_of` gives for a record in its plain form."""
-        mapped, _ = self._map_groups([record if self.explode else {}], [events], holds_position=False)
+    def map_groups(self, shared: Sequence[Record], groups: Sequence[Sequence[Record]]) -> MappedRecords:
+        """The features of events that `events_of` has given, for records in their plain form.
+
+        With `explode`, each group has some events of one record in `shared`. Otherwise those are empty.
+        """
+        mapped, _ = self._map_groups(shared, groups, holds_position=False)
         return mapped
 
     def map_columns(

@@ -1,37 +1,17 @@
-"""A second format, made only for this test, gets all that is not Avro's from the decoder."""
+"""One topic may mix formats."""
 
 import json
 
 import pytest
 
-from occfm_worker.codecs.factory import REGISTRY_FORMATS
-from occfm_worker.codecs.format import BoundMapping
-from occfm_worker.codecs.rejects import BadRecord, Reason
 from tests.codecs.topics import LATEST_MS, array, events, key_of, message, record, written
 from tests.support.registry import StandInRegistry
 
 PAGE = record("Page", kind="string", prices=array("double"))
 
 
-class JsonSchema:
-    name = "anything"
-
-    def defaults(self):
-        return {}
-
-    def bind(self, mapping, required, versions, defaults):
-        return BoundMapping(mapping)
-
-    def parse(self, body, typed):
-        try:
-            return json.loads(body)
-        except ValueError:
-            raise BadRecord(Reason.MALFORMED, "it is not JSON") from None
-
-
 @pytest.fixture
-def registry(monkeypatch):
-    monkeypatch.setitem(REGISTRY_FORMATS, "JSON", lambda registered: JsonSchema())
+def registry():
     with StandInRegistry() as running:
         yield running
 

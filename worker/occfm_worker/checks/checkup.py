@@ -13,7 +13,7 @@ from occfm.storage.model_file import ModelFileError
 from occfm_worker.checks.acls import check_acls
 from occfm_worker.checks.connection import check_brokers, describe_sign_in
 from occfm_worker.checks.coordinators import check_session, check_transactions
-from occfm_worker.checks.fields import check_fields
+from occfm_worker.checks.fields import check_absent_fields, check_fields
 from occfm_worker.checks.findings import Finding, Heading, Level
 from occfm_worker.checks.learners import check_named_fields, check_warm_starts
 from occfm_worker.checks.matching import check_join_capacity, check_matching, check_silence
@@ -31,6 +31,7 @@ from occfm_worker.checks.services import check_endpoint, check_registry, check_s
 from occfm_worker.checks.topics import check_retention, check_topics
 from occfm_worker.codecs.decoder import Decoder, Reading
 from occfm_worker.codecs.factory import new_decoder
+from occfm_worker.codecs.mapping import sources_of
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.journal import InputRole
 from occfm_worker.kafka.admin import Admin
@@ -160,6 +161,8 @@ class Checkup:
             signature = decoder.signature.copy()
             signature.observe(events.features)
             yield from check_fields(signature, events)
+            if settings.input.features.framing == "json":
+                yield from check_absent_fields(sources_of(settings.input.features), events)
             yield from check_named_fields(events, settings)
         if not warm_starts(settings):
             return

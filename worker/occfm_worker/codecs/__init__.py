@@ -6,11 +6,11 @@ outputs, start at `encoders.py`. Behind the protocol, `topic_decoder.py` takes a
 1. Conditions on headers leave messages out unread (`headers.py`).
 2. The **frame** before each value names the schema that wrote it (`framing.py`). `catalog.py` gets a new
    frame's schema from a file or from `registry.py`, and binds the mapping (`mapping.py`) to it.
-3. A fast path decodes all the messages that it can, at once (`avro/compiled/`).
+3. A fast path decodes all the messages that it can, at once: `avro/compiled/`, or else `batches.py`.
 4. Each other message is parsed by its schema, and `record.py` maps it to records. That defines the result,
    which the fast path must match. Ids may come from the message's key (`key_ids.py`).
 5. What cannot be used is a reject (`rejects.py`), and becomes a dead letter.
 
-One message gives any number of records: none if `where` skips it, and many with `explode`. Only `avro/` knows
-a format. `format.py` says what another one has to provide.
+One message gives any number of records: none if `where` skips it, and many with `explode`. Only `avro/`,
+`json/` and `protobuf/` know a format. `format.py` says what one has to provide.
 """

@@ -82,7 +82,7 @@ class RegistrySchemas:
 
     def _in_its_format(self, registered: RegisteredSchema) -> Schema:
         if registered.type not in self._formats:
-            known = " or ".join(name.title() for name in self._formats)
+            known = " or ".join(self._formats)
             raise BadSchema(f"it is {registered.type}, not {known}")
         return self._formats[registered.type](registered)
 

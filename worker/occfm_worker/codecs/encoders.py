@@ -1,4 +1,4 @@
-"""Encodes what the worker writes, in its own Avro schemas: predictions, dead letters and announcements."""
+"""Encodes what the worker writes, in its own schemas: predictions, dead letters and announcements."""
 
 import functools
 import hashlib
@@ -14,10 +14,11 @@ from occfm_worker.codecs.avro.schemas import SchemaName, parsed_schema
 from occfm_worker.codecs.avro.writer_schema import single_object_frame
 from occfm_worker.codecs.framing import frame_of
 from occfm_worker.codecs.headers import headers_of
+from occfm_worker.codecs.json.own import json_of_avro, json_predictions, record_of_json
 from occfm_worker.codecs.registry import Registry
 from occfm_worker.codecs.rejects import Reject
 from occfm_worker.engine.records import Predictions
-from occfm_worker.settings.avro import Framing, LimitSettings, OutputSettings, RegistrySettings
+from occfm_worker.settings.avro import UNFRAMED, Framing, LimitSettings, OutputSettings, RegistrySettings
 from occfm_worker.settings.kafka import TopicNames
 
 _HEADER_OVERHEAD = 11
@@ -33,7 +34,7 @@ def own_frame(name: SchemaName, framing: Framing, topic: str, registry: Registry
     """The bytes that go before each record of one of our schemas in this topic."""
     if framing == "confluent":
         return Registry(registry).own_frame(name, topic)
-    return b"" if framing == "raw" else single_object_frame(parsed_schema(name))
+    return b"" if framing in UNFRAMED else single_object_frame(parsed_schema(name))
 
 
 class Writer:
@@ -55,10 +56,12 @@ class Writer:
         out = io.BytesIO()
         out.write(self.frame)
         fastavro.schemaless_writer(out, parsed_schema(self._name), record, strict_allow_default=True)
-        return out.getvalue()
+        return json_of_avro(self._name, out.getvalue()) if self._framing == "json" else out.getvalue()
 
     def decode(self, payload: bytes) -> dict[str, Any]:
         """The record in what `encode` wrote. Times come back as datetimes."""
+        if self._framing == "json":
+            return record_of_json(self._name, payload)
         frame = frame_of(payload, self._framing)
         body = io.BytesIO(payload[len(frame) :])
         return fastavro.schemaless_reader(body, parsed_schema(self._name), None)  # type: ignore[return-value]
@@ -79,6 +82,7 @@ class Encoders:
         self._dead_letters = Writer("dead_letter", output.framing, topics.dead_letters, registry)
         self._announcements = Writer("announcement", output.framing, topics.models, registry)
         self._largest_dead_letter = limits.max_dead_letter_bytes
+        self._is_json = output.framing == "json"
         self._shard = shard
 
     def frames(self) -> list[bytes]:
@@ -89,6 +93,8 @@ class Encoders:
         self, predictions: Predictions, task: Task, version: int
     ) -> tuple[list[bytes], list[bytes]]:
         """The keys and the values of the messages for a batch of predictions."""
+        if self._is_json:
+            return predictions.ids.tolist(), json_predictions(predictions, task, version, self._shard)
         values = encode_predictions(predictions, task, self._predictions.frame, version, self._shard)
         return predictions.ids.tolist(), values.tolist()
 
@@ -125,7 +131,8 @@ class Encoders:
 
     def _truncated(self, letter: dict[str, Any]) -> bytes:
         """The key and the headers may each take an eighth of the room, and the value has the rest."""
-        eighth = self._largest_dead_letter // 8
+        # JSON has bytes in base64, and may take six bytes for one of a header's name.
+        eighth = self._largest_dead_letter // (48 if self._is_json else 8)
         headers = []
         room = eighth
         for header in letter["headers"]:
@@ -137,4 +144,6 @@ class Encoders:
         letter = letter | {"truncated": True, "headers": headers, "key": key and key[:eighth], "value": b""}
         # The value's length takes up to four more bytes than an empty one's.
         room = self._largest_dead_letter - len(self._dead_letters.encode(letter)) - 4
+        if self._is_json:
+            room = max(room, 0) // 4 * 3
         return self._dead_letters.encode(letter | {"value": value and value[:room]})

@@ -4,18 +4,21 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from occfm.features.signature import Signature
 from occfm_worker.codecs.avro.compiled.reader import CompiledReader
 from occfm_worker.codecs.avro.format import AvroSchema
 from occfm_worker.codecs.avro.schemas import schema_path
+from occfm_worker.codecs.batches import AnyFormatReader
 from occfm_worker.codecs.catalog import Catalog, FileSchemas, Formats, RegistrySchemas, SchemaSource
 from occfm_worker.codecs.decoder import Decoder, DecodingSettings, R, Reading
 from occfm_worker.codecs.format import BadSchema, Defaults, FastPath, Required, Schema
+from occfm_worker.codecs.json.format import JsonSchema
 from occfm_worker.codecs.key_ids import DecodedKeys, IntegerKeys, KeyIds, TextKeys
 from occfm_worker.codecs.mapping import (
     OWN_EVENT,
+    OWN_LABEL,
     Mapping,
     event_mapping,
     header_conditions,
@@ -31,7 +34,8 @@ from occfm_worker.settings.avro import LimitSettings, RegistrySettings, TopicInp
 from occfm_worker.settings.kafka import InputRole
 from occfm_worker.settings.root import Settings
 
-REGISTRY_FORMATS: Formats = {"AVRO": AvroSchema.from_registry}
+if TYPE_CHECKING:
+    from occfm_worker.codecs.protobuf.format import ProtobufSchema
 
 
 def new_decoder(
@@ -70,6 +74,23 @@ def new_decoder(
     return builder.decoder(event_mapping_for, required, schema_path("event"), _as_events)
 
 
+def _registry_formats(limits: LimitSettings) -> Formats:
+    return {
+        "AVRO": AvroSchema.from_registry,
+        "JSON": lambda registered: JsonSchema.from_registry(registered, limits),
+        "PROTOBUF": lambda registered: _protobuf().from_registry(registered, limits),
+    }
+
+
+def _protobuf() -> "type[ProtobufSchema]":
+    """A missing extra stops the worker, or else every message would become a dead letter."""
+    try:
+        from occfm_worker.codecs.protobuf.format import ProtobufSchema
+    except ImportError:
+        raise UsageError("reading Protobuf needs the extra occfm[protobuf]") from None
+    return ProtobufSchema
+
+
 def _as_events(events: Events) -> Events:
     return events
 
@@ -101,7 +122,7 @@ class _Builder:
         files = self.input.schema_file or [default_file]
         source = self._source("value", files, f"{fullest.section}.schema_file")
         key_ids = [self._key_ids(mapping) for mapping in key_mappings(fullest.section, self.input)]
-        fast_path = CompiledReader(fullest, self.limits, key_ids)
+        fast_path = AnyFormatReader(CompiledReader(fullest, self.limits, key_ids), self.limits, key_ids)
         defaults = functools.partial(self._defaults, source)
         catalog = self._catalog(source, mapping_for, required, fast_path, defaults)
         is_registered = isinstance(source, RegistrySchemas)
@@ -143,16 +164,32 @@ class _Builder:
     def _source(self, part: str, files: Sequence[Path], setting: str) -> FileSchemas | RegistrySchemas:
         """The schemas of the topic's "value" or "key". `setting` names the files, for error messages."""
         if self.input.framing == "confluent":
-            return RegistrySchemas(Registry(self.registry), f"{self.topic}-{part}", REGISTRY_FORMATS)
+            return RegistrySchemas(
+                Registry(self.registry), f"{self.topic}-{part}", _registry_formats(self.limits)
+            )
+        if self.input.framing == "json":
+            return FileSchemas({b"": JsonSchema(self._name_of_json(), self.limits)}, setting)
         by_frame: dict[bytes, Schema] = {}
         for path in files:
             try:
-                schema = AvroSchema.from_file(path)
+                frame, schema = self._schema_in(path)
             except BadSchema as error:
                 raise UsageError(f"{setting}: {path}: {error}") from None
-            frame = b"" if self.input.framing == "raw" else schema.single_object_frame()
             by_frame[frame] = schema
         return FileSchemas(by_frame, setting)
+
+    def _schema_in(self, path: Path) -> tuple[bytes, Schema]:
+        """A file's schema, after the frame of its messages."""
+        if self.input.framing == "protobuf":
+            return b"", _protobuf().from_file(path, self.input.message_type, self.limits)
+        schema = AvroSchema.from_file(path)
+        return b"" if self.input.framing == "raw" else schema.single_object_frame(), schema
+
+    def _name_of_json(self) -> str:
+        """With no path set, JSON is taken to have the fields of our own schema."""
+        if self.input.model_dump(exclude_defaults=True).keys() - {"framing"}:
+            return "the record"
+        return OWN_LABEL if self.role == "labels" else OWN_EVENT
 
     def _catalog(
         self,

@@ -1,8 +1,8 @@
 """What a format, such as Avro, provides to `TopicDecoder`.
 
 A format is one class that implements `Schema`, and that `factory.py` names. Framing, conditions, tombstones,
-keys, the size limit, the mapper and rejects are the same for all. A fast path is optional: the messages that
-none takes are parsed and mapped one by one.
+keys, the size limit, the mapper and rejects are the same for all. Avro has a fast path of its own, and the
+other formats share that of `batches.py`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -104,9 +104,6 @@ class FastResult(NamedTuple):
 
 class FastPath(Protocol):
     """Decodes whole batches, with the result that `Schema.parse` and `record.records_of` would give."""
-
-    fallback: str
-    """The name of the parser to which it leaves messages, for the log."""
 
     def add_schema(self, frame: bytes, schema: Schema, bound: BoundMapping) -> bool:
         """Offers it a new schema. Returns whether it will read the messages with this frame."""

@@ -1,9 +1,11 @@
 """Frames: the bytes before a record that say which schema wrote it.
 
-A **payload** is a frame followed by a **body**. With `raw` framing the frame is empty. With `confluent` it is
-byte 0 and a 4-byte id, or byte 1 and a GUID. With `single-object` it is two marker bytes and a fingerprint.
+A **payload** is a frame followed by a **body**. With `raw`, `json` and `protobuf` the frame is empty. With
+`confluent` it is byte 0 and a 4-byte id, or byte 1 and a GUID. With `single-object` it is two marker
+bytes and a fingerprint.
 """
 
+import math
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +14,7 @@ from confluent_kafka import Message
 
 from occfm_worker.codecs.headers import headers_of
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import Framing
+from occfm_worker.settings.avro import UNFRAMED, Framing
 
 SINGLE_OBJECT_MARKER = b"\xc3\x01"
 
@@ -40,7 +42,7 @@ def payloads_of(
 
 def frame_of(payload: bytes, framing: Framing) -> bytes:
     """The frame that a payload begins with. Raises `BadRecord` if it has none."""
-    if framing == "raw":
+    if framing in UNFRAMED:
         return b""
     if framing == "confluent":
         length = _CONFLUENT_LENGTHS.get(payload[:1])
@@ -65,8 +67,8 @@ def wrong_framing(payload: bytes, framing: Framing, symptom: str) -> BadRecord |
         likeness = 'framing = "single-object"'
     elif payload.startswith(b"Obj\x01"):
         likeness = "a whole container file"
-    elif payload.startswith(b'{"'):
-        likeness = "JSON"
+    elif payload.startswith((b'{"', b"{\n", b"{\r", b"{ ")) and framing != "json":
+        likeness = 'JSON, which is framing = "json"'
     else:
         return None
     return BadRecord(Reason.FRAMING, f"{symptom}; it looks like {likeness}")
@@ -81,5 +83,6 @@ def _prefix_frames_from_headers(payloads: list[bytes], messages: Sequence[Messag
         # A message that was copied between topics may have several, of which the last is the newest.
         frame = dict(headers).get(header) if headers else None
         if isinstance(frame, bytes):
-            is_valid = len(frame) == _CONFLUENT_LENGTHS.get(frame[:1])
+            # For Protobuf the message indexes follow, which are where its body begins.
+            is_valid = len(frame) >= _CONFLUENT_LENGTHS.get(frame[:1], math.inf)
             payloads[index] = (frame if is_valid else _INVALID_FRAME) + payloads[index]

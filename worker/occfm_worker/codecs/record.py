@@ -60,28 +60,28 @@ def records_of(
 ) -> list[Record]:
     """A record for each event that a message gives, or for the `chosen` of those. Raises `BadRecord`."""
     if mapping.is_key:
-        return [Record(_id(decoded, mapping, limits, envelope), 0, [], 1.0, math.nan, math.nan, {})]
+        return [
+            Record(id_of(decoded, mapping, limits, envelope.key_parts()), 0, [], 1.0, math.nan, math.nan, {})
+        ]
     # A union's null branch is a record with no fields.
-    decoded = {} if decoded is None else decoded
-    if mapping.mapper.reads_timestamp:
-        decoded = with_value(decoded, (TIMESTAMP,), max(envelope.timestamp_ms, 0))
-    events = _events(decoded, mapping, limits)[chosen]
+    decoded = stamped({} if decoded is None else decoded, mapping, envelope.timestamp_ms)
+    events = events_in(decoded, mapping, limits)[chosen]
     if not events:
         return []
-    mapped = mapping.mapper.map_events(decoded, events)
+    mapped = mapping.mapper.map_groups([decoded if mapping.explode else {}], [events])
     widths = mapped.events.widths()
     totals = widths.cumsum()
     records = []
     for number, event in enumerate(events):
-        event_id = _id(event, mapping, limits, envelope)
-        time_ms = _time(event, mapping, envelope.timestamp_ms, envelope.latest_ms)
+        event_id = id_of(event, mapping, limits, envelope.key_parts())
+        time_ms = time_of(event, mapping, envelope.timestamp_ms, envelope.latest_ms)
         _require_features(mapped, number)
         if widths[number] > limits.max_features:
             raise too_many_features(limits)
-        weight = _weight(event, mapping)
-        label = _label(event, mapping)
-        incumbent = _incumbent(event, mapping)
-        records.append(Record(event_id, time_ms, [], weight, label, incumbent, _copied(event, mapping)))
+        weight = weight_of(event, mapping)
+        label = label_of(event, mapping)
+        incumbent = incumbent_of(event, mapping)
+        records.append(Record(event_id, time_ms, [], weight, label, incumbent, copies_of(event, mapping)))
         if totals[number] > most_features_of_items(limits):
             raise too_many_in_all(limits)
     mapping.signature.add(mapped.new_fields)
@@ -98,7 +98,7 @@ def events_of(records: Sequence[Record], with_copies: bool) -> Events:
         weight=np.array([record.weight for record in records], np.float64),
         label=np.array([record.label for record in records], np.float64),
         incumbent=np.array([record.incumbent for record in records], np.float64),
-        copied=blobs_of(_avro_map(record.copied) for record in records) if with_copies else None,
+        copied=blobs_of(avro_map(record.copied) for record in records) if with_copies else None,
     )
 
 
@@ -127,12 +127,25 @@ def too_many_items(limits: LimitSettings) -> BadRecord:
     return BadRecord(Reason.TOO_LARGE, f"more than limits.max_items = {limits.max_items} items to explode")
 
 
+def too_deep(limits: LimitSettings) -> BadRecord:
+    """The fault of a message that is nested too deeply."""
+    return BadRecord(Reason.TOO_DEEP, f"nested deeper than limits.max_depth = {limits.max_depth}")
+
+
+def stamped(decoded: Any, mapping: Mapping, timestamp_ms: int) -> Any:
+    """The record with its message's timestamp in it, if that is a feature."""
+    if not mapping.mapper.reads_timestamp:
+        return decoded
+    return with_value(decoded, (TIMESTAMP,), max(timestamp_ms, 0))
+
+
 def outcome_range(mapping: Mapping) -> tuple[float, float]:
     """The least and the greatest label."""
     return (0.0, 1.0) if mapping.task == "classification" else (-LARGEST, LARGEST)
 
 
-def _events(decoded: Any, mapping: Mapping, limits: LimitSettings) -> list[Any]:
+def events_in(decoded: Any, mapping: Mapping, limits: LimitSettings) -> list[Any]:
+    """The events of a message that meet `where`. Raises `BadRecord`, as do the functions below."""
     try:
         is_exploded = mapping.explode and is_kept(decoded, mapping)
         if is_exploded and len(array_at(decoded, mapping.explode)) > limits.max_items:
@@ -148,8 +161,10 @@ def _require_features(mapped: MappedRecords, event: int) -> None:
         raise BadRecord(Reason.BAD_FEATURE, str(mapped.faults[0].error))
 
 
-def _id(decoded: Any, mapping: Mapping, limits: LimitSettings, envelope: Envelope) -> str:
-    from_key, parts = iter(envelope.key_parts()), []
+def id_of(decoded: Any, mapping: Mapping, limits: LimitSettings, key_parts: Iterable[str]) -> str:
+    """An event's id, with its parts joined."""
+    from_key = iter(key_parts)
+    parts = []
     for path in mapping.id:
         text = next(from_key) if is_in_key(path) else as_text(value_at(decoded, path))
         if not text:
@@ -164,21 +179,24 @@ def _id(decoded: Any, mapping: Mapping, limits: LimitSettings, envelope: Envelop
     return whole
 
 
-def _copied(decoded: Any, mapping: Mapping) -> dict[str, str]:
+def copies_of(decoded: Any, mapping: Mapping) -> dict[str, str]:
+    """The fields of `output.copy` that an event has, as text."""
     texts = {name: as_text(value_at(decoded, path)) for name, path in mapping.copy}
     copied = {name: text for name, text in texts.items() if text is not None}
-    if copied and len(_avro_map(copied)) > LARGEST_COPY:
+    if copied and len(avro_map(copied)) > LARGEST_COPY:
         raise BadRecord(Reason.TOO_LARGE, f"the fields of output.copy take more than {LARGEST_COPY} bytes")
     return copied
 
 
-def _avro_map(texts: dict[str, str]) -> bytes:
+def avro_map(texts: dict[str, str]) -> bytes:
+    """Copies, in the form in which events carry them."""
     out = io.BytesIO()
     fastavro.schemaless_writer(out, {"type": "map", "values": "string"}, texts)
     return out.getvalue()
 
 
-def _time(decoded: Any, mapping: Mapping, timestamp_ms: int, latest_ms: int) -> int:
+def time_of(decoded: Any, mapping: Mapping, timestamp_ms: int, latest_ms: int) -> int:
+    """An event's time in milliseconds, or else that of its message."""
     value = None if mapping.time is None else value_at(decoded, mapping.time)
     if value is None and timestamp_ms < 0:
         raise BadRecord(Reason.BAD_TIME, "the record has no time, and the message no timestamp")
@@ -212,12 +230,14 @@ def _milliseconds(value: Any, mapping: Mapping) -> int:
     return math.floor(float(value) * (NANOSECONDS[mapping.time_unit] / NANOSECONDS["ms"]))
 
 
-def _weight(decoded: Any, mapping: Mapping) -> float:
+def weight_of(decoded: Any, mapping: Mapping) -> float:
+    """An event's sample weight, which is 1 if it has none."""
     value = None if mapping.weight is None else value_at(decoded, mapping.weight)
     return 1.0 if value is None else _bounded(value, (0.0, LARGEST_WEIGHT), Reason.BAD_WEIGHT, "the weight")
 
 
-def _label(decoded: Any, mapping: Mapping) -> float:
+def label_of(decoded: Any, mapping: Mapping) -> float:
+    """An event's label, or else the mapping's `absent_label`."""
     value = None if mapping.label is None else value_at(decoded, mapping.label)
     if value is None:
         if mapping.absent_label is None:
@@ -228,7 +248,8 @@ def _label(decoded: Any, mapping: Mapping) -> float:
     return _bounded(value, outcome_range(mapping), Reason.BAD_LABEL, "the label")
 
 
-def _incumbent(decoded: Any, mapping: Mapping) -> float:
+def incumbent_of(decoded: Any, mapping: Mapping) -> float:
+    """Another model's prediction for an event, or NaN."""
     value = None if mapping.incumbent is None else value_at(decoded, mapping.incumbent)
     if value is None or value != value:  # A model that had no answer often logs NaN.
         return math.nan

@@ -23,7 +23,7 @@ from occfm_worker.codecs.mapping import is_in_key
 from occfm_worker.codecs.record import ALL, Envelope, Record, events_of, is_kept, records_of
 from occfm_worker.codecs.rejects import BadRecord, Reason
 from occfm_worker.engine.records import Events
-from occfm_worker.settings.avro import TYPE, LimitSettings
+from occfm_worker.settings.avro import TYPE, UNFRAMED, LimitSettings
 
 log = logging.getLogger(__name__)
 
@@ -132,8 +132,7 @@ class TopicDecoder(Generic[R]):
             fast = catalog.fast_path.read(messages, payloads, latest_ms)
         edits_before = self.signature.edits
         fast = self._meet_new_fields(messages, payloads, latest_ms, fast, faults)
-        for index, fault in fast.faults.items():
-            faults.setdefault(index, self._likeliest_fault(payloads[index], fault))
+        faults = fast.faults | faults
 
         slow: dict[int, list[Record]] = {}
         slow_features = 0
@@ -149,6 +148,7 @@ class TopicDecoder(Generic[R]):
         if self.signature.edits == edits_before:  # A new field is always met in Python, and only once.
             for index, records in slow.items():
                 self._count_slow(messages[index], payloads[index], len(records))
+        faults = {index: self._likeliest_fault(payloads[index], fault) for index, fault in faults.items()}
         return _in_batch_order(fast, slow, faults)
 
     def _meet_new_fields(
@@ -202,8 +202,8 @@ class TopicDecoder(Generic[R]):
 
     def _likeliest_fault(self, payload: bytes, fault: BadRecord) -> BadRecord:
         """Raw bytes have no frame to check, so a wrong `framing` shows only as bytes that cannot be read."""
-        if fault.reason in _UNREADABLE and self._catalog.framing == "raw":
-            return wrong_framing(payload, "raw", fault.detail) or fault
+        if fault.reason in _UNREADABLE and self._catalog.framing in UNFRAMED:
+            return wrong_framing(payload, self._catalog.framing, fault.detail) or fault
         return fault
 
     def _parse_and_map(self, message: Message, payload: bytes, latest_ms: int, items: slice) -> list[Record]:
@@ -230,9 +230,8 @@ class TopicDecoder(Generic[R]):
         if not (records and known.has_fast_path):
             return
         if self.slow_records == 0:
-            parser = self._catalog.fast_path.fallback
             log.warning(
-                "Some records of %s need %s, which is a hundred times slower.", message.topic(), parser
+                "Some records of %s are read one by one, which is a hundred times slower.", message.topic()
             )
         self.slow_records += records
 

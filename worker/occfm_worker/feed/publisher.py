@@ -155,6 +155,10 @@ def require_own_schemas(settings: Settings) -> None:
     writes = "occfm feed writes the schemas of schemas/ with text keys"
     for role in settings.inputs:
         section = features if role == "features" else labels
+        if section.framing in ("json", "protobuf"):
+            raise UsageError(
+                f'{writes}, in Avro, so it does not go with input.{role}.framing = "{section.framing}"'
+            )
         for key in ("schema_file", "positive"):
             if getattr(section, key):
                 raise UsageError(f"{writes}, so it does not go with input.{role}.{key}")

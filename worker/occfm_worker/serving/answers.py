@@ -4,16 +4,15 @@ import codecs
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-import numpy as np
 from pydantic_core import from_json
 
 from occfm.analysis.contributions import contributions
 from occfm.features.encoding import names_by_key
 from occfm.features.mapper import EventRows, MappedRecords
-from occfm.kernels.arrays import Bytes, Ints
-from occfm.kernels.jit import kernel
+from occfm.kernels.arrays import Ints
 from occfm.scoring.requests import RecordError, count_events, map_request
 from occfm.scoring.version import Version
+from occfm_worker.codecs.json.depth import depth_of
 from occfm_worker.settings.root import Settings
 
 MOST_FEATURES = 1_000_000
@@ -21,8 +20,6 @@ MOST_FEATURES = 1_000_000
 MOST_TERMS = 100_000
 """The features and pairs of one request's explanations."""
 
-_QUOTE, _BACKSLASH, _OPENING, _CLOSING = b'"\\{}'
-_TO_BRACE = ord("{") - ord("[")
 _ENVELOPE_DEPTH = 2
 _KEYS = {"instances", "context", "signature_name"}
 """TensorFlow Serving's clients send the last, which chooses nothing here: a model has one signature."""
@@ -57,7 +54,7 @@ def load_kernels(settings: Settings) -> None:
 
 def parse(body: bytes, settings: Settings) -> Question:
     """The records of a request's body. Raises `Refusal`."""
-    if _depth_of(np.frombuffer(body, np.uint8)) > settings.limits.max_depth + _ENVELOPE_DEPTH:
+    if depth_of(body) > settings.limits.max_depth + _ENVELOPE_DEPTH:
         problem = f"a record is nested more deeply than limits.max_depth = {settings.limits.max_depth}"
         raise Refusal(HTTPStatus.BAD_REQUEST, problem)
     try:
@@ -121,18 +118,3 @@ def _mapped(question: Question, version: Version, settings: Settings) -> tuple[M
         problem = f"the instances have more than {MOST_FEATURES:,} features, with the context in each"
         raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
     return mapped, widths
-
-
-@kernel
-def _depth_of(text: Bytes) -> int:
-    """How deeply the objects and arrays of JSON lie within each other."""
-    depth = deepest = 0
-    in_string = is_escaped = False
-    for byte in text:
-        # Free of branches, which the bytes of JSON would keep mispredicting.
-        in_string ^= (byte == _QUOTE) & (not is_escaped)
-        is_escaped = (byte == _BACKSLASH) & (not is_escaped)
-        brace = byte | _TO_BRACE
-        depth += (not in_string) * (int(brace == _OPENING) - int(brace == _CLOSING))
-        deepest = max(deepest, depth)
-    return deepest

@@ -16,7 +16,10 @@ from occfm.features.timestamps import TimePart
 from occfm_worker.settings.secret import Secret
 from occfm_worker.settings.section import Duration, Section
 
-Framing = Literal["raw", "confluent", "single-object"]
+OutputFraming = Literal["raw", "confluent", "single-object", "json"]
+Framing = Literal[OutputFraming, "protobuf"]
+UNFRAMED = ("raw", "json", "protobuf")
+"""With these, nothing in a message names its schema."""
 TimeUnit = Literal["s", "ms", "us", "ns"]
 
 KEY = "@key"
@@ -132,11 +135,14 @@ class TopicInput(Section):
     """
 
     framing: Framing = "raw"
-    """How a message says which schema wrote it: `raw` (it does not), `confluent` (by a Schema Registry id, in
-    a prefix or a header) or `single-object` (by Avro's fingerprint)."""
+    """How a message is written: `raw` (plain Avro), `confluent` (Avro, JSON or Protobuf with a Schema
+    Registry id, in a prefix or a header), `single-object` (Avro with its fingerprint), `json` or `protobuf`.
+    """
     schema_file: Files = ()
     """The `.avsc` file that the messages were written with, if it is not the default schema. For
-    `single-object`, a list of every version in the topic."""
+    `single-object`, a list of every version in the topic. For `protobuf`, a descriptor set."""
+    message_type: str | None = None
+    """For `protobuf`: the messages' type, such as `shop.View`, if the descriptor set has several."""
     where: Annotated[dict[FieldPath, MatchValues], BeforeValidator(_flattened)] = Field(default_factory=dict)
     """Keeps only the records that have one of the listed values at each path, as in `{ kind = ["buy"] }`.
     `@type` is the record's full name, and `@header.NAME` a Kafka header."""
@@ -145,10 +151,10 @@ class TopicInput(Section):
     item's position."""
     id: FieldPath | Annotated[tuple[FieldPath, ...], Field(min_length=1)] | None = None
     """Where the event's id is: a field's path, `@key` for the message key (the default), or `@key.PATH`
-    within an Avro key. A list of these is joined into one id."""
-    key_format: Literal["text", "integer", "avro"] = "text"
-    """How a message key that holds the id is written: `text` (UTF-8), `integer` (big-endian), or `avro`
-    (framed like the value)."""
+    within a key that is a record. A list of these is joined into one id."""
+    key_format: Literal["text", "integer", "avro", "json"] = "text"
+    """How a message key that holds the id is written: `text` (UTF-8), `integer` (big-endian), or
+    `avro` or `json` (framed like the value)."""
     key_schema_file: Files = ()
     """The schema of an Avro key, unless the registry has it."""
     time: FieldPath | None = None
@@ -181,13 +187,24 @@ class TopicInput(Section):
     def _has_one_source_of_schemas(self) -> Self:
         if self.framing == "confluent" and (self.schema_file or self.key_schema_file):
             raise ValueError('with framing = "confluent" schemas come from the registry, not from files')
-        if self.framing == "raw" and max(len(self.schema_file), len(self.key_schema_file)) > 1:
+        if self.framing == "json" and (self.schema_file or self.key_schema_file):
+            raise ValueError('framing = "json" needs no schema file')
+        if self.framing == "protobuf" and not self.schema_file:
+            raise ValueError('framing = "protobuf" needs a descriptor set as its schema_file')
+        if self.message_type and self.framing != "protobuf":
+            raise ValueError('message_type has no use unless framing = "protobuf"')
+        key_formats = {"json": ["json"], "protobuf": [], "confluent": ["avro", "json"]}.get(
+            self.framing, ["avro"]
+        )
+        if self.key_format not in ("text", "integer", *key_formats):
+            raise ValueError(f'key_format = "{self.key_format}" does not go with framing = "{self.framing}"')
+        if self.framing in UNFRAMED and max(len(self.schema_file), len(self.key_schema_file)) > 1:
             raise ValueError("raw bytes do not say which schema wrote them, so there can be only one file")
         if self.key_format == "avro" and self.framing != "confluent" and not self.key_schema_file:
             raise ValueError('key_format = "avro" needs key_schema_file')
         for path in self.id_paths:
-            if self.key_format != "avro" and path.startswith(f"{KEY}."):
-                raise ValueError(f'id = "{path}" needs key_format = "avro"')
+            if self.key_format in ("text", "integer") and path.startswith(f"{KEY}."):
+                raise ValueError(f'id = "{path}" needs key_format = "avro" or "json"')
         if self.key_format != "text" and not any(_is_within(path, KEY) for path in self.id_paths or [KEY]):
             raise ValueError(f'key_format has no use unless id is "{KEY}" or a path within it')
         return self
@@ -303,8 +320,9 @@ warnings.filterwarnings("ignore", 'Field name "copy" in "OutputSettings"')
 class OutputSettings(Section):
     """`[output]`: how the worker's own messages are written."""
 
-    framing: Framing = "raw"
-    """How predictions, dead letters and announcements are framed: `raw`, `confluent` or `single-object`."""
+    framing: OutputFraming = "raw"
+    """How predictions, dead letters and announcements are written: in Avro, framed as `raw`, `confluent` or
+    `single-object`, or as `json`."""
     copy: Annotated[tuple[FieldPath, ...], BeforeValidator(_as_list)] = ()  # type: ignore[assignment]
     """Fields of the event to copy to its prediction. They appear, as text, in the prediction's map `copied`.
     """

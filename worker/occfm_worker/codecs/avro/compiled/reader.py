@@ -25,6 +25,7 @@ from occfm_worker.codecs.mapping import Mapping, is_in_key
 from occfm_worker.codecs.record import (
     LARGEST_COPY,
     most_features_of_items,
+    too_deep,
     too_many_features,
     too_many_in_all,
     too_many_items,
@@ -54,8 +55,6 @@ class CompiledReader:
     `mapping` tells the sizes of the workspace, so no schema's mapping may have more parts of the id, copies
     or queues. `key_ids` has one entry for each part of the id that may come from the key.
     """
-
-    fallback = "fastavro"
 
     def __init__(self, mapping: Mapping, limits: LimitSettings, key_ids: Sequence[KeyIds] = ()) -> None:
         slots = len(mapping.id) + len(mapping.copy)
@@ -160,7 +159,7 @@ class CompiledReader:
             case state.TOO_MANY_FEATURES_IN_ALL:
                 return too_many_in_all(limits)
             case state.TOO_DEEP:
-                return BadRecord(Reason.TOO_DEEP, f"nested deeper than limits.max_depth = {limits.max_depth}")
+                return too_deep(limits)
         return BadRecord(*_FAULTS_OF_BYTES[status])
 
 
