@@ -7,8 +7,10 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from occfm_worker.codecs.mapping import sources_of
+from occfm_worker.settings.root import load_settings
 from tests.codecs.topics import array, record, written
-from tests.support.backtests import backtest
+from tests.support.backtests import backtest, occfm
 from tests.support.checkup import lines_at, run_check
 from tests.support.deployment import Deployment, now_ms
 from tests.support.java import CHECKOUT
@@ -172,3 +174,32 @@ def test_check_names_the_mistakes_that_would_still_give_a_model(applications):
     assert "Half of the positives came within 33.3m" in report and 'set labels.learn = "early"' in report
     report = run_check(applications["click"], "input.labels.where={}")
     assert "action is scroll in" in report and "every event is positive" in report
+
+
+OUTCOMES_TO_TELL = {
+    "click": '{ action = ["click"] }',
+    "purchase": '{ action = ["purchase"] }',
+    "returns": '{ op = ["u"], "after.status" = ["returned"] }',
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_init_drafts_the_recipe_or_asks_which_outcome_is_meant(applications, name, tmp_path):
+    recipe = load_settings(applications[name].config)
+    flags = ["--features", recipe.topic_names.features, "--labels", recipe.topic_names.labels]
+    flags += ["--bootstrap-servers", recipe.kafka.bootstrap_servers, "--registry", recipe.registry.url]
+    flags += ["--output", tmp_path / "drafted.toml"]
+    if name in OUTCOMES_TO_TELL:
+        answer = f"input.labels.where={OUTCOMES_TO_TELL[name]}"
+        assert f"--set '{answer}'" in occfm("init", *flags).err
+        flags += ["--set", answer]
+    done = occfm("init", *flags)
+    assert done.status == 0, done.err
+
+    drafted = load_settings(tmp_path / "drafted.toml")
+    assert drafted.labels.mode == recipe.labels.mode and drafted.input.labels == recipe.input.labels
+    ours, theirs = drafted.input.features, recipe.input.features
+    lists = {"fields", "categorical"}
+    assert ours.model_dump(exclude=lists) == theirs.model_dump(exclude=lists)
+    further = {each.name for each in sources_of(ours)} ^ {each.name for each in sources_of(theirs)}
+    assert further <= {f"{theirs.time}.hour", f"{theirs.time}.weekday", "after.status"}

@@ -53,7 +53,7 @@ def test_with_no_paths_it_has_the_fields_of_our_own_schemas():
     event = {"event_id": "e1", "event_time": NOW_MS, "numeric": {"price": 2}, "categorical": {"shop": 7}}
     assert_features(events(framing="json"), sent(event), {"price": 2, "shop=7": 1})
     found = accepted(labels(framing="json"), sent({"event_id": "e1", "label": True, "weight": 2}))
-    assert (found.ids.tolist(), found.label.tolist(), found.weight.tolist()) == ([b"e1"], [1], [2])
+    assert (found.ids.tolist(), found.value.tolist(), found.weight.tolist()) == ([b"e1"], [1], [2])
 
 
 def test_an_id_may_lie_in_a_json_key():

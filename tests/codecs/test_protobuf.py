@@ -66,7 +66,7 @@ def test_a_zero_that_is_not_on_the_wire_is_zero_unless_its_field_may_be_unset(vi
         framing="protobuf", schema_file=folder / "set.desc", message_type="Outcome", id="id", label="clicked"
     )
     not_clicked = message(type_of("shop.View.Outcome")(id=5).SerializeToString())
-    assert accepted(outcomes, not_clicked).label.tolist() == [0]
+    assert accepted(outcomes, not_clicked).value.tolist() == [0]
 
 
 def test_bad_messages_and_settings_are_named(views, type_of, folder):

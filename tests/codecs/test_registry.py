@@ -159,8 +159,9 @@ def test_shards_that_register_a_schema_at_once_all_get_its_id(apicurio):
     shards = [Registry(RegistrySettings(url=apicurio.url, auto_register=True)) for _ in range(4)]
 
     def frame(registry, topic):
-        with contextlib.suppress(RegistryUnavailable):  # A shard would ask again.
-            return registry.own_frame("prediction", topic)
+        for _ in range(10):
+            with contextlib.suppress(RegistryUnavailable):  # A shard would ask again.
+                return registry.own_frame("prediction", topic)
         return registry.own_frame("prediction", topic)
 
     with ThreadPoolExecutor(len(shards)) as pool:
@@ -283,10 +284,10 @@ def test_schemas_that_cannot_be_used_are_rejects(either):
     ]
     decoded = decoder_for(either).decode([*bad, good], LATEST_MS)
     assert decoded.accepted.tolist() == [6]
-    assert [reject.reason for reject in decoded.rejects] == ["unknown_schema"] * 3 + ["mapping"] + [
+    assert [reject.reason for reject in decoded.rejects] == ["unknown_schema"] * 2 + ["mapping"] * 2 + [
         "framing"
     ] * 2
-    assert "PROTOBUF" in decoded.rejects[2].detail
+    assert "no field id; A has the fields" in decoded.rejects[2].detail
     assert "no field id; shop.Refund has the fields order" in decoded.rejects[3].detail
 
 

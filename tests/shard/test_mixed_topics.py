@@ -5,13 +5,13 @@ from collections import defaultdict
 import pytest
 
 from occfm_worker.checks.records import decode_now, newest_records
-from occfm_worker.checks.sampler import TopicSampler
 from occfm_worker.codecs.avro.compiled.reader import CompiledReader
 from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.topic_decoder import TopicDecoder
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.command import Command
 from occfm_worker.kafka.reader import TopicReader
+from occfm_worker.kafka.sampler import TopicSampler
 from tests.support import activity, messages
 from tests.support.fake_kafka import FakeConsumer
 from tests.support.streams import EPOCH_MS

@@ -26,7 +26,6 @@ from occfm_worker.checks.records import (
     newest_records,
 )
 from occfm_worker.checks.recovery import check_shards_recover
-from occfm_worker.checks.sampler import TopicSampler
 from occfm_worker.checks.services import check_endpoint, check_registry, check_store
 from occfm_worker.checks.topics import check_retention, check_topics
 from occfm_worker.codecs.decoder import Decoder, Reading
@@ -36,6 +35,7 @@ from occfm_worker.errors import WorkerError
 from occfm_worker.formats.journal import InputRole
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
+from occfm_worker.kafka.sampler import TopicSampler
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.admin.warm_start import warm_starts
 from occfm_worker.shard.reading import stored_reading

@@ -13,11 +13,11 @@ from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.checks.findings import Finding
 from occfm_worker.checks.outcomes import OutcomeCheck
 from occfm_worker.checks.records import decode_now
-from occfm_worker.checks.sampler import TopicSampler
 from occfm_worker.codecs.decoder import Decoder
 from occfm_worker.engine.join.rules.matching import NEAR_THE_CAP
 from occfm_worker.engine.join.rules.outages import USUAL_GAPS_IN_A_SILENCE
 from occfm_worker.engine.records import Events, Labels
+from occfm_worker.kafka.sampler import TopicSampler
 from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import millis, rough_duration

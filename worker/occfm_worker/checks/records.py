@@ -10,11 +10,11 @@ import numpy as np
 from confluent_kafka import Message
 
 from occfm_worker.checks.findings import Finding
-from occfm_worker.checks.sampler import TopicSampler
 from occfm_worker.codecs.decoder import Decoded, Decoder, TooMuchOutput, in_parts
 from occfm_worker.codecs.rejects import Reason, Reject
 from occfm_worker.codecs.topic_profile import TopicProfile, values_seen
 from occfm_worker.engine.records import Events
+from occfm_worker.kafka.sampler import TopicSampler
 from occfm_worker.settings.event_types import describe_fractions
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import millis

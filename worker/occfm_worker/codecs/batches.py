@@ -171,4 +171,5 @@ class BatchMapper:
             if isinstance(column, ValueColumn) and column.reading.name in new_names:
                 is_doubted[column.rows] = True
         own, shared = np.split(is_doubted, [events.own.size])
-        return own | shared[events.groups()] | (events.widths() > self._limits.max_features)
+        is_too_wide = events.widths() > self._limits.max_features
+        return np.asarray(own | shared[events.groups()] | is_too_wide)

@@ -13,6 +13,7 @@ from occfm_worker.commands.check.cli import check
 from occfm_worker.commands.dead_letters.cli import dead_letters
 from occfm_worker.commands.demo.cli import demo
 from occfm_worker.commands.feed import feed
+from occfm_worker.commands.init import init
 from occfm_worker.commands.model.cli import model
 from occfm_worker.commands.reshard import reshard
 from occfm_worker.commands.run import run
@@ -40,6 +41,7 @@ def occfm(
 
 
 app.command()(demo)
+app.command()(init)
 app.command()(run)
 app.command()(serve)
 app.command()(feed)
