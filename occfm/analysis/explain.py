@@ -54,10 +54,15 @@ def explain(learner: Explainable, row: Rows) -> Explanation[int]:
     x_by_key[np.arange(len(x)), columns] = x
     terms = x_by_key.T @ interactions(factors) @ x_by_key
     first, second = np.nonzero(np.triu(terms, 1))
+    amounts = factors.w @ x_by_key + terms.diagonal() / 2
+    score = float(learner.predict(row)[0])
+    bias = float(factors.w0)
+    if score == 0.0:  # An estimate below zero may have been raised to it, which is no feature's doing.
+        bias = score - float(amounts.sum() + terms[first, second].sum())
     return Explanation(
-        score=float(learner.predict(row)[0]),
-        bias=float(factors.w0),
-        features=_largest_features(keys, factors.w @ x_by_key + terms.diagonal() / 2, len(keys)),
+        score=score,
+        bias=bias,
+        features=_largest_features(keys, amounts, len(keys)),
         pairs=_largest_pairs(keys, first, second, terms[first, second], len(first)),
     )
 

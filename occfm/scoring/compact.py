@@ -4,6 +4,7 @@ Versions share the memory of their rows. A delta writes to rows that no version 
 the new version a hash table of its own.
 """
 
+import math
 import weakref
 from collections import deque
 from typing import Any, NamedTuple, Self
@@ -48,6 +49,8 @@ class _Weights(NamedTuple):
     rows: Floats32
     """(rows, lines, 2, lanes): padded with zeros to whole cache lines."""
     bias: float
+    lowest: float
+    """No score is below this."""
     unit: float
     of_sums: Floats32
     of_pairs: Floats32
@@ -122,6 +125,7 @@ class CompactModel:
         self._weights = _Weights(
             rows=pool.rows.reshape(len(pool.rows), *row_shape),
             bias=state.values["bias"],
+            lowest=0.0 if state.values["has_floor"] else -math.inf,
             unit=unit,
             of_sums=(self._of_sums / unit).astype(np.float32).reshape(row_shape),
             of_pairs=(self._of_pairs / unit).astype(np.float32).reshape(row_shape),
@@ -254,7 +258,11 @@ def _checked(state: State) -> State:
         "squares": ("f8", (squared,)),
         "edges": ("f4", (binned, SIXTEENTHS - 1)),
     }
-    values = {"bias": value_in(state, "bias", float), "max_features": count_in(state, "max_features")}
+    values = {
+        "bias": value_in(state, "bias", float),
+        "has_floor": state.version >= 3 and value_in(state, "has_floor", bool),
+        "max_features": count_in(state, "max_features"),
+    }
     return State(values, state.arrays | {name: array_in(state, name, *kind) for name, kind in layout.items()})
 
 
@@ -367,7 +375,7 @@ def _score_all(
         if _have_a_key_in_common(example, shared):
             return _NOT_APART
         terms, squares, missing = _add_features(weights, example, sums[1], sums[0])
-        scores[row] = weights.bias + terms + squares + shared_squares
+        scores[row] = max(weights.bias + terms + squares + shared_squares, weights.lowest)
         unknown += missing
     return unknown
 

@@ -4,6 +4,8 @@ With r_i the row of feature i, s = Σ_i x_i r_i and q = Σ_i (x_i r_i)², entry 
 
     score = bias + of_sums · s + ½ of_pairs · (s² − q) + Σ_i z_i x_i²
 
+With `has_floor`, a score below zero is raised to it.
+
 A row holds the linear expert's weight, each member's weight, and then the members' atoms, place by place.
 How much each member counts changes with every example, so that stays out of the rows.
 Most features are too rare to have atoms, so a row is written in two parts, and often without the second.
@@ -129,7 +131,12 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
         "binned": bins["keys"][binned],
         "edges": bins["edges"][binned],
     }
-    return State({"bias": ensemble.factors(slice(0)).w0, "max_features": table.limit}, arrays)
+    values = {
+        "bias": ensemble.factors(slice(0)).w0,
+        "has_floor": bool(model.forms["has_floor"]),
+        "max_features": table.limit,
+    }
+    return State(values, arrays)
 
 
 def _finest_steps(ensemble: Ensemble, rows: Ints) -> NDArray[np.int16]:

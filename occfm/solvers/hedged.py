@@ -130,7 +130,7 @@ class Hedged:
         radius = adaptive.radius
         if self.options.radius == "auto":
             radius = radius_that_holds(norm, radius)
-        rank = int(np.array([adaptive.rank, convex.rank])[weights > 0].sum())
+        rank = int(np.array([adaptive.rank, convex.rank])[weights > 0].max())
         return adaptive._replace(rank=rank, nuclear_norm=min(norm, radius), radius=radius)
 
     def state(self) -> State:

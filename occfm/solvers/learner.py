@@ -136,6 +136,7 @@ class Summary(NamedTuple):
     features: int
     evictions: int
     rank: int
+    """The factors in use, as `Options.rank` counts them: for an ensemble, the most that any member has."""
     nuclear_norm: float
     """An upper bound on ‖C‖_*."""
     radius: float

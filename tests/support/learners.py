@@ -3,7 +3,8 @@
 import numpy as np
 
 from occfm.features.keys import category_key, index_key, numeric_key
-from occfm.features.rows import rows_of
+from occfm.features.rows import Rows, rows_of
+from occfm.features.tags import tag_of
 from occfm.solvers.factors import interactions
 from occfm.solvers.learner import in_order
 from occfm.solvers.losses import losses
@@ -29,6 +30,26 @@ def mixed_examples(task, count, seed=0, levels=6):
 def mixed_stream(task, count, seed=0, levels=6):
     examples, labels = mixed_examples(task, count, seed, levels)
     return rows_of(examples), labels
+
+
+def column_rows(**columns):
+    """Rows from columns by name. One of whole numbers is a categorical field, and any other is a number."""
+    keys, values = [], []
+    for name, column in columns.items():
+        if column.dtype.kind == "i":
+            levels, places = np.unique(column, return_inverse=True)
+            keys.append(np.array([category_key(name, str(level)) for level in levels], np.uint64)[places])
+            values.append(np.ones(len(column)))
+        else:
+            keys.append(np.full(len(column), numeric_key(name), np.uint64))
+            values.append(column)
+    count = len(keys[0])
+    return Rows(
+        np.arange(count + 1) * len(keys),
+        np.column_stack(keys).ravel(),
+        np.column_stack(values).astype(np.float32).ravel(),
+        np.tile(np.array([tag_of(name) for name in columns], np.uint32), count),
+    )
 
 
 def capturing(labels, weights=None):

@@ -6,8 +6,9 @@ member's interactions are a sum of rank-one **atoms**, and a feature's entries i
 | Part | Modules |
 |---|---|
 | What is kept | `model.py` lays it out for kernels, and `ensemble.py` owns it |
-| A member's step on one example | `members.py`, `dense_covariance.py`, `hyperparameters.py`, `target.py` |
-| Which features get cells and bins | `cells.py`, `bins.py` |
+| A member's step on one example | `members.py`, `dense_covariance.py`, `hyperparameters.py` |
+| Labels and weights as members see them | `target.py`, `weighting.py` |
+| Which features get cells and bins | `cells.py`, `bins.py`, and `units.py` for a change of unit |
 | New atoms, from recent examples | `linear_step.py`, `gradient.py`, `window.py` |
 | From the members' scores to one | `mix.py`, then `blend.py` for late labels, then `publishing.py` |
 | Work between examples | `maintenance.py`, and `drift.py` for when to reset |

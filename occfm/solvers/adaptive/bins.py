@@ -12,9 +12,10 @@ from occfm.features.table import LIMIT, UNSEEN, FeatureTable, Index, row_of
 from occfm.kernels.arrays import Floats32, Ints, Keys, Record, unsigned
 from occfm.kernels.jit import kernel
 from occfm.solvers.adaptive.model import Model
+from occfm.solvers.adaptive.units import MOST_BINNED as MOST_BINNED
+from occfm.solvers.adaptive.units import watch_unit
 from occfm.solvers.adaptive.window import Frequent
 
-MOST_BINNED = 32
 BINS_OF_A_NUMBER = 2
 QUARTILES = 4
 SIXTEENTHS = 16
@@ -108,10 +109,10 @@ def _write_bin(index: Index, example: Example, at: int, key: np.uint64, value: f
 
 
 @kernel(inline=True)
-def sample_values(model: Model, example: Example, first: int, size: int) -> None:
-    """Offer the example's binned numbers, from its feature `first` on, to their samples.
+def sample_values(model: Model, index: Index, example: Example, first: int, size: int) -> None:
+    """Watch the units of the example's binned numbers, from its feature `first` on, and sample their values.
 
-    This is Vitter's reservoir algorithm R, with a hash of the count in place of a random draw.
+    The sampling is Vitter's reservoir algorithm R, with a hash of the count in place of a random draw.
     """
     bins = model.bins
     if not bins.in_use:
@@ -122,12 +123,29 @@ def sample_values(model: Model, example: Example, first: int, size: int) -> None
             continue
         slot = unsigned(model.bin_slots[row] - 1)
         position = bins.seen[slot]
+        factor = watch_unit(model.units, slot, index.scales[row], example.raw[at], position == 0)
+        if factor != 1.0:
+            _multiply(bins.edges[slot], factor)
+            _multiply(bins.sample[slot], factor)
+        if model.units.away[slot]:  # Until it is known which unit the value is in.
+            continue
         if position >= _SAMPLE:
             uniform = (mix(np.uint64(position)) >> np.uint64(11)) * 2.0**-53
             position = int(uniform * (position + 1))
         if position < _SAMPLE:
-            bins.sample[slot, position] = max(-3e38, min(example.raw[at], 3e38))
+            bins.sample[slot, position] = _within_float32(example.raw[at])
         bins.seen[slot] += 1
+
+
+@kernel
+def _multiply(values: Floats32, factor: float) -> None:
+    for at in range(len(values)):
+        values[at] = _within_float32(values[at] * factor)
+
+
+@kernel(inline=True)
+def _within_float32(value: float) -> float:
+    return max(-3e38, min(value, 3e38))
 
 
 def renew_edges(bins: Record) -> None:

@@ -9,7 +9,8 @@ from occfm.kernels.arrays import Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, larger, load, smaller, store
 from occfm.solvers.adaptive.hyperparameters import LINEAR
-from occfm.solvers.adaptive.target import FIRST_LABELS
+from occfm.solvers.adaptive.target import FIRST_LABELS, base_log_odds
+from occfm.solvers.losses import sigmoid
 
 DRIFT = np.dtype(
     [
@@ -55,9 +56,7 @@ def detect_drift(
     """
     if target.variance == 0.0 or target.count <= FIRST_LABELS:
         return False
-    # A regression's standard labels already have a mean near 0 and a variance near 1.
-    mean = target.mean if target.logistic else 0.0
-    scale = 1.0 / (target.variance + 1.0 / target.count) if target.logistic else 1.0
+    mean, scale = _mean_and_scale(target)
 
     store(drift.errors, errors * errors * scale)
     excess = load(drift.errors) - 2.0 * scale * (label - mean) * (label - mean)
@@ -73,3 +72,15 @@ def detect_drift(
     for lane in range(LANES):
         fired |= drift.excess[lane] > DIVERGED
     return fired
+
+
+@kernel(inline=True)
+def _mean_and_scale(target: Record) -> tuple[float, float]:
+    """The mean of the labels as the members see them, and one over their variance."""
+    if not target.logistic:
+        return 0.0, 1.0
+    mean, variance = target.mean, target.variance
+    if target.tilt != 0.0:
+        mean = sigmoid(base_log_odds(target) + target.tilt)
+        variance = mean * (1.0 - mean)
+    return mean, 1.0 / (variance + 1.0 / target.count)

@@ -21,6 +21,8 @@ from occfm.solvers.adaptive.mix import MIX, start_mix
 from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, MEMBERS, WEIGHT, Model
 from occfm.solvers.adaptive.publishing import EXPERTS, FORMS, OF_LINEAR, OFFSET
 from occfm.solvers.adaptive.target import TARGET
+from occfm.solvers.adaptive.units import UNITS
+from occfm.solvers.adaptive.weighting import WEIGHTING
 from occfm.solvers.adaptive.window import new_window
 from occfm.solvers.baselines.linear import VALUE, LinearModel
 from occfm.solvers.hedge import new_hedge
@@ -34,8 +36,10 @@ RECORDS = {
     "dense": DENSE,
     "mix": MIX,
     "target": TARGET,
+    "weighting": WEIGHTING,
     "drift": DRIFT,
     "bins": BINS,
+    "units": UNITS,
     "blend": BLEND,
     "forms": FORMS,
 }

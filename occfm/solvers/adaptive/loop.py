@@ -37,10 +37,10 @@ from occfm.solvers.adaptive.target import (
     is_settled,
     observe_error,
     observe_label,
-    precision,
     standard_label,
     unit_is_stale,
 )
+from occfm.solvers.adaptive.weighting import levelled, observe_weight, rescaled, tilt_of
 from occfm.solvers.adaptive.window import Window, remember
 from occfm.solvers.baselines.linear import learn_linear, score_linear
 from occfm.solvers.hedge import FAVOURITE, SCORES, WEIGHTS, judge
@@ -105,7 +105,7 @@ def run_operations(
         score_members(model, scratch, example.rows, example.values, size)
         linear_score = score_linear(model.linear, example, bins)
         score = score_by(model.forms.published, scratch.scores, linear_score)
-        work.scores[operation] = score
+        work.scores[operation] = max(score, 0.0) if model.forms.has_floor else score
         work.linear_scores[operation] = linear_score
         if operations.capture[operation]:
             capture(work.captured, example, size)
@@ -124,16 +124,19 @@ def run_operations(
         # 4. Take in the features, and teach the linear expert.
         admit(index, example, size)
         count_sightings(model, example, size)
-        sample_values(model, example, bins, size)
+        sample_values(model, index, example, bins, size)
         label = operations.label[operation]
         linear_weight = operations.weight[operation] * label_confidence(operations, position, linear_score)
         model.members.linear_square += learn_linear(
             model.linear, example, bins, index.counters[CLOCK], linear_score, label, linear_weight
         )
 
-        # 5. Take in the label, which is clipped if it is wild.
+        # 5. Take in the label, which is clipped if it is wild, and its weight.
         confidence = label_confidence(operations, position, score)
-        weight = max(_LIGHTEST, min(operations.weight[operation] * confidence, _HEAVIEST))
+        given_weight = _bounded(operations.weight[operation] * confidence)
+        observe_weight(model.weighting, model.target.logistic, label, _bounded(operations.weight[operation]))
+        model.target.tilt = tilt_of(model.weighting)
+        weight = _bounded(rescaled(model.weighting, model.target.mean, given_weight))
         old_offset = model.target.offset
         label = observe_label(model.target, label, weight)
         cancel_offset_change(model.members, scratch.scores, model.target.offset - old_offset)
@@ -141,7 +144,9 @@ def run_operations(
         # 6. Teach the hedge and the blend from the snapshot, and the mix and the members from today's scores.
         if is_late:
             _take_back(model, scratch, snapshot, label, weight)
-        _judge_experts(model, scratch, snapshot, is_late, label, weight)
+        _judge_experts(model, scratch, snapshot, is_late, label, weight, given_weight)
+        label, weight = levelled(model.weighting, label, given_weight)
+        weight = _bounded(weight)
         remember(window, example, size, label, weight)
         observe_width(model.members, example, bins, model.target.count)
         has_drifted = _teach_members(model, scratch, example, size, label, weight, confidence)
@@ -149,6 +154,11 @@ def run_operations(
         if has_drifted or model.target.count >= model.drift.due or unit_is_stale(model.target):
             return position + 1, NEEDS_MAINTENANCE
     return len(operations.row), FINISHED
+
+
+@kernel(inline=True)
+def _bounded(weight: float) -> float:
+    return max(_LIGHTEST, min(weight, _HEAVIEST))
 
 
 @kernel(inline=True)
@@ -195,9 +205,18 @@ def _take_back(model: Model, scratch: Scratch, snapshot: Record, label: float, w
 
 @kernel(inline=True)
 def _judge_experts(
-    model: Model, scratch: Scratch, snapshot: Record, is_late: bool, label: float, weight: float
+    model: Model,
+    scratch: Scratch,
+    snapshot: Record,
+    is_late: bool,
+    label: float,
+    weight: float,
+    given_weight: float,
 ) -> None:
-    """Teach the hedge and the blend, by comparing the label with the scores in the snapshot."""
+    """Teach the hedge and the blend, by comparing the label with the scores in the snapshot.
+
+    The hedge's guarantee is about the weights as they were given.
+    """
     target, hedge = model.target, model.hedge
     if target.unit > 0.0:
         deviation = clipped((label - target.mean) / target.unit)
@@ -207,7 +226,7 @@ def _judge_experts(
         hedge[SCORES, FAVOURITE] = score_at(snapshot, snapshot.blend)
         hedge[SCORES, LINEAR_EXPERT] = score_at(snapshot, snapshot.linear)
         hedge[SCORES, CONSTANT_EXPERT] = snapshot.constant
-        judge(hedge, target.logistic, score_at(snapshot, snapshot.hedged), label, weight, lag)
+        judge(hedge, target.logistic, score_at(snapshot, snapshot.hedged), label, given_weight, lag)
         if snapshot.fade >= 0.0:  # The event has been among the blend's open ones.
             blend.add_labelled_event(model.blend, target.logistic, snapshot, label, weight, scratch.blend)
     if is_late and blend.is_fit_due(model.blend, target.count):
@@ -230,8 +249,7 @@ def _teach_members(
     gradient, curvature = derivatives(target, load(scratch.scores), label)
     mix_score = weighted_sum(model.mix.weights, scratch.scores)
     mix_gradient, mix_curvature = derivatives_of_one(target, mix_score, label)
-    observe_error(target, mix_gradient)
-    weight *= precision(target)
+    weight *= observe_error(target, mix_gradient)
 
     evidence, mix_evidence = curvature, mix_curvature
     if target.logistic:

@@ -9,9 +9,11 @@ from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive.ensemble import Ensemble
 from occfm.solvers.adaptive.hyperparameters import LINEAR
 from occfm.solvers.adaptive.model import WEIGHT, WEIGHT_CURVATURE
+from occfm.solvers.adaptive.target import NEVER
+from occfm.solvers.adaptive.weighting import NEAR_ONE
 from occfm.solvers.baselines.linear import CURVATURE, VALUE
 from occfm.solvers.targets import new_targets
-from occfm.storage.checked import array_in, require
+from occfm.storage.checked import array_in, require, require_within
 from occfm.storage.state import State
 
 _RENAMED_IN_FORMAT_2 = {
@@ -22,19 +24,26 @@ _RENAMED_IN_FORMAT_2 = {
     "watch": "drift",
 }
 _ADDED_IN_FORMAT_2 = ("bins/", "blend/", "forms/", "experts/", "members/bin", "members/linear_square")
+_ADDED_IN_FORMAT_3 = ("weighting/", "units/", "target/tilt", "forms/has_floor")
 """The beginnings of the names of arrays that can start as a new model's do."""
+
+_LABELS_BEFORE_A_FLOOR = 1000
+"""Format 2 does not say whether a label was ever negative, so this many more must show that none is."""
 
 _WEIGHT_PARTS_IN_A_FORMAT_1_DELTA = [0, 1, 2, 6]
 
 
 def upgraded_model(state: State, logistic: bool) -> State:
     """The solver's state in today's format. Raises `CorruptFile` if an older one is unsound."""
-    if state.version == 1:
+    version = state.version
+    if version == 1:
         # Format 1 has no bins, linear expert, blend or hedge, and published the mix as it was.
         state = _with_format_2_names(state)
         state = _with_weights_apart_from_cells(state)
         state = _with_new_parts(state, logistic)
         state = _with_linear_expert(state, logistic)
+    if version <= 2:
+        state = _with_parts_of_format_3(state, logistic)
     return state
 
 
@@ -85,10 +94,14 @@ def _with_weights_apart_from_cells(state: State) -> State:
     return State(state.values, arrays)
 
 
+def _as_in_a_new_model(beginnings: tuple[str, ...], logistic: bool) -> dict[str, NDArray[Any]]:
+    fresh = Ensemble(logistic, rank=0, max_features=1).state().arrays
+    return {name: array for name, array in fresh.items() if name.startswith(beginnings)}
+
+
 def _with_new_parts(state: State, logistic: bool) -> State:
     """Add what format 1 lacks, with the values that leave every score as it was."""
-    fresh = Ensemble(logistic, rank=0, max_features=1).state().arrays
-    added = {name: array for name, array in fresh.items() if name.startswith(_ADDED_IN_FORMAT_2)}
+    added = _as_in_a_new_model(_ADDED_IN_FORMAT_2, logistic)
     features = len(array_in(state, "table/keys", np.uint64, (None,)))
     added["table/columns/bin_slots"] = np.zeros(features, np.uint8)
     added["members/bias_prior"] = np.full(LANES, 0.1, np.float32)
@@ -126,4 +139,21 @@ def _with_linear_expert(state: State, logistic: bool) -> State:
     }
     if array_in(state, "target/count", np.int64, (1,))[0]:
         added["experts/targets"] = new_targets(6 * unit, number("target/mean"))
+    return State(state.values, state.arrays | added)
+
+
+def _with_parts_of_format_3(state: State, logistic: bool) -> State:
+    """Add what format 2 lacks, with the values that leave every score as it was."""
+    added = _as_in_a_new_model(_ADDED_IN_FORMAT_3, logistic)
+    labels = array_in(state, "window/labels", np.float64, (None,))
+    weights = array_in(state, "window/weights", np.float32, labels.shape)
+    require((weights > 0).all(), "an example in the window has no weight")
+    count = array_in(state, "target/count", np.int64, (1,))
+    require_within("count", count, 0, NEVER)
+    added["target/floor_from"] = np.where((labels < 0).any(), NEVER, count + _LABELS_BEFORE_A_FLOOR)
+
+    is_positive = logistic & (labels > 0.5)
+    classes = [part for part in (weights[is_positive], weights[~is_positive]) if len(part)]
+    lighter = min((float(np.log(part).mean()) for part in classes), default=0.0)
+    added["weighting/level"][:] = lighter if lighter > NEAR_ONE else 0.0
     return State(state.values, state.arrays | added)

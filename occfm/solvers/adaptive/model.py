@@ -58,8 +58,10 @@ class Model(NamedTuple):
     dense: Record
     mix: Record
     target: Record
+    weighting: Record
     drift: Record
     bins: Record
+    units: Record
     blend: Record
     forms: Record
     hedge: Floats

@@ -15,7 +15,7 @@ from occfm.solvers.adaptive.blend import BIAS_TERM, LINEAR_TERM, MIX_TERM
 from occfm.solvers.adaptive.hyperparameters import LINEAR
 from occfm.solvers.adaptive.mix import weighted_sum
 from occfm.solvers.adaptive.model import Model
-from occfm.solvers.adaptive.target import base_log_odds
+from occfm.solvers.adaptive.target import base_log_odds, has_floor
 from occfm.solvers.baselines.linear import VALUE
 from occfm.solvers.hedge import FAVOURITE, WEIGHTS
 
@@ -31,6 +31,8 @@ FORMS = np.dtype(
         ("published", "f8", (OFFSET + 1,)),
         # The score of the running constant.
         ("constant", "f8"),
+        # Whether a score below zero is raised to it.
+        ("has_floor", "i8"),
         ("radius", "f8"),
         ("radius_is_fixed", "i8"),
     ]
@@ -51,6 +53,7 @@ def publish(model: Model, norms: Floats32) -> None:
     """Set the forms from the mix, the blend and the hedge. `norms` is scratch space of shape (lanes,)."""
     forms, target = model.forms, model.target
     forms.constant = base_log_odds(target) if target.logistic else target.mean
+    forms.has_floor = has_floor(target)
 
     # The blend weighs departures from the constant, so the constant gets whatever weight the others leave.
     weights = model.blend.weights

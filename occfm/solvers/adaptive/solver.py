@@ -97,7 +97,7 @@ class Adaptive:
 
     def summary(self) -> Summary:
         table, model = self.ensemble.table, self.ensemble.model
-        rank = int(np.count_nonzero(model.signs * model.forms["published"][:LANES]))
+        rank = int(np.count_nonzero(model.signs * model.forms["published"][:LANES], axis=0).max())
         norm, radius = self._norm_and_radius()
         return Summary(self.ensemble.examples, table.count, table.evictions, rank, norm, radius)
 
@@ -131,6 +131,7 @@ class Adaptive:
         """The experts are the members, and then the linear expert."""
         scaled = self.scale(rows)
         columns = []
+        self.ensemble.model.forms["has_floor"] = False
         for form in expert_forms(self.ensemble):
             self.ensemble.model.forms["published"] = form
             columns.append(self.predict(scaled, scaled=True))

@@ -29,17 +29,26 @@ TARGET = np.dtype(
         ("count", "i8"),
         # The largest recent distances of a label from the mean, largest first.
         ("extremes", "f8", (_EXTREMES,)),
+        # From this count of labels on, a regression's estimates have a floor at zero. See `has_floor`.
+        ("floor_from", "i8"),
+        # What `weighting.py` adds to a classifier's log-odds where they are compared with a label.
+        ("tilt", "f8"),
     ]
 )
 
 FIRST_LABELS = 16
 """Up to this many labels, `start_from` sets a regression's moments."""
 
+NEVER = 2**62
+
 _USUAL_DEVIATIONS = 6.0
 _FARTHEST = 100.0
 """In units: the limit of a standard label, and of an error."""
 _EXTREMES_DECAY = 1.0 - 1e-4
-_NOISE_MEMORY = 1000.0
+_BEYOND_THE_EXTREMES = 4.0
+"""A label may lie this many times as far from the mean as the nearest of the extremes."""
+_NOISE_MEMORY = 3000.0
+_FIRST_ERRORS = 200
 _LEAST_NOISE = 0.01
 _UNIT_SLACK = 1.25
 _SETTLED_COUNT = 30.0
@@ -50,6 +59,8 @@ _SETTLED_COUNT = 30.0
 def observe_label(target: Record, label: float, weight: float) -> float:
     """Update the labels' moments. Returns the label to learn from, which is clipped if it is wild."""
     target.count += 1
+    if label < 0.0:
+        target.floor_from = NEVER
     deviation = label - target.mean
     if not target.logistic:
         deviation = _clip_deviation(target, deviation)
@@ -73,8 +84,15 @@ def _clip_deviation(target: Record, deviation: float) -> float:
         decayed = target.extremes[position] * _EXTREMES_DECAY
         target.extremes[position] = max(decayed, distance)
         distance = min(decayed, distance)
-    limit: float = max(_USUAL_DEVIATIONS * math.sqrt(target.variance), 2.0 * target.extremes[_EXTREMES - 1])
+    nearest = target.extremes[_EXTREMES - 1]
+    limit: float = max(_USUAL_DEVIATIONS * math.sqrt(target.variance), _BEYOND_THE_EXTREMES * nearest)
     return max(-limit, min(deviation, limit))
+
+
+@kernel(inline=True)
+def has_floor(target: Record) -> bool:
+    """Whether estimates below zero are raised to it, as in a regression that has had no negative label."""
+    return bool(not target.logistic and target.count >= max(target.floor_from, 1))
 
 
 @kernel(inline=True)
@@ -109,10 +127,15 @@ def precision(target: Record) -> float:
 
 
 @kernel(inline=True)
-def observe_error(target: Record, error: float) -> None:
-    """Update the estimate of the labels' noise with the mix's error on a standard label."""
+def observe_error(target: Record, error: float) -> float:
+    """Update the labels' noise with the mix's error on a standard label. Returns the example's `precision`.
+
+    Once the noise is known, an example's own error has no say in that, or a long tail would count for less.
+    """
+    earlier = precision(target)
     rate = max(2.0 / (target.count + 8), 1.0 / _NOISE_MEMORY)
     target.noise += (error * error - target.noise) * rate
+    return earlier if target.count > _FIRST_ERRORS else precision(target)
 
 
 @kernel
@@ -133,7 +156,7 @@ def derivatives(target: Record, scores: Lanes, label: float) -> tuple[Lanes, Lan
     """The first and second derivative of each member's loss in its score, given a standard label."""
     if not target.logistic:
         return smaller(larger(scores - label, -_FARTHEST), _FARTHEST), splat(1.0)
-    log_odds = smaller(larger(scores + target.offset, -15.0), 15.0)
+    log_odds = smaller(larger(scores + (target.offset + target.tilt), -15.0), 15.0)
     # exp(−t) as the 256th power of its series at −t/256, which is within 0.1%.
     small = log_odds * (-1.0 / 256.0)
     odds_against = 1.0 + small * (1.0 + small * (0.5 + small * (1.0 / 6.0)))
@@ -148,7 +171,7 @@ def derivatives_of_one(target: Record, score: float, label: float) -> tuple[floa
     """The same as `derivatives`, for a single score."""
     if not target.logistic:
         return max(-_FARTHEST, min(score - label, _FARTHEST)), 1.0
-    log_odds = max(-30.0, min(score + target.offset, 30.0))
+    log_odds = max(-30.0, min(score + target.offset + target.tilt, 30.0))
     probability = 1.0 / (1.0 + math.exp(-log_odds))
     return probability - label, probability * (1.0 - probability)
 

@@ -127,6 +127,12 @@ def test_a_restored_model_takes_new_limits_at_once():
     assert Adaptive.restore(learner.options, limited.state().copy()).summary().radius > 20.0
 
 
+def test_the_rank_is_counted_as_the_setting_counts_it():
+    learner, clicks = classifier(rank=3), ClickStream(0).take(5000)
+    losses_of(learner, clicks.rows, clicks.labels)
+    assert learner.summary().rank == 3 < len(learner.factors().signs)
+
+
 def test_captured_features_keep_their_tags_and_a_bin_has_that_of_its_number():
     stream = ClickStream()
     clicks = stream.take(3000)
