@@ -9,7 +9,7 @@ import yaml
 
 from deploy.grafana.dashboard import dashboard_json
 from occfm_worker.monitoring.catalogue import ASSIGNED, INFO, MODEL_METRICS, SHARD_METRICS, WORKER_METRICS
-from occfm_worker.monitoring.metric import Metric
+from occfm_worker.monitoring.metric import Label, Metric
 from occfm_worker.serving.measures import SERVE_METRICS
 
 ROOT = Path(__file__).parent.parent
@@ -50,18 +50,23 @@ def _catalogue() -> str:
     for title, metrics in TABLES.items():
         lines += ["", f"### {title}", "", "| Metric | Type | Meaning |", "|---|---|---|"]
         for metric in metrics:
-            label = f"{{{metric.label.name}}}" if metric.label else ""
+            names = ", ".join(label.name for label in _labels_of(metric))
+            label = f"{{{names}}}" if names else ""
             lines.append(f"| `{metric.name}{label}` | {metric.kind} | {metric.help} |")
     lines += ["", "### Label values", "", "| Label | Values |", "|---|---|"]
-    labels = {metric.label for metrics in TABLES.values() for metric in metrics if metric.label}
+    labels = {label for metrics in TABLES.values() for metric in metrics for label in _labels_of(metric)}
     # Of two labels with one name, the one that describes further values sorts last, and is kept.
     by_name = {label.name: label for label in sorted(labels)}
-    for name, values, more in by_name.values():
+    for name, values, more, _ in by_name.values():
         listed = [f"`{value}`" for value in values]
         if more:
             listed.append(more)
         lines.append(f"| `{name}` | {', '.join(listed)} |")
     return "\n".join([*lines, "", ""])
+
+
+def _labels_of(metric: Metric[Any]) -> list[Label]:
+    return metric.label.with_coarser() if metric.label else []
 
 
 if __name__ == "__main__":

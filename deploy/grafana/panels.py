@@ -76,11 +76,10 @@ def quantiles(histogram: str, rate: Callable[[str, str], str] = per_second) -> d
 MODEL = 'predictor="model"'
 OTHERS = 'predictor!="model"'
 RUNNING = series("shard_phase", 'phase="running"')
-RECENT_WEIGHT = total(series("recent_weight"), "bin")
+RECENT_PREDICTED = total(series("recent_predicted"), "range")
+RECENT_OBSERVED = total(series("recent_observed"), "range")
 SEGMENT_WEIGHT = increase("segment_weight_total", by="segment, value")
-SEGMENT_ERROR = " - ".join(
-    increase(f"segment_{name}_total", by="segment, value") for name in ("predicted", "observed")
-)
+SEGMENT_ERROR = change("lifetime_segment_error", by="segment, value")
 CHECKPOINT_AGE = f"time() - ({current('checkpoint_timestamp_seconds')} > 0)"
 
 # fmt: off
@@ -161,11 +160,12 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
         Panel("Predicted and observed", "The mean prediction and the mean label over the window.", "none",
               {name: ratio(change(f"lifetime_{name}"), change("lifetime_weight"))
                for name in ("predicted", "observed")}),
-        Panel("Error by predicted probability",
-              "Predicted minus observed rate of recent examples, for each tenth of probability with a weight "
-              "over 100. Above zero the model predicts too much.", "percentunit",
-              {"{{bin}}": f"{total(series('recent_predicted') + ' - ' + series('recent_observed'), 'bin')} "
-                          f"/ ({RECENT_WEIGHT} > 100)"}, only_with="classification"),
+        Panel("Calibration by predicted probability",
+              "Predicted over observed positives among the recent examples, for each range of probability "
+              "that has over 20 of either. Above 1 the model predicts too much.", "none",
+              {"{{range}}": f"{RECENT_PREDICTED} / clamp_min({RECENT_OBSERVED}, 1) "
+                            f"and ({RECENT_PREDICTED} > 20 or {RECENT_OBSERVED} > 20)"},
+              only_with="classification"),
     ),
     "Does it serve every segment?": (
         Panel("Worst calibration",

@@ -112,12 +112,19 @@ def test_the_values_of_segments_stay_text(url, status):
     assert [(each["segment"], each["value"]) for each in found] == [('land"\n', value) for value in values]
 
 
+def test_a_segments_error_may_be_negative_and_moves_with_the_shard(url, status):
+    sums = SegmentSums(("NO",), np.array([[10.0, 1.0, -7.0, -4.0]]))
+    status.begin_recovery(0).recovered(statistics(segments={"land": sums}))
+    assert reading(url, "occfm_lifetime_segment_error", value="NO") == -3
+
+
 def test_ranking_and_calibration_are_for_classification(url, status):
-    table = np.arange(30.0).reshape(10, 3)
+    table = np.arange(84.0).reshape(28, 3)
     status.begin_recovery(0).recovered(statistics(recent_calibration=table))
     assert math.isnan(reading(url, "occfm_recent_auc"))
     columns = ("weight", "predicted", "observed")
-    assert [reading(url, f"occfm_recent_{column}", bin="0.2-0.3") for column in columns] == [6, 7, 8]
+    assert [reading(url, f"occfm_recent_{column}", bin="0.2-0.3") for column in columns] == [33, 34, 35]
+    assert reading(url, "occfm_recent_weight", bin="0.0-0.1", range="0.01-0.02") == 21
     with serve(ANY_PORT, replace(FIXED, task="regression"), status) as other:
         assert reading(other, "occfm_model_rank") == 2
         assert not [each for each in samples(other) if each.name.startswith("occfm_recent")]

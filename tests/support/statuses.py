@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from occfm.solvers.learner import Summary
-from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S, JoinOutcome, Statistics
+from occfm_worker.engine.statistics import CALIBRATION_EDGES, LABEL_DELAY_BOUNDS_S, JoinOutcome, Statistics
 from occfm_worker.monitoring.status import FixedSettings
 
 FIXED = FixedSettings(
@@ -36,7 +36,7 @@ def statistics(events=0, **changes):
         recent_auc=None,
         label_delay_counts=delays,
         label_delay_sum_s=0.5 * events,
-        recent_calibration=None,
+        recent_calibration=np.zeros((len(CALIBRATION_EDGES) + 1, 3)),
         model=Summary(events, features=7, evictions=0, rank=2, nuclear_norm=1.0, radius=2.0),
     )
     return replace(usual, **changes)

@@ -10,6 +10,14 @@ from occfm.solvers.learner import Summary
 LABEL_DELAY_BOUNDS_S = (0.01, 0.1, 1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 21_600.0, 86_400.0)
 """The upper bounds of the histogram of label delays."""
 
+CALIBRATION_EDGES = (
+    *(0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05),
+    *(0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
+    *(0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9995, 0.9998, 0.9999),
+)
+"""Where one range of probability ends and the next begins. These round numbers are 0.4 to 0.9 apart in
+log-odds, so rare outcomes are resolved as finely as common ones. Checkpoints store sums by range."""
+
 
 class JoinOutcome(IntEnum):
     """What happened to a record in the join. The names, in lower case, are values of a metric's label."""
@@ -94,7 +102,7 @@ class Statistics:
     """One count for each of `LABEL_DELAY_BOUNDS_S`, then one for longer delays. Not cumulative."""
     label_delay_sum_s: float
     recent_calibration: Floats | None
-    """Shape (10, 3): weight, Σ probability and Σ label of recent examples, by tenth of probability."""
+    """Shape (ranges, 3): weight, Σ probability and Σ label of recent examples. See `CALIBRATION_EDGES`."""
     model: Summary
     learned_delay_s: dict[float, float] | None = None
     """With `labels.learn = "early"`: the age by which each fraction of a window's positives has come."""

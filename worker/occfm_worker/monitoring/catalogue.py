@@ -3,13 +3,14 @@
 Names, labels and label values are public: add to them, and never rename or remove one.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import get_args
 
 from occfm_worker.codecs.rejects import Reason
 from occfm_worker.engine.join.rules.delays import DELAY_QUANTILES
-from occfm_worker.engine.statistics import JoinOutcome
+from occfm_worker.engine.statistics import CALIBRATION_EDGES, JoinOutcome
 from occfm_worker.monitoring.metric import Buckets, Label, Metric, Reading
 from occfm_worker.monitoring.status import LATENCY_BOUNDS_S, Cause, Phase
 from occfm_worker.monitoring.views import ModelView, ShardView, WorkerView
@@ -28,6 +29,12 @@ ANY_PREDICTOR = PREDICTOR._replace(more="and for `occfm_loss_total` each challen
 SEGMENT = Label("segment", (), "each of `metrics.segments`. A second label, `value`, has the segment's value")
 FRACTION = Label("share", tuple(f"{fraction:g}" for fraction in DELAY_QUANTILES))
 BIN = Label("bin", tuple(f"{tenth / 10:.1f}-{(tenth + 1) / 10:.1f}" for tenth in range(10)))
+_RANGES = tuple(itertools.pairwise((0, *CALIBRATION_EDGES, 1)))
+RANGE = Label("range", tuple(f"{low:g}-{high:g}" for low, high in _RANGES), within=BIN)
+_RANGE_LABELS = [
+    {BIN.name: BIN.values[int(10 * low)], RANGE.name: value}
+    for (low, _), value in zip(_RANGES, RANGE.values, strict=True)
+]
 
 
 def _recent_auc(shard: ModelView) -> Reading:
@@ -43,14 +50,22 @@ def _learned_delays(shard: ModelView) -> Reading:
     return dict(zip(FRACTION.values, delays_s.values(), strict=True)) if delays_s else {}
 
 
+def _segment_errors(shard: ModelView) -> Reading:
+    return [
+        ({"segment": name, "value": value}, float(predicted - observed))
+        for name, segment in shard.statistics.segments.items()
+        for value, (_weight, _loss, predicted, observed) in segment.since().items()
+    ]
+
+
 def _recent_column(column: int) -> Callable[[ModelView], Reading]:
     """A reader of one column of `Statistics.recent_calibration`."""
 
     def read(shard: ModelView) -> Reading:
-        if shard.fixed.task != "classification":
-            return None
         table = shard.statistics.recent_calibration
-        return {} if table is None else dict(zip(BIN.values, table[:, column].tolist(), strict=True))
+        if table is None or shard.fixed.task != "classification":
+            return None
+        return list(zip(_RANGE_LABELS, table[:, column].tolist(), strict=True))
 
     return read
 
@@ -114,8 +129,8 @@ SHARD_METRICS: tuple[Metric[ShardView], ...] = (
            "The weighted sum of the published probabilities or estimates in each value of a segment.",
            lambda shard: shard.segments("predicted"), SEGMENT),
     Metric("occfm_segment_observed_total", "counter",
-           "The weighted sum of the labels in each value of a segment. If labels can be negative, this and "
-           "the predicted sum can fall, which `rate` takes for a reset.",
+           "The weighted sum of the labels in each value of a segment. Where labels can be negative, use "
+           "`occfm_lifetime_segment_error`.",
            lambda shard: shard.segments("observed"), SEGMENT),
     Metric("occfm_join_outcomes_total", "counter",
            "What happened to events and labels in the join.",
@@ -220,18 +235,22 @@ MODEL_METRICS: tuple[Metric[ModelView], ...] = (
     Metric("occfm_lifetime_observed", "gauge",
            "The weighted sum of the examples' labels since the first step.",
            lambda shard: shard.statistics.label_sum),
+    Metric("occfm_lifetime_segment_error", "gauge",
+           "The weighted sum of prediction minus label in each value of a segment, since the segment began.",
+           _segment_errors, SEGMENT),
     Metric("occfm_recent_auc", "gauge",
            "AUC of the recent examples; NaN until both classes are seen. Classification only.",
            _recent_auc),
     Metric("occfm_recent_weight", "gauge",
-           "The weight of the recent examples in each bin of published probability. Classification only.",
-           _recent_column(0), BIN),
+           "The weight of the recent examples in each `range` of published probability. The ranges are about "
+           "evenly spaced in log-odds, and `bin` is the tenth that holds each. Classification only.",
+           _recent_column(0), RANGE),
     Metric("occfm_recent_predicted", "gauge",
-           "The weighted sum of the recent examples' probabilities in each bin.",
-           _recent_column(1), BIN),
+           "The weighted sum of the recent examples' probabilities in each range.",
+           _recent_column(1), RANGE),
     Metric("occfm_recent_observed", "gauge",
-           "The weighted sum of the recent examples' labels in each bin.",
-           _recent_column(2), BIN),
+           "The weighted sum of the recent examples' labels in each range.",
+           _recent_column(2), RANGE),
     Metric("occfm_model_version", "gauge",
            "The number of the last committed step.",
            lambda shard: shard.status.version),

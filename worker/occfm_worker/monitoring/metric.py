@@ -18,6 +18,12 @@ class Label(NamedTuple):
     values: tuple[str, ...]
     more: str = ""
     """If the settings or the data add further values, a description of them. Otherwise none is exported."""
+    within: "Label | None" = None
+    """A coarser label that the same series have too."""
+
+    def with_coarser(self) -> "list[Label]":
+        """All the labels of a metric that has this one."""
+        return [self.within, self] if self.within else [self]
 
 
 class Buckets(NamedTuple):

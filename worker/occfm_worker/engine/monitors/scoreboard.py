@@ -7,10 +7,11 @@ import numpy as np
 
 from occfm.kernels.arrays import Floats, Ints, unsigned
 from occfm.kernels.jit import kernel
+from occfm.solvers.losses import probabilities
 from occfm.storage.checked import array_in, count_in
 from occfm.storage.state import State
 from occfm_worker.engine.records import MODEL, Examples
-from occfm_worker.engine.statistics import LABEL_DELAY_BOUNDS_S
+from occfm_worker.engine.statistics import CALIBRATION_EDGES, LABEL_DELAY_BOUNDS_S
 
 RECENT_EXAMPLES = 50_000
 """Recent means the block of this many examples that is filling, and the full one before it."""
@@ -18,6 +19,7 @@ RECENT_EXAMPLES = 50_000
 _SCORE_BINS = 1024
 _SCORE_LIMIT = 12.0
 """The bins cover the log-odds from minus this to plus this."""
+_EDGES = np.array(CALIBRATION_EDGES)
 _LABEL, _PREDICTION, _DELAY = range(3)
 
 
@@ -30,8 +32,8 @@ class Tallies(NamedTuple):
     """A histogram, as in `Statistics.label_delay_counts`."""
     by_score: Floats
     """Shape (2 blocks, bins of log-odds, 2): the weight of negatives and of positives."""
-    by_tenth: Floats
-    """Shape (2 blocks, 10, 3): weight, Σ probability and Σ label."""
+    by_range: Floats
+    """Shape (2 blocks, ranges of probability, 3): weight, Σ probability and Σ label."""
 
 
 class Scoreboard:
@@ -44,7 +46,7 @@ class Scoreboard:
             np.zeros(3),
             np.zeros(len(LABEL_DELAY_BOUNDS_S) + 1, np.int64),
             np.zeros((2, _SCORE_BINS, 2)),
-            np.zeros((2, 10, 3)),
+            np.zeros((2, len(CALIBRATION_EDGES) + 1, 3)),
         )
 
     def update(self, examples: Examples) -> None:
@@ -70,15 +72,32 @@ class Scoreboard:
 
     def recent_calibration(self) -> Floats | None:
         """As in `Statistics.recent_calibration`. None for regression."""
-        return self.tallies.by_tenth.sum(axis=0) if self._classification else None
+        return self.tallies.by_range.sum(axis=0) if self._classification else None
 
     def state(self) -> State:
         return State({"examples": self.examples}, self.tallies._asdict())
 
     def restore(self, state: State) -> None:
         self.examples = count_in(state, "examples")
+        if state.version < 3:
+            by_score = array_in(state, "by_score", np.float64, self.tallies.by_score.shape)
+            state = state._replace(arrays=state.arrays | {"by_range": _ranges_from_scores(by_score)})
         for name, tally in self.tallies._asdict().items():
             tally[:] = array_in(state, name, tally.dtype, tally.shape)
+
+
+def _ranges_from_scores(by_score: Floats) -> Floats:
+    """`Tallies.by_range` for formats 1 and 2, which had only tenths of probability.
+
+    Each example is taken to lie in the middle of its bin of log-odds, which is off by at most 1.2%.
+    """
+    middles = (np.arange(_SCORE_BINS) + 0.5) / _SCORE_BINS
+    probability = probabilities((2 * middles - 1) * _SCORE_LIMIT)
+    weight = by_score.sum(axis=2)
+    terms = np.stack([weight, weight * probability, by_score[:, :, 1]], axis=2)
+    is_in_range = np.searchsorted(_EDGES, probability, "right") == np.arange(len(_EDGES) + 1)[:, None]
+    by_range: Floats = is_in_range @ terms
+    return by_range
 
 
 @kernel
@@ -111,14 +130,14 @@ def _tally_recent(
     block = number // RECENT_EXAMPLES % 2
     if number % RECENT_EXAMPLES == 0:
         tallies.by_score[block].fill(0.0)
-        tallies.by_tenth[block].fill(0.0)
+        tallies.by_range[block].fill(0.0)
     score_bin = unsigned(_bin_of((score / _SCORE_LIMIT + 1) / 2, _SCORE_BINS))
     tallies.by_score[block, score_bin, 0] += weight * (1 - label)
     tallies.by_score[block, score_bin, 1] += weight * label
-    tenth = unsigned(_bin_of(probability, 10))
-    tallies.by_tenth[block, tenth, 0] += weight
-    tallies.by_tenth[block, tenth, 1] += weight * probability
-    tallies.by_tenth[block, tenth, 2] += weight * label
+    range_number = unsigned(_range_of(probability))
+    tallies.by_range[block, range_number, 0] += weight
+    tallies.by_range[block, range_number, 1] += weight * probability
+    tallies.by_range[block, range_number, 2] += weight * label
 
 
 @kernel(inline=True)
@@ -126,6 +145,15 @@ def _bin_of(fraction: float, bins: int) -> int:
     """Among equal bins from 0 to 1. Anything else, NaN too, goes to the first or the last."""
     position = fraction * bins
     return int(min(position, bins - 1.0)) if position > 0.0 else 0
+
+
+@kernel(inline=True)
+def _range_of(probability: float) -> int:
+    """Counts the edges below, which is quicker than a search whose branches cannot be predicted."""
+    edges_passed = 0
+    for edge in _EDGES:
+        edges_passed += probability >= edge
+    return edges_passed
 
 
 @kernel(inline=True)
