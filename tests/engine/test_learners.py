@@ -60,7 +60,7 @@ def test_a_promotion_swaps_two_learners_who_go_on_as_they_would_have():
     settings = {"model": {"ignore": ["slot"]}, "challengers": {"all": {"ignore": [], "rank": 4}}}
     expected, engine = scores_of(trained(**settings), steps_without()[HALF:]), trained(**settings)
     standing = engine.learners.comparisons["all"].standing()
-    assert standing.difference + standing.radius() < 0
+    assert standing.difference < 0
     engine.promote("all")
     assert (engine.settings.model.rank, engine.settings.challengers["all"].ignore) == (4, ("slot",))
     scores = scores_of(engine, steps_without()[HALF:])

@@ -73,7 +73,8 @@ def test_a_promotion_lasts_whether_or_not_the_file_is_brought_into_line(simulate
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_two_shards_promote_a_better_challenger_once_through_crashes(simulate, seed):
+def test_two_shards_promote_a_better_challenger_once_through_crashes(simulate, seed, monkeypatch):
+    monkeypatch.setattr("occfm_worker.engine.monitors.comparison._FEWEST_EXAMPLES", 1024)
     challengers = {"seeing": CENSORED["challengers"]["seeing"] | {"promote": "auto"}}
     simulation = simulate(
         seed,

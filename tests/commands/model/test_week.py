@@ -84,9 +84,9 @@ def test_a_week(bootstrap, tmp_path, monkeypatch):
         total = explained["bias"] + sum(term["contribution"] for term in explained["contributions"])
         assert total == pytest.approx(explained["published"], abs=1e-5) and explained["published"] != 0
 
-        assert "better" in week.live("Tuesday", 5)["occfm model compare"]
+        assert "better" in week.live("Tuesday", 20)["occfm model compare"]
         [(name, standing)] = week.json("model", "compare")["challengers"].items()
-        assert (name, standing["examples"]) == ("placement", 5000) and standing["interval"][1] < 0
+        assert (name, standing["examples"]) == ("placement", 20_000) and standing["interval"][1] < 0
 
         wednesday = week.live("Wednesday")
         assert (

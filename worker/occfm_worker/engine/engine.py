@@ -135,13 +135,15 @@ class Engine:
         examples = self._finish_join(plan, scored)
 
         # 5. Show the results to what measures them, and changes no score.
+        published = scored.scores[:, MODEL].copy()
         self.monitors.see_events(events, first_event)
-        self.monitors.see_examples(events, plan, examples, self.examples, self.learners.comparisons)
+        self.monitors.see_examples(
+            events, plan, published, examples, self.examples, self.learners.comparisons
+        )
         self._measure(examples, scored.regret_rows)
         self._labels += len(merged.labels)
 
         # 6. The caller commits the output.
-        published = scored.scores[:, MODEL].copy()
         predictions = Predictions(events.ids, events.time_ms, published, scored.warming_up, events.copied)
         return StepOutput(predictions, scored.scores[:, :_INCUMBENT], examples, plan.events_before_learning())
 

@@ -121,6 +121,8 @@ class Entry:
     signature: dict[str, Any] | None = field(default_factory=dict)
     """What the step changes in the signature before its records are decoded, as `Signature.changes_to` lists
     it. None for a step of an earlier format, which read every value by its type."""
+    written_as: int = field(default=FORMAT_VERSION, compare=False)
+    """The format that the entry was read from. Its step is repeated under that format's rules."""
 
     @property
     def accepts_gap(self) -> bool:
@@ -183,7 +185,7 @@ class Entry:
                 fields["logs"] = LogIds(*fields["logs"])
             if fields.get("letters"):
                 fields["letters"] = LetterStep(*fields["letters"])
-            return cls(**fields)
+            return cls(**fields, written_as=written_as)
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(repr(error)) from error
 

@@ -76,6 +76,7 @@ class ShardState(Progress):
         for action in entry.actions:
             self._act(action, attachment)
         guard = self.engine.monitors.guard
+        guard.repeats_format_2 = entry.written_as <= 2
         was_tripped = guard.tripped
         try:
             output = self.engine.step(retimed(inputs, entry.spans))

@@ -2,6 +2,7 @@
 
 The interval is a confidence sequence with a normal mixture boundary (Robbins 1970; Waudby-Smith and others
 2024). Its variance comes from the means of blocks that grow with the stream, so examples may be correlated.
+There is no interval until the stream is long enough to show such a correlation.
 """
 
 import math
@@ -20,7 +21,9 @@ _WEIGHT, _MODEL_LOSS, _DIFFERENCE = range(3)
 _TIGHTEST_AT = 5000.0
 """In examples. The boundary is narrowest at about ten times this."""
 _MOST_CORRELATION = 0.9
-_FEWEST_DEGREES = 16.0
+_FEWEST_DEGREES = 4.0
+_FEWEST_EXAMPLES = 20_000
+"""Until a passing effect has been seen to pass, it looks just like a lasting gain, whatever the test."""
 _LARGEST_LOSS = 1e100
 
 
@@ -81,10 +84,10 @@ class Comparison:
         weight, model_loss, difference = self._sums.sum(axis=1).tolist()
         mean_loss = model_loss / (weight or 1)
         mean_difference = difference / (weight or 1)
-        full_blocks = self._examples // self._block_size
-        if full_blocks < _BLOCKS // 2:
+        if self._examples < _FEWEST_EXAMPLES:
             return Standing(self._examples, weight, mean_loss, mean_difference, None, 0.0)
 
+        full_blocks = self._examples // self._block_size
         residuals = (self._sums[_DIFFERENCE] - mean_difference * self._sums[_WEIGHT]) / weight
         variance = float(np.sum(residuals**2))
         # Neighbouring blocks may still be alike. Their sample correlation is too low by about (1 + 3r) / n.
@@ -93,7 +96,8 @@ class Comparison:
         correlation = min(max(correlation, 0.0), _MOST_CORRELATION)
         inflation = (1 + correlation) / (1 - correlation)
         standard_error = math.sqrt(variance * inflation * full_blocks / (full_blocks - 1))
-        degrees = max(full_blocks / inflation, _FEWEST_DEGREES)
+        # Noise hides a part of a long correlation, so the more of it shows, the less the estimate is trusted.
+        degrees = max(full_blocks / inflation**2, _FEWEST_DEGREES)
         return Standing(self._examples, weight, mean_loss, mean_difference, standard_error, degrees)
 
     def state(self) -> State:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,23 +16,22 @@ from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in, require
 from occfm.storage.state import State
 from occfm_worker.engine.monitors.jumps import (
-    BLOCKS_OF_A_JUMP,
+    BLOCK,
     FALLS,
     NEVER,
     RISES,
     SIGNAL,
+    Alarm,
     add_value,
+    alarm_of,
+    clear_alarms,
     clear_block,
     close_block,
+    learn_jump,
+    start_afresh,
 )
-
-_BLOCK = 250
-"""Events, or examples."""
-
-# Outcomes are watched in blocks of three sizes. The longer ones see rare positives stop.
-_OUTCOME_BLOCKS = (_BLOCK, 16 * _BLOCK, 256 * _BLOCK)
-_LABEL, _MODEL_LOSS, _BASELINE_LOSS = range(3)
-_LARGEST_VALUE = 1e100
+from occfm_worker.engine.monitors.outcomes import OutcomeWatch, Rules, Scored
+from occfm_worker.engine.records import Examples
 
 # Fields are watched in a small hash table. A slot whose `key` is zero is free.
 _FIELD = np.dtype([("key", "u8"), ("tag", "i8"), ("last_event", "i8"), ("events", "i8")])
@@ -47,16 +46,10 @@ _LEAST_PRESENCE_OF_AN_INDEX = 0.95
 _LEAST_SIZE_JUMP = math.log2(1.5)
 _LEAST_SPREAD = 0.01
 """Of log₂ sizes. A number that all events of a block share, such as the hour, is free to jump."""
-
-
-class Alarm(NamedTuple):
-    """Why the guard has tripped, and since when the stream is suspect."""
-
-    cause: str
-    counted: str
-    """`events` or `examples`."""
-    good_until: int
-    """Up to this many of those, all was well."""
+_WANDERING = 16.0
+_LEAST_WANDERING_JUMP = math.log2(8)
+"""A number wanders, as a sensor's readings do, if its blocks' variance is `_WANDERING` times what chance
+gives. It may well double by nature, so only a larger factor suggests other units."""
 
 
 class Guard:
@@ -64,66 +57,65 @@ class Guard:
 
     def __init__(self, classification: bool) -> None:
         self._classification = classification
-        self._outcome_signals = np.zeros((len(_OUTCOME_BLOCKS), 3), SIGNAL)
+        self.repeats_format_2 = False
+        """Set for a step that format 2 journaled, which must trip the guard where it did then."""
+        self._outcomes = OutcomeWatch(classification)
         self._fields = np.zeros(_SLOTS, _FIELD)
         self._field_signals = np.zeros((_SLOTS, 2), SIGNAL)
 
     @property
     def tripped(self) -> bool:
-        return bool(self._outcome_signals["alarm_at"].any() or self._field_signals["alarm_at"].any())
+        return self._outcomes.tripped or bool(self._field_signals["alarm_at"].any())
 
     def see_events(self, rows: Rows, first_number: int) -> None:
         """Watch the fields of a step's events, the first of which has this number."""
-        _see_events(self._fields, self._field_signals, rows, rows.values.view(np.int32), first_number)
+        _see_events(
+            self._fields,
+            self._field_signals,
+            rows,
+            rows.values.view(np.int32),
+            first_number,
+            self.repeats_format_2,
+        )
 
-    def see_examples(self, labels: Floats, losses: Floats, first_number: int) -> None:
-        """Watch the outcomes of a step's examples, the first of which has this number.
-
-        `losses` has the shape (examples, 2): the model's, and the baseline's, which is slower to learn a bug
-        and so to hide it.
-        """
-        values = np.fmin(np.column_stack([labels, losses]), _LARGEST_VALUE)
-        _see_examples(self._outcome_signals, self._classification, values, first_number)
+    def see_examples(self, scored: Scored, examples: Examples, losses: Floats, first_number: int) -> None:
+        """Watch the outcomes of a step's examples, as `OutcomeWatch.see` does."""
+        rules = Rules(self._classification, self.repeats_format_2)
+        self._outcomes.see(scored, examples, losses, first_number, rules)
 
     def alarms(self, names: Mapping[int, str]) -> list[Alarm]:
         """One alarm for each thing that has jumped. `names` are those of features, by key."""
         by_subject: dict[str, Alarm] = {}
-        for subject, alarm in (*self._outcome_alarms(), *self._field_alarms(names)):
+        for subject, alarm in (*self._outcomes.alarms(), *self._field_alarms(names)):
             by_subject.setdefault(subject, alarm)
         return list(by_subject.values())
 
     def acknowledge(self) -> None:
         """Clear the alarms. What has happened so far is known, so the blocks that hold it do not count."""
-        for signals in (self._outcome_signals, self._field_signals):
-            signals["alarm_at"] = 0
-            signals["count"] = signals["sum"] = signals["square"] = 0
-            signals["held"] = signals["level"][..., None]
+        self._outcomes.acknowledge()
+        clear_alarms(self._field_signals)
 
     def expect_other_losses(self) -> None:
         """Learn anew what losses are usual, since the model has been changed on purpose."""
-        _start_afresh(self._outcome_signals[:, _MODEL_LOSS:])
+        self._outcomes.expect_other_losses()
 
     def expect_other_fields(self) -> None:
         """Learn anew what fields are usual, since the mapping has been changed on purpose."""
-        _start_afresh(self._field_signals)
+        start_afresh(self._field_signals)
 
     def state(self) -> State:
-        arrays = {"outcomes": self._outcome_signals, "fields": self._fields, "of_fields": self._field_signals}
+        arrays = self._outcomes.arrays._asdict() | {"fields": self._fields, "of_fields": self._field_signals}
         return State({}, {name: array.reshape(-1).view(np.uint8) for name, array in arrays.items()})
 
     def restore(self, state: State) -> None:
-        for name, own_bytes in self.state().arrays.items():
+        own_arrays = self.state().arrays
+        if state.version == 2:  # It had the signals alone. All else starts from zero.
+            zeros = {name: np.zeros_like(own_bytes) for name, own_bytes in own_arrays.items()}
+            state = state._replace(arrays=zeros | state.arrays)
+        for name, own_bytes in own_arrays.items():
             own_bytes[:] = array_in(state, name, np.uint8, own_bytes.shape)
-        for signals in (self._outcome_signals, self._field_signals):
+        for signals in (self._outcomes.arrays.outcomes, self._field_signals):
             require((signals["blocks"] >= 0).all(), "the guard's counts are negative")
-
-    def _outcome_alarms(self) -> Iterator[tuple[str, Alarm]]:
-        label = "the rate of positives" if self._classification else "the mean label"
-        for scale, column in np.argwhere(self._outcome_signals["alarm_at"]).tolist():
-            signal = self._outcome_signals[scale, column]
-            subject = label if column == _LABEL else "the loss"
-            cause = f"{subject} went from {signal['before']:.3g} to {signal['after']:.3g}"
-            yield subject, Alarm(cause, "examples", _good_until(signal, _OUTCOME_BLOCKS[scale]))
 
     def _field_alarms(self, names: Mapping[int, str]) -> Iterator[tuple[str, Alarm]]:
         for slot, column in np.argwhere(self._field_signals["alarm_at"]).tolist():
@@ -134,16 +126,7 @@ class Guard:
                 cause = f"{subject} went missing: it was in {before:.0%} of events, and is in {after:.0%}"
             else:
                 cause = f"{subject} may have other units: it is {2 ** (after - before):.3g} times as large"
-            yield subject, Alarm(cause, "events", _good_until(signal, _BLOCK))
-
-
-def _good_until(signal: Record, block: int) -> int:
-    return int(signal["alarm_at"]) - BLOCKS_OF_A_JUMP * block
-
-
-def _start_afresh(signals: NDArray[Any]) -> None:
-    """An alarm stays until it is acknowledged."""
-    signals[signals["alarm_at"] == 0] = 0
+            yield subject, alarm_of(signal, cause, "events", BLOCK)
 
 
 def _field_name(field: Record, names: Mapping[int, str]) -> str:
@@ -158,49 +141,13 @@ def _field_name(field: Record, names: Mapping[int, str]) -> str:
 
 
 @kernel
-def _see_examples(signals: NDArray[Any], classification: bool, values: Floats, first_number: int) -> None:
-    """`signals` has the shape (block sizes, 3), and `values` (examples, 3): a label and two losses."""
-    for example in range(len(values)):
-        seen = first_number + example + 1
-        for column in range(values.shape[1]):
-            add_value(signals[0, column], values[example, column])
-            if seen % _BLOCK == 0:
-                _close_outcome_blocks(signals, column, classification, seen)
-
-
-@kernel
-def _close_outcome_blocks(signals: NDArray[Any], column: int, classification: bool, seen: int) -> None:
-    """Add the shortest block, which is full, to the longer ones, and close each that is full."""
-    shortest = signals[0, column]
-    for scale in range(1, len(signals)):
-        longer = signals[scale, column]
-        longer.count += shortest.count
-        longer.sum += shortest.sum
-        longer.square += shortest.square
-    for scale in range(len(signals)):
-        block = _OUTCOME_BLOCKS[scale]
-        if seen % block != 0:
-            continue
-        signal = signals[scale, column]
-        level = signal.level
-        if column != _LABEL:  # The loss rises by a quarter.
-            close_block(signal, 0.25 * level, 0.25 * level, RISES, seen)
-        elif classification:  # The odds halve or double.
-            halved = level / (2.0 - level)
-            doubled = 2.0 * level / (1.0 + level)
-            close_block(signal, level - halved, doubled - level, FALLS | RISES, seen)
-        else:
-            half_a_deviation = 0.5 * math.sqrt(signal.noise * block)
-            close_block(signal, half_a_deviation, half_a_deviation, FALLS | RISES, seen)
-
-
-@kernel
 def _see_events(
     fields: NDArray[Any],
     signals: NDArray[Any],
     rows: Rows,
     value_bits: NDArray[np.int32],
     first_number: int,
+    format_2: bool,
 ) -> None:
     """`fields` has the shape (slots,) and `signals` (slots, 2). `value_bits` is a view of `rows.values`."""
     for row in range(len(rows.bounds) - 1):
@@ -214,8 +161,8 @@ def _see_events(
             field.last_event = seen
             if rows.keys[at] < FIRST_CATEGORY and rows.values[at] != 0.0:
                 add_value(signals[unsigned(slot), _SIZE], _rough_log2(value_bits[at]))
-        if seen % _BLOCK == 0:
-            _close_field_blocks(fields, signals, seen)
+        if seen % BLOCK == 0:
+            _close_field_blocks(fields, signals, seen, format_2)
 
 
 @kernel(inline=True)
@@ -245,17 +192,17 @@ def _slot_of(fields: NDArray[Any], tag: np.uint32, key: np.uint64) -> int:
 
 
 @kernel
-def _close_field_blocks(fields: NDArray[Any], signals: NDArray[Any], seen: int) -> None:
+def _close_field_blocks(fields: NDArray[Any], signals: NDArray[Any], seen: int, format_2: bool) -> None:
     for slot in range(_SLOTS):
         field = fields[slot]
         if field.key == 0:
             continue
         presence = signals[slot, _PRESENCE]
         size = signals[slot, _SIZE]
-        fraction_present = field.events / _BLOCK
-        _close_presence(field, presence, seen)
-        if size.count >= _LEAST_PRESENCE * _BLOCK:
-            _close_size(size, seen)
+        fraction_present = field.events / BLOCK
+        _close_presence(field, presence, seen, format_2)
+        if size.count >= _LEAST_PRESENCE * BLOCK:
+            _close_size(size, seen, format_2)
 
         is_rare = max(fraction_present, presence.level) < _LEAST_PRESENCE / 2
         if is_rare and presence.alarm_at == 0 and size.alarm_at == 0:  # Leave the slot to another field.
@@ -266,19 +213,25 @@ def _close_field_blocks(fields: NDArray[Any], signals: NDArray[Any], seen: int) 
 
 
 @kernel(inline=True)
-def _close_presence(field: Record, presence: Record, seen: int) -> None:
+def _close_presence(field: Record, presence: Record, seen: int, format_2: bool) -> None:
     """A field goes missing when it is in a fifth as many events as is usual."""
-    presence.count = _BLOCK
+    presence.count = BLOCK
     presence.sum = presence.square = field.events  # The values are zeros and ones.
     field.events = 0
     least = _LEAST_PRESENCE_OF_AN_INDEX if kind_of(field.key) == INDEXED else _LEAST_PRESENCE
     alarms_on = FALLS if presence.level >= least else NEVER
-    close_block(presence, 0.8 * presence.level, 0.2, alarms_on, seen)
+    jump = close_block(presence, 0.8 * presence.level, 0.2, alarms_on, seen)
+    if jump and not format_2:
+        learn_jump(presence, jump)
 
 
 @kernel(inline=True)
-def _close_size(size: Record, seen: int) -> None:
+def _close_size(size: Record, seen: int, format_2: bool) -> None:
     block_variance = size.square / size.count - (size.sum / size.count) ** 2
-    usual_variance = size.noise * _BLOCK
+    usual_variance = size.noise * BLOCK
     varies = block_variance > _LEAST_SPREAD**2 and usual_variance > _LEAST_SPREAD**2
-    close_block(size, _LEAST_SIZE_JUMP, _LEAST_SIZE_JUMP, FALLS | RISES if varies else NEVER, seen)
+    wanders = size.variance > _WANDERING * size.noise and not format_2
+    least_jump = _LEAST_WANDERING_JUMP if wanders else _LEAST_SIZE_JUMP
+    jump = close_block(size, least_jump, least_jump, FALLS | RISES if varies else NEVER, seen)
+    if jump and not format_2:
+        learn_jump(size, jump)

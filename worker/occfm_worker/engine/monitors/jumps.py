@@ -4,8 +4,10 @@ Slow drift is no jump: following that is the model's business.
 """
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from occfm.kernels.arrays import Record
 from occfm.kernels.jit import kernel
@@ -38,6 +40,8 @@ SIGNAL = np.dtype(
 NEVER, FALLS, RISES = 0, 1, 2
 """Flags for the directions in which a jump raises an alarm."""
 
+BLOCK = 250
+"""The shortest block, in events or examples."""
 BLOCKS_OF_A_JUMP = 3
 """Two whole blocks must be off, and the jump may have begun in the one before."""
 
@@ -46,6 +50,33 @@ _HELD_BLOCKS = 2
 _FEWEST_BLOCKS = 6
 _LEVEL_MEMORY = 16
 _VARIANCE_MEMORY = 256
+
+
+class Alarm(NamedTuple):
+    """Why the guard has tripped, and since when the stream is suspect."""
+
+    cause: str
+    counted: str
+    """`events` or `examples`."""
+    good_until: int
+    """Up to this many of those, all was well."""
+
+
+def alarm_of(signal: Record, cause: str, counted: str, block: int) -> Alarm:
+    """The alarm that a signal with blocks of this size has raised."""
+    return Alarm(cause, counted, int(signal["alarm_at"]) - BLOCKS_OF_A_JUMP * block)
+
+
+def clear_alarms(signals: NDArray[Any]) -> None:
+    """Clear the signals' alarms, and drop the blocks that have not been learned from yet."""
+    signals["alarm_at"] = 0
+    signals["count"] = signals["sum"] = signals["square"] = 0
+    signals["held"] = signals["level"][..., None]
+
+
+def start_afresh(signals: NDArray[Any]) -> None:
+    """Make signals forget what is usual. One that has raised an alarm stays until that is cleared."""
+    signals[signals["alarm_at"] == 0] = 0
 
 
 @kernel(inline=True)
@@ -63,15 +94,17 @@ def clear_block(signal: Record) -> None:
 
 
 @kernel
-def close_block(signal: Record, least_fall: float, least_rise: float, alarms_on: int, now: int) -> None:
+def close_block(signal: Record, least_fall: float, least_rise: float, alarms_on: int, now: int) -> float:
     """End the block that is filling, and test it and the one before for a jump of at least these sizes.
 
     A jump always sets a new level. If `alarms_on` has its direction, it also raises an alarm dated `now`.
+    Returns the jump's size, or zero if there was none or it was a recovery.
     """
     mean = signal.sum / signal.count
     noise = max(signal.square / signal.count - mean * mean, 0.0) / signal.count
     clear_block(signal)
 
+    jump = 0.0
     learned_blocks = signal.blocks - _HELD_BLOCKS
     if learned_blocks >= _FEWEST_BLOCKS:
         # A block's own noise counts too: a few wild values do not make a jump.
@@ -80,7 +113,7 @@ def close_block(signal: Record, least_fall: float, least_rise: float, alarms_on:
         fell = signal.level - max(mean, signal.held[1]) > max(margin, least_fall)
         if rose or fell:
             direction = RISES if rose else FALLS
-            _jump_to(signal, mean, margin, (alarms_on & direction) != 0, now)
+            jump = _jump_to(signal, mean, margin, (alarms_on & direction) != 0, now)
     if learned_blocks >= 0:
         _learn_oldest_held(signal, learned_blocks)
 
@@ -89,18 +122,32 @@ def close_block(signal: Record, least_fall: float, least_rise: float, alarms_on:
     signal.held_noise[0] = signal.held_noise[1]
     signal.held_noise[1] = noise
     signal.blocks += 1
+    return jump
 
 
 @kernel(inline=True)
-def _jump_to(signal: Record, level: float, margin: float, is_alarming: bool, now: int) -> None:
+def learn_jump(signal: Record, size: float) -> None:
+    """Widen a signal's limits after a jump, since a stream that has jumped once may well do so by nature.
+
+    The jump counts as one block, and as no more than twice the margin, so that a bug cannot blind the guard.
+    """
+    twice_the_margin = 2.0 * _DEVIATIONS * math.sqrt(max(signal.variance, signal.noise))
+    signal.variance += min(size, twice_the_margin) ** 2 / min(signal.blocks, _VARIANCE_MEMORY)
+
+
+@kernel(inline=True)
+def _jump_to(signal: Record, level: float, margin: float, is_alarming: bool, now: int) -> float:
+    size = abs(level - signal.level)
     if signal.away and abs(level - signal.before) <= margin:
         signal.away = 0
+        size = 0.0
     elif is_alarming and signal.alarm_at == 0:
         signal.alarm_at = now
         signal.before = signal.level
         signal.after = level
         signal.away = 1
     signal.level = signal.held[0] = signal.held[1] = level
+    return float(size)
 
 
 @kernel(inline=True)

@@ -11,8 +11,10 @@ from occfm.storage.state import State, nest
 from occfm_worker.engine.fields import FieldTree, MappingChange
 from occfm_worker.engine.join.plan import Plan
 from occfm_worker.engine.monitors.comparison import Comparison
-from occfm_worker.engine.monitors.guard import Alarm, Guard
+from occfm_worker.engine.monitors.guard import Guard
+from occfm_worker.engine.monitors.jumps import Alarm
 from occfm_worker.engine.monitors.names import FeatureNames
+from occfm_worker.engine.monitors.outcomes import Scored
 from occfm_worker.engine.monitors.recent import RecentEvents
 from occfm_worker.engine.monitors.segments import Segment
 from occfm_worker.engine.records import FIRST_CANDIDATE, MODEL, Events, Examples
@@ -69,19 +71,22 @@ class Monitors:
         self,
         events: Events,
         plan: Plan,
+        event_scores: Floats,
         examples: Examples,
         first_number: int,
         comparisons: Mapping[str, Comparison],
     ) -> None:
         """Take a step's examples, the first of which has this number, and update each challenger's
-        comparison with them."""
+        comparison with them. `event_scores` are the model's, for the step's events."""
         if not (self._guard_is_on or comparisons or self.segments):
             return
         scores = examples.scores
         with np.errstate(all="ignore"):  # A challenger may diverge.
             loss = losses(self._settings.task, scores, examples.label[:, None])
         if self._guard_is_on:
-            self.guard.see_examples(examples.label, loss[:, :FIRST_CANDIDATE], first_number)
+            events_before = np.searchsorted(plan.event_operations, plan.example_operations, "right")
+            scored = Scored(event_scores, events_before)
+            self.guard.see_examples(scored, examples, loss[:, :FIRST_CANDIDATE], first_number)
         for column, comparison in enumerate(comparisons.values(), FIRST_CANDIDATE):
             # Before the first label neither knows anything, and those zeros would widen the interval.
             is_untrained = (scores[:, MODEL] == 0) & (scores[:, column] == 0)

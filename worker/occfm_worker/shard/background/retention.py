@@ -1,6 +1,6 @@
 """Saves the model about once a minute for rollbacks, and pins the last good one when the guard trips."""
 
-from occfm_worker.engine.monitors.guard import Alarm
+from occfm_worker.engine.monitors.jumps import Alarm
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
 from occfm_worker.formats.errors import CorruptCheckpoint, NotRemoved, StoreUnavailable
