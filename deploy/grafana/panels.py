@@ -126,8 +126,11 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
               {"{{input}}": per_second("skipped_records_total", "input")}),
         Panel("Join outcomes", "Records a second, for each outcome that occurs.", "cps",
               {"{{outcome}}": f"{per_second('join_outcomes_total', 'outcome')} > 0"}),
-        Panel("Label delay", "From an event to its label. Keep p99 well inside `labels.window`.", "s",
+        Panel("Label delay", "From an event to its label. The p99 should lie within the label window.", "s",
               quantiles("label_delay_seconds")),
+        Panel("Label window",
+              "How long an event waits for its label. Unless `labels.window` is set, it follows the delays.",
+              "s", {"shard {{shard}}": current("label_window_seconds")}),
         Panel("Learned delay",
               "The delay within which each fraction of the positives comes, as early learning estimates it. "
               "Unlike the label delay, it allows for the positives that are still to come.", "s",

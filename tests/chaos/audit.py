@@ -17,6 +17,7 @@ from occfm_worker.settings.root import load_settings
 from occfm_worker.settings.section import millis
 from occfm_worker.shard.state import MAKE_DELTA, MERGE_DELTA, ShardState
 from occfm_worker.store.store import CheckpointStore
+from tests.chaos.stalls import no_positive_became_a_negative
 from tests.support import messages
 from tests.support.checkpoints import bits_of
 from tests.support.stream import assert_same
@@ -79,6 +80,7 @@ def audit(evidence, traffic):
     _followed_once(evidence)
     reruns = _rerun(evidence)
     learned = [example for rerun in reruns for example in rerun.learned]
+    no_positive_became_a_negative(learned, traffic)
     _learned_once(learned, evidence, traffic)
     dropped = len(traffic.events) - len(learned) - sum(rerun.open_events for rerun in reruns)
     assert not dropped, f"{dropped} events are neither learned nor waiting for their windows to close"
@@ -107,7 +109,7 @@ def _followed_once(evidence):
 
 def _learned_once(learned, evidence, traffic):
     names = {name for name, _, _ in learned}
-    closed_ms = max(traffic.times.values()) - millis(evidence.settings.labels.window) - _LAST_WINDOWS_MS
+    closed_ms = max(traffic.times.values()) - millis(evidence.settings.labels.least_window) - _LAST_WINDOWS_MS
     due = [name for name, time_ms in traffic.times.items() if time_ms < closed_ms or name in names]
     assert_same("examples learned", learned, [(name, *traffic.labels[name]) for name in due])
 

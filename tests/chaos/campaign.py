@@ -13,7 +13,8 @@ from tests.chaos.audit import published
 from tests.chaos.brokers import SHORT_SESSIONS, Brokers
 from tests.chaos.fleet import Fleet
 from tests.chaos.forked import start_warming
-from tests.chaos.steering import FIELDS, RIVAL, Steering
+from tests.chaos.stalls import Stalls
+from tests.chaos.steering import FIELDS, RIVAL
 from tests.chaos.traffic import Traffic
 from tests.chaos.volume import Volume
 from tests.support.broker import Broker
@@ -36,6 +37,7 @@ SETTINGS = {
     "output.framing": "confluent",
     "labels.mode": "implicit",
     "labels.window": f"{WINDOW_S}s",
+    "labels.idle": "20s",
     "model.max_features": 2000,
     f"challengers.{RIVAL}": {"rank": 2, "ignore": ["numeric"]},
     "metrics.segments": ["categorical.group"],
@@ -66,7 +68,7 @@ class Campaign(ExitStack):
         struck = []
         self._set_up()
         with self.traffic:
-            with Steering(self, WINDOW_S, random.Random(self.seed)) as faults:
+            with Stalls(self, WINDOW_S, random.Random(self.seed)) as faults:
                 self.fleet.settle()
                 for number, kind in enumerate(kinds, 1):
                     if time.monotonic() - began_s > limit_s:

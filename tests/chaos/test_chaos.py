@@ -69,6 +69,9 @@ def test_the_audit_catches_a_label_that_was_not_learned_and_a_step_that_was_lear
     ledger = copy.copy(campaign.traffic)
     negative = next(name for name, (label, _) in ledger.labels.items() if not label)
     ledger.labels = ledger.labels | {negative: (1.0, 1.0)}
+    with pytest.raises(AssertionError, match="1 true positives were learned as negatives"):
+        audit(evidence, ledger)
+    ledger.labels[negative] = (0.0, 7.0)
     with pytest.raises(AssertionError, match="examples learned: 1 lost"):
         audit(evidence, ledger)
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from confluent_kafka import KafkaException
 
 from occfm_worker.codecs.avro.schemas import schema_text
+from tests.chaos.stalls import StallingProducer
 from tests.support import messages
 from tests.support.stream import Stream, truncated
 from tests.support.waiting import wait_for
@@ -18,6 +19,7 @@ class Traffic(Stream):
     def __init__(self, deployment, registry, examples, rate, seed, partitions):
         # Fewer and larger batches leave the brokers more time for the faults.
         super().__init__(deployment, examples, rate, seed, linger_ms=300)
+        self._producer = self.stalling = StallingProducer(self._producer)
         self.partitions = partitions
         """How many of each input topic's are in use. An event and its label go to the same one."""
         self.times = {}

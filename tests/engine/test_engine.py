@@ -13,7 +13,7 @@ from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.merge import merge_times
 from occfm_worker.engine.records import BASELINE, FIRST_CANDIDATE, FOREVER, MODEL, StepInput, Watermarks
 from occfm_worker.settings.engine import EngineSettings
-from tests.support.streams import events_of, fingerprint, labels_of, model_of
+from tests.support.streams import events_of, final_fingerprint, labels_of, model_of
 
 
 def messy_stream(seed, count=1500):
@@ -95,7 +95,7 @@ def test_results_depend_neither_on_cuts_nor_on_restarts(solver, mode, cap, learn
     assert np.array_equal(np.concatenate([output.scores for output in outputs]), expected.scores)
     flags = np.concatenate([output.predictions.warming_up for output in outputs])
     assert np.array_equal(flags, expected.predictions.warming_up)
-    assert fingerprint(engine.state()) == fingerprint(whole.state())
+    assert final_fingerprint(engine) == final_fingerprint(whole)
     assert engine.regret() == whole.regret()
 
 

@@ -155,8 +155,13 @@ def test_a_pause_in_all_traffic_is_not_a_silence():
 
 def test_an_event_that_arrives_after_its_window_is_not_made_a_negative():
     engine = engine_with(mode="implicit")
-    step(engine, [("a", 0), ("b", 500), ("stale", 10)], [("a", 1, 1), ("b", 501, 1)], quiet_until=9000)
-    assert outcomes(engine) == {"matched": 2, "late_event": 1}
+    step(
+        engine,
+        [("a", 0), ("c", 400), ("b", 500), ("stale", 10)],
+        [("a", 1, 1), ("c", 401, 1), ("b", 501, 1)],
+        quiet_until=9000,
+    )
+    assert outcomes(engine) == {"matched": 3, "late_event": 1}
 
 
 def test_near_the_cap_a_steady_sample_is_kept_for_its_whole_window():
@@ -187,4 +192,6 @@ def test_where_labels_are_rare_only_a_gap_far_beyond_the_usual_is_a_silence():
     early = engine.statistics().join["silenced"]
     assert early <= clicks[2] // 100 + 1 and not engine.statistics().labels_silent
     step(engine, [(t, t) for t in range(end + 100, end + 300_000, 100)])
-    assert engine.statistics().labels_silent and outcomes(engine)["silenced"] > early + 2800
+    assert engine.statistics().labels_silent
+    step(engine, [("last", end + 320_000)], [("last", end + 320_000, 1)])
+    assert outcomes(engine)["silenced"] > early + 2800

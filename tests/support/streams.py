@@ -9,7 +9,7 @@ from occfm.features.rows import Rows, rows_of
 from occfm.features.tags import tag_of
 from occfm.solvers.saving import model_state
 from occfm_worker.datafiles.batch import numbered_ids
-from occfm_worker.engine.records import Events, Labels, StepInput, Watermarks, blobs_of
+from occfm_worker.engine.records import FOREVER, Events, Labels, StepInput, Watermarks, blobs_of
 
 EPOCH_MS = 1_750_000_000_000
 
@@ -49,6 +49,13 @@ def fingerprint(parts):
         name: (state.values, {key: (array.shape, array.tobytes()) for key, array in state.arrays.items()})
         for name, state in parts.items()
     }
+
+
+def final_fingerprint(engine):
+    """Closes every window first. Until then, a waiting snapshot may or may not bear the mark of its first
+    return, as `PredictionSnapshots.came_back` allows."""
+    engine.step(StepInput({}, {}, Watermarks(FOREVER, FOREVER)))
+    return fingerprint(engine.state())
 
 
 def model_of(engine):

@@ -157,6 +157,7 @@ class BacktestResult:
             "model": statistics.model._asdict(),
             "warnings": self.warnings,
         }
+        document["label_window_seconds"] = statistics.window_s
         if delays := statistics.learned_delay_s:
             document["learned_delay_seconds"] = {
                 f"{quantile:g}": delay_s for quantile, delay_s in delays.items()

@@ -243,5 +243,7 @@ def _join_warnings(statistics: Statistics, info: SourceInfo) -> Iterator[str]:
         )
     if join["shed_event"]:
         yield f"{join['shed_event']:,} events were left out, because labels.max_pending was near."
+    if statistics.labels_silent and statistics.open_events:
+        yield f"{statistics.open_events:,} events were still open at the end, as their labels had stopped."
     if join["silenced"]:
         yield f"{join['silenced']:,} events were left out, as labels paused for more than labels.idle."

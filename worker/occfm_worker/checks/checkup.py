@@ -1,6 +1,8 @@
 """The checks in order. A failure stops only the checks that depend on it."""
 
 import contextlib
+import functools
+import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from statistics import fmean
@@ -16,7 +18,7 @@ from occfm_worker.checks.coordinators import check_session, check_transactions
 from occfm_worker.checks.fields import check_absent_fields, check_fields
 from occfm_worker.checks.findings import Finding, Heading, Level
 from occfm_worker.checks.learners import check_named_fields, check_warm_starts
-from occfm_worker.checks.matching import check_join_capacity, check_matching, check_silence
+from occfm_worker.checks.matching import check_history, check_join_capacity, check_matching, check_silence
 from occfm_worker.checks.outcomes import OutcomeCheck
 from occfm_worker.checks.records import (
     RECORDS_SAMPLED,
@@ -33,10 +35,14 @@ from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.mapping import sources_of
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.journal import InputRole
-from occfm_worker.kafka.admin import Admin
+from occfm_worker.intake.input_topic import Decode
+from occfm_worker.intake.label_history import LabelHistory, StoredRecords, read_label_history
+from occfm_worker.kafka.admin import Admin, BrokerUnavailable
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.sampler import TopicSampler
+from occfm_worker.retrier import Retrier
 from occfm_worker.settings.root import Settings
+from occfm_worker.settings.section import millis
 from occfm_worker.shard.admin.warm_start import warm_starts
 from occfm_worker.shard.reading import stored_reading
 from occfm_worker.store.store import CheckpointStore
@@ -183,10 +189,42 @@ class Checkup:
         events = TopicSampler(self._cluster, event_topics, event_topics.numbers(self._partitions))
         labels = [message for role in label_topics.by_role for message in self._accepted_messages(role)]
         events_per_record = fmean(self._records_per_message(role) for role in event_topics.by_role)
-        yield from check_join_capacity(events, events_per_record, settings)
+        history = self._label_history()
+        yield from check_history(history, settings.labels)
+        window_ms = (
+            history.window_ms if settings.labels.follows_delays else millis(settings.labels.least_window)
+        )
+        yield from check_join_capacity(events, events_per_record, window_ms, settings)
         if settings.labels.mode == "implicit":
             yield from check_silence(labels, label_decoder, settings)
-        yield from check_matching(events, events_per_record, event_decoder, labels, label_decoder, settings)
+        yield from check_matching(
+            events, events_per_record, event_decoder, labels, label_decoder, window_ms, settings
+        )
+
+    def _label_history(self) -> LabelHistory:
+        settings = self._settings
+
+        def decoder_of(role: InputRole, topic: str) -> Decode:
+            return functools.partial(decode_now, new_decoder(settings, role, topic), settings=settings)
+
+        with contextlib.closing(self._cluster.reader()) as consumer:
+            stored = {
+                role: StoredRecords.of(
+                    consumer, topics, self._partitions, functools.partial(decoder_of, role)
+                )
+                for role, topics in settings.inputs.items()
+            }
+            retrier = Retrier()
+            deadline_s = time.monotonic() + self._long_timeout_s
+
+            def give_up_in_time() -> None:
+                if time.monotonic() > deadline_s:
+                    raise BrokerUnavailable("the brokers did not send the topics' history in time")
+
+            retrier.on_heartbeat = give_up_in_time
+            return read_label_history(
+                consumer, retrier, stored["features"], stored["labels"], settings.labels
+            )
 
     def _accepted_messages(self, role: str) -> list[Message]:
         """Those of a topic's newest messages that give any event or label."""

@@ -14,9 +14,10 @@ from occfm_worker.checks.findings import Finding
 from occfm_worker.checks.outcomes import OutcomeCheck
 from occfm_worker.checks.records import decode_now
 from occfm_worker.codecs.decoder import Decoder
-from occfm_worker.engine.join.rules.matching import NEAR_THE_CAP
-from occfm_worker.engine.join.rules.outages import USUAL_GAPS_IN_A_SILENCE
+from occfm_worker.engine.join.rules.paths import USUAL_GAPS_IN_A_SILENCE
+from occfm_worker.engine.join.rules.state import NEAR_THE_CAP
 from occfm_worker.engine.records import Events, Labels
+from occfm_worker.intake.label_history import LabelHistory
 from occfm_worker.kafka.sampler import TopicSampler
 from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.root import Settings
@@ -27,6 +28,8 @@ from occfm_worker.wording import counted
 EVENTS_SEARCHED = 500_000
 _HOUR_MS = 3_600_000
 _FEWEST_DELAYS = 20
+_LATE_FRACTION = 0.02
+"""A window that follows the delays leaves out up to this many of the labels by design."""
 
 
 class _Record(NamedTuple):
@@ -50,13 +53,27 @@ class _EventSearch(NamedTuple):
     """Whether the topic has older events than those."""
 
 
+def check_history(history: LabelHistory, labels: LabelSettings) -> Iterator[Finding]:
+    """Says what a new application would make of the labels that the topics have."""
+    if labels.follows_delays:
+        window = rough_duration(history.window_ms)
+        yield Finding("ok", f"labels.window follows the labels' delays, and those so far call for {window}")
+    if history.has_corrections:
+        yield Finding(
+            "ok",
+            f"{history.corrections / history.positives:.0%} of the newest positive labels follow a 0 for the "
+            "same event, so they are learned as corrections",
+            details=["an event stays open until its window closes, and a positive replaces its 0"],
+        )
+
+
 def check_join_capacity(
-    events: TopicSampler, events_per_record: float, settings: Settings
+    events: TopicSampler, events_per_record: float, window_ms: int, settings: Settings
 ) -> Iterator[Finding]:
     """Whether the busiest shard could hold all the events of the last window within `labels.max_pending`."""
     labels = settings.labels
     by_shard: Counter[int] = Counter()
-    window_start_ms = time.time_ns() // 1_000_000 - millis(labels.window)
+    window_start_ms = time.time_ns() // 1_000_000 - window_ms
     for partition, count in events.counts_since(window_start_ms).items():
         by_shard[shard_of(partition, settings.shards)] += count
     busiest = round(max(by_shard.values()) * events_per_record)
@@ -77,6 +94,7 @@ def check_matching(
     event_decoder: Decoder[Events],
     label_messages: Sequence[Message],
     label_decoder: Decoder[Labels],
+    window_ms: int,
     settings: Settings,
 ) -> Iterator[Finding]:
     """Looks for the events of the newest labels, and judges how many match, how late, and on which shard."""
@@ -103,11 +121,12 @@ def check_matching(
         yield Finding("skipped", "there is no usable event to look among")
         return
 
-    window_ms = millis(settings.labels.window)
     pairs = [(by_id[label.id], label) for label in labels if label.id in by_id]
     delays_ms = np.array([label.time_ms - event.time_ms for event, label in pairs], np.int64)
     yield _match_rate(labels, _EventSearch(by_id, oldest, searched, events.cut_short), delays_ms, window_ms)
-    if late := int(np.sum(np.abs(delays_ms) > window_ms)):
+    late = int(np.sum(np.abs(delays_ms) > window_ms))
+    tolerated = _LATE_FRACTION * len(pairs) if settings.labels.follows_delays else 0
+    if late > tolerated:
         yield Finding(
             "warning" if late < len(pairs) else "FAILED",
             f"{counted(late, 'label')} found their event, but further from it than labels.window",
@@ -121,7 +140,8 @@ def check_matching(
         )
     yield from outcomes.findings()
     positive_delays_ms = [label.time_ms - event.time_ms for event, label in pairs if label.outcome > 0]
-    yield from _check_waiting([delay for delay in positive_delays_ms if delay <= window_ms], settings.labels)
+    in_time_ms = [delay for delay in positive_delays_ms if delay <= window_ms]
+    yield from _check_waiting(in_time_ms, window_ms, settings.labels)
 
 
 def _match_rate(labels: Sequence[_Record], search: _EventSearch, delays_ms: Ints, window_ms: int) -> Finding:
@@ -154,9 +174,8 @@ def _match_rate(labels: Sequence[_Record], search: _EventSearch, delays_ms: Ints
     return Finding("warning" if found or is_unsure else "FAILED", text, advice, details)
 
 
-def _check_waiting(delays_ms: Sequence[int], labels: LabelSettings) -> Iterator[Finding]:
+def _check_waiting(delays_ms: Sequence[int], window_ms: int, labels: LabelSettings) -> Iterator[Finding]:
     """Advises early learning if the window is long beside these delays of positive labels."""
-    window_ms = millis(labels.window)
     if labels.mode != "implicit" or labels.learns_early or window_ms < _HOUR_MS:
         return
     text = (

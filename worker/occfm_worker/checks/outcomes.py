@@ -29,8 +29,8 @@ class OutcomeCheck:
         self._label_by_id: dict[bytes, float] = {}
         if labels is not None:
             for event_id, value in zip(labels.ids.tolist(), labels.value.tolist(), strict=True):
-                # As in the join, the first label counts, but in implicit mode any positive one does.
-                if event_id not in self._label_by_id or (self._is_implicit and value > 0):
+                # As in the join, the first label counts, but a positive corrects a 0.
+                if event_id not in self._label_by_id or self._label_by_id[event_id] <= 0 < value:
                     self._label_by_id[event_id] = value
         self._sample = LeakSample()
         self._negatives_sampled = 0

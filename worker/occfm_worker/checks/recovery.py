@@ -9,6 +9,7 @@ from occfm_worker.formats.progress import Progress
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.kafka.topics import input_roles
 from occfm_worker.settings.root import Settings
+from occfm_worker.settings.section import rough_duration
 from occfm_worker.shard.changes import changes, promoted_tables
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.recovery.history import GAP_ADVICE
@@ -73,6 +74,8 @@ def _recovered_progress(
 def _describe_progress(settings: Settings, shard: int, progress: Progress) -> Iterator[Finding]:
     state = f"goes on from version {progress.version}" if progress.version else "has no history yet"
     journaled = JournaledSettings.of(settings)
+    if progress.window_ms and progress.settings.labels.follows_delays and settings.labels.follows_delays:
+        state += f", with a window of {rough_duration(progress.window_ms)}"
     yield Finding("ok", f"shard {shard} {state}", details=list(changes(progress, journaled)))
     # Every shard has had the same promotions.
     if shard == 0 and (lines := promoted_tables(journaled, progress.would_have(journaled))):

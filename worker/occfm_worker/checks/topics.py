@@ -73,7 +73,7 @@ def check_retention(admin: Admin, settings: Settings, existing: dict[str, str]) 
 def _retention(name: str, config: dict[str, str], settings: Settings, *, is_input: bool) -> Finding:
     """Recovery reads again from a checkpoint, and a first start needs the events of the labels it meets."""
     interval_ms = millis(settings.checkpoint.interval)
-    window_ms = millis(settings.labels.window) if is_input and settings.labels.mode != "inline" else 0
+    window_ms = millis(settings.labels.least_window) if is_input and settings.labels.mode != "inline" else 0
     enough_ms = window_ms + settings.checkpoint.keep * interval_ms
     kept_ms = int(config["retention.ms"])
     if kept_ms < 0 or "delete" not in config["cleanup.policy"]:

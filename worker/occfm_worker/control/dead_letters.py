@@ -89,8 +89,7 @@ def count_letters(context_of: Callable[[int], ShardContext]) -> dict[str, Any]:
     with context_of(0) as context, closing(context.cluster.reader()) as consumer:
         context.give_up_in_outages()
         settings = context.settings
-        window_ms = millis(settings.labels.window)
-        replayed, closed_ms = _committed_state(context_of, settings.shards)
+        replayed, open_from_ms = _committed_state(context_of, settings.shards)
         by_reason: dict[str, _ReasonCounts] = {}
         others = 0
         for tried in _try_letters(context, LetterReader(context, consumer), replayed):
@@ -99,7 +98,7 @@ def count_letters(context_of: Callable[[int], ShardContext]) -> dict[str, Any]:
                 continue
             reason = tried.letter.fields["reason"]
             shard = tried.letter.fields["partition"] % settings.shards
-            is_in_window = settings.labels.mode == "inline" or tried.newest_ms + window_ms >= closed_ms[shard]
+            is_in_window = settings.labels.mode == "inline" or tried.newest_ms >= open_from_ms[shard]
             by_reason.setdefault(reason, _ReasonCounts(reason)).add(tried, is_in_window)
     reasons = [asdict(counts) for counts in sorted(by_reason.values(), key=lambda counts: -counts.letters)]
     totals = {name: sum(counts[name] for counts in reasons) for name in _TOTALS}
@@ -109,16 +108,18 @@ def count_letters(context_of: Callable[[int], ShardContext]) -> dict[str, Any]:
 def _committed_state(
     context_of: Callable[[int], ShardContext], shards: int
 ) -> tuple[ReplayedLetters, list[int]]:
-    """The letters that any shard has replayed, and for each shard the time up to which windows are closed."""
+    """The letters that any shard has replayed, and for each shard the oldest time whose window is open."""
     replayed = ReplayedLetters()
-    closed_ms = []
+    open_from_ms = []
     for shard in range(shards):
         with context_of(shard) as context:
             context.give_up_in_outages()
             progress = committed_progress(context)
         replayed.update(progress.replayed)
-        closed_ms.append(progress.closed_ms)
-    return replayed, closed_ms
+        labels = context.settings.labels
+        widened_ms = progress.window_ms if labels.follows_delays else 0
+        open_from_ms.append(progress.closed_ms - max(millis(labels.least_window), widened_ms))
+    return replayed, open_from_ms
 
 
 def _try_letters(

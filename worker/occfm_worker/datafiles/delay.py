@@ -44,7 +44,8 @@ def unset(labels: "LabelSettings", window_ms: int, pending: int) -> list[str]:
     if labels.mode == "implicit":
         # A long gap between a file's labels is no outage of their source.
         wanted["idle"] = _NO_OUTAGE
-    return [f"labels.{key}={value}" for key, value in wanted.items() if key not in labels.model_fields_set]
+    given = labels.model_fields_set - {"window"} if labels.window == "auto" else labels.model_fields_set
+    return [f"labels.{key}={value}" for key, value in wanted.items() if key not in given]
 
 
 def are_sent(labels: Floats, mode: str) -> Bools:

@@ -152,7 +152,7 @@ class DataFile:
             "label_time": self._roles.column(ColumnRole.LABEL_TIME) if is_timed else None,
             "label_delay": label_delay,
             "label_mode": labels.mode,
-            "label_window_seconds": labels.window.total_seconds() if is_timed else None,
+            "label_window_seconds": labels.least_window.total_seconds() if is_timed else None,
         }
 
     @property

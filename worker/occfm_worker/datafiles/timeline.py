@@ -141,7 +141,7 @@ class Timeline:
         name = quoted(self._roles.column(ColumnRole.LABEL_TIME) or "")
         if labels.mode != "implicit":
             return f"Each label comes at its time in {name}. --label-delay 0 gives it with its event."
-        window = rough_duration(millis(labels.window))
+        window = rough_duration(millis(labels.least_window))
         return (
             f"Positives come at their times in {name}, and any other row is a negative after {window} "
             "(labels.mode = implicit, and labels.window)."

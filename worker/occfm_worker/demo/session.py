@@ -140,7 +140,7 @@ class DemoSession:
         self._send_labels(publisher, last_labels, 1.0)
         label_settings = self._plan.settings.labels
         if label_settings.mode == "implicit":
-            last_close_ms = last_event_ms + millis(label_settings.window)
+            last_close_ms = last_event_ms + millis(label_settings.least_window)
             self._closing_labels = publisher.close_windows(last_labels.time_ms.max(initial=last_close_ms) + 1)
         publisher.finish()
         self._note_sent(publisher, 1.0)

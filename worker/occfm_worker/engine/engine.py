@@ -19,7 +19,6 @@ from occfm_worker.engine.join.chunks import ChunkStore, MemoryChunkStore
 from occfm_worker.engine.join.label_join import LabelJoin, Waiting
 from occfm_worker.engine.join.open_events.pending import Pending
 from occfm_worker.engine.join.plan import Plan
-from occfm_worker.engine.join.rules.delays import quantiles_s
 from occfm_worker.engine.learners import Learners, SnapshotSources, with_parts
 from occfm_worker.engine.merge import Merger
 from occfm_worker.engine.monitors.monitors import Monitors
@@ -89,7 +88,7 @@ class Engine:
         self._capture = capture
         chunk_store = chunk_store or MemoryChunkStore()
         pending = Pending(self.learners.snapshot_bytes, self.monitors.fields.dropped, chunk_store)
-        self._join = LabelJoin(pending)
+        self._join = LabelJoin(pending, is_classification=settings.task == "classification")
         self._regret = Regret(settings.task)
         self._scoreboard = Scoreboard(settings.task == "classification")
 
@@ -208,6 +207,14 @@ class Engine:
         self._regret.update(examples.label, examples.weight, model_scores, baseline_scores, regret_rows)
         self._scoreboard.update(examples)
 
+    def needs_history(self, settings: EngineSettings) -> bool:
+        """Whether a step under these settings should say what the topics' history shows of the labels."""
+        return self._join.needs_history(settings.labels)
+
+    def window_ms(self) -> int:
+        """How long an event waits for its label now."""
+        return self._join.window_ms(self.settings.labels)
+
     def next_close_ms(self) -> int | None:
         """The earliest event time at which a window can close, if anything waits."""
         return self._join.next_close_ms(self.settings.labels)
@@ -227,7 +234,6 @@ class Engine:
     def statistics(self) -> Statistics:
         """The counts and sums as they are now. Later steps do not change the result."""
         join = self._join
-        labels = self.settings.labels
         label_sum, prediction_sum, delay_sum_s = self._scoreboard.sums()
         return Statistics(
             events=self.events,
@@ -237,8 +243,7 @@ class Engine:
             join={outcome.name.lower(): int(join.counts[outcome]) for outcome in JoinOutcome},
             pending=len(join.pending),
             open_events=join.open_events,
-            labels_silent=join.labels_silent(labels),
-            silence_limit_s=join.silence_limit_ms(labels) / 1000,
+            **join.label_flow(self.settings.labels)._asdict(),
             pending_features=round(join.open_events * join.pending.mean_features),
             frozen=self.frozen,
             weight=self._regret.weight,
@@ -250,7 +255,6 @@ class Engine:
             label_delay_sum_s=delay_sum_s,
             recent_calibration=self._scoreboard.recent_calibration(),
             model=self.learner.summary(),
-            learned_delay_s=quantiles_s(join.delays) if labels.learns_early else None,
             challenger_loss={name: float(each.loss[0]) for name, each in self.learners.comparisons.items()},
             segments={name: segment.sums() for name, segment in self.monitors.segments.items()},
             guard_tripped=self.monitors.guard.tripped,
@@ -358,9 +362,10 @@ class Engine:
         """Replace what waits in the join by entries of other engines, as resharding needs.
 
         Each source comes with the rising positions, in its `waiting()`, of the entries to take.
+        The merger must already have this engine's partitions.
         """
         joins = [(source._join, positions) for source, positions in sources]
-        self._join.take_over(joins, chunk_store or MemoryChunkStore())
+        self._join.take_over(joins, chunk_store or MemoryChunkStore(), self.merger.label_reached_ms)
         for learner in self.learners.values():
             learner.void_snapshots()
 

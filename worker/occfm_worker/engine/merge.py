@@ -22,6 +22,8 @@ class Merged(NamedTuple):
     event_merge_ms: Ints
     labels: Labels
     label_merge_ms: Ints
+    label_partitions: Ints
+    """The number of each label's partition."""
 
 
 def merge_times(times_ms: Ints, reached_ms: int) -> Ints:
@@ -37,23 +39,27 @@ class Merger:
         self.label_reached_ms: dict[int, int] = {}
 
     def merge(self, inputs: StepInput) -> Merged:
+        events, event_merge_ms, _ = _merge_partitions(Events, inputs.events, self.event_reached_ms)
         return Merged(
-            *_merge_partitions(Events, inputs.events, self.event_reached_ms),
-            *_merge_partitions(Labels, inputs.labels, self.label_reached_ms),
+            events, event_merge_ms, *_merge_partitions(Labels, inputs.labels, self.label_reached_ms)
         )
 
 
-def _merge_partitions(kind: type[R], parts: Mapping[int, R], reached_ms: dict[int, int]) -> tuple[R, Ints]:
-    batches, times = [], []
-    for partition, records in sorted(parts.items()):
-        if len(records):
-            batches.append(records)
-            times.append(merge_times(records.time_ms, reached_ms.get(partition, 0)))
-            reached_ms[partition] = int(times[-1][-1])
-    if not batches:
-        return kind.empty(), np.empty(0, np.int64)
+def _merge_partitions(
+    kind: type[R], parts: Mapping[int, R], reached_ms: dict[int, int]
+) -> tuple[R, Ints, Ints]:
+    """The records in merge order, with the merge time and the partition of each."""
+    numbers = [number for number in sorted(parts) if len(parts[number])]
+    if not numbers:
+        return kind.empty(), np.empty(0, np.int64), np.empty(0, np.int64)
+    batches = [parts[number] for number in numbers]
+    times = []
+    for number, records in zip(numbers, batches, strict=True):
+        times.append(merge_times(records.time_ms, reached_ms.get(number, 0)))
+        reached_ms[number] = int(times[-1][-1])
+    partitions = np.repeat(numbers, list(map(len, batches)))
     if len(batches) == 1:
-        return batches[0], times[0]
+        return batches[0], times[0], partitions
     merge_ms = np.concatenate(times)
     order = np.argsort(merge_ms, kind="stable")
-    return kind.concat(batches).take(order), merge_ms[order]
+    return kind.concat(batches).take(order), merge_ms[order], partitions[order]

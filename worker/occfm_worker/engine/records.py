@@ -185,6 +185,12 @@ class Watermarks(NamedTuple):
     """The step comes from a journal of format 1, and is repeated under the rules of `join/migrations.py`."""
     max_updates: int = FOREVER
     """In `implicit` mode, windows stop closing once the step has this much to learn. Later steps go on."""
+    before_format_3: bool = False
+    """The step comes from a journal of format 1 or 2, and is repeated under the rules that it had."""
+    history_window_ms: int = 0
+    """The window that the topics' older records call for, or zero if the reader has not looked."""
+    history_corrects: bool = False
+    """Whether those records have positives that follow a 0."""
 
 
 class StepInput(NamedTuple):

@@ -39,7 +39,7 @@ class JoinOutcome(IntEnum):
     LATE_EVENT = 8
     """Implicit mode: an event came after its own window had closed."""
     SILENCED = 9
-    """Implicit mode: a window overlapped an outage of the labels."""
+    """A window in which a positive was awaited overlapped an outage of the labels."""
     SHED_EVENT = 10
     """Near `labels.max_pending`: scored, but not kept for its label."""
     SHED_LABEL = 11
@@ -104,8 +104,13 @@ class Statistics:
     recent_calibration: Floats | None
     """Shape (ranges, 3): weight, Σ probability and Σ label of recent examples. See `CALIBRATION_EDGES`."""
     model: Summary
+    window_s: float = 0.0
+    """How long an event waits for its label now."""
+    silent_partitions: tuple[int, ...] = ()
+    """The numbers of the label partitions that are silent by their own limits."""
+    learns_corrections: bool = False
     learned_delay_s: dict[float, float] | None = None
-    """With `labels.learn = "early"`: the age by which each fraction of a window's positives has come."""
+    """With early learning: the age by which each fraction of a window's positives has come."""
     challenger_loss: dict[str, float] = field(default_factory=dict)
     """Sums like `loss`, since each challenger began."""
     segments: dict[str, SegmentSums] = field(default_factory=dict)

@@ -76,7 +76,7 @@ class Feeder:
             _require_delay_in_window(delay, labels, rate)
         else:
             label_delay = None
-            if may_keep_times and "window" in labels.model_fields_set:
+            if may_keep_times and labels.window != "auto":
                 self._own_times = delay
             self.notes = _notes_on_times(delay, labels, rate, keeps_times=bool(self._own_times))
             self.notes += delay.warnings()
@@ -115,7 +115,7 @@ class Feeder:
 def _require_delay_in_window(label_delay: int, labels: LabelSettings, rate: float | None) -> None:
     if not rate or not label_delay or labels.mode == "inline":
         return
-    if label_delay / rate >= labels.window.total_seconds():
+    if label_delay / rate >= labels.least_window.total_seconds():
         raise UsageError(
             f"at this --rate, labels that are {label_delay:,} events late would miss labels.window; "
             "lower --label-delay, or raise either of the others"
@@ -130,11 +130,11 @@ def _notes_on_times(
         raise UsageError('--label-time does not go with labels.mode = "inline", where no label comes late')
     longest = format_duration(timedelta(milliseconds=span.longest_delay_ms))
     if keeps_times:
-        if span.longest_delay_ms > millis(labels.window):
+        if span.longest_delay_ms > millis(labels.least_window):
             return [f"Labels come up to {longest} late, so some will miss labels.window."]
         return []
     to_keep_times = f"give --label-time and set labels.window to {longest}"
-    if rate and span.events / rate >= labels.window.total_seconds():
+    if rate and span.events / rate >= labels.least_window.total_seconds():
         raise UsageError(
             "at this --rate, labels that come in the order of the file's times could miss labels.window; "
             f"give --label-delay, or, to keep those times, {to_keep_times}"

@@ -7,6 +7,7 @@ Records are saved as the engine got them, so a replay needs no broker, registry 
     export.json                  the format's version, the settings and the counts; written last
 
 Since format 2, the last also has `closes_until_ms`: how far the range let windows close.
+Since format 3 it has `history_window_ms` and `history_corrects`, which are as in `Watermarks`.
 Since format 3, each event has its features' tags. Keys and tags are stored as Avro's signed numbers.
 """
 

@@ -114,6 +114,8 @@ class Entry:
     """A checksum of the step's scores, by which a replay is checked."""
     standings: dict[str, Standing] = field(default_factory=dict)
     """Of the challengers after the step, for `occfm model compare`."""
+    window_ms: int = 0
+    """The join's window after the step, for commands that load no engine."""
     promoted: dict[str, Any] | None = None
     """After a promotion: the settings of the model and the challengers, for `occfm model promote`."""
     letters: LetterStep | None = None
@@ -151,6 +153,7 @@ class Entry:
             "actions": [action._asdict() for action in self.actions],
             "digest": self.digest,
             "standings": self.standings,
+            "window_ms": self.window_ms,
             "promoted": self.promoted,
         }
         if self.letters is not None:

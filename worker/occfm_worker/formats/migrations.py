@@ -11,7 +11,7 @@ Format 2 added these:
 
 Format 3 added these:
 
-    journal entry   the changes to the signature
+    journal entry   the changes to the signature, what the topics' history showed, and the join's window
     model           the signature
 
 Most have a default that stands for their absence, and need no code here.
@@ -31,8 +31,9 @@ def entry_from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def entry_from_format_2(fields: dict[str, Any]) -> dict[str, Any]:
-    """The same for format 2, which had no signature."""
-    return fields | {"signature": None}
+    """The same for format 2, which had no signature, and other rules of the join."""
+    watermarks = Watermarks(*fields["marks"])._replace(before_format_3=True)
+    return fields | {"signature": None, "marks": list(watermarks)}
 
 
 def complete_progress(values: dict[str, Any]) -> dict[str, Any]:

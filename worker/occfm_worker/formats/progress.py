@@ -41,6 +41,8 @@ class Progress:
         self.positions: dict[InputRole, dict[int, Position]] = {role: {} for role in settings.topics}
         self.closed_ms = 0
         """About how far in event time windows have closed, for commands that load no engine."""
+        self.window_ms = 0
+        """The join's window, for the same commands. Zero until a step has recorded it."""
         self.replayed = ReplayedLetters()
         self.replaying = 0
         """The step that began a replay of dead letters, until that ends."""
@@ -75,6 +77,7 @@ class Progress:
         self.clock_ms = entry.clock_ms
         self.commands_offset = entry.commands_offset
         self.closed_ms = max(self.closed_ms, min(entry.watermarks.labels_until_ms, entry.clock_ms))
+        self.window_ms = entry.window_ms or self.window_ms
         if Action("replay") in entry.actions:
             self.replaying = entry.step
         if entry.letters:
@@ -97,6 +100,7 @@ class Progress:
             "clock_ms": self.clock_ms,
             "commands_offset": self.commands_offset,
             "closed_ms": self.closed_ms,
+            "window_ms": self.window_ms,
             "replayed": self.replayed.values(),
             "replaying": self.replaying,
             "positions": {
@@ -120,6 +124,7 @@ class Progress:
         progress.clock_ms = values["clock_ms"]
         progress.commands_offset = values["commands_offset"]
         progress.closed_ms = values["closed_ms"]
+        progress.window_ms = values.get("window_ms", 0)
         progress.replayed = ReplayedLetters.of(values["replayed"])
         progress.replaying = values["replaying"]
         progress.positions = {

@@ -44,7 +44,7 @@ class TimeLimits(NamedTuple):
 
 def tolerance_ms(settings: LabelSettings) -> int:
     """The largest jump that is never questioned. A wrong clock can close a window this much too soon."""
-    return max(1000, millis(settings.window) // 50)
+    return max(1000, millis(settings.least_window) // 50)
 
 
 def correct_times(times_ms: Ints, step_fractions: Floats, reached_ms: int, limits: TimeLimits) -> int:

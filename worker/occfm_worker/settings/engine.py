@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
 from occfm.solvers.learner import Options, Task
-from occfm_worker.settings.section import Duration, Section, Texts
+from occfm_worker.settings.section import Duration, DurationOrAuto, Section, Texts
 
 MODEL = "model"
 LINEAR = "linear"
@@ -103,21 +103,25 @@ class ExplainSettings(Section):
     names are private."""
 
 
+SHORTEST_AUTO_WINDOW = timedelta(minutes=10)
+
+
 class LabelSettings(Section):
     """`[labels]`: how labels are joined to events, and when they are learned."""
 
     mode: Literal["explicit", "implicit", "inline"] = "explicit"
     """`explicit`: every outcome gets a label. `implicit`: only positives do, and an event with no label is a
     negative. `inline`: each event carries its own label."""
-    window: Duration = timedelta(minutes=10)
-    """How long, in event time, an event waits for its label, or a label for its event."""
+    window: DurationOrAuto = "auto"
+    """How long, in event time, an event waits for its label, or a label for its event. `auto`
+    [follows the labels' delays](label-join.md#the-windows-length), from 10 minutes up."""
     learn: Literal["at_close", "early"] = "at_close"
     """When `implicit` mode learns from an event. `at_close` waits until its window closes.
     [`early`](../guides/slow-conversions.md) begins sooner, and corrects for the positives that are still to
     come. Use it if the window is much longer than the usual delay of a label."""
     idle: Duration = timedelta(minutes=5)
-    """Windows stay open for a label partition that may be lagging, until it has been empty for this long. In
-    `implicit` mode, a longer gap between labels while events flow counts as an outage of the labels."""
+    """Windows stay open for a label partition that may be lagging, until it has been empty for this long. A
+    longer gap between labels while events flow counts as [an outage](label-join.md#when-labels-stop)."""
     max_pending: int = Field(100_000_000, ge=10)
     """The most records that a shard's join holds: open events, labels that wait for their event, and ids kept
     to detect duplicates. Near this limit, only a sample of new ones is kept."""
@@ -125,6 +129,16 @@ class LabelSettings(Section):
     """The fraction of negatives to learn from. They are weighted up, so probabilities stay calibrated."""
     seed: int = Field(0, ge=0, lt=2**63)
     """The random seed for sampling negatives."""
+
+    @property
+    def least_window(self) -> timedelta:
+        """The window that is set, or the shortest that `auto` can be."""
+        return SHORTEST_AUTO_WINDOW if self.window == "auto" else self.window
+
+    @property
+    def follows_delays(self) -> bool:
+        """Whether the join chooses the window. In `inline` mode no label has a delay."""
+        return self.window == "auto" and self.mode != "inline"
 
     @property
     def learns_early(self) -> bool:

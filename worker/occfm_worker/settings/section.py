@@ -2,7 +2,7 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
@@ -55,6 +55,11 @@ def millis(duration: timedelta) -> int:
 
 
 Duration = Annotated[timedelta, BeforeValidator(parse_duration), PlainSerializer(format_duration)]
+DurationOrAuto = Annotated[
+    timedelta | Literal["auto"],
+    BeforeValidator(lambda raw: raw if raw == "auto" else parse_duration(raw)),
+    PlainSerializer(lambda value: value if value == "auto" else format_duration(value)),
+]
 
 
 Texts = Annotated[tuple[str, ...], BeforeValidator(lambda raw: [raw] if isinstance(raw, str) else raw)]

@@ -3,8 +3,11 @@
 import functools
 import math
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
+from occfm.features.signature import Signature
+from occfm_worker.codecs.decoder import Reading
 from occfm_worker.engine.records import FOREVER, Events, Labels, StepInput, Watermarks
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.journal import InputRole, LogIds
@@ -12,6 +15,7 @@ from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.formats.progress import Position
 from occfm_worker.intake.input_topic import InputTopic, Now
 from occfm_worker.intake.intake import Batch, Intake
+from occfm_worker.intake.label_history import LabelHistory, StoredRecords, read_label_history
 from occfm_worker.intake.partition_buffer import Breaker
 from occfm_worker.intake.watermarks import LiveWatermark
 from occfm_worker.kafka.admin import BrokerUnavailable
@@ -58,11 +62,15 @@ class LiveInputs:
         self._ends_asked_s = -_END_OFFSETS_INTERVAL_S
         self._ids_checked_s = context.clock.monotonic_s()
         self._has_new_partitions = False
+        self._history: LabelHistory | None = None
         self._broker_retries = context.retrier.retries["broker"]
 
     def batch(self) -> Batch:
         """Take the records for the next step. Raises `Gap` if a topic has been replaced or truncated."""
         context = self._context
+        needs_history = self._state.engine.needs_history(self._settings)
+        if needs_history and self._history is None:
+            self._history = context.from_broker(self._read_history)
         now = Now(context.clock.monotonic_s(), context.clock.now_ms())
         features_per_event = self._features_per_open_event()
         if self._settings.labels.mode == "explicit":
@@ -90,6 +98,8 @@ class LiveInputs:
         watermarks = watermarks._replace(
             max_pending=self._max_pending(), max_updates=self._max_updates(features_per_event)
         )
+        if needs_history and self._history:
+            watermarks = self._history.told_in(watermarks)
         return batch._replace(inputs=batch.inputs._replace(watermarks=watermarks))
 
     def batch_of(self, letters: StepInput) -> Batch:
@@ -133,6 +143,21 @@ class LiveInputs:
         self.intake = Intake(events, labels, context.settings.step.max_records, max_wait_s)
         self._watermark = LiveWatermark(self.intake, context.settings, context.clock.monotonic_s())
         self._revisions = self._reading.revisions
+
+    def _read_history(self) -> LabelHistory:
+        """Of all partitions, so that every shard begins alike."""
+        context = self._context
+        reading = Reading(Signature())  # The model's signature must not take in what no step has read.
+        with closing(context.cluster.reader()) as consumer:
+            stored = {}
+            for role, topics in self._settings.inputs.items():
+                decoder_of = functools.partial(
+                    context.decoder, self._settings, role, reading=reading, live=True
+                )
+                stored[role] = StoredRecords.of(consumer, topics, self._partition_counts, decoder_of)
+            return read_label_history(
+                consumer, context.retrier, stored["features"], stored["labels"], self._settings.labels
+            )
 
     def _warn_of_open_transaction(self) -> None:
         context = self._context
@@ -205,7 +230,9 @@ class LiveInputs:
         step = self._context.settings.step
         events_by_count = max(step.max_records, _MIN_EVENTS_TO_CLOSE)
         events_by_features = max(step.max_features / max(features_per_event, 1), 1)
-        updates_per_event = 3 if self._settings.labels.learns_early else 1.5
+        labels = self._settings.labels
+        may_learn_early = labels.learns_early or labels.mode == "explicit"  # If it has corrections.
+        updates_per_event = 3 if may_learn_early else 1.5
         return math.ceil(updates_per_event * min(events_by_count, events_by_features))
 
     def _input_topic(self, role: InputRole, kind: type[Any], reached_ms: dict[int, int]) -> InputTopic[Any]:

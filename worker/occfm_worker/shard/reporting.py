@@ -6,9 +6,11 @@ import numpy as np
 
 from occfm.analysis.regret import Review
 from occfm_worker.engine.records import Predictions
+from occfm_worker.engine.statistics import Statistics
 from occfm_worker.formats.journal import Entry, InputRole
 from occfm_worker.intake.intake import Batch, Intake
 from occfm_worker.monitoring.status import LATENCY_BOUNDS_S
+from occfm_worker.settings.section import rough_duration
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.state import MERGE_DELTA, ShardState
 from occfm_worker.shard.unlearned import UnlearnedWatch
@@ -58,6 +60,8 @@ class StatusReporter:
         status.merges += sum(action.do == MERGE_DELTA for action in entry.actions)
         status.predictions += len(predictions)
         status.version = entry.step
+        if status.statistics:
+            self._report_join_changes(status.statistics, statistics)
         status.statistics = statistics
         self._is_regret_stale = True
         self._last_step_predictions = len(predictions)
@@ -65,8 +69,7 @@ class StatusReporter:
         self._warn_of_dead_letters(batch)
         self._report_retimed(batch)
         if statistics.labels_silent:
-            labels = self._context.names.inputs["labels"]
-            self._context.warn("silent", f"events are flowing, but topic {labels} has no new labels")
+            self._warn_of_silence(statistics)
         self._unlearned.check(statistics)
         if not self._has_checked_field_names and status.predictions >= _EVENTS_TO_CHECK_FIELD_NAMES:
             self._has_checked_field_names = True
@@ -131,6 +134,31 @@ class StatusReporter:
         # Not in place, since the metrics thread may be reading the array.
         status.latency_counts = status.latency_counts + counts
         status.latency_sum_s += float(latencies_s.sum())
+
+    def _report_join_changes(self, before: Statistics, now: Statistics) -> None:
+        log = self._context.log
+        labels = self._state.settings.labels
+        if labels.follows_delays and now.window_s != before.window_s:
+            advice = ""
+            if labels.mode == "implicit" and not labels.learns_early:
+                advice = '. The model learns that much later, unless you set labels.learn = "early"'
+            window = rough_duration(1000 * now.window_s)
+            log.info("labels.window follows the labels' delays, and is now %s%s", window, advice)
+        if now.learns_corrections and not before.learns_corrections:
+            log.info(
+                "positive labels often follow a 0 for the same event, so they are learned as corrections"
+            )
+        elif before.learns_corrections and not now.learns_corrections:
+            log.info("corrections have ceased, so an event's first label counts again")
+
+    def _warn_of_silence(self, statistics: Statistics) -> None:
+        labels = self._context.names.inputs["labels"]
+        silent = statistics.silent_partitions
+        where = f"{labels.place(silent[0])}," if len(silent) == 1 else f"topic {labels}"
+        text = f"events are flowing, but {where} has no new labels"
+        if len(silent) > 1:
+            text += f" on {len(silent)} partitions, such as {labels.place(silent[0])}"
+        self._context.warn("silent", text)
 
     def _warn_of_dead_letters(self, batch: Batch) -> None:
         if rejected := batch.rejected:

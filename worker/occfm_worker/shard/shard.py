@@ -212,6 +212,8 @@ class Shard:
         """Add what came of a step to its entry: a digest to check replays by, and answers for commands."""
         state = self.state
         entry = replace(entry, digest=digest_of(output), standings=state.standings())
+        state.window_ms = state.engine.window_ms()
+        entry = replace(entry, window_ms=state.window_ms)
         if any(action.do == "promote" for action in entry.actions):
             entry = replace(entry, promoted=state.in_force.learners())
         if entry.letters and statistics_before:

@@ -52,6 +52,7 @@ def warm_up(settings: Settings) -> None:
     encoders.predictions(predictions, settings.task, 0)
     engine.regret()
     engine.statistics()
+    engine.next_close_ms()
 
     warm_up_marking(first_step.events[0].features)
 

@@ -39,7 +39,11 @@ class ExportSource:
             self.info = replace(SourceInfo(**manifest["origin"]), title=str(folder), progress=0.0)
             self.signature = Signature.restore(manifest.get("signature"))
             self._counts: dict[str, int] = manifest["counts"]
-            self._watermarks = Watermarks(int(manifest.get("closes_until_ms", FOREVER)))
+            self._watermarks = Watermarks(
+                int(manifest.get("closes_until_ms", FOREVER)),
+                history_window_ms=int(manifest.get("history_window_ms", 0)),
+                history_corrects=bool(manifest.get("history_corrects")),
+            )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(f"cannot read {folder / MANIFEST}: {' '.join(str(error).split())}") from None
 

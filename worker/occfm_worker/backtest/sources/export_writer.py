@@ -19,7 +19,7 @@ from occfm.features.signature import Signature
 from occfm.kernels.arrays import Floats
 from occfm_worker.backtest.samples import keys_of, rows_at
 from occfm_worker.backtest.source import RecordSource, SourceStep, flat_settings
-from occfm_worker.engine.records import FOREVER, Events, Namer, Records
+from occfm_worker.engine.records import Events, Namer, Records, Watermarks
 from occfm_worker.formats.export import FIELDS, FORMAT_VERSION, MANIFEST, Record
 from occfm_worker.settings.engine import EngineSettings
 
@@ -41,14 +41,14 @@ class ExportingSource:
     def steps(self) -> Iterator[SourceStep]:
         self._folder.mkdir(exist_ok=True)
         counts = dict.fromkeys(FIELDS, 0)
-        closes_until_ms = FOREVER
+        watermarks = Watermarks()
         with ExitStack() as files:
             writers = {part: self._writer(part, files) for part in FIELDS}
             for number, step in enumerate(self._source.steps()):
                 for part, record in self._records(number, step):
                     writers[part].write(record)
                     counts[part] += 1
-                closes_until_ms = step.inputs.watermarks.labels_until_ms
+                watermarks = step.inputs.watermarks
                 yield step
         manifest = {
             "format": FORMAT_VERSION,
@@ -56,7 +56,9 @@ class ExportingSource:
             "origin": asdict(self.info),
             "signature": self.signature.stored(),
             "counts": counts,
-            "closes_until_ms": closes_until_ms,
+            "closes_until_ms": watermarks.labels_until_ms,
+            "history_window_ms": watermarks.history_window_ms,
+            "history_corrects": watermarks.history_corrects,
         }
         (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 

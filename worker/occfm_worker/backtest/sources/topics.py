@@ -21,13 +21,14 @@ from occfm_worker.errors import UsageError
 from occfm_worker.formats.journal import InputRole
 from occfm_worker.intake.input_topic import Decode, InputTopic
 from occfm_worker.intake.intake import Batch, Intake
+from occfm_worker.intake.label_history import LabelHistory, StoredRecords, read_label_history
 from occfm_worker.intake.watermarks import range_watermarks
 from occfm_worker.intake.wrong_clocks import retimed
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.offsets import Offsets
 from occfm_worker.kafka.reader import TopicReader
-from occfm_worker.retrier import Clock
+from occfm_worker.retrier import Clock, Retrier
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import millis
 
@@ -89,10 +90,11 @@ class TopicSource:
         self._models_knows.append(knows)
 
     def steps(self) -> Iterator[SourceStep]:
+        history = self._label_history() if "labels" in self.ranges else LabelHistory()
         with ExitStack() as consumers:
             events = self._input_topic("features", Events, consumers)
             labels = self._input_topic("labels", Labels, consumers) if "labels" in self.ranges else None
-            yield from self._drain(Intake(events, labels, self._settings.step.max_records))
+            yield from self._drain(Intake(events, labels, self._settings.step.max_records), history)
         self._summarise()
 
     def _find_ranges(
@@ -118,6 +120,27 @@ class TopicSource:
                 )
         return ranges, finder.warnings
 
+    def _label_history(self) -> LabelHistory:
+        """What a worker would begin with, if the topics held just this range."""
+
+        def decoder_of(role: InputRole, topic: str) -> Decode:
+            decoder = new_decoder(self._settings, role, topic)  # The others count what they see.
+            return lambda messages: decoder.decode(messages, self._latest_ms)
+
+        stored = {
+            role: StoredRecords(
+                self._settings.inputs[role], starts, ends, functools.partial(decoder_of, role)
+            )
+            for role, (_, starts, ends) in self.ranges.items()
+        }
+        timeout = StallTimeout()
+        retrier = Retrier()
+        retrier.on_heartbeat = lambda: timeout.check(0, self.info.title)
+        with closing(self._cluster.reader()) as consumer:
+            return read_label_history(
+                consumer, retrier, stored["features"], stored["labels"], self._settings.labels
+            )
+
     def _input_topic(self, role: InputRole, kind: Any, consumers: ExitStack) -> InputTopic[Any]:
         def decoder_of(topic: str) -> Decode:
             return functools.partial(self._profiles[role, topic].decode, latest_ms=self._latest_ms)
@@ -125,7 +148,7 @@ class TopicSource:
         consumer = consumers.enter_context(closing(self._cluster.reader()))
         return InputTopic(kind, TopicReader(consumer, *self.ranges[role]), decoder_of, self._settings)
 
-    def _drain(self, intake: Intake) -> Iterator[SourceStep]:
+    def _drain(self, intake: Intake, history: LabelHistory) -> Iterator[SourceStep]:
         # Progress is measured in the sum of all partitions' offsets.
         first = sum(sum(offsets.starts.values()) for offsets in self.ranges.values())
         last = sum(sum(offsets.ends.values()) for offsets in self.ranges.values())
@@ -137,7 +160,7 @@ class TopicSource:
             self._skipped_by_role.update(batch.skipped)
             if batch.records:
                 self._count(batch)
-                yield self._step_of(batch, range_watermarks(intake))
+                yield self._step_of(batch, history.told_in(range_watermarks(intake)))
             fetched = sum(sum(topic.reader.positions.values()) for topic in intake.topics.values())
             timeout.pause_and_check(taken + fetched, self.info.title)
 

@@ -1,7 +1,7 @@
 """The join as the engine sees it: a step's merged records go in, and a plan for the learners comes out."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +14,15 @@ from occfm.storage.records import fill_record, new_record, record_state
 from occfm.storage.state import State, nest
 from occfm_worker.engine.join import migrations
 from occfm_worker.engine.join.chunks import ChunkStore, RecordArray
-from occfm_worker.engine.join.open_events.entries import CENSORED, EARLY_LABEL, MOST_ENTRIES, STAGES
+from occfm_worker.engine.join.label_paths import LabelPaths
+from occfm_worker.engine.join.label_window import LabelWindow
+from occfm_worker.engine.join.open_events.entries import CENSORED, EARLY_LABEL, LABELLED, MOST_ENTRIES, STAGES
 from occfm_worker.engine.join.open_events.payloads import Payloads, void_snapshots
 from occfm_worker.engine.join.open_events.pending import Pending
 from occfm_worker.engine.join.plan import Plan, plan_inline, plan_joined
-from occfm_worker.engine.join.rules import outages
-from occfm_worker.engine.join.rules.delays import DELAYS
+from occfm_worker.engine.join.rules import outages, paths
+from occfm_worker.engine.join.rules.corrections import expect_corrections
+from occfm_worker.engine.join.rules.delays import DELAYS, quantiles_s
 from occfm_worker.engine.join.rules.matching import run_join
 from occfm_worker.engine.join.rules.schedule import UPDATE, Schedule
 from occfm_worker.engine.join.rules.state import (
@@ -54,14 +57,28 @@ class Waiting(NamedTuple):
     """Whether it is an event that has no outcome yet."""
 
 
+class LabelFlow(NamedTuple):
+    """What the join has made of the labels' timing. The fields are those of `Statistics`."""
+
+    window_s: float
+    labels_silent: bool
+    silent_partitions: tuple[int, ...]
+    silence_limit_s: float
+    learns_corrections: bool
+    learned_delay_s: dict[float, float] | None
+
+
 class LabelJoin:
     """Matches labels with events across steps. Each step calls `plan`, runs the learners, and calls `finish`.
 
     `counts`, `progress` and `delays` are as in `JoinState`.
     """
 
-    def __init__(self, pending: Pending) -> None:
+    def __init__(self, pending: Pending, *, is_classification: bool) -> None:
         self.pending = pending
+        self._is_classification = is_classification
+        self._window = LabelWindow()
+        self._paths = LabelPaths()
         self.counts = np.zeros(len(JoinOutcome), np.int64)
         self.progress = new_record(PROGRESS)
         self.delays = new_record(DELAYS)
@@ -85,9 +102,7 @@ class LabelJoin:
             labelled = self._match_inline(merged, watermarks, settings)
             return plan_inline(merged.events, first_number, labelled, id_hashes(merged.events), settings)
         schedule = self._apply_rules(merged, watermarks, settings)
-        # Scores that rest on a guess at the delay are off, and a learner would correct for that too long.
-        first_with_snapshot = int(self.delays["events_before_known"]) if settings.learns_early else 0
-        return plan_joined(merged.events, first_number, schedule, self.pending, settings, first_with_snapshot)
+        return plan_joined(merged.events, first_number, schedule, self.pending, settings)
 
     def finish(self, plan: Plan, event_scores: Floats) -> Floats:
         """Keep the events that stay open, with their scores, of shape (events, learners + 1).
@@ -103,24 +118,38 @@ class LabelJoin:
         self.pending.tidy()
         return payloads.scores.take(example_rows, axis=0)
 
+    def needs_history(self, settings: LabelSettings) -> bool:
+        """Whether the next step should say, in its `Watermarks`, what the topics' history shows."""
+        lacks_window = settings.follows_delays and not self._window.record["window_ms"]
+        return lacks_window or (settings.mode == "explicit" and not self.progress["has_history"])
+
+    def window_ms(self, settings: LabelSettings) -> int:
+        """How long an event waits for its label now."""
+        return self._window.in_force_ms(settings)
+
     def next_close_ms(self, settings: LabelSettings) -> int | None:
         """The earliest time at which the oldest entry's window can close, if anything waits."""
         entries = self.pending.entries
         if not len(entries):
             return None
         oldest = entries.of(np.array([entries.head]))[0]
-        return int(oldest["time_ms"]) + millis(settings.window) + 1
+        rules = self._rules(settings, Watermarks())
+        end_ms = int(oldest["time_ms"]) + rules.window_ms
+        closes_ms = paths.closes_at_ms(self._paths.rows, self.progress, self._window.record, rules, end_ms)
+        return closes_ms if oldest["kind"] <= LABELLED else end_ms + 1
 
-    def labels_silent(self, settings: LabelSettings) -> bool:
-        """Whether events have flowed with no label for longer than the limit, and not by mere lag."""
-        if settings.mode == "inline":
-            return False
-        gap_ms = self.progress["closed_ms"] - self.progress["last_label_ms"]
-        return outages.is_outage(gap_ms, self.progress["unlabelled_flow_ms"], self.silence_limit_ms(settings))
-
-    def silence_limit_ms(self, settings: LabelSettings) -> int:
-        """The gap between labels past which they count as silent."""
-        return outages.silence_limit_ms(self.progress, millis(settings.idle), outages.USUAL_GAPS_IN_A_SILENCE)
+    def label_flow(self, settings: LabelSettings) -> LabelFlow:
+        """The join's part of the statistics that is no count."""
+        rules = self._rules(settings, Watermarks())
+        all_are_silent, silent_partitions = self._paths.silent(self.progress, rules)
+        return LabelFlow(
+            window_s=rules.window_ms / 1000,
+            labels_silent=rules.mode != INLINE and (all_are_silent or bool(silent_partitions)),
+            silent_partitions=silent_partitions,
+            silence_limit_s=paths.silence_limit_ms(self._paths.rows[paths.ALL], rules) / 1000,
+            learns_corrections=rules.may_learn_corrections and rules.awaits_positives,
+            learned_delay_s=quantiles_s(self.delays) if rules.learns_early else None,
+        )
 
     def waiting(self) -> Waiting:
         """A summary of every entry, from which resharding decides where each belongs."""
@@ -133,10 +162,13 @@ class LabelJoin:
             kinds[positions] = entries["kind"]
         return Waiting(id_hash, time_ms, is_label=kinds == EARLY_LABEL, is_open=kinds <= CENSORED)
 
-    def take_over(self, sources: Sequence[tuple["LabelJoin", Ints]], chunk_store: ChunkStore) -> None:
+    def take_over(
+        self, sources: Sequence[tuple["LabelJoin", Ints]], chunk_store: ChunkStore, partitions: Container[int]
+    ) -> None:
         """Replace the queue by entries of other joins, as resharding needs.
 
         Each source comes with the rising positions, in its `waiting()`, of the entries to take.
+        `partitions` are those from which this join will get its labels.
         """
         times_ms = [np.maximum.accumulate(join.waiting().time_ms[positions]) for join, positions in sources]
         # The sources' entries are numbered end to end, and `order` has those numbers in the order of time.
@@ -160,7 +192,7 @@ class LabelJoin:
         self._outages = self._outages[:0]
         self._stage_heads[:] = 0
         self._count_open_events()
-        self._inherit_progress(sources)
+        self._inherit_progress(sources, partitions)
 
     def state(self, *, self_contained: bool) -> State:
         """The join as it is saved. `self_contained` is as in `Pending.state`."""
@@ -170,14 +202,26 @@ class LabelJoin:
         }
         arrays = {"stage_heads": self._stage_heads, "outages": self._outages}
         pending = self.pending.state(self_contained=self_contained)
-        return nest(totals=State(totals, arrays), delays=record_state(self.delays), pending=pending)
+        return nest(
+            totals=State(totals, arrays),
+            delays=record_state(self.delays),
+            window=self._window.state(),
+            paths=self._paths.state(),
+            pending=pending,
+        )
 
     def restore(self, state: State) -> None:
         """Fill a new join from a saved one."""
         totals = state.part("totals")
         for name, count in totals.values["counts"].items():
             self.counts[JoinOutcome[name.upper()]] = count
-        for name, value in totals.values["progress"].items():
+        progress = totals.values["progress"]
+        if state.version < 3:
+            progress = migrations.progress_from_format_2(progress, self._paths.rows[paths.ALL])
+        else:
+            self._window.restore(state.part("window"))
+            self._paths.restore(state.part("paths"))
+        for name, value in progress.items():
             self.progress[name] = value
         if state.version == 1:
             migrations.fill_from_format_1(self.pending, state.part("pending"))
@@ -192,7 +236,7 @@ class LabelJoin:
     def _match_inline(self, merged: Merged, watermarks: Watermarks, settings: LabelSettings) -> Ints:
         """The positions of the events to learn from. In inline mode the rules only find duplicates."""
         events = merged.events
-        if settings.window or len(self.pending):
+        if settings.least_window or len(self.pending):
             is_first = self._apply_rules(merged, watermarks, settings).serials != DUPLICATE
             self.pending.tidy()
         else:
@@ -203,20 +247,66 @@ class LabelJoin:
         self.counts[JoinOutcome.EXPIRED] += np.count_nonzero(is_first) - len(labelled)
         return labelled
 
+    def _rules(self, settings: LabelSettings, watermarks: Watermarks) -> JoinRules:
+        is_explicit = settings.mode == "explicit"
+        corrects = is_explicit and bool(self.progress["learns_corrections"])
+        awaits_positives = settings.mode == "implicit" or corrects
+        rules = JoinRules(
+            mode=_MODES[settings.mode],
+            window_ms=self.window_ms(settings),
+            window_is_auto=settings.follows_delays,
+            idle_ms=millis(settings.idle),
+            max_pending=min(settings.max_pending, watermarks.max_pending, MOST_ENTRIES),
+            max_updates=watermarks.max_updates,
+            awaits_positives=awaits_positives,
+            may_learn_corrections=is_explicit,
+            # Explicit labels are learned at once, so corrections should not have to wait for a window.
+            learns_early=settings.learns_early or (corrects and self._is_classification),
+            judges_paths=settings.mode != "inline",
+            usual_gaps_in_a_silence=paths.USUAL_GAPS_IN_A_SILENCE,
+            positives_win=awaits_positives,
+        )
+        return migrations.rules_of_its_format(rules, watermarks)
+
+    def _begin_from_history(self, watermarks: Watermarks, settings: LabelSettings) -> None:
+        window = self._window.record
+        if not settings.follows_delays:
+            window["window_ms"] = 0
+        if not watermarks.history_window_ms:
+            return
+        if settings.follows_delays and not window["window_ms"]:
+            window["window_ms"] = watermarks.history_window_ms
+        if watermarks.history_corrects and not self.progress["has_history"]:
+            expect_corrections(self.progress)
+            self._paths.forget_partitions()
+        self.progress["has_history"] = 1
+
     def _apply_rules(self, merged: Merged, watermarks: Watermarks, settings: LabelSettings) -> Schedule:
-        if settings.learns_early and self.delays["window_ms"] != millis(settings.window):
-            self.delays = new_record(DELAYS)
-            self.delays["window_ms"] = millis(settings.window)
-        rules = _rules_of(settings, watermarks)
-        events, labels = _arrivals_of(merged)
+        self._begin_from_history(watermarks, settings)
+        rules = self._rules(settings, watermarks)
+        if rules.judges_paths:
+            label_paths = self._paths.rows_of(merged.label_partitions)
+        else:
+            label_paths = np.full(len(merged.labels), paths.ALL)
+        events, labels = _arrivals_of(merged, label_paths)
         join = self._state_with_room(len(merged.events), len(merged.labels))
-        while not run_join(
-            join, rules, events, labels, watermarks.labels_until_ms, watermarks.quiet_until_ms
-        ):
-            more = 2 * len(join.updates) + 1024
-            join = join._replace(
-                operations=_extended(join.operations, more), updates=_extended(join.updates, more)
-            )
+        while True:
+            span_ms = self._window.stage_span_ms(settings)
+            if rules.learns_early and self.delays["window_ms"] != span_ms:
+                self.delays = new_record(DELAYS)
+                self.delays["window_ms"] = span_ms
+                join = join._replace(delays=self.delays)
+            if run_join(join, rules, events, labels, watermarks.labels_until_ms, watermarks.quiet_until_ms):
+                break
+            former_rules = rules
+            rules = self._rules(settings, watermarks)
+            if rules.awaits_positives != former_rules.awaits_positives:
+                self._paths.forget_partitions()
+            if join.cursor["updates"] == len(join.updates):
+                more = 2 * len(join.updates) + 1024
+                join = join._replace(
+                    operations=_extended(join.operations, more), updates=_extended(join.updates, more)
+                )
 
         filled = join.cursor
         recorded = join.outages[: filled["outages"]]
@@ -224,7 +314,7 @@ class LabelJoin:
         updates = join.updates[: filled["updates"]]
         learned_early = updates["serial"][~updates["is_final"]]
         self.pending.note_changes(np.append(join.changes[: filled["changes"]], learned_early))
-        return Schedule(join.serials, join.operations[: filled["operations"]], updates)
+        return Schedule(join.serials, join.gets_snapshot, join.operations[: filled["operations"]], updates)
 
     def _state_with_room(self, events: int, labels: int) -> JoinState:
         """There is room for all that these records can cause. Closing windows may need more for updates."""
@@ -236,10 +326,14 @@ class LabelJoin:
             progress=self.progress,
             counts=self.counts,
             delays=self.delays,
+            window=self._window.record,
+            closed_ids=self._window.closed_ids,
+            paths=self._paths.rows,
             stage_heads=self._stage_heads,
-            outages=_extended(self._outages, labels),
+            outages=_extended(self._outages, 2 * labels + len(self._paths.rows)),
             cursor=cursor,
             serials=np.empty(events, np.int64),
+            gets_snapshot=np.empty(events, bool),
             changes=np.empty(records, np.int64),
             operations=np.empty(events + records + 1, np.int64),
             updates=np.empty(records + 1, UPDATE),
@@ -266,45 +360,32 @@ class LabelJoin:
         snapshots = void_snapshots(len(serials), self.pending.snapshot_bytes)
         return stored, amendments, self.pending.payloads(serials)._replace(snapshots=snapshots)
 
-    def _inherit_progress(self, sources: Sequence[tuple["LabelJoin", Ints]]) -> None:
+    def _inherit_progress(
+        self, sources: Sequence[tuple["LabelJoin", Ints]], partitions: Container[int]
+    ) -> None:
         """Go on from where the slowest source was, and expect as much traffic as was taken from each."""
         progress = self.progress
         theirs = np.array([join.progress for join, _ in sources])
         fractions = np.array([(len(positions) + 1) / (len(join.pending) + 1) for join, positions in sources])
         progress["events"] = max(progress["events"], theirs["events"].max())
         progress["offered"] = theirs["offered"] @ fractions
-        progress["unlabelled_flow_ms"] = 0
+        progress["flow_ms"] = 0
         started = theirs[theirs["clock_ms"] > 0]
-        for name in ("clock_ms", "closed_ms", "last_event_ms", "last_label_ms"):
+        for name in ("clock_ms", "watermark_ms", "closed_ms", "last_event_ms"):
             progress[name] = min(started[name], default=0)
-
-        # A part of a stream has longer gaps between labels, which must not pass for an outage.
-        gap_sums = theirs["gap_sum_ms"] / fractions
-        gap_square_sums = theirs["gap_square_sum"] / fractions**2
-        sparsest = np.argmax(gap_square_sums / np.maximum(gap_sums, 1))
-        progress["gap_sum_ms"] = gap_sums[sparsest]
-        progress["gap_square_sum"] = gap_square_sums[sparsest]
+        for name in ("censored_ms", "positives", "corrections", "learns_corrections", "has_history"):
+            progress[name] = theirs[name].max()
+        self._window.inherit([join._window for join, _ in sources])
+        flows = [(join._paths, int(join.progress["flow_ms"])) for join, _ in sources]
+        self._paths.inherit(flows, fractions, partitions)
 
 
-def _rules_of(settings: LabelSettings, watermarks: Watermarks) -> JoinRules:
-    rules = JoinRules(
-        mode=_MODES[settings.mode],
-        window_ms=millis(settings.window),
-        idle_ms=millis(settings.idle),
-        max_pending=min(settings.max_pending, watermarks.max_pending, MOST_ENTRIES),
-        max_updates=watermarks.max_updates,
-        learns_early=settings.learns_early,
-        usual_gaps_in_a_silence=outages.USUAL_GAPS_IN_A_SILENCE,
-        positives_win=settings.mode == "implicit",
-    )
-    return migrations.rules_of_format_1(rules) if watermarks.fixed_idle else rules
-
-
-def _arrivals_of(merged: Merged) -> tuple[Arrivals, Arrivals]:
-    events, event_merge_ms, labels, label_merge_ms = merged
+def _arrivals_of(merged: Merged, label_paths: Ints) -> tuple[Arrivals, Arrivals]:
+    events, event_merge_ms, labels, label_merge_ms, _ = merged
+    no_paths = label_paths[:0]
     return (
-        Arrivals(id_hashes(events), events.time_ms, event_merge_ms, events.label, events.weight),
-        Arrivals(id_hashes(labels), labels.time_ms, label_merge_ms, labels.value, labels.weight),
+        Arrivals(id_hashes(events), events.time_ms, event_merge_ms, events.label, events.weight, no_paths),
+        Arrivals(id_hashes(labels), labels.time_ms, label_merge_ms, labels.value, labels.weight, label_paths),
     )
 
 

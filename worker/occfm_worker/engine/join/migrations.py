@@ -1,8 +1,11 @@
-"""Lets the join go on from what format 1 stored: its checkpoints' queues, and the steps in its journal."""
+"""Lets the join go on from what formats 1 and 2 stored: checkpoints, and the steps in a journal."""
+
+from typing import Any
 
 import numpy as np
 
 from occfm.features.rows import rows_in
+from occfm.kernels.arrays import Record
 from occfm.storage.checked import array_in
 from occfm.storage.state import State
 from occfm_worker.engine.join.chunks import AMENDMENT, STORED_ENTRY, RecordArray
@@ -10,6 +13,7 @@ from occfm_worker.engine.join.open_events.entries import EARLY_LABEL
 from occfm_worker.engine.join.open_events.payloads import Payloads, void_snapshots
 from occfm_worker.engine.join.open_events.pending import Pending
 from occfm_worker.engine.join.rules.state import JoinRules
+from occfm_worker.engine.records import Watermarks
 
 _ENTRY_OF_FORMAT_1 = np.dtype(
     [
@@ -25,11 +29,35 @@ _ENTRY_OF_FORMAT_1 = np.dtype(
 _NO_SCORE = np.finfo(np.float64).max
 """Stands for NaN, which a state cannot hold."""
 _ENTRIES_AT_ONCE = 1 << 15
+_LABELS_REMEMBERED = 100
+"""Labels were not counted, and the sums of their gaps stand for about so many."""
 
 
-def rules_of_format_1(rules: JoinRules) -> JoinRules:
-    """The rules of format 1: the silence limit is `labels.idle`, and an event's first label stands."""
-    return rules._replace(usual_gaps_in_a_silence=0, positives_win=False)
+def rules_of_its_format(rules: JoinRules, watermarks: Watermarks) -> JoinRules:
+    """The rules under which the step with these watermarks was first made.
+
+    Before format 3, any label spoke for all partitions, and an explicit 0 was final. In format 1 the silence
+    limit was `labels.idle`, and an event's first label stood in any mode.
+    """
+    if watermarks.before_format_3:
+        rules = rules._replace(judges_paths=False, may_learn_corrections=False)
+    if watermarks.fixed_idle:
+        rules = rules._replace(usual_gaps_in_a_silence=0, positives_win=False)
+    return rules
+
+
+def progress_from_format_2(stored: dict[str, Any], everyone: Record) -> dict[str, Any]:
+    """The join's progress as format 1 or 2 had it, less what this moves to the path of all labels."""
+    progress = dict(stored)
+    everyone["last_label_ms"] = progress.pop("last_label_ms")
+    everyone["labels"] = _LABELS_REMEMBERED
+    everyone["gap_sum_ms"] = progress.pop("gap_sum_ms", 0.0)
+    everyone["gap_square_sum"] = progress.pop("gap_square_sum", 0.0)
+    everyone["usual_gap_ms"] = everyone["gap_square_sum"] / max(everyone["gap_sum_ms"], 1.0)
+    everyone["recent_gap_ms"] = everyone["usual_gap_ms"]
+    progress["flow_ms"] = progress.pop("unlabelled_flow_ms")
+    progress["watermark_ms"] = progress["closed_ms"]
+    return progress
 
 
 def fill_from_format_1(pending: Pending, state: State) -> None:

@@ -123,12 +123,10 @@ def plan_joined(
     schedule: Schedule,
     pending: Pending,
     settings: LabelSettings,
-    first_with_snapshot: int,
 ) -> Plan:
     """The plan for events whose labels come on another topic, once the rules have made their `schedule`.
 
-    `first_number` is the first event's number. Events whose number is below `first_with_snapshot` get no
-    prediction snapshot.
+    `first_number` is the first event's number.
     """
     # The rows.
     rows = _assign_rows(schedule)
@@ -144,12 +142,11 @@ def plan_joined(
     operations = _scoring_only(_in_order(schedule, np.arange(len(events)), rows.of_update))
     operations.label[update_operations] = updates["label"]
     operations.weight[update_operations] = _sampled_weights(updates["label"], weights, is_sampled, settings)
-    if settings.learns_early:
+    if not updates["is_final"].all():
         operations = operations._replace(unseen=_in_order(schedule, np.zeros(len(events)), updates["unseen"]))
 
     # The prediction snapshots. Scoring an event that will wait issues one, and its updates hand it back.
-    issued = np.where(schedule.serials >= 0, np.arange(len(events)), NO_SNAPSHOT)
-    issued[: max(first_with_snapshot - first_number, 0)] = NO_SNAPSHOT
+    issued = np.where((schedule.serials >= 0) & schedule.gets_snapshot, np.arange(len(events)), NO_SNAPSHOT)
     is_repeat = updates["learned_as"] != NOT_LEARNED
     handed_back = np.where(is_repeat & (weights == 0), NO_SNAPSHOT, rows.of_update)
     snapshot_of_operation = _in_order(schedule, issued, handed_back)

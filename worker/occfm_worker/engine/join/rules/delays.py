@@ -14,6 +14,7 @@ from occfm_worker.engine.join.open_events.entries import STAGE_ENDS, STAGES
 
 DELAYS = np.dtype(
     [
+        # The age at which the last stage ends: the window, or more if that may widen.
         ("window_ms", "i8"),
         # Fading counts for each stage: of the events that have lived through it, and of its positives.
         ("events", "f8", (STAGES,)),
@@ -59,7 +60,7 @@ def quantiles_s(delays: Record) -> dict[float, float] | None:
 
 
 @kernel
-def note_positive(delays: Record, delay_ms: int, label_weight: float, now_ms: int) -> None:
+def note_positive(delays: Record, delay_ms: int, label_weight: float, now_ms: int, window_ms: int) -> None:
     """Count a positive, and refit when that is due. Its event must have been counted up to its stage."""
     stage = 0
     while stage < STAGES - 1 and delay_ms > STAGE_ENDS[stage] * delays.window_ms:
@@ -68,11 +69,11 @@ def note_positive(delays: Record, delay_ms: int, label_weight: float, now_ms: in
     delays.label_weight += label_weight
     delays.until_fit -= 1
     if delays.until_fit < 0:
-        _fit(delays, now_ms)
+        _fit(delays, now_ms, window_ms)
 
 
 @kernel(inline=True)
-def _fit(delays: Record, now_ms: int) -> None:
+def _fit(delays: Record, now_ms: int, window_ms: int) -> None:
     positives = 0.0
     stages_reached = 1
     for stage in range(STAGES):
@@ -84,7 +85,7 @@ def _fit(delays: Record, now_ms: int) -> None:
     if positives >= _KNOWN_POSITIVES and delays.arrived[stages_reached - 1] >= _KNOWN_FRACTION:
         delays.is_known = 1
     delays.until_fit = min(int(positives) // 64, _MOST_BETWEEN_FITS)
-    _fade(delays, positives, now_ms)
+    _fade(delays, positives, now_ms, window_ms)
 
 
 @kernel(inline=True)
@@ -107,9 +108,9 @@ def _estimate_arrived(delays: Record, stages_reached: int) -> None:
 
 
 @kernel(inline=True)
-def _fade(delays: Record, positives: float, now_ms: int) -> None:
+def _fade(delays: Record, positives: float, now_ms: int, window_ms: int) -> None:
     """Let the counts fade with the time since the last fit, as long as enough positives remain."""
-    windows = max(now_ms - delays.fitted_ms, 0) / max(delays.window_ms, 1)
+    windows = max(now_ms - delays.fitted_ms, 0) / max(window_ms, 1)
     kept = max(math.exp(-windows / _WINDOWS_OF_MEMORY), min(_FEWEST_POSITIVES_KEPT / positives, 1.0))
     delays.fitted_ms = max(delays.fitted_ms, now_ms)
     delays.label_weight *= kept

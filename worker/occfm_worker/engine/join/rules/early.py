@@ -13,15 +13,17 @@ from occfm_worker.engine.join.open_events.entries import (
     AS_POSITIVE,
     LABELLED,
     NOT_LEARNED,
+    OPEN,
     STAGE_ENDS,
     STAGES,
     entry_of,
     label_of,
 )
 from occfm_worker.engine.join.rules.delays import note_positive
-from occfm_worker.engine.join.rules.outages import kind_of, usual_gap_ms
+from occfm_worker.engine.join.rules.outages import kind_of
+from occfm_worker.engine.join.rules.paths import flowing_until_ms
 from occfm_worker.engine.join.rules.schedule import must_stop, schedule_update
-from occfm_worker.engine.join.rules.state import JoinRules, JoinState
+from occfm_worker.engine.join.rules.state import IMPLICIT, JoinRules, JoinState
 
 _DRAW_FACTOR = 0xD1342543DE82EF95
 """An odd factor, which decouples the draw of a delay from those that admit events and sample negatives."""
@@ -32,8 +34,7 @@ def learn_early(join: JoinState, rules: JoinRules, until_ms: int) -> None:
     """Bring each open event, oldest first, to the end of the last stage that it has lived through."""
     table = join.table
     progress = join.progress
-    # A longer gap may be an outage, whose open events must not pass for negatives.
-    until_ms = min(until_ms, progress.last_label_ms + int(usual_gap_ms(progress)))
+    until_ms = min(until_ms, flowing_until_ms(join))
     if not join.delays.is_known:
         join.delays.events_before_known = progress.events + 1
 
@@ -45,27 +46,30 @@ def learn_early(join: JoinState, rules: JoinRules, until_ms: int) -> None:
         while serial < tail:
             entry = entry_of(table, serial)
             if entry.stages <= stage:
-                if until_ms - entry.time_ms <= STAGE_ENDS[at] * rules.window_ms:
+                if until_ms - entry.time_ms <= STAGE_ENDS[at] * join.delays.window_ms:
                     break
                 if must_stop(join, rules):
                     join.stage_heads[at] = serial
                     return
-                _end_stage(join, serial, stage)
+                _end_stage(join, rules, serial, stage)
             serial += 1
         join.stage_heads[at] = serial
 
 
 @kernel(inline=True)
-def _end_stage(join: JoinState, serial: int, stage: int) -> None:
+def _end_stage(join: JoinState, rules: JoinRules, serial: int, stage: int) -> None:
     """Learn an event as a positive if one has come, or as a negative if its drawn delay has passed."""
     entry = entry_of(join.table, serial)
     held = label_of(join.table, entry)
-    if pass_stages(join, serial, stage + 1):
+    if pass_stages(join, rules, serial, stage + 1):
         schedule_update(join, serial, held.label, held.weight, 0.0)
         return
     arrived = join.delays.arrived[unsigned(stage)]
     is_due = entry.learned_as == NOT_LEARNED and _draw(entry.id_hash) < arrived
-    if is_due and kind_of(join, serial) <= LABELLED:
+    if not is_due:
+        return
+    kind = kind_of(join, serial)
+    if kind == LABELLED or (kind == OPEN and rules.mode == IMPLICIT):
         # A learner's odds count each positive by its label's weight, and the fraction still to come must not.
         unseen = (1.0 - arrived) / max(join.delays.mean_label_weight, 1e-6)
         weight = 1.0 if held.label > 0 else held.weight  # At this age, a later positive is not known yet.
@@ -73,7 +77,7 @@ def _end_stage(join: JoinState, serial: int, stage: int) -> None:
 
 
 @kernel(inline=True)
-def pass_stages(join: JoinState, serial: int, stages: int) -> bool:
+def pass_stages(join: JoinState, rules: JoinRules, serial: int, stages: int) -> bool:
     """Count an entry in the delays up to so many stages. Returns whether it has a new positive in them."""
     delays = join.delays
     entry = entry_of(join.table, serial)
@@ -84,11 +88,11 @@ def pass_stages(join: JoinState, serial: int, stages: int) -> bool:
     for stage in range(passed_before, stages):
         delays.events[unsigned(stage)] += 1.0
 
-    age_ms = int(STAGE_ENDS[unsigned(stages - 1)] * delays.window_ms)
+    age_ms = min(int(STAGE_ENDS[unsigned(stages - 1)] * delays.window_ms), rules.window_ms)
     held = label_of(join.table, entry)
     if held.label <= 0 or held.delay_ms > age_ms or entry.learned_as == AS_POSITIVE:
         return False
-    note_positive(delays, held.delay_ms, held.label * held.weight, entry.time_ms + age_ms)
+    note_positive(delays, held.delay_ms, held.label * held.weight, entry.time_ms + age_ms, rules.window_ms)
     return True
 
 

@@ -1,4 +1,4 @@
-"""Takes a step's events and labels in merge order, matches them by id, and closes their windows."""
+"""Takes a step's events and labels in merge order, and matches them by id."""
 
 import math
 
@@ -9,15 +9,13 @@ from occfm.kernels.jit import kernel
 from occfm_worker.engine.join.open_events.entries import (
     ABSENT,
     AS_NEGATIVE,
+    AS_POSITIVE,
     CENSORED,
     EARLY_LABEL,
     LABELLED,
     NO_DELAY,
-    NOT_LEARNED,
     OPEN,
     SETTLED,
-    STAGES,
-    dequeue,
     drop_label,
     enqueue,
     entry_of,
@@ -26,28 +24,24 @@ from occfm_worker.engine.join.open_events.entries import (
     prefetch_ids,
     set_label,
 )
-from occfm_worker.engine.join.rules.early import learn_early, pass_stages
-from occfm_worker.engine.join.rules.outages import (
-    is_outage,
-    kind_of,
-    note_event,
-    note_label,
-    silence_limit_ms,
-)
-from occfm_worker.engine.join.rules.schedule import is_full, must_stop, schedule_scoring, schedule_update
+from occfm_worker.engine.join.rules.closing import close_windows
+from occfm_worker.engine.join.rules.corrections import count_positive
+from occfm_worker.engine.join.rules.early import learn_early
+from occfm_worker.engine.join.rules.outages import kind_of
+from occfm_worker.engine.join.rules.paths import ALL, find_slowest, note_event, note_label
+from occfm_worker.engine.join.rules.schedule import is_full, schedule_scoring, settle
 from occfm_worker.engine.join.rules.state import (
     DUPLICATE,
     IMPLICIT,
     INLINE,
+    NEAR_THE_CAP,
     NOT_KEPT,
     Arrivals,
     JoinRules,
     JoinState,
 )
+from occfm_worker.engine.join.rules.window import auto_window_ms, look_up_closed, note_delay, widen_if_due
 from occfm_worker.engine.statistics import JoinOutcome
-
-NEAR_THE_CAP = 0.8
-"""The fraction of `max_pending` from which records are shed."""
 
 
 @kernel
@@ -61,24 +55,35 @@ def run_join(
 ) -> bool:
     """Apply the rules to a step's records, from where `join.cursor` stands. The times are its `Watermarks`.
 
-    Returns whether the step is done. If not, call again with more room for operations and updates.
+    Returns whether the step is done. If not, call again with rules that are up to date, and with room for
+    more operations and updates.
     """
     cursor = join.cursor
-    while cursor.event < len(events.id_hash) or cursor.label < len(labels.id_hash):
-        is_event = _event_is_next(cursor, events, labels)
-        if is_event:
-            merge_ms = events.merge_ms[unsigned(cursor.event)]
+    progress = join.progress
+    find_slowest(join.paths, cursor)
+    while True:
+        # Before the clock moves, as at the end of a step, so that it does not matter where steps are cut.
+        if _rules_are_outdated(join, rules, progress.clock_ms):
+            return False
+        is_at_end = cursor.event == len(events.id_hash) and cursor.label == len(labels.id_hash)
+        is_event = not is_at_end and _event_is_next(cursor, events, labels)
+        if is_at_end:
+            now_ms = max(progress.clock_ms, quiet_until_ms)
         else:
-            merge_ms = labels.merge_ms[unsigned(cursor.label)]
-        _advance_clock(join.progress, rules, merge_ms)
+            now_ms = events.merge_ms[cursor.event] if is_event else labels.merge_ms[cursor.label]
+            _advance_clock(join, rules, now_ms)
+        if _rules_are_outdated(join, rules, now_ms):
+            return False
 
         # Not the clock: when labels lag, it is ahead of labels that this step has still to see.
-        until_ms = min(merge_ms, labels_until_ms)
-        _close_windows(join, rules, until_ms)
-        if rules.learns_early:
+        until_ms = min(now_ms, labels_until_ms)
+        close_windows(join, rules, until_ms)
+        if rules.learns_early and not is_at_end:
             learn_early(join, rules, until_ms)
         if is_full(join):
             return False
+        if is_at_end:
+            return True
 
         if is_event:
             prefetch_ids(join.table, events.id_hash, cursor.event)
@@ -89,9 +94,16 @@ def run_join(
             _on_label(join, rules, labels, cursor.label)
             cursor.label += 1
 
-    now_ms = max(join.progress.clock_ms, quiet_until_ms)
-    _close_windows(join, rules, min(now_ms, labels_until_ms))
-    return not is_full(join)
+
+@kernel(inline=True)
+def _rules_are_outdated(join: JoinState, rules: JoinRules, now_ms: int) -> bool:
+    """Whether the labels call for another window by this time, or for another treatment of a 0."""
+    if rules.may_learn_corrections and rules.awaits_positives != bool(join.progress.learns_corrections):
+        return True
+    if not rules.window_is_auto:
+        return False
+    widen_if_due(join, now_ms)
+    return auto_window_ms(join.window) != rules.window_ms
 
 
 @kernel(inline=True)
@@ -103,11 +115,13 @@ def _event_is_next(cursor: Record, events: Arrivals, labels: Arrivals) -> bool:
     return bool(events.merge_ms[unsigned(cursor.event)] <= labels.merge_ms[unsigned(cursor.label)])
 
 
-@kernel
-def _advance_clock(progress: Record, rules: JoinRules, merge_ms: int) -> None:
+@kernel(inline=True)
+def _advance_clock(join: JoinState, rules: JoinRules, merge_ms: int) -> None:
+    progress = join.progress
     if progress.clock_ms == 0:
         progress.last_event_ms = merge_ms
-        progress.last_label_ms = merge_ms
+        join.paths[ALL].began_ms = merge_ms
+        join.paths[ALL].last_label_ms = merge_ms
     if merge_ms > progress.clock_ms:
         progress.offered *= math.exp((progress.clock_ms - merge_ms) / max(rules.window_ms, 1))
         progress.clock_ms = merge_ms
@@ -122,6 +136,8 @@ def _on_event(join: JoinState, rules: JoinRules, events: Arrivals, event: int) -
     id_hash = events.id_hash[at]
     time_ms = events.time_ms[at]
     schedule_scoring(join, event)
+    # Scores that rest on a guess at the delay are off, and a learner would correct for that too long.
+    join.gets_snapshot[at] = not rules.learns_early or progress.events >= join.delays.events_before_known
     progress.events += 1
     note_event(progress, rules, events.merge_ms[at])
 
@@ -130,7 +146,7 @@ def _on_event(join: JoinState, rules: JoinRules, events: Arrivals, event: int) -
         join.counts[JoinOutcome.DUPLICATE_EVENT.value] += 1
         join.serials[at] = DUPLICATE
         return
-    if rules.mode == IMPLICIT and time_ms + rules.window_ms < progress.closed_ms:
+    if rules.awaits_positives and time_ms + rules.window_ms < progress.closed_ms:
         join.counts[JoinOutcome.LATE_EVENT.value] += 1
         join.serials[at] = NOT_KEPT
         return
@@ -150,6 +166,10 @@ def _on_event(join: JoinState, rules: JoinRules, events: Arrivals, event: int) -
     progress.open_events += 1
     if same_id != ABSENT:
         _claim_early_label(join, rules, serial, same_id)
+    if rules.judges_paths and rules.awaits_positives and time_ms < progress.censored_ms:
+        entry = entry_of(table, serial)  # It has come after the end of an outage that it lies in.
+        entry.kind = CENSORED
+        drop_label(table, entry)
 
 
 @kernel(inline=True)
@@ -172,14 +192,18 @@ def _on_label(join: JoinState, rules: JoinRules, labels: Arrivals, position: int
     time_ms = labels.time_ms[at]
     label = labels.label[at]
     weight = labels.weight[at]
-    note_label(join, rules, labels.merge_ms[at])
+    note_label(join, rules, labels.path[at], labels.merge_ms[at], label)
 
     serial = find(table, id_hash)
     if serial == ABSENT:
+        if rules.window_is_auto:
+            look_up_closed(join.window, join.closed_ids, join.progress, id_hash, time_ms, label)
         _hold_early_label(join, rules, id_hash, time_ms, label, weight)
         return
     entry = entry_of(table, serial)
     kind = kind_of(join, serial)
+    if rules.may_learn_corrections and label > 0:
+        _note_positive(join, serial, time_ms)
     wins = rules.positives_win and label_of(table, entry).label <= 0 < label
     if kind == OPEN or (wins and kind == LABELLED):
         _match(join, rules, serial, time_ms, label, weight)
@@ -189,6 +213,22 @@ def _on_label(join: JoinState, rules: JoinRules, labels: Arrivals, position: int
         _note_change(join, serial)
     elif kind != CENSORED:
         join.counts[JoinOutcome.DUPLICATE_LABEL.value] += 1
+
+
+@kernel(inline=True)
+def _note_positive(join: JoinState, serial: int, time_ms: int) -> None:
+    """Count an entry's first positive label, as a correction if a 0 came before it."""
+    entry = entry_of(join.table, serial)
+    if entry.kind == OPEN:
+        count_positive(join.progress, False)
+    elif entry.kind == LABELLED or entry.kind == EARLY_LABEL:
+        if label_of(join.table, entry).label <= 0:
+            count_positive(join.progress, True)
+    elif entry.kind == SETTLED and entry.learned_as == AS_NEGATIVE:
+        count_positive(join.progress, True)
+        note_delay(join.window, join.progress, time_ms - entry.time_ms, 1.0, 1.0)
+        entry.learned_as = AS_POSITIVE  # It is too late to learn, but a repeat must not count again.
+        _note_change(join, serial)
 
 
 @kernel(inline=True)
@@ -205,80 +245,22 @@ def _hold_early_label(
     join.counts[JoinOutcome.EARLY_LABEL.value] += 1
 
 
-@kernel
+@kernel(inline=True)
 def _match(join: JoinState, rules: JoinRules, serial: int, time_ms: int, label: float, weight: float) -> None:
     """Give an open event a label of this time, unless that is after its window."""
     entry = entry_of(join.table, serial)
     delay_ms = time_ms - entry.time_ms
+    if label > 0 or rules.mode != IMPLICIT:
+        note_delay(join.window, join.progress, delay_ms, label, 1.0)
     if delay_ms > rules.window_ms:
         join.counts[JoinOutcome.LATE_LABEL.value] += 1
         return
     set_label(join.table, entry, label, weight, delay_ms)
-    if rules.mode == IMPLICIT:
-        entry.kind = LABELLED  # Learning positives sooner than negatives would skew calibration.
+    if rules.awaits_positives:
+        entry.kind = LABELLED  # Learning one class sooner than the other would skew calibration.
     else:
         join.counts[JoinOutcome.MATCHED.value] += 1
-        _settle(join, serial)
-
-
-@kernel(inline=True)
-def _settle(join: JoinState, serial: int) -> None:
-    """An event's outcome is known. Its final update has no weight if early learning has done the work."""
-    entry = entry_of(join.table, serial)
-    held = label_of(join.table, entry)
-    entry.kind = SETTLED
-    join.progress.open_events -= 1
-    is_unlearned = entry.learned_as == NOT_LEARNED or (entry.learned_as == AS_NEGATIVE and held.label > 0)
-    weight = held.weight if is_unlearned else 0.0
-    schedule_update(join, serial, held.label, weight, 0.0)
-    drop_label(join.table, entry)
-
-
-@kernel(inline=True)
-def _close_windows(join: JoinState, rules: JoinRules, until_ms: int) -> None:
-    """Close the windows that end before this time, in the order of the queue."""
-    header = join.table.header
-    join.progress.closed_ms = max(join.progress.closed_ms, until_ms)
-    while header.head < header.tail:
-        end_ms = entry_of(join.table, header.head).time_ms + rules.window_ms
-        if end_ms >= until_ms or not _close_oldest(join, rules, end_ms, until_ms):
-            return
-
-
-@kernel(inline=True)
-def _close_oldest(join: JoinState, rules: JoinRules, end_ms: int, until_ms: int) -> bool:
-    """Close the oldest entry's window, which ends at `end_ms`. Returns False if that has to wait."""
-    if must_stop(join, rules):
-        return False
-    progress = join.progress
-    serial = join.table.header.head
-    kind = kind_of(join, serial)
-    if rules.mode == IMPLICIT and kind <= LABELLED and end_ms > progress.last_label_ms:
-        # The window ends inside a gap between labels. Wait until the gap shows whether it is an outage.
-        gap_ms = until_ms - progress.last_label_ms
-        limit_ms = silence_limit_ms(progress, rules.idle_ms, rules.usual_gaps_in_a_silence)
-        if gap_ms <= limit_ms:
-            return False
-        if is_outage(gap_ms, progress.unlabelled_flow_ms, limit_ms):
-            kind = CENSORED
-
-    if kind == EARLY_LABEL:
-        join.counts[JoinOutcome.UNMATCHED_LABEL.value] += 1
-    elif kind == CENSORED:
-        join.counts[JoinOutcome.SILENCED.value] += 1
-        progress.open_events -= 1
-    elif kind != SETTLED and rules.mode == IMPLICIT:
-        outcome = JoinOutcome.MATCHED.value if kind == LABELLED else JoinOutcome.NEGATIVE.value
-        join.counts[unsigned(outcome)] += 1
-        if rules.learns_early:
-            pass_stages(join, serial, STAGES)
-        _settle(join, serial)
-    elif kind == OPEN:
-        join.counts[JoinOutcome.EXPIRED.value] += 1
-        progress.open_events -= 1
-    dequeue(join.table)
-    join.cursor.closed += 1
-    return True
+        settle(join, serial)
 
 
 @kernel(inline=True)

@@ -4,11 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from occfm.kernels.arrays import Ints, unsigned
+from occfm.kernels.arrays import Bools, Ints, unsigned
 from occfm.kernels.jit import kernel
 from occfm_worker.engine.join.chunks import RecordArray
-from occfm_worker.engine.join.open_events.entries import AS_NEGATIVE, AS_POSITIVE, SETTLED, entry_of, label_of
-from occfm_worker.engine.join.rules.state import IMPLICIT, JoinRules, JoinState
+from occfm_worker.engine.join.open_events.entries import (
+    AS_NEGATIVE,
+    AS_POSITIVE,
+    NOT_LEARNED,
+    SETTLED,
+    drop_label,
+    entry_of,
+    label_of,
+)
+from occfm_worker.engine.join.rules.state import JoinRules, JoinState
 
 UPDATE = np.dtype(
     [
@@ -41,6 +49,8 @@ class Schedule(NamedTuple):
 
     serials: Ints
     """Shape (events,): each event's entry, or `NOT_KEPT` or `DUPLICATE`."""
+    gets_snapshot: Bools
+    """Shape (events,): whether the learners may keep a prediction snapshot of the event."""
     operations: Ints
     """In order: i to score event i, or the count of events plus j for `updates[j]`."""
     updates: RecordArray
@@ -75,6 +85,19 @@ def schedule_update(join: JoinState, serial: int, label: float, weight: float, u
 
 
 @kernel(inline=True)
+def settle(join: JoinState, serial: int) -> None:
+    """An event's outcome is known. Its final update has no weight if early learning has done the work."""
+    entry = entry_of(join.table, serial)
+    held = label_of(join.table, entry)
+    entry.kind = SETTLED
+    join.progress.open_events -= 1
+    is_unlearned = entry.learned_as == NOT_LEARNED or (entry.learned_as == AS_NEGATIVE and held.label > 0)
+    weight = held.weight if is_unlearned else 0.0
+    schedule_update(join, serial, held.label, weight, 0.0)
+    drop_label(join.table, entry)
+
+
+@kernel(inline=True)
 def is_full(join: JoinState) -> bool:
     """Whether the array of updates must grow before the rules can go on."""
     return bool(join.cursor.updates == len(join.updates))
@@ -84,7 +107,7 @@ def is_full(join: JoinState) -> bool:
 def must_stop(join: JoinState, rules: JoinRules) -> bool:
     """Whether closing windows and early learning must stop, for want of room or at `max_updates`."""
     work = join.cursor.closed // _CLOSINGS_IN_AN_UPDATE
-    if rules.mode == IMPLICIT:
+    if rules.awaits_positives:
         work += join.cursor.updates
     return bool(is_full(join) or work >= rules.max_updates)
 

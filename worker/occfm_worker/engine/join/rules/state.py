@@ -4,12 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from occfm.kernels.arrays import Floats, Ints, Record
+from occfm.kernels.arrays import Bools, Floats, Ints, Record
 from occfm_worker.engine.join.chunks import RecordArray
 from occfm_worker.engine.join.open_events.entries import Table
 
 EXPLICIT, IMPLICIT, INLINE = range(3)
 """The values of `labels.mode`."""
+
+NEAR_THE_CAP = 0.8
+"""The fraction of `max_pending` from which records are shed."""
 
 NOT_KEPT, DUPLICATE = -1, -2
 """In place of the serial number of an event that got no entry: it was late or shed, or its id had one."""
@@ -19,13 +22,16 @@ PROGRESS = np.dtype(
         ("events", "i8"),
         ("open_events", "i8"),
         ("clock_ms", "i8"),  # The latest merge time.
-        ("closed_ms", "i8"),  # How far windows have been allowed to close.
+        ("watermark_ms", "i8"),  # How far the reader has allowed windows to close.
+        ("closed_ms", "i8"),  # How far they have closed.
+        ("censored_ms", "i8"),  # The latest outage censors events up to this time.
         ("last_event_ms", "i8"),
-        ("last_label_ms", "i8"),
-        ("unlabelled_flow_ms", "i8"),  # For how long events have flowed since the last label.
+        ("flow_ms", "i8"),  # For how long events have flowed: a clock that stops when they pause.
         ("offered", "f8"),  # How many records have asked for an entry in about the last window.
-        ("gap_sum_ms", "f8"),  # Fading sums over the recent gaps between labels.
-        ("gap_square_sum", "f8"),
+        ("positives", "f8"),  # Fading counts of positive labels, and of those that followed a 0.
+        ("corrections", "f8"),
+        ("learns_corrections", "i8"),
+        ("has_history", "i8"),  # Whether a step has told what the topics' history shows.
     ]
 )
 """How far the stream has got. Checkpoints store these under their names."""
@@ -37,6 +43,9 @@ CURSOR = np.dtype(
         ("label", "i8"),
         # How many windows the step has closed.
         ("closed", "i8"),
+        # How many paths are not dormant, and the row of the one among those whose last label is oldest.
+        ("live_paths", "i8"),
+        ("slowest_path", "i8"),
         # How much of the `JoinState`'s array of the same name is filled.
         ("outages", "i8"),
         ("changes", "i8"),
@@ -48,14 +57,21 @@ CURSOR = np.dtype(
 
 
 class JoinRules(NamedTuple):
-    """The settings and limits under which one step is joined."""
+    """The settings and limits in force. They change within a step if the labels call for it."""
 
     mode: int
     window_ms: int
+    window_is_auto: bool
     idle_ms: int
     max_pending: int
     max_updates: int
+    awaits_positives: bool
+    """Whether an event's outcome is known only when its window closes, since a positive may yet come."""
+    may_learn_corrections: bool
+    """Whether `progress.learns_corrections` decides that."""
     learns_early: bool
+    judges_paths: bool
+    """Whether windows wait for each partition of labels. Otherwise any label speaks for all."""
     usual_gaps_in_a_silence: int
     """Labels are silent after so many of their usual gaps, if that is longer than `idle_ms`."""
     positives_win: bool
@@ -70,6 +86,8 @@ class Arrivals(NamedTuple):
     merge_ms: Ints
     label: Floats
     weight: Floats
+    path: Ints
+    """For labels: the row of each one's partition in `JoinState.paths`."""
 
 
 class JoinState(NamedTuple):
@@ -82,6 +100,12 @@ class JoinState(NamedTuple):
     """One for each member of `statistics.JoinOutcome`."""
     delays: Record
     """Of the dtype `delays.DELAYS`."""
+    window: Record
+    """Of the dtype `window.WINDOW`."""
+    closed_ids: RecordArray
+    """Shape `window.SAMPLE_SHAPE`, of the dtype `window.CLOSED_ID`."""
+    paths: RecordArray
+    """Of the dtype `paths.PATH`: all labels together, and then each partition that has had one."""
     stage_heads: Ints
     """Shape (`STAGES`,): for each stage, a serial number before which all entries have passed it."""
     outages: Ints
@@ -91,6 +115,8 @@ class JoinState(NamedTuple):
     """Of the dtype `CURSOR`."""
     serials: Ints
     """Shape (events,): each event's entry, or `NOT_KEPT` or `DUPLICATE`."""
+    gets_snapshot: Bools
+    """Shape (events,): whether the learners may keep a prediction snapshot of the event."""
     changes: Ints
     """The serial numbers of the entries that a record has changed."""
     operations: Ints
