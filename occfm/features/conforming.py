@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import decimal
 import math
 import re
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from occfm.features.rows import LARGEST
-from occfm.features.signature import BYTES, CELL, ID, TEXT, Field, Kind
+from occfm.features.signature import BYTES, CELL, ID, NUMERAL, TEXT, TIDIED, Field, Kind
 from occfm.features.timestamps import TIME_TYPES, UNITS, in_unit, unit_of
 from occfm.features.values import as_float, as_text, is_missing, is_number
 
@@ -17,6 +18,7 @@ PADDING = " \t\r\n"
 
 _BOOLEANS = {"true": "true", "1": "true", "false": "false", "0": "false"}
 _WHOLE_WITH_A_POINT = re.compile(r"(-?\d+)\.0+")
+_WITH_AN_EXPONENT = re.compile(r"-?\d+(\.\d+)?[eE]\+\d\d?")
 
 
 class Misfit(ValueError):
@@ -40,7 +42,7 @@ def conformed(value: Any, field: Field) -> tuple[float | None, str | None]:
             return None, _category(value, TEXT)
         case Kind.BOTH:
             number = _number(value)
-            return number, None if number is None else _category(value, ID, allows_fractions=True)
+            return number, None if number is None else _category(value, NUMERAL)
     if isinstance(value, TIME_TYPES):
         raise _misfit(value, "a number or text")
     return (_number(value), None) if is_number(value) else (None, _category(value, ""))
@@ -94,13 +96,13 @@ def _in_unit(value: Any, unit: str) -> float:
 def _boolean(value: Any) -> str | None:
     if isinstance(value, str) and is_missing(value):
         return None
-    text = _BOOLEANS.get((as_text(value) or "").strip().lower())
+    text = _BOOLEANS.get((_tidied(as_text(value) or "", ID) or "").lower())
     if text is None or isinstance(value, bytes):
         raise _misfit(value, "true or false")
     return text
 
 
-def _category(value: Any, form: str, *, allows_fractions: bool = False) -> str | None:
+def _category(value: Any, form: str) -> str | None:
     if isinstance(value, bytes) and form not in ("", BYTES):
         value = _decoded(value)
     if isinstance(value, str):
@@ -111,7 +113,7 @@ def _category(value: Any, form: str, *, allows_fractions: bool = False) -> str |
         return value.isoformat()
     if is_number(value) and not isinstance(value, int):
         _number(value)
-        if form == ID and not allows_fractions and value != int(value):
+        if form == ID and value != int(value):
             raise Misfit(
                 'is a fraction, where its name and first values were those of ids: set its kind to "number"'
             )
@@ -122,12 +124,18 @@ def _category(value: Any, form: str, *, allows_fractions: bool = False) -> str |
 
 
 def _tidied(text: str, form: str) -> str | None:
-    """Tables pad their cells, and write whole numbers as 196.0 once a column has a gap."""
-    if form not in (ID, CELL):
+    """Tables pad their cells, and write whole numbers as 196.0 or 1e+05 once a column has a gap."""
+    if form not in TIDIED:
         return str(text)
     text = text.strip(PADDING)
-    if form == ID and (whole := _WHOLE_WITH_A_POINT.fullmatch(text)):
+    if form == CELL:
+        return text or None
+    if whole := _WHOLE_WITH_A_POINT.fullmatch(text):
         return whole[1]
+    if _WITH_AN_EXPONENT.fullmatch(text) and decimal.Decimal(text) == int(decimal.Decimal(text)):
+        return str(int(decimal.Decimal(text)))
+    if form == NUMERAL and not text.isdecimal() and (number := number_in(text)) is not None:
+        return as_text(number)
     return text or None
 
 

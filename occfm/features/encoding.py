@@ -12,7 +12,7 @@ from occfm.features.conforming import Misfit, conformed
 from occfm.features.flattening import Flattener, IndexColumn, ValueColumn
 from occfm.features.keys import CATEGORY, INDEXED, NUMERIC, hash_bytes, tagged, zero_key
 from occfm.features.rows import LARGEST, Rows
-from occfm.features.signature import CELL, ID, Kind, hash_of_name
+from occfm.features.signature import TIDIED, Kind, hash_of_name
 from occfm.features.values import as_float
 from occfm.features.words import words_of
 from occfm.kernels.arrays import Bytes, Floats32, Ints, Keys, unsigned
@@ -61,7 +61,7 @@ class Encoder:
             self._add_indexed(column)
             return
         kind, form = column.reading.kind, column.reading.form
-        if column.types == {str} and (kind is Kind.ANY or (kind is Kind.CATEGORY and form not in (ID, CELL))):
+        if column.types == {str} and (kind is Kind.ANY or (kind is Kind.CATEGORY and form not in TIDIED)):
             self._add_categories(column.name, column.rows, column.values)
         elif column.types == {int} and kind is Kind.CATEGORY:
             digits = "%d\0" * len(column.values) % tuple(column.values)

@@ -14,12 +14,12 @@ from occfm.features.keys import category_key, numeric_key
 from occfm.features.mapping import MappedField
 from occfm.features.signature import (
     BYTES,
-    CELL,
     EVERY_OTHER,
     ID,
     MOST_FIELDS,
     MOST_IN_A_GROUP,
     TEXT,
+    TIDIED,
     Field,
     Kind,
     Signature,
@@ -72,10 +72,14 @@ class FieldReader:
         if mapped.kind is None or mapped.kind not in (Kind.NUMBER, Kind.CATEGORY):
             return field
         # The settings have the last word, also where one name is both a number and a category.
-        if field.kind is not mapped.kind or field.form in (ID, CELL):
+        if field.kind is not mapped.kind or field.form in TIDIED:
             form = TEXT if field.kind is mapped.kind else ""
             return Field(name, mapped.kind, form, is_list, mapped.name)
         return field if field.is_list == is_list else field._replace(is_list=is_list)
+
+    def admitted(self, field: Field) -> Field:
+        """The entry that reads a field whose kind was chosen elsewhere: itself, unless one is there first."""
+        return self.known(field.name) or self._stand_in(field.name, field.group) or self._added(field)
 
     def _stand_in(self, name: str, group: str) -> Field | None:
         """The list that a name such as `scores.0` is a position of, or else the wildcard of a full group."""
@@ -90,14 +94,16 @@ class FieldReader:
         present = [value for value in values if not is_absent(value)]
         if not present:
             return Field(name, Kind.ANY, "", is_list, group)
+        kind = mapped.kind or self._kinds.get(name) or self._kinds.get(group)
+        reading = _declared(kind, present[0]) if kind else self._inferred(name, present, is_list)
+        return self._added(Field(name, *reading, is_list, group))
+
+    def _added(self, field: Field) -> Field:
+        """Collect a new field or, if there is no room for it, the wildcard that stands for it."""
         if len(self.signature) + len(self.new) >= MOST_FIELDS:
             field = Field(EVERY_OTHER, Kind.ANY)
-        elif self._is_full(group):
-            field = self._wildcard(group)
-        else:
-            kind = mapped.kind or self._kinds.get(name) or self._kinds.get(group)
-            reading = _declared(kind, present[0]) if kind else self._inferred(name, present, is_list)
-            field = Field(name, *reading, is_list, group)
+        elif self._is_full(field.group):
+            field = self._wildcard(field.group)
         self.new[field.name] = field
         self._new_in_group[field.group] += 1
         return field

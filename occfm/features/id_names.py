@@ -12,12 +12,16 @@ _AMOUNT_WORDS = frozenset(
     """count counts cnt num n total sum amount price cost age quantity qty size length width height weight
     duration seconds minutes hours days views visits score rate income salary distance nights""".split()  # noqa: SIM905
 )
+_DECLARED_TYPE = re.compile(
+    r":(token|float|double|int|integer|long|bool|boolean|str|string)(_seq)?$", re.IGNORECASE
+)
 
 
 @functools.lru_cache(4096)
 def words(name: str) -> tuple[str, ...]:
-    """The words of a name's last part, in lower case. `userId`, `user_id` and `USER ID` all give user, id."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.rpartition(".")[2])
+    """The words of a name's last part, in lower case. `userId` and `USER ID:token` give user, id."""
+    last_part = _DECLARED_TYPE.sub("", name).rpartition(".")[2]
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", last_part)
     return tuple(re.findall(r"[^\W_]+", spaced.casefold()))
 
 

@@ -47,8 +47,11 @@ class Kind(StrEnum):
     """Each value is read by its own type: a number as a number, and all else as a category."""
 
 
-TEXT, CELL, BYTES, ID = "text", "cell", "bytes", "id"
-"""What a category was first given as: text, a table's trimmed text, bytes, or whole numbers taken for ids."""
+TEXT, CELL, BYTES, ID, NUMERAL = "text", "cell", "bytes", "id", "numeral"
+"""What a category was first given as: text, a table's trimmed text, bytes, whole numbers taken for ids, or a
+table's column of fractions."""
+TIDIED = (CELL, ID, NUMERAL)
+"""The forms whose text is not taken quite as it is written."""
 
 
 class Field(NamedTuple):
@@ -58,7 +61,7 @@ class Field(NamedTuple):
     """That of its features. It is not stored for a rare key of a map whose keys are unbounded."""
     kind: Kind
     form: str = ""
-    """The unit of a field of times, or one of `TEXT`, `CELL`, `BYTES` and `ID`."""
+    """The unit of a field of times, or one of `TEXT`, `CELL`, `BYTES`, `ID` and `NUMERAL`."""
     is_list: bool = False
     group: str = ""
     """The name of the mapped field that it lies in or, with no mapping, of the top-level entry."""

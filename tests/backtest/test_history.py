@@ -66,7 +66,7 @@ def test_a_released_model_keeps_its_scores_under_the_names_it_learned_and_so_doe
     assert scores == pytest.approx(json.loads((RELEASED / "scores.json").read_text()), abs=1e-5)
     assert "Warning: model.warm_start" not in printed
     assert (
-        "model.warm_start: knows 100% of 600 sampled features" in scores_of(data, saved, tmp_path, *rank)[1]
+        "model.warm_start: knows 100% of 480 sampled features" in scores_of(data, saved, tmp_path, *rank)[1]
     )
 
 
@@ -131,13 +131,13 @@ def test_bootstrap_from_history_and_go_live(deployment, tmp_path):
     ("flags", "status", "words"),
     [
         ('--set input.features.fields=["a","gone"]', 0, "no value for gone"),
-        ('--set input.features.fields=["zip"]', 0, "read as numbers: zip"),
-        ('--set input.features.fields=["zip"] --categorical zip', 0, "categorical: zip"),
+        ('--set input.features.fields=["floor"]', 0, "read as numbers: floor"),
+        ('--set input.features.fields=["floor"] --categorical floor', 0, "categorical: floor"),
         ('--set input.features.fields=["gone"]', 2, "none of the fields of input.features"),
-        ('--set input.features.fields=["a"] --numeric zip', 2, "no flag can"),
+        ('--set input.features.fields=["a"] --numeric floor', 2, "no flag can"),
         ("--set input.features.weight=gone", 0, "has no gone"),
         (
-            '--set input.features.fields=["zip"] --set input.features.label=a '
+            '--set input.features.fields=["floor"] --set input.features.label=a '
             '--set input.features.positive=["x","y"]',
             0,
             "'x' or 'y' is positive",
@@ -146,7 +146,7 @@ def test_bootstrap_from_history_and_go_live(deployment, tmp_path):
 )
 def test_a_mapping_that_does_not_quite_fit_the_file(tmp_path, flags, status, words):
     data = write_csv(
-        tmp_path / "data.csv", {"a": list("xyz"), "zip": [10115, 80331, 50667], "label": [0, 1, 0]}
+        tmp_path / "data.csv", {"a": list("xyz"), "floor": [10115, 80331, 50667], "label": [0, 1, 0]}
     )
     done = backtest("--data", data, *flags.split())
     assert done.status == status and words in done.err + done.out

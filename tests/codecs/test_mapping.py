@@ -15,6 +15,7 @@ from tests.codecs.topics import (
     array,
     assert_features,
     events,
+    key_of,
     labels,
     map_of,
     message,
@@ -134,6 +135,15 @@ def test_a_decimal_too_precise_for_its_size_is_plain_bytes(tmp_path, precision, 
     node = MONEY | {"type": "fixed", "name": "Price", "size": 2, "precision": precision}
     decoder = events(schema_file=saved(tmp_path, record("View", f=node)), fields=["f"])
     assert_features(decoder, message(b"\1\2"), expected)
+
+
+def test_an_id_that_turns_into_text_keeps_its_features(tmp_path):
+    schema = record("E", user_id=["long", "string"])
+    decoder = events(schema_file=saved(tmp_path, schema), fields=["user_id"])
+    ids = [100_000, "100000", " 100000", "100000.0", "1e+05"]
+    for user_id in ids:
+        rows = accepted(decoder, message(written(schema, {"user_id": user_id}))).features
+        assert rows.keys.tolist() == [key_of("user_id=100000")], user_id
 
 
 def test_names_that_differ_in_one_byte_or_in_length_stay_apart(tmp_path):

@@ -289,6 +289,10 @@ def test_a_file_sorted_by_label_is_read_on_until_the_other_label(saved, small_bl
     assert [row.label for row in rows] == [first_label] * 1000 + [1 - first_label] * 3
 
 
+def test_an_id_with_a_point_keeps_more_digits_than_a_float_does(saved):
+    assert read(saved("user_id,label\n9007199254740993.0,1\n"))[0].features == {"user_id=9007199254740993": 1}
+
+
 def test_ratings_that_are_sorted_are_not_taken_for_two_classes(saved, small_blocks):
     ratings = np.repeat([1, 2, 3, 4, 5], 495).tolist()
     rows = read(saved("a,rating\n" + "".join(f"x,{rating}\n" for rating in ratings)), order="file")

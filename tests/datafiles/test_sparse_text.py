@@ -21,6 +21,11 @@ def test_libsvm_as_scikit_learn_writes_it(saved, small_blocks):
     assert [row.features for row in rows] == [{str(i): row[i] for i in np.flatnonzero(row)} for row in matrix]
 
 
+@pytest.mark.parametrize("line", ["1 2:nan 3:2 4:-NaN", "1 0:2:nan 0:3:2 1:4:NAN", "1 | 2:nan 3:2 x:NaN"])
+def test_nan_is_an_absent_value(saved, line):
+    assert read(saved(line)) == [Row(1, {"3": 2})]
+
+
 def test_libsvm_as_people_type_it(saved):
     content = (
         "\ufeff# clicks\r\n+1\t7:1  3:-2.5e-1 9:0 # first\r\n\r\n  -1\r\n-1 4611686018427387903:1 7:1 7:2"
@@ -38,7 +43,7 @@ def test_libsvm_as_people_type_it(saved):
         ("1 3:1 4", "'4' is not index:value"),
         ("3:1 4:1", "label is missing"),
         ("1 3:0,5", "the value in '3:0,5'"),
-        ("1 3:nan", "the value in '3:nan'"),
+        ("1 3:nano", "the value in '3:nano'"),
         ("1 3:", "the value in '3:'"),
         ("1 -3:1", "the index in '-3:1'"),
         ("1 4611686018427387904:1", "the index in"),
@@ -137,7 +142,7 @@ def test_skipped_lines_are_counted(saved, small_blocks, row):
     [
         ("1 a b c", "has no |"),
         ("1 |a b:1,5", "the value in 'b:1,5'"),
-        ("1 |a b:NaN", "the value in 'b:NaN'"),
+        ("1 |a b:Inf", "the value in 'b:Inf'"),
         ("1 2 0.5 7 |a b", "'7' follows the label, the weight and the base"),
         ("1 2 x |a b", "'x' in column 'base_score'"),
         ("1 -2 |a b", "is negative"),

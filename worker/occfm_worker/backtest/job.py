@@ -72,6 +72,10 @@ class BacktestJob:
         engine, info = self.run.engine, self.run.info
         model = engine.model_state(info.topics)
         model.values.update(mapping=info.mapping, ignore=list(engine.settings.model.ignore))
+        if info.position and info.mapping is None:
+            model.values["position"] = info.position
+        elif info.position and info.mapping:
+            model.values["mapping"] = {"position": info.position} | info.mapping
         write_state(model, path)
 
     def _write_report(self, path: Path, latest: LatestEvents) -> None:

@@ -8,7 +8,6 @@ from occfm_worker.backtest.candidates import with_candidates
 from occfm_worker.backtest.request import BacktestRequest
 from occfm_worker.backtest.run import Run, SourceRun
 from occfm_worker.backtest.source import RecordSource, SourceInfo
-from occfm_worker.codecs.mapping import feature_mapping
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.export import export_folder
 from occfm_worker.settings.engine import MODEL, ExplainSettings, GuardSettings, LabelSettings
@@ -73,7 +72,7 @@ def _open_file(request: BacktestRequest) -> tuple[RecordSource, Settings]:
     data = open_data(request.sources, options, asked.input)
     delay = data.timeline.label_delay(default=0)
     labels = _label_settings(request, delay, data.label_mode)
-    source = FileSource(data, delay, labels, feature_mapping(asked.input))
+    source = FileSource(data, delay, labels)
     settings = _settings(request, after=source.overrides)
     source.note_decisions(settings.labels)
     return source, settings
@@ -148,6 +147,8 @@ def _source_run(
         source.info.warnings.append(
             "Only the model and its copies start warm. The others start from nothing."
         )
+        if request.data:
+            source.info.position = source.info.position or starts[MODEL].position
     source.info.needs_fields = _needs_fields(settings)
     if request.export:
         from occfm_worker.backtest.sources.export_writer import ExportingSource

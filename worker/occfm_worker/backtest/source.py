@@ -64,6 +64,8 @@ class SourceInfo:
     """More keys for `--json`."""
     mapping: dict[str, object] | None = None
     """How a record becomes features, for a saved model. None if each of its entries is one."""
+    position: str | None = None
+    """The path of the place in which an item was shown, if `mapping` does not give one."""
 
     def add_profiles(self, profiles: "Iterable[TopicProfile]") -> None:
         """Takes over what the profiles of the topics have seen of event types and label values."""

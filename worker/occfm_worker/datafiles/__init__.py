@@ -7,5 +7,6 @@ as labels, times or features. A first pass over the times and labels decides the
 live system would get them.
 
 Nested records get their features from the library's `RecordMapper` (`nested.py`, `mapped.py`). Flat tables
-take a faster way to the same features, a column at a time (`features.py`).
+take a faster way to the same features, a column at a time (`features.py`). Either way, `fields.py` keeps the
+signature by which a saved model reads such rows again.
 """

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from occfm.features.conforming import PADDING
 from occfm.features.keys import ROOT, hash_bytes
 from occfm.kernels.arrays import Bools, Bytes, Floats, Ints, Keys, unsigned
 from occfm.kernels.jit import kernel
@@ -12,7 +13,8 @@ from occfm_worker.engine.records import Blobs, blobs_of
 
 POINT, COMMA = np.uint8(ord(".")), np.uint8(ord(","))
 """The decimal marks. For each plain integer, numba would compile `parse_number` again."""
-_ZERO, _NINE, _PLUS, _MINUS, _LOWER_E, _UPPER_E, _SPACE, _TAB, _NUL = b"09+-eE \t\0"
+_ZERO, _NINE, _PLUS, _MINUS, _LOWER_E, _UPPER_E, _SPACE = b"09+-eE "
+_PADDING = tuple(f"{PADDING}\0".encode())
 _LARGEST_POWER = 308
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(_LARGEST_POWER + 1)])
 _FULL_MANTISSA = 10**17
@@ -40,7 +42,7 @@ class Cells(NamedTuple):
         return Cells(self.data, self.starts[chosen], self.stops[chosen])
 
     def trimmed(self) -> "Cells":
-        """The cells without the spaces, tabs and NULs at their ends."""
+        """The cells without the white space and NULs at their ends."""
         if self.data.min(initial=255) > _SPACE:
             return self
         trimmed = Cells(self.data, self.starts.copy(), self.stops.copy())
@@ -195,7 +197,7 @@ def _read_sign(data: Bytes, position: int, stop: int) -> tuple[int, int]:
 
 @kernel(inline=True)
 def _is_padding(byte: np.uint8) -> bool:
-    return bool((byte == _SPACE) | (byte == _TAB) | (byte == _NUL))
+    return bool(byte <= _SPACE and byte in _PADDING)
 
 
 @kernel

@@ -7,19 +7,20 @@ import numpy as np
 
 from occfm.features.keys import INDEXED
 from occfm.features.mapper import MappedRecords, RecordMapper
-from occfm.features.mapping import MappedField, child_name, mapped_fields
-from occfm.features.signature import Signature
+from occfm.features.mapping import MappedField, child_name, mapped_fields, position_name
+from occfm.features.signature import Field, Kind
 from occfm.features.tags import field_and_value
 from occfm.features.timestamps import EARLIEST_MS, part_of
 from occfm_worker.datafiles.batch import Vocabulary, vocabulary_of
 from occfm_worker.datafiles.cells import cells_of
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.features import categorical, gathered
+from occfm_worker.datafiles.fields import FileFields
 from occfm_worker.datafiles.inference.labels import ANY_OF
 from occfm_worker.datafiles.inference.times import TimeCoding, find_time_coding
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.row_groups import Column, Features, RowGroup, column_at
-from occfm_worker.settings.avro import TIMESTAMP, InputSettings
+from occfm_worker.settings.avro import TIMESTAMP, EventInput, InputSettings
 
 
 def with_mapped_roles(
@@ -34,6 +35,8 @@ def with_mapped_roles(
         "weight": events.weight,
         "incumbent": events.incumbent,
     }
+    if not (events.fields or events.categorical):
+        paths["position"] = events.position
     found: dict[str, str] = {}
     warnings = []
     for role, path in paths.items():
@@ -54,6 +57,23 @@ def with_mapped_roles(
     return replace(options, **found, ignore=(*options.ignore, *ids)), warnings  # type: ignore[arg-type]
 
 
+def with_position(given: InputSettings, wanted: str, columns: dict[str, Column]) -> InputSettings:
+    """The settings, with the column that `--position` gives by name or by number as their position."""
+    numbered = {str(number): column for number, column in enumerate(columns.values(), 1)}
+    column = column_at(columns, wanted) or numbered.get(wanted)
+    if column is None:
+        raise BadDataError(
+            f"--position names {quoted(wanted)}, but the columns are {listed(list(columns), 40)}"
+        )
+    paths = {path.casefold(): path for path in _paths_of(_fields_of(given.features))}
+    position = paths.get(column.name.casefold(), column.name)
+    return given.model_copy(update={"features": given.features.model_copy(update={"position": position})})
+
+
+def _fields_of(events: EventInput) -> tuple[MappedField, ...]:
+    return mapped_fields(map(dict, events.fields), map(dict, events.categorical), events.position)
+
+
 def _paths_of(fields: Iterable[MappedField]) -> list[str]:
     return list(dict.fromkeys(".".join(field.path) for field in fields))
 
@@ -61,15 +81,19 @@ def _paths_of(fields: Iterable[MappedField]) -> list[str]:
 class FileMapping:
     """Applies `fields` and `categorical` to flat columns as they are, and to all else by the mapper."""
 
-    def __init__(self, given: InputSettings, options: DataOptions) -> None:
-        self._all = mapped_fields(map(dict, given.features.fields), map(dict, given.features.categorical))
+    def __init__(self, given: InputSettings, options: DataOptions, fields: FileFields) -> None:
+        self.settings = given
+        self._all = _fields_of(given.features)
+        self.position = position_name(self._all, given.features.position)
+        """The name of the feature that is an item's position, if one is."""
+        self._kinds = {self.position: Kind.CATEGORY} if self.position else {}
         self._fields = [field for field in self._all if not field.part]
         self._options = options
-        self._signature = Signature()
+        self._file_fields = fields
         self._codings: dict[str, TimeCoding] = {}
-        self._paths = {".".join(field.path): field for field in self._fields}
+        self._paths = {".".join(field.path): field for field in self._fields if not field.dot_with}
         self._folded = {path.casefold(): field for path, field in self._paths.items()}
-        self._untyped: list[str] = []
+        self._untyped: dict[str, bool] = {}
         self._met: set[MappedField] = set()
 
     def field_of(self, column: str) -> MappedField | None:
@@ -79,18 +103,28 @@ class FileMapping:
         found = [*map(self._paths.get, prefixes), *(self._folded.get(path.casefold()) for path in prefixes)]
         return next(filter(None, found), None)
 
-    def feature_name(self, column: Column, *, flagged: bool) -> str:
-        """The name of a mapped column's features. `flagged` says that a flag has given it a role."""
-        field = self.field_of(column.name)
-        if field is None or (flagged and (column.categories or not column.flat)):
-            raise BadDataError(f"input.features decides what column {quoted(column.name)} is, so no flag can")
-        rest = ".".join(column.name.split(".")[len(field.path) :])
+    def feature_name(self, column: str) -> str:
+        """The name of a mapped column's features."""
+        field = self.field_of(column)
+        assert field
+        rest = ".".join(column.split(".")[len(field.path) :])
         return child_name(field.name, rest) if rest else field.name
 
-    def note_whole_numbers(self, column: Column) -> None:
-        """Notes a column of whole numbers, which may be text in the topic if the file declares no types."""
-        if column.flat and column.stored == "unknown":
-            self._untyped.append(column.name)
+    def declared_field(self, column: Column, flagged: Kind | None) -> MappedField:
+        """The field that a column of features lies in, with the kind that the settings give the column.
+
+        A flag may give a kind only where the file has no types, and the settings do not give another.
+        """
+        field = self.field_of(column.name)
+        if field and not field.kind:
+            field = field._replace(kind=self._kinds.get(self.feature_name(column.name)))
+        if field is None or (flagged and (column.values or field.kind not in (None, flagged))):
+            raise BadDataError(f"input.features decides what column {quoted(column.name)} is, so no flag can")
+        return field
+
+    def note_whole_numbers(self, column: Column, is_doubtful: bool) -> None:
+        """Notes whether a table's column is read as amounts, though it may be text in the topic."""
+        self._untyped[column.name] = is_doubtful
 
     def split(self, group: RowGroup, time: str | None) -> tuple[tuple[Features, ...], list[Column]]:
         """The features of timestamps and of fields that need whole records, and the other fields' columns.
@@ -129,9 +163,9 @@ class FileMapping:
         warnings = []
         if missing := _paths_of(field for field in self._all if field not in self._met):
             warnings.append(f"The file has no value for {listed(missing)}, which input.features lists.")
-        if self._untyped:
+        if untyped := [name for name, is_doubtful in self._untyped.items() if is_doubtful]:
             warnings.append(
-                f"The file declares no types, and these were read as numbers: {listed(self._untyped)}. "
+                f"The file declares no types, and these were read as numbers: {listed(untyped)}. "
                 "Name any that is text in the topic in --categorical."
             )
         return warnings
@@ -151,15 +185,16 @@ class FileMapping:
         parts = cells_of(str(part_of(60 * minute, field.part, field.zone)) for minute in minutes.tolist())
         if len(rows):
             self._met.add(field)
+            self._file_fields.signature.add([Field(field.name, Kind.CATEGORY, group=field.name)])
         return gathered(len(group.lines), (), [categorical(field.name, rows, parts.take(places))])
 
     def _of_records(self, group: RowGroup, fields: list[MappedField]) -> Features:
         assert group.records
-        records = group.records(
-            {path[0] for field in fields for path in (field.path, field.keyed_by) if path}
-        )
-        mapped = RecordMapper(fields, signature=self._signature).map(records)
-        self._signature.add(mapped.new_fields)
+        records = group.records({path[0] for field in fields for path in field.paths})
+        signature = self._file_fields.signature
+        mapper = RecordMapper(fields, signature=signature, kinds=self._kinds, knows=self._file_fields.knows)
+        mapped = mapper.map(records)
+        signature.add(mapped.new_fields)
         if mapped.faults:
             _, row, error = mapped.faults[0]
             raise BadDataError(f"{error}; in a topic this would be a dead letter", group.lines[row or 0])

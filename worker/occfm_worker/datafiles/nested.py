@@ -2,23 +2,24 @@
 
 import datetime
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from occfm.features.conforming import PADDING, is_absent
 from occfm.features.encoding import Encoder
 from occfm.features.field_reader import FieldReader
 from occfm.features.flattening import UNMAPPED, Flattener, IndexColumn, ValueColumn
-from occfm.features.mapping import MappedField
-from occfm.features.signature import Kind, Signature
+from occfm.features.id_names import names_id
+from occfm.features.mapping import MappedField, child_name
+from occfm.features.signature import Field, Kind, Signature
 from occfm.features.timestamps import Moment, in_unit, milliseconds_of
 from occfm.features.values import as_text
 from occfm.kernels.arrays import Ints
 from occfm_worker.datafiles.cells import cells_of
 from occfm_worker.datafiles.faults import BadDataError
-from occfm_worker.datafiles.inference.naming import names_id
 from occfm_worker.datafiles.row_groups import Column, Features, RowGroup, Stored
 
 _AMOUNTS, _IDS = MappedField(kind=Kind.ANY), MappedField(kind=Kind.CATEGORY)
@@ -27,7 +28,9 @@ _AMOUNTS, _IDS = MappedField(kind=Kind.ANY), MappedField(kind=Kind.CATEGORY)
 _STORED: dict[type, Stored] = {
     int: "whole",
     float: "fractional",
-    **dict.fromkeys((str, bool, bytes), "text"),
+    str: "text",
+    bool: "boolean",
+    bytes: "bytes",
     **dict.fromkeys((Moment, datetime.datetime, datetime.date), "time"),
 }
 
@@ -36,7 +39,7 @@ def row_group_of(records: list[dict[str, Any]], lines: Ints, progress: float, *,
     """A row for each record. `typed` says that a schema chose the values' types."""
     nested = NestedColumns(lines, typed=typed)
     nested.add("", records)
-    return RowGroup(lines, nested.columns(), progress, nested.features(), lambda _: records)
+    return nested.row_group(progress)._replace(records=lambda _: records)
 
 
 def vector_fields(name: str) -> tuple[str, ...]:
@@ -50,22 +53,41 @@ class NestedColumns:
     def __init__(self, lines: Ints, *, typed: bool) -> None:
         self._lines = lines
         self._typed = typed
-        self._flattener = _GuessingFlattener(FieldReader(Signature.by_type()))
+        self._flattener = _GuessingFlattener()
 
     def add(self, name: str, values: Sequence[Any]) -> None:
         """Add a field that has one value, of any shape, in each row."""
         self._flattener.add_values(name, UNMAPPED, np.arange(len(values)), list(values))
         self._raise_first_fault()
 
-    def columns(self) -> dict[str, Column]:
-        """The named values."""
+    def row_group(self, progress: float) -> RowGroup:
+        """All that has been added."""
+        indexed_fields = list(self._flattener.indexed_fields)
+        return RowGroup(
+            self._lines, self._columns(), progress, self._features(), indexed_fields=indexed_fields
+        )
+
+    def _columns(self) -> dict[str, Column]:
         parts: dict[str, list[ValueColumn]] = defaultdict(list)
         for column in self._flattener.columns:
             if isinstance(column, ValueColumn):
                 parts[column.name].append(column)
-        return {name: self._column(name, each) for name, each in parts.items()}
+        lists = self._lists_of(parts.keys())
+        return {name: self._column(name, each, lists.get(name)) for name, each in parts.items()}
 
-    def features(self) -> tuple[Features, ...]:
+    def _lists_of(self, names: Collection[str]) -> dict[str, Field]:
+        """The list that each of these columns is a part of, if any."""
+        arrays = self._flattener.arrays
+        items = {name: name for name in names if name in arrays}
+        steps = {name: name.rpartition(".") for name in names if name not in arrays}
+        positions = {
+            name: array for name, (array, _, last) in steps.items() if array in arrays and last.isdecimal()
+        }
+        kinds = dict.fromkeys(items, Kind.CATEGORY)
+        kinds |= {array: Kind.ANY if array in items else Kind.NUMBER for array in positions.values()}
+        return {name: Field(array, kinds[array], is_list=True) for name, array in (items | positions).items()}
+
+    def _features(self) -> tuple[Features, ...]:
         """The values that have indices. They are features already, and need no role."""
         indexed = [column for column in self._flattener.columns if isinstance(column, IndexColumn)]
         if not indexed:
@@ -83,13 +105,13 @@ class NestedColumns:
                 f"{faults[row]}, so this is no sound record or sparse vector", self._lines[row]
             )
 
-    def _column(self, name: str, parts: list[ValueColumn]) -> Column:
+    def _column(self, name: str, parts: list[ValueColumn], of_list: Field | None) -> Column:
         rows = np.concatenate([part.rows for part in parts])
         values = list(chain.from_iterable(part.values for part in parts))
         types = set().union(*(part.types for part in parts))
         order = np.argsort(rows, kind="stable")
         stored: Stored = "quoted" if types == {str} else "unknown"
-        if self._typed:
+        if self._typed or types in ({bool}, {bytes}):
             stored = _STORED.get(type(values[order[0]]), "unknown")
         return Column(
             name,
@@ -99,6 +121,8 @@ class NestedColumns:
             stored,
             np.array(values)[order] if types == {float} else None,
             flat=False,
+            values=lambda: (values, order),
+            of_list=of_list,
         )
 
 
@@ -108,12 +132,28 @@ class _GuessingFlattener(Flattener):
     `indices` beside `values` are a sparse vector, and whole numbers in a list are ids if its name says so.
     """
 
+    def __init__(self) -> None:
+        super().__init__(FieldReader(Signature.by_type()))
+        self.arrays: set[str] = set()
+        """The names of the arrays that have had single values as items."""
+        self.indexed_fields: dict[MappedField, None] = {}
+        """Those that a mapping would list for the indexed values."""
+
+    def add_pairs(self, name: str, field: MappedField, pairs: Iterable[tuple[int, Any, Any]]) -> None:
+        top_name = name.partition(".")[0]
+        listed = list(pairs)
+        if not all(isinstance(key, str) for _, key, _ in listed):
+            self.indexed_fields[MappedField((top_name,), top_name)] = None
+        super().add_pairs(name, field, listed)
+
     def add_records(self, name: str, field: MappedField, rows: Ints, records: list[Any]) -> None:
         if field.kind is None and any("indices" in record for record in records):
             records = [self._without_vector(name, *each) for each in zip(rows.tolist(), records, strict=True)]
         super().add_records(name, field, rows, records)
 
     def add_arrays(self, name: str, field: MappedField, rows: Ints, arrays: list[Any]) -> None:
+        if any(not isinstance(item, dict | list) for array in arrays for item in array):
+            self.arrays.add(name)
         if field.kind is not None:
             super().add_arrays(name, field, rows, arrays)
         elif not names_id(name):
@@ -131,7 +171,9 @@ class _GuessingFlattener(Flattener):
         # Spark stores a dense vector with no indices.
         indices = range(len(values)) if record["indices"] is None else record["indices"]
         if isinstance(indices, list | range) and len(indices) == len(values):
-            self.add_pairs(name, _AMOUNTS, ((row, *entry) for entry in zip(indices, values, strict=True)))
+            path, keyed_by = (tuple(child_name(name, part).split(".")) for part in ("values", "indices"))
+            self.indexed_fields[MappedField(path, name, keyed_by=keyed_by)] = None
+            super().add_pairs(name, _AMOUNTS, ((row, *entry) for entry in zip(indices, values, strict=True)))
         else:
             self.refuse(row, "indices and values are not lists of one length")
         return {key: value for key, value in record.items() if key not in vector_fields(name)}
@@ -140,7 +182,9 @@ class _GuessingFlattener(Flattener):
 def _texts_of(values: list[Any], types: set[type]) -> Iterator[str]:
     if types == {int}:
         return map(str, values)
-    return map(str.strip if types == {str} else _text_of, values)
+    if types == {str}:
+        return (text.strip(PADDING) for text in values)
+    return map(_text_of, values)
 
 
 def _text_of(value: Any) -> str:
@@ -152,6 +196,6 @@ def _text_of(value: Any) -> str:
             return str(milliseconds_of(value))
         case datetime.date():
             return _text_of(datetime.datetime.combine(value, datetime.time()))
-        case bool() | bytes():
-            return as_text(value) or ""
-    return str(value).strip()
+        case bool() | bytes() | float():
+            return "" if is_absent(value) else as_text(value) or str(value)
+    return str(value).strip(PADDING)

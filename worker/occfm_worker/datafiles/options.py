@@ -28,6 +28,7 @@ class DataOptions:
     time_format: str | None = None
     weight: str | None = None
     incumbent: str | None = None
+    position: str | None = None
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()

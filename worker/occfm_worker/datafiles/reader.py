@@ -1,21 +1,27 @@
 """Data files of any format, as a stream of labelled events."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from occfm.features.field_reader import Knows
+from occfm.features.mapping import MappedField
+from occfm.features.signature import Field, Signature
 from occfm.kernels.arrays import Floats, Ints
 from occfm.solvers.learner import Task
 from occfm_worker.datafiles.batch import FileBatch, TimedEvents, numbered_ids
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.features import ColumnFeatures, column_features, gathered
+from occfm_worker.datafiles.fields import FileFields, mapping_of_columns
 from occfm_worker.datafiles.inference.labels import find_coding
 from occfm_worker.datafiles.inference.numbers import read_numbers
 from occfm_worker.datafiles.inference.order import LabelRuns
 from occfm_worker.datafiles.inference.roles import ColumnRole, Roles
-from occfm_worker.datafiles.mapped import FileMapping, with_mapped_roles
+from occfm_worker.datafiles.mapped import FileMapping, with_mapped_roles, with_position
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.ordering import in_order
 from occfm_worker.datafiles.parts import Parts
@@ -57,16 +63,19 @@ class DataFile:
         self._taken_labels = LabelRuns()
         self._warnings: list[str] = []
         self._mapping: FileMapping | None = None
+        self._fields = FileFields()
+        self.signature = self._fields.signature
+        """The fields of the rows that have been read, and of any model that the file continues."""
+        self._indexed_fields: dict[MappedField, None] = {}
         with self._parts.faults_explained():
             groups = self._parts.row_groups()
             first = next(groups, None)
             if first is None or self._parts.first is None:
                 raise self._no_rows(mapping)
             self._reader = self._parts.first
-            self._is_flat = self._reader.named and not (first.features or first.collections)
             if mapping:
                 options = self._follow_mapping(mapping, options, first)
-            self._roles = Roles(first, self._reader, options, self._mapping)
+            self._roles = Roles(first, self._reader, options, self._mapping, self._fields)
             if not (first.features or self._roles.readings or self._mapping):
                 raise BadDataError("no column is left to be a feature")
             self.timeline = Timeline(first, self._parts, self._roles, options)
@@ -119,18 +128,30 @@ class DataFile:
         """Whether one of the warnings is that the rows seem to be of several event types."""
         return bool(self._shaper and any(self._shaper.types.warnings()))
 
-    def feature_mapping(self, of_settings: dict[str, object] | None) -> dict[str, object] | None:
-        """A mapping that gives a row, as a dictionary, the features that it had here. None if none can."""
-        if self._mapping:
-            return of_settings
-        readings = self._roles.readings
-        if not self._is_flat or any("." in name for name in readings):  # A path would take the name apart.
+    @property
+    def followed_mapping(self) -> InputSettings | None:
+        """The settings that list the features, with `--position` in them. None if the columns are those."""
+        return self._mapping.settings if self._mapping else None
+
+    def read_as(self, signature: Signature, knows: Knows, fit: Callable[[Field], Field | None]) -> None:
+        """Before the first batch: read the columns as a saved model does. See `FileFields.inherit`."""
+        self._fields.inherit(signature, knows, fit)
+        with self._parts.faults_explained():
+            self._roles.settle_features()
+
+    def own_mapping(self) -> dict[str, Any] | None:
+        """Once a file that follows no mapping is read: one that gives a row, as a dictionary, its features.
+
+        None stands for every entry under its own name.
+        """
+        if not (self._reader.named and self._reader.tabular):
             return None
-        entries = [({"path": name, "name": each.field}, each) for name, each in readings.items()]
-        return {
-            "fields": [entry for entry, reading in entries if reading.number],
-            "categorical": [entry for entry, reading in entries if reading.category],
-        }
+        return mapping_of_columns(self._roles.readings, self._indexed_fields, self.signature)
+
+    @property
+    def position(self) -> str | None:
+        """The column of the places in which items were shown, unless a mapping has it."""
+        return None if self._mapping else self._roles.column(ColumnRole.POSITION)
 
     def batches(self) -> Iterator[FileBatch]:
         """All the rows in the timeline's order, from the start, each time it is called. No batch is empty."""
@@ -184,7 +205,10 @@ class DataFile:
             return options
         options, self._warnings = with_mapped_roles(options, mapping, first.columns)
         if lists_features:
-            self._mapping = FileMapping(mapping, options)
+            if options.position is not None:
+                mapping = with_position(mapping, options.position, first.columns)
+                options = replace(options, position=None)
+            self._mapping = FileMapping(mapping, options, self._fields)
             self._mapping.check(first)
         return options
 
@@ -221,6 +245,7 @@ class DataFile:
             ready, columns = self._mapping.split(group, self._roles.column(ColumnRole.TIME))
         else:
             ready, columns = group.features, list(group.columns.values())
+            self._indexed_fields |= dict.fromkeys(group.indexed_fields)
         by_column: list[ColumnFeatures] = []
         for column in columns:
             if reading := self._roles.reading(column):

@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from occfm.features.mapping import MappedField
 from occfm.features.rows import Rows
+from occfm.features.signature import Field
 from occfm.kernels.arrays import Bools, Floats, Ints
 from occfm_worker.datafiles.batch import Vocabulary, no_names
 from occfm_worker.datafiles.cells import Cells
@@ -19,7 +21,7 @@ from occfm_worker.datafiles.options import Format
 from occfm_worker.datafiles.source import FileBytes
 from occfm_worker.datafiles.text import Block, blocks
 
-Stored = Literal["unknown", "quoted", "text", "whole", "fractional", "time"]
+Stored = Literal["unknown", "quoted", "text", "boolean", "bytes", "whole", "fractional", "time"]
 """`quoted` is JSON's text, which is often a number all the same."""
 
 
@@ -40,8 +42,10 @@ class Column:
     """The values, with NaN for absent ones, if the file stores numbers and so nothing needs parsing."""
     flat: bool = True
     """False if it was gathered from nested records, which a mapping must then take apart itself."""
-    categories: Callable[[], tuple[Ints, Cells]] | None = None
-    """Of a flat, typed column: the rows that have a value, and its text as a topic's category, untrimmed."""
+    values: Callable[[], tuple[list[Any], Ints]] | None = None
+    """Unless the file holds only text: Python's values, None among them, and the place of each cell's."""
+    of_list: Field | None = None
+    """The list that the values are items of, with the kind that they have there."""
 
     @cached_property
     def cells(self) -> Cells:
@@ -90,6 +94,8 @@ class RowGroup(NamedTuple):
     """The names of Parquet's lists and maps, which may have no column in this group."""
     types: Cells | None = None
     """In an Avro container: the full name of each row's record."""
+    indexed_fields: Collection[MappedField] = ()
+    """In a format that nests: what a mapping must list to find the `features`."""
 
     def refuse(self, wrong: Bools, cause: str) -> None:
         """Raise a fault at the first row that is wrong, if any is."""

@@ -10,7 +10,6 @@ import numpy as np
 from occfm.features.mapper import RecordMapper
 from occfm.features.values import FeatureError
 from occfm.kernels.arrays import Bools, Ints
-from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.inference.labels import ANY_OF, matches
 from occfm_worker.datafiles.nested import row_group_of
@@ -121,13 +120,13 @@ def _rows_of(group: RowGroup, kept: Bools) -> RowGroup:
 
 def _cells_of(column: Column, kept: Bools) -> Column:
     new_rows = np.cumsum(kept) - 1
-    all_categories = column.categories
+    all_values = column.values
     cells = kept if column.rows is None else kept[column.rows]
 
-    def categories() -> tuple[Ints, Cells]:
-        assert all_categories
-        rows, texts = all_categories()
-        return new_rows[rows[kept[rows]]], texts.take(kept[rows])
+    def values() -> tuple[list[Any], Ints]:
+        assert all_values
+        distinct, places = all_values()
+        return distinct, places[cells]
 
     return replace(
         column,
@@ -135,5 +134,5 @@ def _cells_of(column: Column, kept: Bools) -> Column:
         lines=column.lines[cells],
         rows=None if column.rows is None else new_rows[column.rows[cells]],
         numbers=None if column.numbers is None else column.numbers[cells],
-        categories=all_categories and categories,
+        values=all_values and values,
     )

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from occfm.features.field_reader import Knows
-from occfm.features.signature import Signature
+from occfm.features.signature import Field, Signature
 from occfm_worker.backtest.source import SourceInfo, SourceStep, StepNamer
+from occfm_worker.codecs.mapping import feature_mapping, fitted_to_mapping
 from occfm_worker.datafiles.batch import FileBatch
 from occfm_worker.datafiles.delay import delayed, unset
 from occfm_worker.datafiles.reader import DataFile
@@ -15,14 +16,12 @@ from occfm_worker.settings.engine import LabelSettings
 class FileSource:
     """A `RecordSource` that gives a file's rows as the events of one partition.
 
-    `delay` counts events, and is None for the file's label times. `labels` and `mapping` are what the
-    user's settings say.
+    `delay` counts events, and is None for the file's label times. `labels` are what the user's
+    settings say.
     """
 
-    def __init__(
-        self, data: DataFile, delay: int | None, labels: LabelSettings, mapping: dict[str, object] | None
-    ) -> None:
-        self.signature = Signature()
+    def __init__(self, data: DataFile, delay: int | None, labels: LabelSettings) -> None:
+        self.signature = data.signature
         self._data = data
         self._delay = delay
         if labels.mode == "implicit":
@@ -33,7 +32,7 @@ class FileSource:
         """For the batch that was read last."""
         real_times = data.timeline.order.by_time and (delay is None or self._mode == "inline")
         self.info = SourceInfo(
-            data.title, self._facts(), real_times=real_times, own_ids=True, mapping=mapping
+            data.title, self._facts(), real_times=real_times, own_ids=True, position=data.position
         )
         self.overrides = [f"task={data.task}", f"labels.mode={self._mode}"]
         """The settings that the file decides. Its rows are distinct, and none may miss its label."""
@@ -52,7 +51,13 @@ class FileSource:
             self.info.delay = f"Each label came {when}."
 
     def read_as(self, signature: Signature, knows: Knows) -> None:
-        """Columns are read by their roles."""
+        followed = self._data.followed_mapping
+
+        def fit(field: Field) -> Field | None:
+            return fitted_to_mapping(field, followed.features) if followed else field
+
+        self._data.read_as(signature, knows, fit)
+        self.info.facts = self._facts()
 
     def note_decisions(self, labels: LabelSettings) -> None:
         """Puts the order of the rows and the timing of the labels in `info`, given the final settings."""
@@ -71,7 +76,8 @@ class FileSource:
         self.info.facts["skipped"] = self._data.skipped()
         self.info.warnings += self._data.warnings()
         self.info.several_types = self._data.has_several_types()
-        self.info.mapping = self._data.feature_mapping(self.info.mapping)
+        followed = self._data.followed_mapping
+        self.info.mapping = feature_mapping(followed) if followed else self._data.own_mapping()
 
     def _facts(self) -> dict[str, str]:
         """The lines of the file's description, as "name: text", of which the first is about its format."""

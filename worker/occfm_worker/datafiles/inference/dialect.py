@@ -8,10 +8,11 @@ from collections import Counter
 from itertools import filterfalse, islice
 from typing import NamedTuple
 
+from occfm.features.values import is_missing
 from occfm_worker.datafiles.faults import BadDataError, NoRowsError, quoted
 from occfm_worker.datafiles.inference.labels import LABEL_WORDS
 from occfm_worker.datafiles.inference.naming import label_rank
-from occfm_worker.datafiles.inference.numbers import SPREADSHEET_ERRORS, is_missing
+from occfm_worker.datafiles.inference.numbers import SPREADSHEET_ERRORS
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.quoting import BLANKS, MISQUOTED, CsvSyntax
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from occfm.features.id_names import words
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.inference.naming import (
     CERTAIN_LABEL,
@@ -10,7 +11,6 @@ from occfm_worker.datafiles.inference.naming import (
     best_named,
     label_rank,
     names_outcome,
-    words,
 )
 from occfm_worker.datafiles.inference.profile import ColumnProfile, Kind
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from occfm.features.values import is_missing
 from occfm.kernels.arrays import Bools, Floats
 from occfm.solvers.learner import Task
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
-from occfm_worker.datafiles.inference.numbers import Decimal, is_missing, plain_numbers, read_numbers
+from occfm_worker.datafiles.inference.numbers import Decimal, plain_numbers, read_numbers
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.row_groups import Column
 

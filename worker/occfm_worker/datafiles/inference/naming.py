@@ -1,8 +1,9 @@
 """What the name of a column says about it."""
 
-import functools
 import re
 from collections.abc import Callable
+
+from occfm.features.id_names import words
 
 _OUTCOMES = """click clicked clicks clk convert converted conversion purchase purchased bought sold attributed
     churn churned attrition exited fraud fraudulent spam survived cancel canceled cancelled cancellation
@@ -19,9 +20,6 @@ CERTAIN_LABEL, USUAL_LABEL, POSSIBLE_LABEL = range(3)
 _PREFIXES = frozenset({"is", "has", "was", "did", "will", "event"})
 _SUFFIXES = frozenset({"flag", "ind", "indicator", "yn", "status", "bool", "binary"})
 """Words around a label's name that leave its meaning alone, as in `is_fraud` or `Churn Flag`."""
-_DECLARED_TYPE = re.compile(
-    r":(token|float|double|int|integer|long|bool|boolean|str|string)(_seq)?$", re.IGNORECASE
-)
 _REMARK = re.compile(r"\s*[(\[].*[)\]]$")
 _TIMES = (
     "timestamp event_time event_timestamp time_ms timestamp_ms event_time_ms unix_time unix_timestamp",
@@ -46,23 +44,6 @@ _ROW_IDS = (
     """id event_id row row_id row_no row_num row_number line_number s_no sr_no serial_no index idx uuid
     request_id impression_id unnamed_0 index_level_0""",
 )
-_ID_WORDS = frozenset(
-    """id ids uid iid userid itemid movieid user item movie product customer ad campaign advertiser publisher
-    site app device category cat type code zip zipcode postcode sku store shop country city region genre
-    segment group key session agent company vendor seller merchant brand account channel""".split()  # noqa: SIM905
-)
-_AMOUNT_WORDS = frozenset(
-    """count counts cnt num n total sum amount price cost age quantity qty size length width height weight
-    duration seconds minutes hours days views visits score rate income salary distance nights""".split()  # noqa: SIM905
-)
-
-
-@functools.lru_cache(4096)
-def words(name: str) -> tuple[str, ...]:
-    """The words of a name's last part, in lower case. `userId` and `USER ID:token` give user, id."""
-    last_part = _DECLARED_TYPE.sub("", name).rpartition(".")[2]
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", last_part)
-    return tuple(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
 def _rank(name: str, groups: tuple[str, ...]) -> int | None:
@@ -159,17 +140,3 @@ def names_weight(name: str) -> bool:
 def names_row(name: str) -> bool:
     """Whether the name may be that of a row's own id, such as `event_id` or `index`."""
     return _rank(name, _ROW_IDS) is not None
-
-
-def names_id(name: str) -> bool:
-    """Whether the name is that of an id, such as `user`, `movieId` or `category_2`, but not `price_type`."""
-    unnumbered = [word for word in words(name) if not word.isdigit()]
-    last = unnumbered[-1] if unnumbered else ""
-    if last == "id":
-        return True
-    return (last in _ID_WORDS or last.removesuffix("id") in _ID_WORDS) and not names_amount(name)
-
-
-def names_amount(name: str) -> bool:
-    """Whether the name is that of something counted or measured, such as `price` or `lead_time`."""
-    return not _AMOUNT_WORDS.isdisjoint(words(name)) or words(name)[-1:] == ("time",)

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from occfm.features.rows import LARGEST
+from occfm.features.values import is_missing
 from occfm.kernels.arrays import Floats
 from occfm_worker.datafiles.cells import COMMA, POINT, Cells
 from occfm_worker.datafiles.row_groups import Column
@@ -18,7 +19,6 @@ Decimal = Literal["point", "comma"]
 
 SPREADSHEET_ERRORS = frozenset({"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"})
 
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n", "?", "-"})
 _NO_NUMBER_HAS = re.compile("[a-df-zA-DF-Z]")
 _INFINITE = frozenset({"inf", "infinity"})
 
@@ -30,11 +30,6 @@ def _pattern(decimal_mark: str, thousands_mark: str) -> re.Pattern[str]:
 
 
 _PATTERNS: dict[Decimal, re.Pattern[str]] = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
-
-
-def is_missing(text: str) -> bool:
-    """Whether the text is empty, or one of the usual words for "no value"."""
-    return text.strip().lower() in _MISSING
 
 
 def readings(text: str) -> dict[Decimal, float]:

@@ -6,15 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
+from occfm.features.id_names import names_amount, names_id
+from occfm.features.values import is_missing
 from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.inference.labels import LABEL_PAIRS, LABEL_WORDS
-from occfm_worker.datafiles.inference.naming import names_amount, names_id, names_row
+from occfm_worker.datafiles.inference.naming import names_row
 from occfm_worker.datafiles.inference.numbers import (
     Decimal,
     ambiguity,
     decimal_shown_by,
-    is_missing,
     plain_numbers,
     readings,
 )
@@ -238,7 +239,7 @@ class ColumnProfile:
 
     def _kind_of_whole(self) -> Kind:
         name, stored = self.column.name, self.column.stored
-        if stored == "text" or names_id(name):
+        if stored in ("text", "bytes") or names_id(name):
             return Kind.ID
         if names_amount(name) or stored == "fractional":
             return Kind.WHOLE if stored == "quoted" else Kind.NUMBER

@@ -5,8 +5,11 @@ from collections import Counter
 from enum import StrEnum
 
 from occfm.features.id_names import names_id
+from occfm.features.signature import Kind as FieldKind
 from occfm_worker.datafiles.faults import BadDataError, listed, quoted
-from occfm_worker.datafiles.features import Reading
+from occfm_worker.datafiles.features import Origin, Reading
+from occfm_worker.datafiles.fields import EVENT_MAPS, FileFields, is_in_event_map
+from occfm_worker.datafiles.inference.column_fields import mapped_reading, unmapped_reading
 from occfm_worker.datafiles.inference.label_column import named_label, ratings_names, unnamed_label
 from occfm_worker.datafiles.inference.naming import (
     CERTAIN_LABEL_TIME,
@@ -32,21 +35,30 @@ class ColumnRole(StrEnum):
     LABEL_TIME = "label-time"
     WEIGHT = "weight"
     INCUMBENT = "incumbent"
+    POSITION = "position"
     NUMERIC = "numeric"
     CATEGORICAL = "categorical"
     BOTH = "numeric and categorical"
     IGNORED = "ignore"
 
 
-FEATURE_ROLES = (ColumnRole.NUMERIC, ColumnRole.CATEGORICAL, ColumnRole.BOTH)
+_KIND_OF_ROLE = {
+    ColumnRole.NUMERIC: FieldKind.NUMBER,
+    ColumnRole.CATEGORICAL: FieldKind.CATEGORY,
+    ColumnRole.POSITION: FieldKind.CATEGORY,
+    ColumnRole.BOTH: FieldKind.BOTH,
+}
+"""The roles of features."""
+_ROLE_OF_FIELD = {
+    FieldKind.NUMBER: ColumnRole.NUMERIC,
+    FieldKind.TIME: ColumnRole.NUMERIC,
+    FieldKind.CATEGORY: ColumnRole.CATEGORICAL,
+    FieldKind.BOOLEAN: ColumnRole.CATEGORICAL,
+    FieldKind.WORDS: ColumnRole.CATEGORICAL,
+    FieldKind.BOTH: ColumnRole.BOTH,
+}
 _ROLES_BESIDE_A_MAPPING = (ColumnRole.TIME, ColumnRole.WEIGHT, ColumnRole.INCUMBENT)
 """A column with one of these is a feature too, if the mapping lists it."""
-_EVENT_MAPS = {
-    "numeric.": ColumnRole.NUMERIC,
-    "categorical.": ColumnRole.CATEGORICAL,
-    "tags.": ColumnRole.CATEGORICAL,
-}
-"""The maps of `schemas/event.avsc`, by the prefix of their columns' names."""
 _ROLE_OF_KIND = {
     Kind.NUMBER: ColumnRole.NUMERIC,
     Kind.WHOLE: ColumnRole.BOTH,
@@ -62,21 +74,30 @@ class Roles:
     """The role of each of a file's columns, and how those that are features are read.
 
     Roles are decided on the `first` row group. A column that has no value there gets its role where it first
-    has one. Flags come first, then the mapping, then what the file declares, and last the guesses.
+    has one. Flags come first, then the mapping, then a model that the file continues, then what the file
+    declares, and last the guesses.
     """
 
     def __init__(
-        self, first: RowGroup, reader: FileReader, options: DataOptions, mapping: FileMapping | None
+        self,
+        first: RowGroup,
+        reader: FileReader,
+        options: DataOptions,
+        mapping: FileMapping | None,
+        fields: FileFields,
     ) -> None:
         self._reader = reader
         self._options = options
         self._mapping = mapping
+        self._fields = fields
         self.readings: dict[str, Reading] = {}
         """How each column that is a feature is read."""
         self._roles: dict[str, ColumnRole] = {}
         self._prefix_roles: dict[str, ColumnRole] = {}
         """Roles for all the columns within a nested field, by the prefix of their names."""
         self._settled: set[str] = set()
+        self._derived: set[str] = set()
+        """The columns whose roles were left to the mapping, to a model, or to their own looks."""
 
         self._profiles = {name: ColumnProfile(column) for name, column in first.columns.items()}
         self._decimals = {name: profile.decimal for name, profile in self._profiles.items()}
@@ -95,11 +116,18 @@ class Roles:
         self._no_label_times = set(self._roles)
         """The columns that are known not to hold the labels' times."""
         self.look_for_label_time(first)
+        self.settle_features()
+        self._first_columns = [name for name, profile in self._profiles.items() if profile.kind != Kind.EMPTY]
+
+    def settle_features(self) -> None:
+        """Decides how the first row group's columns are read, afresh once `fields` has a model's."""
+        for name in self._derived:
+            del self._roles[name]
+        self._derived.clear()
+        self._settled.clear()
+        self.readings.clear()
         for profile in self._profiles.values():
             self._settle(profile)
-        self._first_columns = [name for name, profile in self._profiles.items() if profile.kind != Kind.EMPTY]
-        # They hold the first row group, which is not needed again.
-        self._profiles = {}
 
     def column(self, role: ColumnRole) -> str | None:
         """The name of the first column that has this role."""
@@ -148,7 +176,15 @@ class Roles:
         return [self._field(name) for name in self._first_columns if self._roles[name] == role]
 
     def _field(self, name: str) -> str:
-        return self.readings[name].field if name in self.readings else self._ratings_names.get(name, name)
+        is_read = name in self.readings
+        return self._feature_name(name) if is_read else self._ratings_names.get(name, name)
+
+    def _feature_name(self, name: str) -> str:
+        if self._mapping:
+            return self._mapping.feature_name(name)
+        if is_in_event_map(name):
+            return name.partition(".")[2]
+        return self._ratings_names.get(name, name)
 
     def _follow_ratings_names(self) -> None:
         single_roles = {"rating": ColumnRole.LABEL, "timestamp": ColumnRole.TIME}
@@ -183,43 +219,31 @@ class Roles:
         if not is_given:
             if profile.kind == Kind.EMPTY:
                 return
+            self._derived.add(name)
             self._roles[name] = (
                 self._mapped_role(profile, mapping) if mapping else self._guessed_role(profile)
             )
         self._settled.add(name)
 
         role = self._roles[name]
-        if mapping and mapping.field_of(name) and role in _ROLES_BESIDE_A_MAPPING:
+        origin: Origin = "flag" if is_given else "guess"
+        if mapping and mapping.field_of(name) and (not is_given or role in _ROLES_BESIDE_A_MAPPING):
             role = self._mapped_role(profile, mapping)
-            is_given = False
+            origin = "mapping"
         if self._reader.localised and not self.decimal(name) and role != ColumnRole.IGNORED:
             profile.refuse_thousands_points()
-        if role in FEATURE_ROLES:
-            self.readings[name] = self._reading_of(profile, role, is_given)
-
-    def _reading_of(self, profile: ColumnProfile, role: ColumnRole, is_given: bool) -> Reading:
-        column = profile.column
-        reading = Reading(
-            self._field(column.name),
-            number=role != ColumnRole.CATEGORICAL,
-            category=role != ColumnRole.NUMERIC,
-            guessed=not (is_given or self._mapping),
-        )
-        if self._mapping:
-            reading = reading._replace(field=self._mapping.feature_name(column, flagged=is_given))
-            if column.categories:
-                return reading._replace(tidy="exact")
-        elif column.name.startswith(tuple(_EVENT_MAPS)):
-            return reading._replace(field=column.name.partition(".")[2])
-        if column.stored == "text" or profile.mixed_codes:
-            return reading
-        if profile.numeric and profile.whole:
-            return reading._replace(tidy="ids")
-        if profile.numeric and self._mapping:
-            return reading._replace(tidy="numbers")
-        if profile.classes and profile.classes <= {"true", "false"}:
-            return reading._replace(tidy="lower case")
-        return reading
+        if role not in _KIND_OF_ROLE:
+            return
+        if mapping:
+            reading = mapped_reading(profile, _KIND_OF_ROLE[role], origin, self._fields, mapping)
+        else:
+            reading = unmapped_reading(profile, _KIND_OF_ROLE[role], origin, self._fields, self._feature_name)
+        self.readings[name] = reading
+        if not is_given:
+            is_position = mapping is not None and reading.name == mapping.position
+            self._roles[name] = (
+                ColumnRole.POSITION if is_position else _ROLE_OF_FIELD.get(reading.field.kind, role)
+            )
 
     def _guessed_role(self, profile: ColumnProfile) -> ColumnRole:
         column = profile.column
@@ -228,6 +252,9 @@ class Roles:
         if self._reader.nested and f"{column.name}.".casefold().startswith(f"{label}.".casefold()):
             cause = "may be the label in another form; mend it, or use --ignore"
             raise column.fault(int(column.cells.filled().argmax()), cause)
+        if inherited := self._fields.inherited.get(self._feature_name(column.name)):
+            by_looks = ColumnRole.NUMERIC if profile.numeric else ColumnRole.CATEGORICAL
+            return _ROLE_OF_FIELD.get(inherited.kind, by_looks)
         if profile.kind == Kind.TEXT:
             profile.refuse_units()
         # When an outcome came, or that it came at all, gives the answer away too.
@@ -243,18 +270,17 @@ class Roles:
         field = mapping.field_of(column.name)
         if field is None:
             return ColumnRole.IGNORED
-        if column.stored == "time" and column.flat:
-            raise BadDataError(f"column {quoted(column.name)} is a mapped time; save it as a plain number")
+        if field.kind is FieldKind.NUMBER or (column.stored == "time" and not field.categorical):
+            return ColumnRole.NUMERIC
         looks_numeric = (
             column.stored == "unknown" and profile.numeric and not (profile.padded or profile.mixed_codes)
         )
-        if field.categorical or not (looks_numeric or column.stored in ("whole", "fractional")):
+        name = mapping.feature_name(column.name)
+        is_id = field.kind is None and profile.whole and names_id(name)
+        if field.categorical or is_id or name == mapping.position:
             return ColumnRole.CATEGORICAL
-        if field.kind is None and profile.whole and names_id(mapping.feature_name(column, flagged=False)):
-            return ColumnRole.CATEGORICAL
-        if profile.kind in (Kind.ID, Kind.WHOLE):
-            mapping.note_whole_numbers(column)
-        return ColumnRole.NUMERIC
+        is_number = looks_numeric or column.stored in ("whole", "fractional")
+        return ColumnRole.NUMERIC if is_number else ColumnRole.CATEGORICAL
 
     def _free(self) -> dict[str, ColumnProfile]:
         """The columns that have no role yet, and are not mapped to features."""
@@ -287,11 +313,12 @@ class Roles:
 
     def _follow_event_schema(self) -> None:
         """The fields of our own event schema mean in a file what they mean in a topic."""
-        self._prefix_roles = _EVENT_MAPS | self._prefix_roles
+        of_maps = {f"{name}.": _ROLE_OF_FIELD[kind] for name, kind in EVENT_MAPS.items()}
+        self._prefix_roles = of_maps | self._prefix_roles
         if "event_id" in self._profiles and "event_time" in self._profiles:
             self._roles.setdefault("event_id", ColumnRole.IGNORED)
             others = self._profiles.keys() - {"event_id", "event_time", "label", "weight", "incumbent"}
-            if all(name.startswith(tuple(_EVENT_MAPS)) for name in others):
+            if all(map(is_in_event_map, others)):
                 for role in (ColumnRole.WEIGHT, ColumnRole.INCUMBENT):
                     self._roles.setdefault(role.value, ColumnRole.IGNORED if self.column(role) else role)
 

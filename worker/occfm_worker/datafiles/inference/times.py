@@ -8,11 +8,12 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from occfm.features.id_names import words
+from occfm.features.values import is_missing
 from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.faults import BadDataError
-from occfm_worker.datafiles.inference.naming import words
-from occfm_worker.datafiles.inference.numbers import Decimal, is_missing, read_numbers, readings
+from occfm_worker.datafiles.inference.numbers import Decimal, read_numbers, readings
 from occfm_worker.datafiles.row_groups import Column
 
 _DAY_MS = 86_400_000

@@ -1,26 +1,16 @@
 """JSON Lines: one object on each line."""
 
 import json
-import re
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from occfm.features.respelling import union_value
 from occfm_worker.datafiles.faults import BadDataError, quoted
 from occfm_worker.datafiles.nested import row_group_of
 from occfm_worker.datafiles.row_groups import LineReader, RowGroup
 from occfm_worker.datafiles.text import Block
-
-_BRANCHES: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(("int", "long"), int),
-    **dict.fromkeys(("float", "double"), (int, float)),
-    **dict.fromkeys(("string", "bytes"), str),
-    "boolean": bool,
-    "array": list,
-    "map": dict,
-}
-_NAMED_TYPE = re.compile(r"([a-z_]\w*\.)+[A-Z]\w*")
 
 
 class JsonLines(LineReader):
@@ -57,10 +47,8 @@ def _parsed(text: str, line: int) -> dict[str, Any]:
 def _record(pairs: list[tuple[str, Any]]) -> Any:
     """Avro's JSON wraps a union's value in its type, as in {"int": 7} or {"com.shop.User": {...}}."""
     if len(pairs) == 1:
-        key, value = pairs[0]
-        if isinstance(value, _BRANCHES.get(key, ())):
-            return value
-        if isinstance(value, dict | str) and _NAMED_TYPE.fullmatch(key):
+        value = union_value(*pairs[0])
+        if value is not None:
             return value
     record = dict(pairs)
     if len(record) < len(pairs):

@@ -17,6 +17,7 @@ from occfm_worker.datafiles.readers.tokens import (
     NEWLINE,
     encoded,
     is_blank,
+    is_nan,
     next_line,
     rest_of_line,
     skip_blanks,
@@ -43,7 +44,7 @@ class _Parsed(NamedTuple):
 
 
 class Libsvm(LineReader):
-    """Reads LIBSVM text. Entries whose value is zero are left out, since the format implies them."""
+    """Reads LIBSVM text. Entries whose value is zero or NaN are left out."""
 
     description = "LIBSVM text"
     tabular = False
@@ -145,9 +146,11 @@ def _read_entries(data: Bytes, position: int, out: _Parsed, entry: int, has_fiel
         else:
             stop = _end_of_token(data, position)
             value = parse_number(data, position, stop, POINT)
-            position = stop
             if not abs(value) <= LARGEST:
-                return start, entry
+                if not is_nan(data, position, stop):
+                    return start, entry
+                value = 0.0
+            position = stop
         out.keys[unsigned(entry)] = _INDEX_TAG | np.uint64(index)
         out.values[unsigned(entry)] = value
         if value != 0:

@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
+from occfm.features.conforming import PADDING
 from occfm.features.mapping import child_name
-from occfm.features.values import as_text
+from occfm.features.timestamps import Moment
 from occfm.kernels.arrays import Floats, Ints
-from occfm_worker.datafiles.cells import Cells, cells_of
+from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.faults import BadDataError, quoted
 from occfm_worker.datafiles.nested import NestedColumns, vector_fields
 from occfm_worker.datafiles.row_groups import Column, FileReader, RowGroup, Stored
@@ -69,7 +70,8 @@ def _row_group(batch: pa.RecordBatch, lines: Ints, progress: float) -> RowGroup:
     def records(names: Collection[str]) -> list[dict[str, Any]]:
         return _listed(batch.select([name for name in batch.schema.names if name in names]))
 
-    return RowGroup(lines, columns | nested.columns(), progress, nested.features(), records, collections)
+    group = nested.row_group(progress)
+    return group._replace(columns=columns | group.columns, records=records, collections=collections)
 
 
 def _fields_of(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
@@ -104,18 +106,19 @@ def _stored(kind: pa.DataType) -> Stored | None:
         return "fractional"
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return "time"
-    if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.bool_(), pa.null()):
+    if pa.types.is_boolean(kind):
+        return "boolean"
+    if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
         return "text"
     return None
 
 
 def _column(name: str, array: pa.Array, stored: Stored, lines: Ints) -> Column:
+    plain = array
     if stored == "time":
-        array = array.cast(pa.timestamp("ms", getattr(array.type, "tz", None)), safe=False).cast(pa.int64())
-    numbers = None if stored == "text" else _floats(array)
-    return Column(
-        name, lambda: _cells(array), lines, None, stored, numbers, categories=lambda: _categories(array)
-    )
+        plain = array.cast(pa.timestamp("ms", getattr(array.type, "tz", None)), safe=False).cast(pa.int64())
+    numbers = None if stored in ("text", "boolean") else _floats(plain)
+    return Column(name, lambda: _cells(plain), lines, None, stored, numbers, values=lambda: _values(array))
 
 
 # `to_numpy` and `fill_null` would load pandas, where it is installed, at the cost of many rows.
@@ -135,15 +138,24 @@ def _floats(array: pa.Array) -> Floats:
 
 
 def _cells(array: pa.Array) -> Cells:
-    texts = pc.utf8_trim_whitespace(array.cast(pa.large_string()))
+    texts = pc.utf8_trim(array.cast(pa.large_string()), PADDING)
     offsets, nulls = _buffer(texts, np.int64, extra=1), _nulls(texts)
     starts, stops = offsets[:-1], offsets[1:].copy()
     stops[nulls] = starts[nulls]
     return Cells(np.frombuffer(bytearray(texts.buffers()[2] or b" "), np.uint8), starts, stops)
 
 
-def _categories(array: pa.Array) -> tuple[Ints, Cells]:
+def _values(array: pa.Array) -> tuple[list[Any], Ints]:
+    """Times stay whole numbers with a unit, since a datetime cannot hold those that stand for "never"."""
+    unit = ""
+    if pa.types.is_date(array.type):
+        unit = "days"
+        array = array.cast(pa.date32(), safe=False).cast(pa.int32())
+    elif pa.types.is_timestamp(array.type):
+        unit = array.type.unit
+        array = array.cast(pa.int64())
     encoded = array.dictionary_encode(null_encoding="encode")
-    texts, codes = list(map(as_text, encoded.dictionary.to_pylist())), _buffer(encoded.indices, np.int32)
-    rows = np.flatnonzero(np.array([text is not None for text in texts])[codes])
-    return rows, cells_of(text or "" for text in texts).take(codes[rows])
+    distinct = encoded.dictionary.to_pylist()
+    if unit:
+        distinct = [None if stored is None else Moment.of(unit, stored) for stored in distinct]
+    return distinct, _buffer(encoded.indices, np.int32)

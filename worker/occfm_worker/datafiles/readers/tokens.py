@@ -9,7 +9,7 @@ from occfm_worker.datafiles.cells import byte_at
 NEWLINE, COLON, HASH = b"\n:#"
 LOWER_CASE = 0x20
 """The bit that makes an ASCII letter a small one."""
-_SPACE, _TAB = b" \t"
+_SPACE, _TAB, _PLUS, _MINUS, _N, _A = b" \t+-na"
 
 
 def encoded(text: str) -> bytes:
@@ -42,3 +42,16 @@ def next_line(data: Bytes, position: int) -> int:
     while byte_at(data, position) != NEWLINE:
         position += 1
     return position + 1
+
+
+@kernel
+def is_nan(data: Bytes, start: int, stop: int) -> bool:
+    """Whether `data[start:stop]` is `nan`, in any letter case and with or without a sign."""
+    if byte_at(data, start) in (_PLUS, _MINUS):
+        start += 1
+    return bool(
+        stop - start == len("nan")
+        and byte_at(data, start) | LOWER_CASE == _N
+        and byte_at(data, start + 1) | LOWER_CASE == _A
+        and byte_at(data, start + 2) | LOWER_CASE == _N
+    )

@@ -23,6 +23,7 @@ from occfm_worker.datafiles.readers.tokens import (
     NEWLINE,
     encoded,
     is_blank,
+    is_nan,
     next_line,
     rest_of_line,
     skip_blanks,
@@ -32,7 +33,7 @@ from occfm_worker.datafiles.text import Block, count_byte, writable
 
 _BAR, _TICK, _CARET, _EQUALS, _ZERO = b"|'^=0"
 _BEGINS_A_NUMBER = np.isin(np.arange(256), list(b"0123456789+-.,"))
-_NOT_FINITE = tuple(int.from_bytes(word) for word in (b"nan", b"inf", b"infinity"))
+_INFINITE = tuple(int.from_bytes(word) for word in (b"inf", b"infinity"))
 _MOST_DIGITS = 10
 """In the number of a nameless feature."""
 
@@ -62,7 +63,7 @@ class _Parsed(NamedTuple):
 
 
 class VowpalWabbit(LineReader):
-    """Reads Vowpal Wabbit text with simple labels. Features whose value is zero are left out."""
+    """Reads Vowpal Wabbit text with simple labels. Features whose value is zero or NaN are left out."""
 
     description = "Vowpal Wabbit text"
     tabular = False
@@ -212,7 +213,9 @@ def _read_features(data: Bytes, position: int, out: _Parsed, feature: int) -> tu
             scale = value
             nameless = 0
             continue
-        if np.isnan(value) and _is_text(data, name_stop + 1, position):
+        if np.isnan(value) and is_nan(data, name_stop + 1, position):
+            value = 0.0
+        elif np.isnan(value) and _is_text(data, name_stop + 1, position):
             data[name_stop] = _EQUALS
             name_stop = position
             value = 1.0
@@ -256,7 +259,7 @@ def _is_text(data: Bytes, start: int, stop: int) -> bool:
     word = 0
     for position in range(start, min(stop, start + 8)):
         word = word << 8 | data[position] | LOWER_CASE
-    return start < stop and not _BEGINS_A_NUMBER[data[start]] and word not in _NOT_FINITE
+    return start < stop and not _BEGINS_A_NUMBER[data[start]] and word not in _INFINITE
 
 
 @kernel

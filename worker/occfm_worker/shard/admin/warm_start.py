@@ -39,6 +39,9 @@ class WarmStart:
             self.model.copy(), learner_settings.options(settings.task), self.setting
         )
         self.signature = Signature.restore(self.model.values.get("signature"))
+        mapping = self.model.values.get("mapping") or {}
+        self.position: str | None = self.model.values.get("position") or mapping.get("position")
+        """The path of the place in which an item was shown, if the model has learned one."""
         self._keys = known_keys(self.learner).copy()
         self._topics = settings.inputs["features"].names
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.features.signature import BYTES, CELL, EVERY_OTHER, ID, Field, Kind, Signature, hash_of_name
+from occfm.features.signature import BYTES, EVERY_OTHER, NUMERAL, TIDIED, Field, Kind, Signature, hash_of_name
 from occfm.features.timestamps import UNITS
 from occfm.kernels.arrays import Bytes, unsigned
 from occfm.kernels.jit import kernel
@@ -39,7 +39,8 @@ IS_TIDIED, IS_SPLIT = 1 << 34, 1 << 35
 """Whether the field's text is tidied, or is split into words."""
 
 _READING = np.dtype([("name", "u8"), ("bits", "i8")])
-_SPACE, _POINT, _ZERO = b" .0"
+_SPACE, _POINT, _PLUS, _ZERO = b" .+0"
+_LONGEST_EXPONENT = len("+05")
 
 
 def time_value(unit: str) -> int:
@@ -88,11 +89,13 @@ def _plain_values(field: Field) -> tuple[int, int]:
             return _NUMBERS, GIVES_NUMBER | GIVES_CATEGORY
         case Kind.ANY:
             return int(_NUMBERS | Value.BOOLEAN | Value.TEXT | Value.BYTES) | _TIMES, GIVES_NUMBER
-    accepted = int(_NUMBERS | Value.BOOLEAN | Value.TEXT)
+    accepted = int(_NUMBERS | Value.BOOLEAN)
+    if field.form != NUMERAL:
+        accepted |= int(Value.TEXT)
     accepted |= time_value(field.form) if field.form in UNITS else _TIMES
     if field.form in ("", BYTES):
         accepted |= int(Value.BYTES)
-    return accepted, GIVES_CATEGORY | (IS_TIDIED if field.form in (ID, CELL) else 0)
+    return accepted, GIVES_CATEGORY | (IS_TIDIED if field.form in TIDIED else 0)
 
 
 @kernel(inline=True)
@@ -115,9 +118,12 @@ def _find(table: Readings, name: np.uint64) -> int:
 
 @kernel(inline=True)
 def is_tidy(data: Bytes, start: int, stop: int) -> bool:
-    """Whether a text surely has no padding, and is no whole number with a point, such as 196.0."""
+    """Whether a text surely has no padding, and is no whole number such as 196.0 or 1e+05."""
     if start == stop or data[unsigned(start)] <= _SPACE or data[unsigned(stop - 1)] <= _SPACE:
         return False
+    for at in range(max(start, stop - _LONGEST_EXPONENT), stop):
+        if data[unsigned(at)] == _PLUS:
+            return False
     last = stop - 1
     while last > start and data[unsigned(last)] == _ZERO:
         last -= 1
