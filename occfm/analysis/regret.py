@@ -1,6 +1,7 @@
 """Regret: the loss of the published scores, less a comparator's loss on the same examples."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -81,6 +82,10 @@ class Regret:
             widths = np.where(kept, np.diff(captured.bounds), 0)
             captured = captured.take(np.flatnonzero(kept))._replace(bounds=bounds_of(widths))
         self._reservoir.add(slots, captured, numbers)
+
+    def edit_sample(self, edited: Callable[[Rows], Rows]) -> None:
+        """Change the features of the sampled examples, as forgetting some does."""
+        self._reservoir.edit(edited)
 
     def report(self, learner: Learner) -> RegretReport:
         """The regret so far. It scores the whole sample with the learner, in one go."""

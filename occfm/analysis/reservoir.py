@@ -1,5 +1,6 @@
 """A uniform sample of fixed size from a stream of examples."""
 
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -55,6 +56,11 @@ class Reservoir:
             self._stored = size
             self._sources[:size] = np.arange(size)
         return self._parts[0], self._numbers[:size]
+
+    def edit(self, edited: Callable[[Rows], Rows]) -> None:
+        """Replace the rows that are held by as many others."""
+        rows, _ = self.sample()
+        self._parts = [edited(rows)]
 
     def state(self) -> State:
         """What `restore` takes."""

@@ -163,6 +163,18 @@ class FeatureTable:
         self.index.counters[ROOM] = min(self._grow_slots(needed), len(self.index.keys), self.limit)
         return moves
 
+    def remove(self, keys: Keys, release: Callable[[RowMoves], None] | None = None) -> RowMoves | None:
+        """Evict these features, if it has them. `release` and the result are as in `make_room`."""
+        rows = np.unique(self.rows_of(keys))
+        rows = rows[rows != UNSEEN]
+        if not len(rows):
+            return None
+        moves = RowMoves.without(rows, self.count)
+        if release:
+            release(moves)
+        self._evict(moves)
+        return moves
+
     def add_column(self, name: str, like: NDArray[Any]) -> None:
         """Add an array to `columns`, which starts as a copy of `like`."""
         self.columns[name] = enlarged(like, self.count, len(self.index.keys))

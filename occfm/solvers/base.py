@@ -16,8 +16,8 @@ from occfm.features.example import (
     scaled_rows,
 )
 from occfm.features.rows import Rows
-from occfm.features.table import FeatureTable, Index
-from occfm.kernels.arrays import Floats, Ints, Keys, unsigned
+from occfm.features.table import FeatureTable, Index, RowMoves
+from occfm.kernels.arrays import Floats, Keys, unsigned
 from occfm.kernels.jit import kernel
 from occfm.solvers.checks import check_operations, check_rows
 from occfm.solvers.factors import select
@@ -80,6 +80,10 @@ class TableLearner(ABC):
     def has_feature(self, key: int) -> bool:
         return self._table.has(key)
 
+    def forget(self, keys: Keys) -> None:
+        if moves := self._table.remove(keys):
+            self._follow_eviction(moves)
+
     def state(self) -> State:
         return nest(table=self._table.state(), solver=self._own_state())
 
@@ -110,8 +114,8 @@ class TableLearner(ABC):
     def _load_own_state(self, state: State) -> None:
         """Take over what `_own_state` gave, once the table is loaded."""
 
-    def _make_room(self, rows: Ints) -> None:
-        self._table.make_room(rows)
+    def _follow_eviction(self, moves: RowMoves) -> None:  # noqa: B027
+        """Renumber whatever the solver keeps by row outside the table."""
 
     def _run_to_the_end(self, rows: Rows, operations: Operations, prescaled: bool) -> Outcome:
         count = len(operations.row)
@@ -119,7 +123,8 @@ class TableLearner(ABC):
         work = Workspace(rows, operations, prescaled, example_for(rows), captured, np.empty(count))
         operation = self._run_operations(work, 0)
         while operation < count:
-            self._make_room(work.example.rows_in_use())
+            if moves := self._table.make_room(work.example.rows_in_use()):
+                self._follow_eviction(moves)
             operation = self._run_operations(work, operation)
         return Outcome(work.scores, captured.filled())
 

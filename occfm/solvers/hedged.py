@@ -116,6 +116,10 @@ class Hedged:
     def has_feature(self, key: int) -> bool:
         return self._adaptive.has_feature(key)
 
+    def forget(self, keys: Keys) -> None:
+        self._adaptive.forget(keys)
+        self._convex.forget(keys)
+
     def factors(self, among: Keys | None = None) -> Factors:
         adaptive = self._adaptive.factors(among)
         of_convex = float(self._hedge[WEIGHTS, _CONVEX])

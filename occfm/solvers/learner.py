@@ -169,6 +169,9 @@ class Learner(Protocol):
     def has_feature(self, key: int) -> bool:
         """Whether the model has learned the feature with this key, and has not evicted it since."""
 
+    def forget(self, keys: Keys) -> None:
+        """Erase all that the model holds about these features, which are then as if never seen."""
+
     def factors(self, among: Keys | None = None) -> Factors:
         """The whole model, or its rows for these keys, in their order."""
 

@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+from occfm.features.keys import category_key
 from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.formats.command import Command
+from occfm_worker.formats.command import Command, packed_keys
 from occfm_worker.retrier import Retrier
 from occfm_worker.shard.admin import origins
 from occfm_worker.shard.admin.resharding import Resharding, present_shards
@@ -260,3 +261,21 @@ def test_a_replay_of_letters_neither_repeats_nor_loses_any_across_a_change(simul
     reshard(simulation, 3)
     run(simulation)
     assert simulation.predicted_ids() == list(range(300))
+
+
+def test_what_only_one_shard_has_forgotten_so_far_stays_forgotten(simulate):
+    simulation = simulate(shards=2, **SETTINGS)
+    simulation.feed(120)
+    send(simulation, "features", range(120, 180))
+    shards = run(simulation)
+    gone, stays = (category_key("user", user) for user in ("u3", "u4"))
+    simulation.command(Command("forget", keys=packed_keys([gone]), until_ms=EPOCH_MS + 179))
+    simulation.run(shards[1], polls=3)
+
+    reshard(simulation, 3)
+    send(simulation, "labels", range(120, 180))
+    shards = run(simulation)
+    assert matched(shards) == 60
+    for shard in shards.values():
+        model = shard.state.engine.learner
+        assert model.has_feature(stays) and not model.has_feature(gone)

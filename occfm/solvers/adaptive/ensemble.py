@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.table import ColumnLayouts, FeatureTable, RowMoves
-from occfm.kernels.arrays import Bools, Floats, Floats32, Ints, aligned_zeros, enlarged
+from occfm.kernels.arrays import Bools, Floats, Floats32, Ints, Keys, aligned_zeros, enlarged
 from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive.bins import BINS, mark_slots
 from occfm.solvers.adaptive.blend import BLEND, start_blend
@@ -105,9 +105,18 @@ class Ensemble:
         if self.base_cells is not None and len(self.base_cells) < len(self.model.cells):
             self.base_cells = enlarged(self.base_cells, self.cell_count, len(self.model.cells))
         if moves is not None:
-            self.window.follow_eviction(moves)
-            release_evicted(self.model, moves)
-            mark_slots(self.model.bins, self.table)
+            self._follow_eviction(moves)
+
+    def forget(self, keys: Keys) -> None:
+        """Erase these features."""
+        moves = self.table.remove(keys, self._release)
+        if moves is not None:
+            self._follow_eviction(moves)
+
+    def _follow_eviction(self, moves: RowMoves) -> None:
+        self.window.follow_eviction(moves)
+        release_evicted(self.model, moves)
+        mark_slots(self.model.bins, self.table)
 
     def follow_table(self) -> None:
         """Point `model` at the table's arrays, after those have been replaced."""

@@ -88,6 +88,10 @@ class Adaptive:
     def has_feature(self, key: int) -> bool:
         return self.ensemble.table.has(key)
 
+    def forget(self, keys: Keys) -> None:
+        self.ensemble.forget(keys)
+        self._publish()
+
     def factors(self, among: Keys | None = None) -> Factors:
         table = self.ensemble.table
         if among is None:

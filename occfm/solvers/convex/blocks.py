@@ -15,8 +15,8 @@ import numpy as np
 
 from occfm.features.example import Example, admit
 from occfm.features.rows import Rows
-from occfm.features.table import FeatureTable, Index
-from occfm.kernels.arrays import Floats, Ints, unsigned
+from occfm.features.table import FeatureTable, Index, RowMoves
+from occfm.kernels.arrays import Floats, unsigned
 from occfm.kernels.blas import one_thread
 from occfm.kernels.jit import kernel
 from occfm.solvers.base import NO_ROOM, TableLearner, Workspace, open_operation
@@ -182,12 +182,10 @@ class ConvexLearner(TableLearner):
                 self._end_block(work.example)
                 self._progress[_LEFT_IN_BLOCK] = self._block
 
-    def _make_room(self, rows: Ints) -> None:
-        moves = self._table.make_room(rows)
-        if moves is not None:
-            new_indices = moved_indices(moves)
-            self._gradients.move(new_indices)
-            self._matrix = moved(self._matrix, new_indices)
+    def _follow_eviction(self, moves: RowMoves) -> None:
+        new_indices = moved_indices(moves)
+        self._gradients.move(new_indices)
+        self._matrix = moved(self._matrix, new_indices)
 
     def _own_state(self) -> State:
         return nest(

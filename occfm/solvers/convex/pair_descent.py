@@ -11,7 +11,7 @@ import numpy as np
 
 from occfm.features.example import Example, admit
 from occfm.features.slots import home_slot, likely_place, place_in, slot_of
-from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index
+from occfm.features.table import CLOCK, UNSEEN, FeatureTable, Index, RowMoves
 from occfm.kernels.arrays import Floats, Ints, Keys, unsigned
 from occfm.kernels.jit import kernel
 from occfm.kernels.prefetch import prefetch
@@ -130,11 +130,9 @@ class PairDescent(TableLearner):
             if is_full:
                 self._pairs.grow_to_limit()
 
-    def _make_room(self, rows: Ints) -> None:
-        moves = self._table.make_room(rows)
-        if moves is not None:
-            self._pairs.move(moved_indices(moves))
-            self._sums[_MASS] = math.fsum(np.abs(self._pairs.values[:, _WEIGHT]))
+    def _follow_eviction(self, moves: RowMoves) -> None:
+        self._pairs.move(moved_indices(moves))
+        self._sums[_MASS] = math.fsum(np.abs(self._pairs.values[:, _WEIGHT]))
 
     def _own_state(self) -> State:
         return nest(pairs=self._pairs.state(), sums=State({}, {"targets": self._targets, "own": self._sums}))

@@ -1,6 +1,8 @@
 """`occfm model freeze`, `resume` and `rollback`, against a running worker on the real broker."""
 
 import json
+
+import pytest
 import re
 
 from tests.support import messages
@@ -59,3 +61,9 @@ def test_commands_take_effect_in_order_and_survive_a_kill(bootstrap, tmp_path):
         assert operated.learn_and_probe(worker, 200) != early
         assert operated.versions == sorted(set(operated.versions))
         assert len(deployment.predictions()) == operated.sent
+
+        forgotten = operated.command("forget", "user=u3", "user=nobody")
+        assert "has learned 1 of the 2 values" in forgotten and "Shard 0: forgotten" in forgotten
+        operated.command("checkpoint")
+        explained = json.loads(operated.command("explain", '{"categorical": {"user": "u3"}}', "--json"))
+        assert explained["score"] == pytest.approx(explained["bias"], abs=1e-5)

@@ -16,6 +16,12 @@ from occfm_worker.settings.section import parse_duration
 from occfm_worker.settings.sources import validate
 from occfm_worker.shard.changes import promoted_tables
 
+_WHY_REFUSED = {
+    "promote": "has no such challenger",
+    "rollback": "could not load that version",
+    "forget": "runs an earlier release",
+}
+
 
 @dataclass(frozen=True)
 class CommandOutcome:
@@ -64,7 +70,7 @@ def steer(settings: Settings, command: Command, wait: str) -> CommandOutcome:
 
     failure = None
     if refused:
-        why = "has no such challenger" if command.challenger else "could not load that version"
+        why = _WHY_REFUSED[command.action]
         failure = f"shard {listed_shards(refused)} {why} and kept its model: see its log"
     elif silent and wait_s:
         failure = (
@@ -104,7 +110,9 @@ def listed_shards(shards: Iterable[int]) -> str:
 
 
 def _has_carried_out(entry: Entry, command: Command, offset: int) -> bool:
-    """Only a rollback and a promotion can fail in a shard that has read the command."""
+    """Whether a shard that has read the command could also do it."""
+    if command.action == "forget":
+        return any(action.keys == command.keys for action in entry.actions)
     if command.action == "rollback":
         return any(action.name and action.generation == offset + 1 for action in entry.actions)
     return command.challenger is None or command.challenger in entry.standings

@@ -10,11 +10,12 @@ from occfm.analysis.regret import Regret, RegretReport, Review
 from occfm.features.example import key_order
 from occfm.features.rows import Rows
 from occfm.features.signature import Signature
-from occfm.kernels.arrays import Bools, Floats, Ints
+from occfm.kernels.arrays import Bools, Floats, Ints, Keys
 from occfm.solvers.learner import Learner
 from occfm.solvers.saving import model_state
 from occfm.storage.state import State, nest
 from occfm_worker.engine.fields import MappingChange
+from occfm_worker.engine.forgotten import Forgotten, without_keys
 from occfm_worker.engine.join.chunks import ChunkStore, MemoryChunkStore
 from occfm_worker.engine.join.label_join import LabelJoin, Waiting
 from occfm_worker.engine.join.open_events.pending import Pending
@@ -78,6 +79,7 @@ class Engine:
         """The fields that the events are read by. The caller keeps it up with that of its decoders."""
         self.learners = Learners(settings, shard, shards)
         self.monitors = Monitors(settings)
+        self.forgotten = Forgotten()
         self.frozen = False
         """While it is set, neither the model nor its challengers learn."""
         self.stop_at: bytes | None = None
@@ -123,7 +125,8 @@ class Engine:
         # 2. Merge the partitions into one order.
         merged = self.merger.merge(inputs)
         marked = self.signature.observe(merged.events.features)
-        events = _in_key_order(replace(merged.events, features=marked))
+        features = self.forgotten.removed_from(marked, merged.events.time_ms)
+        events = _in_key_order(replace(merged.events, features=features))
         self.monitors.fields.note(events)
 
         # 3. Join labels with events, which gives a plan of what to score and to learn.
@@ -149,7 +152,7 @@ class Engine:
     def _run_learners(self, events: Events, plan: Plan) -> _Scored:
         is_for_regret = self._regret.wanted(len(plan.example_operations))
         plan.operations.capture[plan.example_operations] = is_for_regret | self._capture
-        views = self._views(plan.features)
+        views = self._views(self.forgotten.removed_from(plan.features, plan.time_ms))
         if self.stop_at is not None:
             self._stop_if_reached(events, plan, views[MODEL])
 
@@ -283,6 +286,7 @@ class Engine:
             observers=self.monitors.state(),
             join=self._join.state(self_contained=self_contained),
             regret=self._regret.state(),
+            forgotten=self.forgotten.state(),
             scoreboard=self._scoreboard.state(),
         )
         return {"model": self.model_state(), "engine": rest}
@@ -318,6 +322,7 @@ class Engine:
         engine.learned = totals["learned"]
         engine.merger.event_reached_ms = dict(totals["event_reached_ms"])
         engine.merger.label_reached_ms = dict(totals["label_reached_ms"])
+        engine.forgotten = Forgotten.restore(rest.part("forgotten"))
         engine._regret = Regret.restore(settings.task, rest.part("regret"))
         engine._join.restore(rest.part("join"))
         engine._scoreboard.restore(rest.part("scoreboard"))
@@ -344,6 +349,7 @@ class Engine:
 
     def adopt(self, learner: Learner, name: str = "model") -> None:
         """Replace the model or a challenger, as a warm start or a rollback does. The settings stay."""
+        learner.forget(self.forgotten.keys_since(0))
         sources = self.learners.adopt(name, learner, self._sample, self.events)
         self._regroup(list(self.learners), sources)
         if name == "model":
@@ -355,6 +361,24 @@ class Engine:
         sources = self.learners.promote(name, self._sample, self.events)
         self._regroup(list(self.learners), sources)
         self.monitors.guard.expect_other_losses()
+
+    def forget(self, keys: Keys, until_ms: int) -> None:
+        """Erase these features. No event that has come, or is from before `until_ms`, teaches them again."""
+        self.forgotten.add(keys, max([until_ms, *self.merger.event_reached_ms.values()]))
+        self.learners.forget(keys)
+        self.monitors.forget(keys)
+        self._regret.edit_sample(lambda rows: without_keys(rows, keys))
+
+    def take_delta(self) -> State:
+        """What the learners have learned since the last call, for the other shards."""
+        delta = self.learners.take_delta()
+        delta.values.update(signature=self.signature.stored(), forget_orders=self.forgotten.orders)
+        return delta
+
+    def merge(self, peer: int, delta: State) -> None:
+        """Take in a peer's delta, but for the features that the peer had yet to forget."""
+        self.learners.merge(peer, delta)
+        self.learners.forget(self.forgotten.keys_since(delta.values.get("forget_orders", 0)))
 
     def take_over(
         self, sources: Sequence[tuple["Engine", Ints]], chunk_store: ChunkStore | None = None

@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from occfm.features.rows import Rows
+from occfm.kernels.arrays import Keys
 from occfm.solvers.adaptive.solver import Adaptive
 from occfm.solvers.learner import Learner, Operations, Options, Outcome, PredictionSnapshots
 from occfm.solvers.refit import can_become, refitted
@@ -171,6 +172,11 @@ class Learners(Mapping[str, Learner]):
             comparison.restart(next_event)
         swapped = {MODEL: name, name: MODEL}
         return {other: swapped.get(other, other) for other in learners}
+
+    def forget(self, keys: Keys) -> None:
+        """Erase these features from every learner."""
+        for learner in self._by_name.values():
+            learner.forget(keys)
 
     def join_shards(self, shard: int, shards: int) -> None:
         """Tell the learners which of how many shards they now run in."""

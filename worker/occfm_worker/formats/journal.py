@@ -81,6 +81,7 @@ class Action(NamedTuple):
         "checkpoint",
         "replay",
         "reshard",
+        "forget",
     ]
     name: str = ""
     """For `adopt`, `absorb` and `reshard`: the copy, in the store, of what is taken in."""
@@ -92,6 +93,9 @@ class Action(NamedTuple):
     """For `promote`, and for `adopt` if it is not the model that is replaced."""
     passed_over: int = 0
     """For `absorb`: how many of the peer's deltas before this one the store no longer had."""
+    keys: str = ""
+    until_ms: int = 0
+    """For `forget`: these two are those of its `Command`."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Final, Self
 
+import numpy as np
+
 from occfm.solvers.convex.pairs import TooManyPairs
 from occfm.solvers.saving import learner_of
 from occfm.storage.state import State
@@ -15,6 +17,7 @@ from occfm_worker.engine.monitors.comparison import Standing
 from occfm_worker.engine.records import StepInput, StepOutput
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.checkpoint import Checkpoint
+from occfm_worker.formats.command import unpacked_keys
 from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.formats.progress import Progress
@@ -95,6 +98,8 @@ class ShardState(Progress):
         elif action.do == "resume":
             engine.frozen = False
             engine.monitors.guard.acknowledge()
+        elif action.do == "forget":
+            engine.forget(np.array(unpacked_keys(action.keys), np.uint64), action.until_ms)
         elif action.do == "adopt":
             if action.name:
                 engine.adopt(learner_of(attachment(action.name)), action.challenger or MODEL)
@@ -107,12 +112,10 @@ class ShardState(Progress):
             self.exchange = DeltaExchange(action.generation)
         elif action.do == MERGE_DELTA and isinstance(engine.learner, Mergeable):
             if action.name:
-                engine.learners.merge(action.peer, attachment(action.name))
+                engine.merge(action.peer, attachment(action.name))
             exchange.merged[action.peer] = exchange.merged.get(action.peer, 0) + action.passed_over + 1
         elif action.do == MAKE_DELTA and isinstance(engine.learner, Mergeable):
-            delta = engine.learners.take_delta()
-            delta.values["signature"] = engine.signature.stored()
-            exchange.unsent.append((exchange.made, delta))
+            exchange.unsent.append((exchange.made, engine.take_delta()))
             exchange.made += 1
 
     def standings(self) -> dict[str, Standing]:

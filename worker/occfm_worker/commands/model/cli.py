@@ -10,6 +10,7 @@ import typer
 from occfm_worker.commands.options import Config, Json, Overrides, Wait, settings_of
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.formats.command import Command
+from occfm_worker.wording import counted
 
 model = typer.Typer(
     no_args_is_help=True, help="Inspect the model, compare it with its challengers, and steer it."
@@ -204,6 +205,33 @@ def promote(
 ) -> None:
     """Make a challenger the model. The model runs on in its place."""
     _steer(Command("promote", challenger=name), config, overrides, wait)
+
+
+@model.command()
+def forget(
+    values: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="FIELD=VALUE...", help="Such as user.id=710.", show_default=False),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A file with one of those on each line.")
+    ] = None,
+    config: Config = None,
+    overrides: Overrides = None,
+    wait: Wait = "30s",
+) -> None:
+    """Erase what the model holds about some values, such as a user's id."""
+    from occfm_worker.control.forgetting import erasure_of
+
+    erasure = erasure_of(settings_of(config, overrides), values or [], file)
+    if erasure.known is not None:
+        print(
+            f"The newest checkpoint has learned {erasure.known:,} of the {counted(erasure.values, 'value')}."
+        )
+    # Commands are carried out in order, so the answer to the last one stands for all.
+    for command in erasure.commands[:-1]:
+        _steer(command, config, overrides, "0s")
+    _steer(erasure.commands[-1], config, overrides, wait)
 
 
 def _steer(command: Command, config: Config, overrides: Overrides, wait: str) -> None:

@@ -26,6 +26,7 @@ _STATE_AFTER = {
     "rollback": "rolled back, with effect",
     "promote": "promoted, with effect",
     "checkpoint": "writing a checkpoint",
+    "forget": "forgotten, with effect",
 }
 
 

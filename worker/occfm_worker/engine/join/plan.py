@@ -51,6 +51,8 @@ class Plan(NamedTuple):
 
     features: Rows
     """The rows: the step's events, and then the older events that it learns from."""
+    time_ms: Ints
+    """Shape (rows,): the time of each one's event."""
     operations: Operations
     """In the order in which every learner takes them. None of them captures its features yet."""
     event_operations: Ints
@@ -107,6 +109,7 @@ def plan_inline(
     operations.weight[labelled] = _sampled_weights(outcomes.label, outcomes.weight, is_sampled, settings)
     return Plan(
         features=events.features.trimmed(),
+        time_ms=events.time_ms,
         operations=operations,
         event_operations=every_event,
         outcomes=outcomes,
@@ -132,9 +135,11 @@ def plan_joined(
     rows = _assign_rows(schedule)
     new_payloads = _unscored_payloads(events, first_number, pending.snapshot_bytes)
     payloads = Payloads.concat([new_payloads, pending.payloads(rows.older_serials)])
+    updates = schedule.updates
+    time_ms = np.append(events.time_ms, np.zeros(len(rows.older_serials), np.int64))
+    time_ms[rows.of_update] = updates["time_ms"]
 
     # The operations.
-    updates = schedule.updates
     is_scoring = schedule.operations < len(events)
     update_operations = np.flatnonzero(~is_scoring)
     weights = payloads.weight[rows.of_update] * updates["weight"]
@@ -155,6 +160,7 @@ def plan_joined(
     was_counted = is_repeat & is_sampled
     return Plan(
         features=payloads.features,
+        time_ms=time_ms,
         operations=operations,
         event_operations=np.flatnonzero(is_scoring),
         outcomes=_outcomes(updates, rows.of_update, payloads),

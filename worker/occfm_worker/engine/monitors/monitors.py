@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from occfm.features.rows import rows_in
-from occfm.kernels.arrays import Floats
+from occfm.kernels.arrays import Floats, Keys
 from occfm.solvers.losses import losses, probabilities
 from occfm.storage.state import State, nest
 from occfm_worker.engine.fields import FieldTree, MappingChange
+from occfm_worker.engine.forgotten import without_keys
 from occfm_worker.engine.join.plan import Plan
 from occfm_worker.engine.monitors.comparison import Comparison
 from occfm_worker.engine.monitors.guard import Guard
@@ -56,6 +57,12 @@ class Monitors:
             sample.replace(features.without(dropped))
         self.guard.expect_other_fields()
         self.guard.expect_other_losses()
+
+    def forget(self, keys: Keys) -> None:
+        """Remove these features from the samples of events, and from the names."""
+        for sample in (self.recent, self.names.sample):
+            sample.replace(without_keys(sample.rows(), keys))
+        self.names.forget(keys)
 
     def see_events(self, events: Events, first_number: int) -> None:
         """Take a step's events, the first of which has this number."""

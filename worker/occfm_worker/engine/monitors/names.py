@@ -45,6 +45,12 @@ class FeatureNames:
             if len(self._counts) > 4 * most or len(self.names) > most:
                 self._keep_most_frequent(most * 3 // 4)
 
+    def forget(self, keys: Keys) -> None:
+        """Drop the names and the counts of these features."""
+        for key in keys.tolist():
+            self.names.pop(key, None)
+            self._counts.pop(key, None)
+
     def state(self) -> State:
         keys = list(self._counts)
         counts = {"keys": np.array(keys, np.uint64), "counts": np.array([*self._counts.values()], np.int64)}

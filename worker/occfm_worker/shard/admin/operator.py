@@ -125,6 +125,8 @@ class OperatorRequests:
                 actions.append(action)
                 if action.generation:  # It replaces the model, and the next command must see the new one.
                     break
+                if action.keys:  # More of them might not fit in one journal entry.
+                    break
         return actions
 
     def _log_changed_settings(self) -> None:
@@ -150,7 +152,7 @@ class OperatorRequests:
         elif command.action == "rollback":
             action = self._rollback(command, offset)
         else:
-            action = Action(command.action)
+            action = Action(command.action, keys=command.keys, until_ms=command.until_ms)
         if action is not None:
             log.info("step %d applies the command %s", self._state.version + 1, command.action)
         return action

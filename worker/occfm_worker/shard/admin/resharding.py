@@ -244,25 +244,24 @@ def _forget_unread_topics(state: ShardState) -> None:
 
 def _merge_peer(context: ShardContext, leader: ShardState, peer: ShardState) -> None:
     """Merge the peer's deltas that the leader has not had, and then what the peer has learned since."""
-    learners = leader.engine.learners
     generation = leader.exchange.generation
     unsent = dict(peer.exchange.unsent)
     store = context.store
     formats = store.deltas.formats(peer.number, generation)
     for sequence in range(leader.exchange.merged.get(peer.number, 0), peer.exchange.made):
         if sequence in unsent:
-            learners.merge(peer.number, unsent[sequence])
+            leader.engine.merge(peer.number, unsent[sequence])
         if sequence in unsent or sequence not in formats:
             continue
         try:
             found = store.attach_delta(leader.version, peer.number, generation, sequence, formats[sequence])
             if found:
                 _, delta = found
-                learners.merge(peer.number, delta)
+                leader.engine.merge(peer.number, delta)
         except CorruptCheckpoint as error:
             context.log.error("doing without a model delta of shard %d: %s", peer.number, error)
     if not peer.engine.frozen:  # What it learned last may be the reason for the freeze.
-        learners.merge(peer.number, peer.engine.learners.take_delta())
+        leader.engine.merge(peer.number, peer.engine.take_delta())
 
 
 def _new_shard(

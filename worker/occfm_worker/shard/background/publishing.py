@@ -46,6 +46,8 @@ class _Lineage:
     """Makes the deltas. None for a solver that has none, each snapshot of which is a lineage of its own."""
     learning_counts: tuple[int, int]
     """The examples learned and the peers' deltas merged when the lineage began."""
+    forget_orders: int
+    """A forgotten value must leave the snapshots too, so each order ends the lineage."""
     sequence: int = 0
     snapshots: list[int] = field(default_factory=lambda: [0])
     """The sequence numbers of the last two snapshots that are in the store."""
@@ -158,6 +160,8 @@ class ModelPublisher:
         learner = self._state.engine.learner
         if learner is not lineage.learner or self._state.feature_settings() != lineage.feature_settings:
             return False
+        if self._state.engine.forgotten.orders != lineage.forget_orders:
+            return False
         if lineage.tracker is None:
             return self._learning_counts() == lineage.learning_counts
         return ensemble_of(learner) is lineage.tracker.ensemble
@@ -172,6 +176,7 @@ class ModelPublisher:
             feature_settings=self._state.feature_settings(),
             tracker=None if ensemble is None else DeltaTracker(ensemble),
             learning_counts=self._learning_counts(),
+            forget_orders=self._state.engine.forgotten.orders,
         )
         return self._lineage
 
