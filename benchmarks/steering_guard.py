@@ -8,6 +8,8 @@ import numpy as np
 
 from benchmarks.learner_peers import STREAMS, TIMED_STREAMS, Stream, open_stream
 from benchmarks.measure import data_folder, print_table
+from occfm.features.signature import Field, Kind, Signature
+from occfm.features.tags import field_and_value
 from occfm.kernels.arrays import Floats, Ints
 from occfm.solvers.learner import Task
 from occfm_worker.engine.engine import Engine
@@ -49,9 +51,17 @@ def guard_trips(
     for step in _steps(events, labelling):
         engine.step(step)
         if engine.monitors.guard.tripped:
-            trips.append((engine.events, engine.monitors.alarms()))
+            trips.append((engine.events, engine.monitors.alarms(_fields_of(events))))
             engine.monitors.guard.acknowledge()
     return trips
+
+
+def _fields_of(events: Events) -> Signature:
+    """No decoder has read these events, so the first one gives the names of the fields."""
+    names = events.feature_names(0) if events.namers else {}
+    signature = Signature()
+    signature.add(Field(field_and_value(key, name)[0], Kind.ANY) for key, name in names.items())
+    return signature
 
 
 def _steps(events: Events, labelling: Labelling) -> Iterator[StepInput]:

@@ -85,7 +85,7 @@ class FieldReader:
         """The list that a name such as `scores.0` is a position of, or else the wildcard of a full group."""
         parent, _, position = name.rpartition(".")
         vector = self.known(parent) if position.isdecimal() else None
-        if vector and vector.is_list and vector.kind in (Kind.NUMBER, Kind.TIME):
+        if vector and vector.is_vector:
             return vector._replace(is_list=False)
         return self.known(wildcard_of(group)) or self.known(EVERY_OTHER)
 

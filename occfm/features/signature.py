@@ -10,6 +10,7 @@ It holds names and counts, and no value of any field.
 import contextlib
 import copy
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
@@ -27,6 +28,9 @@ MOST_IN_A_GROUP = 1024
 MOST_FIELDS = 16_384
 EVERY_OTHER = "**"
 """The entry for all further fields, once there are `MOST_FIELDS`."""
+
+_LIKE_A_VALUE = re.compile(r".[@^=]|\.(\d+|[^.]*\d{3}[^.]*)$")
+"""Such as `paid.ann@example.org`, `user^ann`, `paid.7` and `paid.user710`."""
 
 hash_of_name = functools.lru_cache(1 << 14)(hash_text)
 
@@ -58,7 +62,7 @@ class Field(NamedTuple):
     """One entry of a signature."""
 
     name: str
-    """That of its features. It is not stored for a rare key of a map whose keys are unbounded."""
+    """That of its features. It is not stored for a rare field that may be a value, such as a map's key."""
     kind: Kind
     form: str = ""
     """The unit of a field of times, or one of `TEXT`, `CELL`, `BYTES`, `ID` and `NUMERAL`."""
@@ -70,6 +74,21 @@ class Field(NamedTuple):
     def reading(self) -> tuple[Kind, str, bool]:
         """All that decides what its values become."""
         return self.kind, self.form, self.is_list
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether its features are named by their positions in a list."""
+        return self.is_list and self.kind in (Kind.NUMBER, Kind.TIME)
+
+    @property
+    def needs_its_name(self) -> bool:
+        """Whether its name is of the mapping's making, or is needed to count a vector."""
+        return self.is_wildcard or self.is_vector or self.name == self.group
+
+    @property
+    def may_be_a_value(self) -> bool:
+        """Whether its name looks like an address or an id, as the key of a map may."""
+        return not self.needs_its_name and bool(_LIKE_A_VALUE.search(self.name))
 
     @property
     def is_wildcard(self) -> bool:
@@ -159,6 +178,7 @@ class Signature:
             is_new = ours is None and not is_full and theirs.group not in full_groups
             if is_new or (ours is not None and yields and ours.reading != theirs.reading):
                 self._set(name_hash, theirs)
+            self._fill_in_name(name_hash, theirs.name)
             if name_hash in self.fields and other.presence.is_optional(name_hash):
                 self._make_optional(name_hash)
 
@@ -174,14 +194,22 @@ class Signature:
         self._remove([name_hash for name_hash, field in self.fields.items() if is_unwanted(field)])
 
     def changes_to(self, later: "Signature") -> dict[str, Any]:
-        """What turns these fields into those of `later`, as JSON for `apply`. Empty if they are the same."""
-        changed = [
-            later._row(name_hash, field.name)
-            for name_hash, field in later.fields.items()
-            if name_hash not in self.fields
-            or self.fields[name_hash].reading != field.reading
-            or later.presence.is_optional(name_hash) > self.presence.is_optional(name_hash)
-        ]
+        """What turns these fields into those of `later`, as JSON for `apply`. Empty if they are the same.
+
+        A name that may be a value is left out, until its field has turned out to be usual here.
+        """
+        changed = []
+        for name_hash, field in later.fields.items():
+            ours = self.fields.get(name_hash)
+            is_usual = ours is not None and self.presence.is_usual(name_hash)
+            name = field.name if is_usual or not field.may_be_a_value else ""
+            if (
+                ours is None
+                or ours.reading != field.reading
+                or (name and not ours.name)
+                or later.presence.is_optional(name_hash) > self.presence.is_optional(name_hash)
+            ):
+                changed.append(later._row(name_hash, name))
         dropped = [name_hash for name_hash in self.fields if name_hash not in later.fields]
         defaults = {topic: each for topic, each in later.defaults.items() if self.defaults.get(topic) != each}
         changes = {"drop": dropped, "set": changed, "defaults": defaults}
@@ -271,6 +299,7 @@ class Signature:
         field = Field(str(name), Kind(kind), str(form), bool(is_list), str(group))
         if name_hash not in self.fields or self.fields[name_hash].reading != field.reading:
             self._set(name_hash, field)
+        self._fill_in_name(name_hash, field.name)
         if is_optional:
             self._make_optional(name_hash)
         return name_hash
@@ -283,10 +312,16 @@ class Signature:
         self.group_sizes[field.group] += 1
         self.parents.update(prefixes_of(field.name))
         self.edits += 1
-        is_vector = field.is_list and field.kind in (Kind.NUMBER, Kind.TIME)
         # A vector's features are named by position, so it counts as present when its first entry is.
-        counted = hash_of_name(f"{field.name}.0") if is_vector else name_hash
-        self.presence.watch(name_hash, counted, marks_zeros=not is_vector)
+        counted = hash_of_name(f"{field.name}.0") if field.is_vector else name_hash
+        self.presence.watch(name_hash, counted, marks_zeros=not field.is_vector)
+
+    def _fill_in_name(self, name_hash: int, name: str) -> None:
+        field = self.fields.get(name_hash)
+        if field and name and not field.name:
+            self.fields[name_hash] = field._replace(name=name)
+            self.parents.update(prefixes_of(name))
+            self.edits += 1
 
     def _make_optional(self, name_hash: int) -> None:
         if not self.presence.is_optional(name_hash):
@@ -306,8 +341,8 @@ class Signature:
         return self.get(wildcard_of(field.group)) is None and self.get(EVERY_OTHER) is None
 
     def _public_name(self, name_hash: int) -> str:
-        """Empty for a rare key of a full group. Such a map is keyed by values, such as the ids of users."""
+        """Empty for a rare field that may be a value: a key of a full map, or one that looks like an id."""
         field = self.fields[name_hash]
-        if field.is_wildcard or self.presence.is_usual(name_hash) or self._has_room_for(field):
+        if field.needs_its_name or self.presence.is_usual(name_hash):
             return field.name
-        return ""
+        return field.name if self._has_room_for(field) and not field.may_be_a_value else ""

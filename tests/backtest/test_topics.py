@@ -189,7 +189,8 @@ def test_an_id_is_no_formula_in_a_csv(deployment, tmp_path):
 def test_an_export_replays_to_the_same_result_and_report(recorded, tmp_path, mode):
     export, pages = tmp_path / "export", [tmp_path / "topics.html", tmp_path / "export.html"]
     flags = ("--from", at(START_MS + 1000), "--set", f"labels.mode={mode}", "--set", "step.max_records=500")
-    live = run(recorded, *flags, "--set", "model.rank=3", "--export", export, "--report", pages[0]).result
+    flags += ("--set", "model.rank=3", "--set", "explain.names=2000")
+    live = run(recorded, *flags, "--export", export, "--report", pages[0]).result
     assert backtest("--data", export, "--report", pages[1], "--json").result == live
     first, second = (page.read_text().partition("<h1>")[2] for page in pages)
     assert first == second

@@ -8,9 +8,11 @@ import pytest
 
 from benchmarks.steering_comparison import false_alarm_rate, first_finding, true_gain
 from benchmarks.steering_guard import guard_trips, launch
+from occfm.features.tags import tag_of
 from occfm.solvers.losses import losses, probabilities
 from occfm.storage.model_file import read_state
 from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.monitors.names import FeatureNames
 from occfm_worker.engine.monitors.scoreboard import Scoreboard
 from occfm_worker.engine.records import MODEL, Events, StepInput
 from occfm_worker.engine.statistics import CALIBRATION_EDGES
@@ -184,10 +186,26 @@ def test_the_table_of_names_is_bounded_and_has_the_frequent_features():
     engine.step(events)
     names = set(engine.monitors.names.names.values())
     assert len(names) <= 60 and names >= {"price", "slot=3", "item=7", "user.country=5"}
-    private = Engine(EngineSettings(labels=INLINE, explain={"names": 0}))
+    private = Engine(EngineSettings(labels=INLINE))
     private.step(events)
-    assert "slot" in repr([part.values for part in engine.state().values()])
-    assert "slot" not in repr([part.values for part in private.state().values()])
+    assert "slot=3" in repr([part.values for part in engine.state().values()])
+    assert "slot=3" not in repr([part.values for part in private.state().values()])
+
+
+def test_a_models_sample_has_each_fields_values_and_not_which_came_together():
+    numbers = np.arange(100)
+    engine = Engine(EngineSettings(labels=INLINE))
+    engine.step(StepInput({0: table_of({"user": numbers, "salary": numbers + 0.5}, numbers % 2)}, {}))
+
+    def salaries(names):
+        rows = names.sample.rows()
+        is_user = rows.tags == tag_of("user")
+        return dict(zip(rows.keys[is_user].tolist(), rows.values[~is_user].tolist(), strict=True))
+
+    true = salaries(engine.monitors.names)
+    stored = salaries(FeatureNames.restore(engine.model_state().part("names")))
+    assert len(true) == 100 and stored.keys() == true.keys() and set(stored.values()) == set(true.values())
+    assert sum(stored[user] == true[user] for user in true) < 6
 
 
 @pytest.mark.parametrize("memory", [1, 1000, 3000])

@@ -1,9 +1,9 @@
 """`occfm model freeze`, `resume` and `rollback`, against a running worker on the real broker."""
 
 import json
+import re
 
 import pytest
-import re
 
 from tests.support import messages
 from tests.support.deployment import Deployment, now_ms

@@ -22,8 +22,7 @@ def prepare(request: BacktestRequest) -> Run:
     """Opens the file, export, range of topics or journal that a request names, with an engine for it."""
     if request.data:
         folder = _export_folder(request)
-        source, settings = _open_export(request, folder) if folder else _open_file(request)
-        return _source_run(request, source, settings)
+        return _export_run(request, folder) if folder else _source_run(request, *_open_file(request))
 
     settings = _settings(request)
     if request.journal:
@@ -118,7 +117,7 @@ def _export_folder(request: BacktestRequest) -> Path | None:
     return folders[0]
 
 
-def _open_export(request: BacktestRequest, folder: Path) -> tuple[RecordSource, Settings]:
+def _export_run(request: BacktestRequest, folder: Path) -> SourceRun:
     from occfm_worker.backtest.sources.export_reader import ExportSource
 
     request.refuse_file_flags("an export has its own fields and times")
@@ -130,7 +129,14 @@ def _open_export(request: BacktestRequest, folder: Path) -> tuple[RecordSource, 
         raise UsageError(
             f"{folder} was decoded for task = {task} and labels.mode = {mode}, and cannot serve others"
         )
-    return source, settings
+    if (request.by or settings.metrics.segments) and not source.has_values:
+        source.info.warnings.append(
+            "The export holds no values, so hashes name the segments. To keep values, export with "
+            "--set explain.names=2000."
+        )
+    run = _source_run(request, source, settings)
+    source.fill(run.engine.monitors.fields)
+    return run
 
 
 def _source_run(
@@ -149,12 +155,12 @@ def _source_run(
         )
         if request.data:
             source.info.position = source.info.position or starts[MODEL].position
-    source.info.needs_fields = _needs_fields(settings)
+    source.info.needs_fields = bool(request.save_model or request.export) or _needs_fields(settings)
     if request.export:
         from occfm_worker.backtest.sources.export_writer import ExportingSource
 
-        source = ExportingSource(source, request.export, settings)
-    return SourceRun(
+        source = ExportingSource(source, request.export, settings, lambda: run.engine.monitors.fields)
+    run = SourceRun(
         source,
         settings,
         starts=starts,
@@ -162,13 +168,14 @@ def _source_run(
         cache=settings.checkpoint.cache,
         by=request.by,
     )
+    return run
 
 
 def _with_monitors(request: BacktestRequest, settings: Settings, *, from_topics: bool) -> Settings:
     """Adds the segments of `--by`. Names and the guard take time, so they run only where they are of use."""
     segments = tuple(dict.fromkeys((*settings.metrics.segments, *request.by)))
     changes: dict[str, object] = {"metrics": settings.metrics.model_copy(update={"segments": segments})}
-    if not request.save_model:
+    if not (request.save_model or request.export):
         changes["explain"] = ExplainSettings(names=0)
     if not from_topics and "guard" not in settings.model_fields_set:
         changes["guard"] = GuardSettings(action="off")
@@ -179,7 +186,6 @@ def _needs_fields(settings: Settings) -> bool:
     learners = (settings.model, *settings.challengers.values())
     return bool(
         settings.metrics.segments
-        or settings.explain.names
         or settings.guard.action != "off"
         or any(learner.ignore for learner in learners)
     )

@@ -102,7 +102,7 @@ class SourceRun:
         if leak := first.sample.warning():
             warnings.append(f"{leak}. If it is not known when an event is scored, leave it out.")
         warnings += self._unknown_fields()
-        for alarm in self.engine.monitors.alarms():
+        for alarm in self.engine.monitors.alarms(self.engine.signature):
             warnings.append(
                 f"The guard would have tripped after {alarm.good_until:,} {alarm.counted}: {alarm.cause}."
             )

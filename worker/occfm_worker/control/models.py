@@ -10,6 +10,8 @@ from occfm.solvers.saving import learner_of
 from occfm.storage.model_file import ModelFileError, write_state
 from occfm.storage.state import State
 from occfm_worker.codecs.mapping import mapping_digest
+from occfm_worker.engine.learners import with_parts
+from occfm_worker.engine.monitors.names import FeatureNames, without_names
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Manifest
 from occfm_worker.formats.model_name import check_model_name
@@ -38,14 +40,22 @@ class StoredModel(NamedTuple):
         """Whether the model is known to have been learned under another feature mapping than these."""
         return self.manifest is not None and self.manifest.mapping_digest != mapping_digest(settings.input)
 
-    def export(self, path: Path) -> None:
-        """Writes the model as a model file."""
+    def export(self, path: Path, *, with_values: bool) -> None:
+        """Writes the model as a model file. Any values of fields that it holds stay only `with_values`."""
         check_model_name(path)
         try:
-            write_state(self.state, path)
+            write_state(self.state if with_values else _without_values(self.state), path)
         except (OSError, ModelFileError) as error:
             cause = getattr(error, "strerror", None) or error
             raise UsageError(f"cannot write {path}: {cause}") from None
+
+
+def _without_values(model: State) -> State:
+    names = FeatureNames.restore(model.part("names"))
+    if not names.names:
+        return model
+    names.forget_values()
+    return with_parts(without_names(model), names=names.state())
 
 
 def store_of(settings: Settings, shard: int) -> KeptModels:

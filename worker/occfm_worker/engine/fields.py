@@ -1,6 +1,6 @@
 """Which fields lie within which, so that a name such as `user` covers `user.country` too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +83,16 @@ class FieldTree:
             for key, name in events.feature_names(row).items():
                 field, _value = field_and_value(key, name)
                 self._add(field)
+
+    @property
+    def parents(self) -> Mapping[int, int]:
+        """For each field's tag, the tag of the field that it lies within."""
+        return self._parents
+
+    def take_in(self, parents: Mapping[int, int]) -> None:
+        """Add the `parents` of another tree, for events that cannot name all their fields."""
+        self._parents |= parents
+        self._covered.clear()
 
     def knows(self, name: str) -> bool:
         """Whether an event may have had such a field. False means that surely none has."""

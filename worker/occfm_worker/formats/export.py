@@ -3,12 +3,14 @@
 Records are saved as the engine got them, so a replay needs no broker, registry or field mapping:
 
     features.avro, labels.avro   the records, each with its partition and the step that took it
-    names.avro                   the name of each feature key
+    names.avro                   the name of each feature key, if `explain.names` asked for values
     export.json                  the format's version, the settings and the counts; written last
 
 Since format 2, the last also has `closes_until_ms`: how far the range let windows close.
 Since format 3 it has `history_window_ms` and `history_corrects`, which are as in `Watermarks`.
 Since format 3, each event has its features' tags. Keys and tags are stored as Avro's signed numbers.
+The manifest then has `has_values`, which says whether names.avro is filled, the `signature`, and in
+`field_parents` the tag of the field that each one lies within.
 """
 
 from pathlib import Path

@@ -98,9 +98,10 @@ class SegmentSettings(Section):
 class ExplainSettings(Section):
     """`[explain]`: what a model keeps in order to explain its scores."""
 
-    names: int = Field(2000, ge=0, le=100_000)
-    """The model keeps the names of this many of its most frequent features, for explanations. Set it to 0 if
-    names are private."""
+    names: int = Field(0, ge=0, le=100_000)
+    """The model keeps the values of this many of its most frequent features, such as `country=NZ`, for
+    `occfm model show`. They are then in clear in checkpoints and model files. Above 0, a backtest's export
+    keeps all values."""
 
 
 SHORTEST_AUTO_WINDOW = timedelta(minutes=10)

@@ -21,6 +21,8 @@ from occfm_worker.shard.state import MERGE_DELTA, ShardState
 from occfm_worker.store.kept import KeptModels
 from occfm_worker.store.store import read_model
 
+_MOST_EVENTS_BETWEEN_LOOKS = 100_000
+
 
 class LiveReading:
     """Makes a live shard's decoders, which all read by one signature, and add the fields that they meet."""
@@ -39,6 +41,8 @@ class LiveReading:
         # What the model has learned under a field's former kind must not bring that kind back.
         self._knows = None if change.retyped else self._model_knows
         self._journaled_edits = -1
+        self._next_look_at = 0
+        """The count of events at which to see if a field has become usual, and so may be named."""
         self._letter_decoders = functools.lru_cache(16)(self._new_letter_decoder)
 
     @property
@@ -65,8 +69,10 @@ class LiveReading:
 
     def changes(self) -> dict[str, Any]:
         """What the next step must change in the engine's signature. The caller must commit that step."""
-        if self._signature.edits == self._journaled_edits:
+        events = self._state.engine.events
+        if self._signature.edits == self._journaled_edits and events < self._next_look_at:
             return {}
+        self._next_look_at = events + min(events, _MOST_EVENTS_BETWEEN_LOOKS) + 1
         self._journaled_edits = self._signature.edits
         return self._state.engine.signature.changes_to(self._signature)
 

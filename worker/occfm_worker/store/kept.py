@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Literal, cast, get_args
 
 from occfm.storage.state import State
+from occfm_worker.engine.monitors.names import without_names
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.checkpoint import Checkpoint, Manifest, file_of
 from occfm_worker.formats.errors import CorruptCheckpoint, NotRemoved
@@ -114,7 +115,8 @@ class KeptModels:
         copy = f"{self._rollback_path}/{command_id}/{file_of('model')}"
         with contextlib.suppress(FileNotFoundError, CorruptCheckpoint):
             return self._folder.read_state(copy)
-        _, model = self.model_at(version)
+        _, stored = self.model_at(version)
+        model = without_names(stored)
         self._folder.write_state(copy, model, hashed=False)
         with contextlib.suppress(NotRemoved):
             for other_id in self._folder.subfolders(self._rollback_path):

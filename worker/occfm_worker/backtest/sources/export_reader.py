@@ -21,6 +21,8 @@ from occfm.features.signature import Signature
 from occfm.features.tags import tag_of_feature
 from occfm.kernels.arrays import Floats, Ints, Keys, Tags
 from occfm_worker.backtest.source import SourceInfo, SourceStep
+from occfm_worker.engine.fields import FieldTree
+from occfm_worker.engine.monitors.field_names import field_names, hashed_name
 from occfm_worker.engine.records import FOREVER, Blobs, Events, Labels, StepInput, Watermarks, blobs_of
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.export import FORMAT_VERSION, MANIFEST, Record
@@ -39,12 +41,17 @@ class ExportSource:
             self.info = replace(SourceInfo(**manifest["origin"]), title=str(folder), progress=0.0)
             self.signature = Signature.restore(manifest.get("signature"))
             self._counts: dict[str, int] = manifest["counts"]
+            self.has_values: bool = manifest.get("has_values", True)
+            self._field_names = field_names(self.signature, self.info.mapping)
+            self._parents = {
+                int(tag): int(parent) for tag, parent in manifest.get("field_parents", {}).items()
+            }
             self._watermarks = Watermarks(
                 int(manifest.get("closes_until_ms", FOREVER)),
                 history_window_ms=int(manifest.get("history_window_ms", 0)),
                 history_corrects=bool(manifest.get("history_corrects")),
             )
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"cannot read {folder / MANIFEST}: {' '.join(str(error).split())}") from None
 
     def overrides(self) -> list[str]:
@@ -53,6 +60,10 @@ class ExportSource:
 
     def read_as(self, signature: Signature, knows: Knows) -> None:
         """An export holds features, so its fields have been read already."""
+
+    def fill(self, fields: FieldTree) -> None:
+        """Tell a replay which fields lie within which, since the export does not name them all."""
+        fields.take_in(self._parents)
 
     def steps(self) -> Iterator[SourceStep]:
         step_of = operator.itemgetter("step")
@@ -68,7 +79,7 @@ class ExportSource:
                     inputs.labels[partition] = _labels_of(listed)
                 records_read += len(listed)
             self.info.progress = records_read / (self._counts["features"] + self._counts["labels"])
-            yield SourceStep(inputs, lambda partition, row: self._names)
+            yield SourceStep(inputs, functools.partial(_names_in_step, inputs))
 
     def _events_of(self, records: list[Record]) -> Events:
         lengths = np.array([len(record["keys"]) for record in records], np.int64)
@@ -86,7 +97,11 @@ class ExportSource:
         )
 
         def names_in(row: int) -> dict[int, str]:
-            return {key: self._names[key] for key in rows.slice(row, row + 1).trimmed().keys.tolist()}
+            event = rows.slice(row, row + 1).trimmed()
+            features = zip(event.keys.tolist(), event.tags.tolist(), strict=True)
+            return {
+                key: self._names.get(key) or hashed_name(key, tag, self._field_names) for key, tag in features
+            }
 
         return events.named_by(names_in)
 
@@ -100,7 +115,7 @@ class ExportSource:
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
-        """Every feature's name, by key. Keys are stored as Avro's signed longs."""
+        """The stored names of features, by key. Keys are stored as Avro's signed longs."""
         return {record["key"] % 2**64: record["name"] for record in self._read("names")}
 
     def _read(self, part: str) -> Iterator[Any]:
@@ -115,6 +130,10 @@ class ExportSource:
             raise UsageError(f"cannot read {path} after record {count:,}: {error}") from None
         if count != self._counts[part]:
             raise UsageError(f"{path} has {count:,} records, but {self._counts[part]:,} were exported")
+
+
+def _names_in_step(inputs: StepInput, partition: int, row: int) -> dict[int, str]:
+    return inputs.events[partition].feature_names(row)
 
 
 def _kind_and_partition(record: Record) -> tuple[bool, int]:

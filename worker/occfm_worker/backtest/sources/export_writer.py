@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -19,20 +19,28 @@ from occfm.features.signature import Signature
 from occfm.kernels.arrays import Floats
 from occfm_worker.backtest.samples import keys_of, rows_at
 from occfm_worker.backtest.source import RecordSource, SourceStep, flat_settings
+from occfm_worker.engine.fields import FieldTree
 from occfm_worker.engine.records import Events, Namer, Records, Watermarks
 from occfm_worker.formats.export import FIELDS, FORMAT_VERSION, MANIFEST, Record
 from occfm_worker.settings.engine import EngineSettings
 
 
 class ExportingSource:
-    """A `RecordSource` that saves the steps of another in a folder as they pass."""
+    """A `RecordSource` that saves the steps of another in a folder as they pass.
 
-    def __init__(self, source: RecordSource, folder: Path, settings: EngineSettings) -> None:
+    `fields` gives the tree of the engine that takes the steps, which in the end knows the events' fields.
+    """
+
+    def __init__(
+        self, source: RecordSource, folder: Path, settings: EngineSettings, fields: Callable[[], FieldTree]
+    ) -> None:
         self.info = source.info
         self.signature = source.signature
         self._source = source
         self._folder = folder
         self._settings = settings
+        self._fields = fields
+        self._has_values = settings.explain.names > 0
         self._named_keys: set[int] = set()
 
     def read_as(self, signature: Signature, knows: Knows) -> None:
@@ -56,6 +64,8 @@ class ExportingSource:
             "origin": asdict(self.info),
             "signature": self.signature.stored(),
             "counts": counts,
+            "has_values": self._has_values,
+            "field_parents": self._fields().parents,
             "closes_until_ms": watermarks.labels_until_ms,
             "history_window_ms": watermarks.history_window_ms,
             "history_corrects": watermarks.history_corrects,
@@ -74,6 +84,8 @@ class ExportingSource:
         """Each record of the step with this number, after the name of the part that it belongs in."""
         for partition, events in sorted(step.inputs.events.items()):
             yield from _as_records("features", number, partition, _event_columns(events))
+            if not self._has_values:
+                continue
             for key, name in self._new_names(events.features, functools.partial(step.names, partition)):
                 signed_key = key - 2**64 if key >= 2**63 else key
                 yield "names", {"key": signed_key, "name": name}

@@ -92,6 +92,8 @@ class JournalRun:
                 advice = "a later --checkpoint" if self._is_resumed else "--checkpoint oldest"
                 raise WorkerError(f"cannot repeat the run: {gap}. Try {advice}") from None
             self.info.add_profiles(context.profiles)
+        if not self._settings.explain.names:  # The journal's own settings may have kept them.
+            self.engine.monitors.names.forget_values()
 
     def statistics(self) -> Statistics:
         statistics = _subtract(self.engine.statistics(), self._inherited)

@@ -54,12 +54,13 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a model's size and spectrum, and its strongest features, fields and pairs."""
-    from occfm_worker.commands.model.printing import print_description, warn_of_corruption
+    from occfm_worker.commands.model.printing import print_description, warn_of_corruption, warn_of_hashes
     from occfm_worker.control.description import describe_model
     from occfm_worker.control.models import find_model
 
-    stored = find_model(settings_of(config, overrides), version, shard, warn_of_corruption)
-    description = describe_model(stored, top)
+    settings = settings_of(config, overrides)
+    stored = find_model(settings, version, shard, warn_of_corruption)
+    description = describe_model(stored, top, settings, warn_of_hashes)
     if as_json:
         print(json.dumps(description))
     else:
@@ -119,8 +120,9 @@ def export(
     from occfm_worker.commands.model.printing import warn_of_corruption
     from occfm_worker.control.models import find_model
 
-    stored = find_model(settings_of(config, overrides), version, shard, warn_of_corruption)
-    stored.export(file)
+    settings = settings_of(config, overrides)
+    stored = find_model(settings, version, shard, warn_of_corruption)
+    stored.export(file, with_values=settings.explain.names > 0)
     what = f"version {stored.manifest.version}" if stored.manifest else version
     print(f"Wrote {what} to {file}.")
 

@@ -177,3 +177,10 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> N
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = max(console.width, _LEAST_WIDTH)
     console.print(table)
+
+
+def warn_of_hashes(error: Exception) -> None:
+    """Says why the features' values could not be looked up in the topic."""
+    print(
+        f"occfm: values are shown as hashes, since no recent record could be read: {error}", file=sys.stderr
+    )

@@ -5,6 +5,6 @@ outcomes.py     labels and losses: their `jumps.py`, the model's `foresight.py` 
 segments.py     loss and calibration for each value of a feature
 comparison.py   whether a challenger beats the model
 scoreboard.py   calibration, recent AUC and the delay of labels
-names.py        the names of frequent features
+names.py        a sample of events, and the names of their features or fields (`field_names.py`)
 recent.py       the features of the latest events
 """

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from occfm.features.example import FIRST_CATEGORY
 from occfm.features.keys import INDEXED, MAX_INDEX, kind_of
 from occfm.features.rows import Rows
-from occfm.features.tags import UNKNOWN, field_and_value, tag_of
+from occfm.features.tags import UNKNOWN
 from occfm.kernels.arrays import Floats, Record, unsigned
 from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in, require
@@ -84,7 +84,7 @@ class Guard:
         self._outcomes.see(scored, examples, losses, first_number, rules)
 
     def alarms(self, names: Mapping[int, str]) -> list[Alarm]:
-        """One alarm for each thing that has jumped. `names` are those of features, by key."""
+        """One alarm for each thing that has jumped. `names` are those of fields, by tag."""
         by_subject: dict[str, Alarm] = {}
         for subject, alarm in (*self._outcomes.alarms(), *self._field_alarms(names)):
             by_subject.setdefault(subject, alarm)
@@ -133,10 +133,8 @@ def _field_name(field: Record, names: Mapping[int, str]) -> str:
     first_key = int(field["key"])
     if first_key >> 62 == INDEXED:
         return f"feature {first_key & MAX_INDEX}"
-    for key, feature_name in names.items():
-        name, _value = field_and_value(key, feature_name)
-        if tag_of(name) == field["tag"]:
-            return f"the field {name!r}"
+    if name := names.get(int(field["tag"])):
+        return f"the field {name!r}"
     return f"a field with the hash {field['tag']:08x}"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from occfm.features.rows import rows_in
+from occfm.features.signature import Signature
 from occfm.kernels.arrays import Floats, Keys
 from occfm.solvers.losses import losses, probabilities
 from occfm.storage.state import State, nest
@@ -12,6 +13,7 @@ from occfm_worker.engine.fields import FieldTree, MappingChange
 from occfm_worker.engine.forgotten import without_keys
 from occfm_worker.engine.join.plan import Plan
 from occfm_worker.engine.monitors.comparison import Comparison
+from occfm_worker.engine.monitors.field_names import field_names
 from occfm_worker.engine.monitors.guard import Guard
 from occfm_worker.engine.monitors.jumps import Alarm
 from occfm_worker.engine.monitors.names import FeatureNames
@@ -45,7 +47,7 @@ class Monitors:
             name: self.segments.get(name) or Segment(name) for name in sorted(settings.metrics.segments)
         }
         if not settings.explain.names:
-            self.names = FeatureNames()
+            self.names.forget_values()
         if not self._guard_is_on:
             self.guard = Guard(settings.task == "classification")
 
@@ -117,9 +119,9 @@ class Monitors:
             if not self.fields.knows(name)
         ]
 
-    def alarms(self) -> list[Alarm]:
+    def alarms(self, signature: Signature) -> list[Alarm]:
         """The guard's alarms, with fields called by their names where those are known."""
-        return self.guard.alarms(self.names.names)
+        return self.guard.alarms(field_names(signature))
 
     def state(self) -> State:
         """The saved form of all but the names, which go with the model."""
@@ -128,6 +130,7 @@ class Monitors:
         return nest(
             fields=self.fields.state(),
             recent=self.recent.rows().state(),
+            sample=self.names.sample.rows().state(),
             guard=self.guard.state(),
             segments=nest(**segments),
         )
@@ -137,6 +140,8 @@ class Monitors:
         if state.version == 1:
             return
         self.names = FeatureNames.restore(names)
+        if state.version > 2:  # The model's copy may be shuffled.
+            self.names.sample.replace(rows_in(state.part("sample")))
         self.fields.restore(state.part("fields"))
         self.recent.replace(rows_in(state.part("recent")))
         self.guard.restore(state.part("guard"))

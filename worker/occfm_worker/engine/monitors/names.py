@@ -1,10 +1,10 @@
-"""The names of the most frequent features, which the model knows by their hashes alone."""
+"""What a model keeps so that its features, which it knows by their hashes alone, can be shown by name."""
 
 from typing import Self
 
 import numpy as np
 
-from occfm.features.rows import rows_in
+from occfm.features.rows import Rows, rows_in
 from occfm.kernels.arrays import Ints, Keys
 from occfm.storage.checked import array_in, require, value_in
 from occfm.storage.state import State, nest
@@ -20,25 +20,28 @@ _MOST_KEYS_OF_AN_EVENT = 256
 
 
 class FeatureNames:
-    """Counts the features in a sparse sample of the events, and looks up the names of those that recur.
+    """Looks at a sparse sample of the events, for `occfm model show`.
 
-    `names` has them by key. `sample` has the latest of the sampled events, for `occfm model show`.
+    `sample` has the latest of the sampled events. `names` has the names of the most frequent features, by
+    key. Those hold values, so there are none unless `explain.names` asks for them.
     """
 
     def __init__(self) -> None:
-        self.names: dict[int, str] = {}
         self.sample = RecentEvents(_SAMPLE_EVENTS)
+        self.names: dict[int, str] = {}
         self._counts: dict[int, int] = {}
 
     def note(self, events: Events, first_number: int, most: int) -> None:
         """Take a step's events, the first of which has this number, and keep at most `most` names."""
-        if not most or events.namers is None:
+        if events.namers is None:
             return
         chosen = _sampled_rows(first_number, len(events))
         if not len(chosen):
             return
         sampled = events.features.take(chosen)
         self.sample.add(sampled)
+        if not most:
+            return
         keys_by_row = np.split(sampled.keys, sampled.bounds[1:-1])
         for row, keys in zip(chosen.tolist(), keys_by_row, strict=True):
             self._count(keys, events, row)
@@ -51,12 +54,19 @@ class FeatureNames:
             self.names.pop(key, None)
             self._counts.pop(key, None)
 
+    def forget_values(self) -> None:
+        """Drop the names of features."""
+        self.names = {}
+        self._counts = {}
+
     def state(self) -> State:
+        """The part `names` of a model. Models are handed out, so one with no values has no real event."""
         keys = list(self._counts)
         counts = {"keys": np.array(keys, np.uint64), "counts": np.array([*self._counts.values()], np.int64)}
+        sample = self.sample.rows() if self.names else _shuffled_by_field(self.sample.rows())
         return nest(
             table=State({"names": [self.names.get(key) for key in keys]}, counts),
-            sample=self.sample.rows().state(),
+            sample=sample.state(),
         )
 
     @classmethod
@@ -98,3 +108,22 @@ def _sampled_rows(first_number: int, count: int) -> Ints:
     _, doublings = np.frexp(numbers // _FIRST_EVENTS)
     strides = np.minimum(1 << doublings.astype(np.int64), _WIDEST_STRIDE)
     return np.flatnonzero(numbers & (strides - 1) == 0)
+
+
+def _shuffled_by_field(rows: Rows) -> Rows:
+    """The rows with each field's values dealt out anew, so that nothing shows which of them came together.
+
+    The values are sorted first, so even someone who knows the seed cannot undo this.
+    """
+    draws = np.random.default_rng(0).permutation(len(rows.keys))
+    places = np.lexsort((draws, rows.tags))
+    sources = np.empty_like(places)
+    sources[places] = np.lexsort((rows.values, rows.keys, rows.tags))
+    return rows._replace(keys=rows.keys[sources], values=rows.values[sources])
+
+
+def without_names(model: State) -> State:
+    """A model without its part `names`, which is of no use to one that only learns on from it."""
+    values = {key: value for key, value in model.values.items() if key != "names"}
+    arrays = {key: array for key, array in model.arrays.items() if not key.startswith("names/")}
+    return model._replace(values=values, arrays=arrays)

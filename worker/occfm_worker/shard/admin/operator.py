@@ -4,6 +4,7 @@ import functools
 import logging
 
 from occfm.storage.state import State
+from occfm_worker.engine.monitors.names import without_names
 from occfm_worker.engine.records import Events, StepInput
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.command import Command
@@ -184,7 +185,7 @@ class OperatorRequests:
         return Action("adopt", attachment, generation=_generation_of(offset))
 
     def _attach(self, model: State) -> str:
-        name = self._context.store.attach(self._state.version + 1, model)
+        name = self._context.store.attach(self._state.version + 1, without_names(model))
         self._attachments[name] = model
         return name
 

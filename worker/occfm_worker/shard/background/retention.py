@@ -68,7 +68,7 @@ class ModelRetention:
     def _respond_to_guard(self, now_s: float) -> None:
         context = self._context
         engine = self._state.engine
-        alarms = engine.monitors.alarms() if engine.monitors.guard.tripped else []
+        alarms = engine.monitors.alarms(engine.signature) if engine.monitors.guard.tripped else []
         for alarm in alarms:
             if alarm not in self._logged_alarms:
                 learning = "The model is frozen" if engine.frozen else "The model goes on learning"

@@ -60,6 +60,8 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
 
     # 3. Make sure that the present settings can take over, and decide where to go on reading.
     state.require_successor(JournaledSettings.of(context.settings))
+    if not context.settings.explain.names:  # A checkpoint may come before any step brings in these settings.
+        state.engine.monitors.names.forget_values()
     resumption.set_positions(state)
     _claim_store(context)
     gaps = history.gaps
