@@ -368,3 +368,12 @@ def test_public_data_sets_need_no_flags(data_folder, name, rows, task, numeric, 
     assert set(labels) == ({1, 2, 3, 4, 5} if task == "regression" else {0, 1})
     numbers = f"{found.get('numeric', '')} {found.get('numeric and categorical', '')}"
     assert [len(names.split()) for names in (numbers, found.get("categorical", ""))] == [numeric, categorical]
+
+
+def test_free_text_is_detected_and_split_into_words_unless_a_flag_says_otherwise(saved):
+    rows = [f'"Warm boots, size {n}!",New York City,{n % 2}' for n in range(40)]
+    path = saved("\n".join(["title,city,label", *rows]))
+    assert roles(path).items() >= {"text": "title", "categorical": "city"}.items()
+    words = {f"title={word}": 1 for word in ("warm", "boots", "size", "0")}
+    assert read(path)[0].features == words | {"city=New York City": 1}
+    assert roles(path, categorical=("title",), text=("city",)).items() >= {"text": "city", "categorical": "title"}.items()

@@ -44,6 +44,7 @@ _FLAGS = {
     "incumbent": ("COLUMN", "The column with the logged score of the model in production."),
     "numeric": ("COLUMNS", f"Features to take as numbers. {_COLUMNS}"),
     "categorical": ("COLUMNS", "Features to take as categories."),
+    "text": ("COLUMNS", "Features to take as free text, each of whose words is a category."),
     "ignore": ("COLUMNS", "Columns to leave out."),
     "format": (None, "The file's format, if it is not detected. csv stands for any separated table."),
     "separator": ("TEXT", "A table's separator: tab, space, or the characters themselves."),

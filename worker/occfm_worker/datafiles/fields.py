@@ -105,7 +105,7 @@ class FileFields:
         is_number = self.knows(numeric_key(name))
         cells = column.cells
         texts = cells.take(np.flatnonzero(cells.filled())[:_VALUES_TO_LOOK_UP]).texts()
-        own = [suggested] if suggested.kind in _CATEGORIES else []
+        own = [suggested] if suggested.kind in (Kind.CATEGORY, Kind.BOOLEAN) else []
         forms = [*own, *(suggested._replace(kind=Kind.CATEGORY, form=form) for form in (ID, CELL))]
         counts = [sum(self._knows_category(field, text) for text in texts) for field in forms]
         if max(counts):

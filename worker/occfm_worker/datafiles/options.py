@@ -31,6 +31,7 @@ class DataOptions:
     position: str | None = None
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
+    text: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     format: Format | None = None
     separator: str | None = None

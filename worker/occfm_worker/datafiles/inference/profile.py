@@ -8,6 +8,7 @@ import numpy as np
 
 from occfm.features.id_names import names_amount, names_id
 from occfm.features.values import is_missing
+from occfm.features.words import is_free_text
 from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.datafiles.cells import Cells
 from occfm_worker.datafiles.inference.labels import LABEL_PAIRS, LABEL_WORDS
@@ -136,6 +137,11 @@ class ColumnProfile:
     def like_outcomes(self) -> bool:
         """Whether the values may be what a regression predicts: fractions, or a few stars."""
         return self.numeric and (not self.whole or (self.classes <= set(range(6)) and len(self.classes) > 3))
+
+    @property
+    def like_free_text(self) -> bool:
+        """Whether the values are sentences that seldom repeat."""
+        return self.kind == Kind.TEXT and is_free_text(self._cells.texts()[:_PROBE_CELLS])
 
     @property
     def like_ratings(self) -> bool:

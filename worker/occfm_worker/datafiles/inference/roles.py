@@ -38,6 +38,7 @@ class ColumnRole(StrEnum):
     POSITION = "position"
     NUMERIC = "numeric"
     CATEGORICAL = "categorical"
+    TEXT = "text"
     BOTH = "numeric and categorical"
     IGNORED = "ignore"
 
@@ -46,6 +47,7 @@ _KIND_OF_ROLE = {
     ColumnRole.NUMERIC: FieldKind.NUMBER,
     ColumnRole.CATEGORICAL: FieldKind.CATEGORY,
     ColumnRole.POSITION: FieldKind.CATEGORY,
+    ColumnRole.TEXT: FieldKind.WORDS,
     ColumnRole.BOTH: FieldKind.BOTH,
 }
 """The roles of features."""
@@ -54,7 +56,7 @@ _ROLE_OF_FIELD = {
     FieldKind.TIME: ColumnRole.NUMERIC,
     FieldKind.CATEGORY: ColumnRole.CATEGORICAL,
     FieldKind.BOOLEAN: ColumnRole.CATEGORICAL,
-    FieldKind.WORDS: ColumnRole.CATEGORICAL,
+    FieldKind.WORDS: ColumnRole.TEXT,
     FieldKind.BOTH: ColumnRole.BOTH,
 }
 _ROLES_BESIDE_A_MAPPING = (ColumnRole.TIME, ColumnRole.WEIGHT, ColumnRole.INCUMBENT)
@@ -263,6 +265,8 @@ class Roles:
         # So does pandas' nameless index, in a table that was sorted by its label before it was shuffled.
         if self._reader.named and column.name == "column1" and profile.whole and profile.all_distinct:
             return ColumnRole.IGNORED
+        if self._reader.tabular and profile.like_free_text:
+            return ColumnRole.TEXT
         return _ROLE_OF_KIND[profile.kind] if self._reader.tabular else ColumnRole.NUMERIC
 
     def _mapped_role(self, profile: ColumnProfile, mapping: FileMapping) -> ColumnRole:
