@@ -12,8 +12,11 @@ help: ## List the targets
 demo: $(VENV)/.run ## Watch the worker learn from a generated click stream; needs no Docker or Java
 	$(BIN)/occfm demo $(ARGS)
 
+# One more than the cores, since many tests mostly wait for a broker.
+TEST_PROCESSES ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count() + 1, 4))")
+
 test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder --share $(ARGS)
+	$(BIN)/pytest --numprocesses=$(TEST_PROCESSES) --dist=loadfile --no-loadscope-reorder --share $(ARGS)
 
 # numba's cache does not tell checked code from unchecked, so this run has its own.
 bounds: $(VENV)/.dev ## Run the learner's and the engine's tests with every index checked

@@ -144,8 +144,8 @@ def test_a_backtest_of_a_file_saves_no_value(tmp_path):
         assert backtest("--data", data, "--save-model", tmp_path / name, *flags).status == 0
     assert files_with(PLANTED, tmp_path / "plain", tmp_path / "asked") == {"asked"}
     shown = occfm("model", "show", tmp_path / "plain")
-    assert "categorical.user.email=#" in shown.out and not shown.err, "no broker is asked"
-    assert "categorical.user.email=planted" in occfm("model", "show", tmp_path / "asked").out
+    assert "user.email=#" in shown.out and not shown.err, "no broker is asked"
+    assert "user.email=planted" in occfm("model", "show", tmp_path / "asked").out
 
 
 def test_a_backtest_of_topics_stores_no_value_and_the_topic_tells_them(bootstrap, tmp_path):

@@ -9,13 +9,13 @@ import fastavro
 import numpy as np
 import pytest
 
-from occfm.features.mapping import mapped_fields
 from occfm_worker.checks.fields import check_absent_fields
 from occfm_worker.codecs.encoders import Encoders, Writer
 from occfm_worker.codecs.record import events_of
 from occfm_worker.codecs.rejects import BadRecord, Reason, Reject
 from occfm_worker.engine.records import Predictions, blobs_of
 from occfm_worker.errors import UsageError
+from occfm_worker.settings.avro import EventInput
 from occfm_worker.settings.root import Settings
 from tests.codecs.random_topics import RandomTopic
 from tests.codecs.topics import LATEST_MS, NOW_MS, accepted, assert_features, events, labels, message, refused
@@ -89,7 +89,7 @@ def test_a_bad_message_is_refused_with_its_cause_and_its_neighbours_go_on(value,
 def test_check_names_a_path_that_never_has_a_value():
     fields = ["user", "tags", "prise"]
     found = accepted(events(framing="json", fields=fields), sent(VIEW))
-    (finding,) = check_absent_fields(mapped_fields(fields), found)
+    (finding,) = check_absent_fields(EventInput(framing="json", fields=fields), found)
     assert finding.text.endswith("a value for prise")
 
 

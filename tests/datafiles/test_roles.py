@@ -376,4 +376,7 @@ def test_free_text_is_detected_and_split_into_words_unless_a_flag_says_otherwise
     assert roles(path).items() >= {"text": "title", "categorical": "city"}.items()
     words = {f"title={word}": 1 for word in ("warm", "boots", "size", "0")}
     assert read(path)[0].features == words | {"city=New York City": 1}
-    assert roles(path, categorical=("title",), text=("city",)).items() >= {"text": "city", "categorical": "title"}.items()
+    assert (
+        roles(path, categorical=("title",), text=("city",)).items()
+        >= {"text": "city", "categorical": "title"}.items()
+    )

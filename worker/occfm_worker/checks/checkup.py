@@ -32,7 +32,6 @@ from occfm_worker.checks.services import check_endpoint, check_registry, check_s
 from occfm_worker.checks.topics import check_retention, check_topics
 from occfm_worker.codecs.decoder import Decoder, Reading
 from occfm_worker.codecs.factory import new_decoder
-from occfm_worker.codecs.mapping import sources_of
 from occfm_worker.errors import WorkerError
 from occfm_worker.formats.journal import InputRole
 from occfm_worker.intake.input_topic import Decode
@@ -167,8 +166,7 @@ class Checkup:
             signature = decoder.signature.copy()
             signature.observe(events.features)
             yield from check_fields(signature, events)
-            if settings.input.features.framing == "json":
-                yield from check_absent_fields(sources_of(settings.input.features), events)
+            yield from check_absent_fields(settings.input.features, events)
             yield from check_named_fields(events, settings)
         if not warm_starts(settings):
             return

@@ -1,27 +1,28 @@
 """Shows how each field would be read, and points out those that are probably read wrongly."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from occfm.features.id_names import says_id
-from occfm.features.mapping import MappedField
 from occfm.features.signature import ID, Kind, Signature
 from occfm.features.tags import field_and_value
 from occfm.features.words import is_free_text
 from occfm_worker.checks.findings import Finding
+from occfm_worker.codecs.mapping import paths_never_met
 from occfm_worker.engine.fields import FieldTree
 from occfm_worker.engine.records import Events
+from occfm_worker.settings.avro import EventInput
 from occfm_worker.wording import counted
 
 _FIELDS_SHOWN = 60
 _EVENTS_READ = 100
 
 
-def check_absent_fields(sources: Iterable[MappedField], events: Events) -> Iterator[Finding]:
-    """Plain JSON has no schema, so a misspelt path shows only in that it never has a value."""
-    tree = FieldTree()
-    tree.note(events)
-    if absent := [".".join(each.path) for each in sources if each.name and not tree.knows(each.name)]:
+def check_absent_fields(settings: EventInput, events: Events) -> Iterator[Finding]:
+    """Points out the paths that may be misspelt, where no schema can tell."""
+    met = FieldTree()
+    met.note(events)
+    if absent := paths_never_met(settings, met):
         advice = "check their spelling in input.features, unless they are that rare"
         yield Finding("warning", f"no recent event has a value for {', '.join(absent)}", advice)
 

@@ -12,7 +12,7 @@ from occfm.features.mapper import RecordMapper
 from occfm.features.mapping import Condition, FieldNames, MappedField, mapped_fields, position_name
 from occfm.features.signature import EVERY_OTHER, Field, Kind, Signature
 from occfm.solvers.learner import Task
-from occfm_worker.engine.fields import Declared, MappingChange
+from occfm_worker.engine.fields import Declared, FieldTree, MappingChange
 from occfm_worker.settings.avro import (
     HEADER,
     KEY,
@@ -142,6 +142,12 @@ def header_conditions(settings: TopicInput) -> dict[str, set[bytes]]:
 def sources_of(settings: EventInput) -> tuple[MappedField, ...]:
     """With no field listed, those of our own schema."""
     return mapped_fields(map(dict, settings.fields), map(dict, settings.categorical), settings.position)
+
+
+def paths_never_met(settings: EventInput, met: FieldTree) -> list[str]:
+    """Plain JSON has no schema, so a misspelt path shows only in that no event has had a value there."""
+    sources = sources_of(settings) if settings.framing == "json" else ()
+    return [".".join(each.path) for each in sources if each.name and not met.knows(each.name)]
 
 
 def position_kind(settings: EventInput) -> dict[str, Kind]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from occfm.analysis.regret import Review
+from occfm_worker.codecs.mapping import paths_never_met
 from occfm_worker.engine.records import Predictions
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.formats.journal import Entry, InputRole
@@ -75,6 +76,10 @@ class StatusReporter:
             self._has_checked_field_names = True
             for text in self._state.engine.monitors.unknown_fields():
                 self._context.log.warning(text)
+            for path in paths_never_met(
+                self._state.settings.input.features, self._state.engine.monitors.fields
+            ):
+                self._context.log.warning("no event so far has a value for %s: is it misspelt?", path)
 
     def refresh_regret(self, *, now: bool = False) -> None:
         """Work on the estimate of the regret, and report it when it is complete, which with `now` is at once.
