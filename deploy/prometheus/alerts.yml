@@ -220,6 +220,24 @@ groups:
           summary: "Predicted and observed positives of {{ $labels.application }} differ by over 25%."
           runbook: docs/guides/runbook.md#occfmmiscalibrated
 
+      - alert: OccfmRangeMiscalibrated
+        # With 200 positives, a ratio of 1.5 is five standard errors from 1. A young model's recent examples
+        # still hold its first guesses.
+        expr: |
+          (
+            sum by (namespace, application, range) (occfm_recent_predicted)
+            > clamp_min(1.5 * sum by (namespace, application, range) (occfm_recent_observed), 200)
+            or
+            sum by (namespace, application, range) (occfm_recent_observed)
+            > clamp_min(1.5 * sum by (namespace, application, range) (occfm_recent_predicted), 200)
+          )
+          and on (namespace, application) max by (namespace, application) (occfm_model_examples) > 200000
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Where {{ $labels.application }} predicts {{ $labels.range }}, it is off by a factor of over 1.5."
+          runbook: docs/guides/runbook.md#occfmrangemiscalibrated
+
       - alert: OccfmSegmentMiscalibrated
         # Among hundreds of values, chance needs more room: 1.25 with 400 positives is four standard errors.
         expr: |

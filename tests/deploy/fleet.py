@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from occfm_worker.engine.statistics import SegmentSums
+from occfm_worker.engine.statistics import CALIBRATION_EDGES, SegmentSums
 from occfm_worker.monitoring.collector import StatusCollector
 from occfm_worker.monitoring.status import WorkerStatus
 from occfm_worker.serving.measures import Measures
@@ -36,6 +36,8 @@ class Traffic:
     guard_tripped: bool = False
     segment: tuple = ()
     """The weight, loss, predicted and observed of one value."""
+    lowest_range: tuple = ()
+    """The weight, predicted and observed of the recent examples in one range of probability."""
 
 
 class Fleet:
@@ -107,6 +109,10 @@ class Fleet:
     def _step(self, traffic):
         old = self.history
         examples = traffic.examples
+        calibration = None
+        if traffic.lowest_range:
+            calibration = np.zeros((len(CALIBRATION_EDGES) + 1, 3))
+            calibration[0] = traffic.lowest_range
         self.history = replace(
             old,
             events=old.events + traffic.events,
@@ -119,6 +125,7 @@ class Fleet:
             join={outcome: count + traffic.join.get(outcome, 0) for outcome, count in old.join.items()},
             labels_silent=traffic.labels_silent,
             silence_limit_s=traffic.silence_limit_s,
+            recent_calibration=calibration,
             frozen=traffic.frozen,
             guard_tripped=traffic.guard_tripped,
             segments={"country": SegmentSums(("NO",), self.minute * np.array([traffic.segment]))}
@@ -153,7 +160,7 @@ class Fleet:
 
     def _collect(self, collector, target):
         for family in collector.collect():
-            if family.type != "histogram" and not family.name.startswith("occfm_recent"):
+            if family.type != "histogram" and family.name != "occfm_recent_auc":
                 for sample in family.samples:
                     self._record(sample.name, sample.labels | target, sample.value)
 

@@ -126,6 +126,11 @@ STORIES = {
         lambda f: f.run(35, predicted=0.0004, observed=0.0001),
         lambda _: Fleet("regression").run(35, predicted=0.33),
     ),
+    "OccfmRangeMiscalibrated": (
+        lambda f: f.run(35, lowest_range=(50_000, 150, 250)),
+        lambda f: f.run(35, lowest_range=(50_000, 250, 350)),
+        lambda f: f.run(35, lowest_range=(50_000, 20, 60)),
+    ),
     "OccfmSegmentMiscalibrated": (
         lambda f: f.run(40, segment=(1000, 300, 72, 100)),
         lambda f: f.run(40, segment=(1000, 300, 85, 100)),
@@ -170,6 +175,7 @@ FIRING = [
     ("OccfmLabelsSilent", lambda f: f.run(5).run(23, labels=0, examples=0)),
     ("OccfmMiscalibrated", lambda f: f.run(35, predicted=0.19)),
     ("OccfmMiscalibrated", lambda f: f.run(35, observed=0)),
+    ("OccfmRangeMiscalibrated", lambda f: f.run(35, lowest_range=(50_000, 250, 0))),
     ("OccfmCheckpointStale", lambda f: f.run(25, checkpoints=False)),
     ("OccfmServedModelStale", lambda f: f.serve(None, interval_s=None).run(5)),
 ]
