@@ -128,3 +128,16 @@ def test_both_topics_stall_for_longer_than_the_window_and_resume_one_by_one(simu
         simulation.run(shard, polls=25)
     join = shard.status.statistics.join
     assert (join["matched"], join["negative"]) == (200, 400)
+
+
+def test_a_history_of_long_lists_is_decoded_in_parts(simulate, tmp_path, monkeypatch):
+    monkeypatch.setattr("occfm_worker.codecs.avro.compiled.reader._MOST_OUTPUT_BYTES", 1)
+    topics = {"features": "web", "labels": "web"}
+    simulation = simulate(
+        input=activity.input_settings(tmp_path), topics=topics, labels={"mode": "implicit"}, **LINEAR
+    )
+    for kind, age_ms, ads in (("list", 2 * HOUR, range(100)), ("click", HOUR, [0])):
+        records = [activity.activity(kind, request, EPOCH_MS - age_ms, ads) for request in range(20)]
+        simulation.cluster.append("web", records)
+    simulation.run(shard := simulation.start(), polls=3)
+    assert shard.status.statistics.window_s == 1.5 * 3600

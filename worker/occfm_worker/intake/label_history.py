@@ -3,6 +3,7 @@
 The join would notice both by itself, but only after it had learned some events wrongly.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ import numpy as np
 from confluent_kafka import Consumer
 
 from occfm.kernels.arrays import Bools, Floats, Ints
+from occfm_worker.codecs.decoder import in_parts
 from occfm_worker.engine.join.label_join import id_hashes
 from occfm_worker.engine.join.rules.corrections import are_common
 from occfm_worker.engine.join.rules.window import LONGEST_WINDOW_MS, SHORTEST_WINDOW_MS, window_for
@@ -191,6 +193,7 @@ def _read(
     """The records between these offsets, a few at a time, and in no order."""
     room = _MOST_RECORDS_IN_A_MESSAGE * max(_size(starts, ends), _EVENTS_IN_A_STRETCH)
     reader = TopicReader(consumer, stored.topics, starts, ends)
+    decoder_of = functools.cache(stored.decoder_of)
     fetched_s = retrier.clock.monotonic_s()
     while room > 0 and not all(map(reader.caught_up, starts)):
         retrier.heartbeat()
@@ -204,6 +207,9 @@ def _read(
             retrier.sleep(0.002)
         for topic in stored.topics.names:
             of_topic = [message for message in messages if message.topic() == topic]
-            if of_topic and len(records := stored.decoder_of(topic)(of_topic).records):
-                room -= len(records)
-                yield records
+            if not of_topic:
+                continue
+            for _, decoded in in_parts(of_topic, decoder_of(topic)):
+                room -= len(decoded.records)
+                if len(decoded.records):
+                    yield decoded.records

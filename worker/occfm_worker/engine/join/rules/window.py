@@ -227,4 +227,5 @@ def look_up_closed(
 
 @kernel(inline=True)
 def _slot_of(id_hash: int) -> int:
-    return unsigned(id_hash & (_SLOTS - 1))
+    slot: int = unsigned(id_hash & (_SLOTS - 1))
+    return slot
