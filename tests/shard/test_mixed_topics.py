@@ -8,6 +8,7 @@ from occfm_worker.checks.records import decode_now, newest_records
 from occfm_worker.codecs.avro.compiled.reader import CompiledReader
 from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.topic_decoder import TopicDecoder
+from occfm_worker.control.dead_letters import count_letters
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.command import Command
 from occfm_worker.kafka.reader import TopicReader
@@ -120,6 +121,7 @@ def test_long_lists_after_short_ones_are_decoded_a_few_at_a_time(mixed, monkeypa
     simulation.run(shard := simulation.start(), polls=20)
     if by == "dead letters":
         simulation.change(limits={"max_items": 100})
+        assert count_letters(simulation.context)["readable"] == 40
         simulation.command(Command("replay"))
         simulation.run(shard := simulation.start(), polls=45)
     ids = [each["event_id"] for each in simulation.read("predictions")]

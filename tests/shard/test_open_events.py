@@ -297,16 +297,17 @@ def test_without_kafka_it_is_a_gap_that_costs_only_the_damaged_events(simulate, 
     simulation.cluster.delete_before(simulation.names.features, 0, 100)
     send(simulation, "labels", range(300), delay_ms=300)
     for role in ("features", "labels"):  # These close the windows of all others.
-        send(simulation, role, range(300, 302), delay_ms=15_000)
+        send(simulation, role, range(300, 340), delay_ms=15_000)
     with pytest.raises(Gap, match=r"chunk .* cannot be rebuilt, since step . took"):
         run_as_a_worker(simulation)
 
     shard = run_as_a_worker(simulation, accept_gap=True)
     statistics = shard.status.statistics
-    lost = 302 - statistics.learned - statistics.open_events
+    lost = statistics.join["lost"]
     assert 0 < lost <= 4 if damage == "block" else lost == extent.payloads
-    assert statistics.open_events <= 2
+    assert lost + statistics.learned + statistics.open_events == 340 and statistics.open_events <= 40
     assert statistics.examples == statistics.weight == statistics.learned
+    assert shard.status.inherited.join["lost"] == 0, "the metric shows them"
     assert shard.finish() is None
     shutil.rmtree(simulation.cache, ignore_errors=True)
     assert simulation.start().status.statistics.join == statistics.join

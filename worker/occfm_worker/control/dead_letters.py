@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from occfm_worker.codecs.decoder import in_parts
 from occfm_worker.control.steering import listed_shards, parse_wait
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.command import Command
@@ -140,11 +141,12 @@ def _try_letters(
         is_replayed = replayed.has(reader.log, fetched.partitions, fetched.offsets)
         done = list(reader.letters(fetched.only(is_replayed)))
         waiting = reader.untruncated(list(reader.letters(fetched.only(~is_replayed))))
-        reading = read_letters(waiting, decoder_of)
         for letter in done:
             yield _TriedLetter(letter, _REPLAYED)
-        for letter, fault, newest_ms in zip(waiting, reading.faults, reading.newest_ms.tolist(), strict=True):
-            yield _TriedLetter(letter, fault or _READABLE, newest_ms)
+        for part, reading in in_parts(waiting, lambda part: read_letters(part, decoder_of)):
+            newest_times_ms = reading.newest_ms.tolist()
+            for letter, fault, newest_ms in zip(part, reading.faults, newest_times_ms, strict=True):
+                yield _TriedLetter(letter, fault or _READABLE, newest_ms)
         for _ in range(len(fetched.messages) - len(done) - len(waiting)):
             yield None
 

@@ -114,6 +114,11 @@ class Engine:
         """How many events have a known outcome."""
         return self._scoreboard.examples
 
+    @property
+    def lost_in_restore(self) -> int:
+        """How many open events `restore` had to do without, since their chunks were written off."""
+        return self._join.lost_in_restore
+
     def step(self, inputs: StepInput) -> StepOutput:
         """Score a step's events, and learn from those whose outcome has become known.
 

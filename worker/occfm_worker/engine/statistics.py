@@ -43,6 +43,8 @@ class JoinOutcome(IntEnum):
     SHED_EVENT = 10
     """Near `labels.max_pending`: scored, but not kept for its label."""
     SHED_LABEL = 11
+    LOST = 12
+    """The store lost an open event's features, and the operator accepted that."""
 
 
 SEGMENT_SUMS = ("weight", "loss", "predicted", "observed")

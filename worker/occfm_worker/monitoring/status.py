@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -87,6 +87,8 @@ class ShardStatus:
     checkpoint_failures: int = 0
     prune_failures: int = 0
     corrupt_checkpoints: int = 0
+    lost_in_recovery: int = 0
+    """Open events that recovery did without. The counter of lost events starts with these."""
     replayed_steps: int = 0
     digest_mismatches: int = 0
     aborted_transactions: int = 0
@@ -106,7 +108,8 @@ class ShardStatus:
 
     def recovered(self, statistics: Statistics) -> None:
         """Mark the shard as running, with these statistics as the zero of its counters."""
-        self.inherited = statistics
+        lost_before = statistics.join["lost"] - self.lost_in_recovery
+        self.inherited = replace(statistics, join=statistics.join | {"lost": lost_before})
         self.statistics = statistics
         self.phase = "running"
 

@@ -79,6 +79,8 @@ class LabelJoin:
         self._is_classification = is_classification
         self._window = LabelWindow()
         self._paths = LabelPaths()
+        self.lost_in_restore = 0
+        """How many open events `restore` had to do without, since their chunks were written off."""
         self.counts = np.zeros(len(JoinOutcome), np.int64)
         self.progress = new_record(PROGRESS)
         self.delays = new_record(DELAYS)
@@ -231,7 +233,10 @@ class LabelJoin:
         self._outages = array_in(totals, "outages", np.int64, (None, outages.OUTAGE_COLUMNS))
         self.pending = self.pending.restored(state.part("pending"))
         self.pending.entries.restore_stages(self._stage_heads)
-        self._count_open_events()  # A lost chunk leaves fewer.
+        saved_open_events = self.open_events
+        self._count_open_events()
+        self.lost_in_restore = max(saved_open_events - self.open_events, 0)
+        self.counts[JoinOutcome.LOST] += self.lost_in_restore
 
     def _match_inline(self, merged: Merged, watermarks: Watermarks, settings: LabelSettings) -> Ints:
         """The positions of the events to learn from. In inline mode the rules only find duplicates."""

@@ -67,6 +67,9 @@ def recover(context: ShardContext, partition_counts: Mapping[str, int], *, accep
     gaps = history.gaps
     if gaps:
         context.log.warning("accepted %d gap(s); the first: %s", len(gaps), gaps[0])
+    context.status.lost_in_recovery = state.engine.lost_in_restore
+    if state.engine.lost_in_restore:
+        context.log.error("%d open events are lost, and will not be learned", state.engine.lost_in_restore)
     is_exact = replayed.same_build and not gaps and not chunks.lost
     return Recovered(
         state, history.logs, replayed.steps, replayed.seconds, exact=is_exact, gap_accepted=bool(gaps)
