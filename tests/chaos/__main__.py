@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.measure import data_folder, print_table
 from occfm_worker.shard.state import MERGE_DELTA
 from tests.chaos.audit import audit, gather
-from tests.chaos.campaign import Campaign
+from tests.chaos.campaign import STEP_MS, Campaign
 from tests.chaos.faults import KINDS
 from tests.chaos.operations import reshard_and_replay
 from tests.chaos.volume import why_no_volume
@@ -50,6 +50,7 @@ def main():
         "--kinds", nargs="+", choices=KINDS, default=KINDS, metavar="KIND", help=", ".join(KINDS)
     )
     parser.add_argument("--minutes", type=float, default=math.inf, help="begin no fault after this long")
+    parser.add_argument("--step-ms", type=int, default=STEP_MS, help="longer steps take less CPU time")
     arguments = parser.parse_args()
     if reason := why_no_java() or why_no_volume():
         sys.exit(f"The harness {reason}.")
@@ -61,7 +62,10 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="occfm-chaos-"))
     print(f"Logs are in {folder}, which stays if the run fails.", flush=True)
     began_s = time.monotonic()
-    with any_registry() as registry, Campaign(folder, registry, examples, arguments.seed) as campaign:
+    with (
+        any_registry() as registry,
+        Campaign(folder, registry, examples, arguments.seed, arguments.step_ms) as campaign,
+    ):
         kinds = campaign.run(kinds, lambda line: print(line, flush=True), 60 * arguments.minutes)
         evidence = gather(campaign.deployment)
         counts = figures(campaign, evidence, audit(evidence, campaign.traffic))

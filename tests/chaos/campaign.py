@@ -11,6 +11,7 @@ from confluent_kafka.admin import NewTopic
 
 from tests.chaos.audit import published
 from tests.chaos.brokers import SHORT_SESSIONS, Brokers
+from tests.chaos.damage import Damage
 from tests.chaos.fleet import Fleet
 from tests.chaos.forked import start_warming
 from tests.chaos.stalls import Stalls
@@ -26,11 +27,12 @@ from tests.support.topics import produce, read_topic
 EVENTS_PER_SECOND = 100
 PARTITIONS = 4
 WINDOW_S = 30
+STEP_MS = 300
 
 # A short session, and frequent checkpoints and model deltas, fit more faults into a minute.
 SETTINGS = {
     "shards": 2,
-    "kafka.client": {"session.timeout.ms": 2000, "heartbeat.interval.ms": 300, "fetch.wait.max.ms": 200},
+    "kafka.client": {"session.timeout.ms": 2000, "heartbeat.interval.ms": 300, "fetch.wait.max.ms": 300},
     "input.features.framing": "confluent",
     "input.features.fields": FIELDS,
     "input.labels.framing": "confluent",
@@ -41,23 +43,28 @@ SETTINGS = {
     "model.max_features": 2000,
     f"challengers.{RIVAL}": {"rank": 2, "ignore": ["numeric"]},
     "metrics.segments": ["categorical.group"],
-    "step.interval": "300ms",
     "checkpoint.interval": "2s",
     "checkpoint.keep": 3,
+    "publish.interval": "2s",
     "sharing.interval": "2s",
     "sharing.examples": 20,
 }
 
 
+class _AllFaults(Stalls, Damage):
+    pass
+
+
 class Campaign(ExitStack):
     """A context manager, within which the brokers and the store last for the audit."""
 
-    def __init__(self, folder, registry, examples, seed):
+    def __init__(self, folder, registry, examples, seed, step_ms=STEP_MS):
         super().__init__()
         self.folder = folder
         self.seed = seed
         self._registry = registry
         self._examples = examples
+        self._step_ms = step_ms
 
     def run(self, kinds, report=print, limit_s=math.inf):
         """Inflicts each of `kinds` in turn. Then the stream ends, and the workers finish it and stop.
@@ -68,7 +75,7 @@ class Campaign(ExitStack):
         struck = []
         self._set_up()
         with self.traffic:
-            with Stalls(self, WINDOW_S, random.Random(self.seed)) as faults:
+            with _AllFaults(self, WINDOW_S, random.Random(self.seed)) as faults:
                 self.fleet.settle()
                 for number, kind in enumerate(kinds, 1):
                     if time.monotonic() - began_s > limit_s:
@@ -128,6 +135,8 @@ class Campaign(ExitStack):
         self.gateway = self.enter_context(Gateway(self._registry))
         places = {
             "checkpoint.store": str(self.volume.path),
+            "checkpoint.cache": str(self.folder / "cache"),
+            "step.interval": f"{self._step_ms}ms",
             "registry": {"url": self.gateway.url, "auto_register": True},
         }
         self.brokers.await_health()
@@ -137,5 +146,11 @@ class Campaign(ExitStack):
         self.fleet = Fleet(self.deployment.create_topics(input_partitions=PARTITIONS))
         self.fleet.replenish()
         self.traffic = Traffic(
-            self.deployment, self._registry, self._examples, EVENTS_PER_SECOND, self.seed, PARTITIONS
+            self.deployment,
+            self._registry,
+            self._examples,
+            EVENTS_PER_SECOND,
+            self.seed,
+            PARTITIONS,
+            self._step_ms,
         )

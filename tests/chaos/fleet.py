@@ -158,9 +158,12 @@ class Fleet:
     def finished_checkpoints(self, shard):
         return sorted(manifest.parent for manifest in self._checkpoints(shard).glob("*/manifest.json"))
 
-    def await_checkpoint(self, shard):
-        earlier = set(self.finished_checkpoints(shard))
-        self.wait_for(lambda: set(self.finished_checkpoints(shard)) - earlier, "a new checkpoint")
+    def await_checkpoint(self, *shards):
+        earlier = {shard: set(self.finished_checkpoints(shard)) for shard in shards}
+        self.wait_for(
+            lambda: all(set(self.finished_checkpoints(shard)) - earlier[shard] for shard in shards),
+            "a new checkpoint",
+        )
 
     def _readiness(self):
         for worker in self.workers:

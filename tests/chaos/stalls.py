@@ -1,9 +1,10 @@
 """Producers that stall, and then deliver all that they held, with its true times."""
 
+import contextlib
 import threading
 import time
 
-from tests.chaos.faults import fault
+from tests.chaos.faults import fault, unaimed_fault
 from tests.chaos.steering import Steering
 
 _PAST_THE_WINDOW_S = 10
@@ -15,7 +16,7 @@ class StallingProducer:
     def __init__(self, producer):
         self._producer = producer
         self._lock = threading.Lock()
-        self._is_stalled = lambda topic, partition: False
+        self._stalls = []
         self._held = []
 
     def __getattr__(self, name):
@@ -23,52 +24,64 @@ class StallingProducer:
 
     def produce(self, topic, **record):
         with self._lock:
-            if self._is_stalled(topic, record["partition"]):
-                self._held.append((topic, record))
-            else:
-                self._producer.produce(topic, **record)
+            self._send_or_hold(topic, record)
 
+    @contextlib.contextmanager
     def stall(self, is_stalled):
-        """Holds the records for whose topic and partition this is true, and sends those of any others."""
+        """Within the block, holds the records for whose topic and partition this is true."""
         with self._lock:
-            self._is_stalled = is_stalled
-            for topic, record in self._held:
-                if not is_stalled(topic, record["partition"]):
-                    self._producer.produce(topic, **record)
-            self._held = [(topic, each) for topic, each in self._held if is_stalled(topic, each["partition"])]
+            self._stalls.append(is_stalled)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._stalls.remove(is_stalled)
+                held = self._held
+                self._held = []
+                for topic, record in held:
+                    self._send_or_hold(topic, record)
+
+    def _send_or_hold(self, topic, record):
+        if any(is_stalled(topic, record["partition"]) for is_stalled in self._stalls):
+            self._held.append((topic, record))
+        else:
+            self._producer.produce(topic, **record)
 
 
 class Stalls(Steering):
-    """Each lasts longer than the window, and than `labels.idle`. Half of the time a worker is killed."""
+    """Each outlasts the window and `labels.idle`. Those of labels alone go on through later faults."""
 
-    @fault
+    @unaimed_fault
     def stall_label_partition(self, shard):
-        self._stall(shard, lambda topic, partition: (topic, partition) == (self._topics.labels, shard))
+        self._stall_meanwhile(lambda topic, partition: (topic, partition) == (self._topics.labels, shard))
 
-    @fault
-    def stall_labels(self, shard):
-        self._stall(shard, lambda topic, _: topic == self._topics.labels)
+    @unaimed_fault
+    def stall_labels(self, _):
+        self._stall_meanwhile(lambda topic, _: topic == self._topics.labels)
 
     @fault
     def stall_both_topics(self, shard):
-        """One topic resumes some seconds before the other."""
-        last = self._random.choice([self._topics.features, self._topics.labels])
-        self._stall(shard, lambda *_: True, then=lambda topic, _: topic == last)
-
-    def _stall(self, shard, is_stalled, then=None):
+        """One topic resumes some seconds before the other. Half of the time a worker is killed meanwhile."""
         producer = self._traffic.stalling
-        duration_s = self._window_s + _PAST_THE_WINDOW_S
-        producer.stall(is_stalled)
-        try:
-            time.sleep(duration_s / 2)
-            if self._random.random() < 0.5:
-                self._fleet.kill(self._fleet.successor(shard))
-            time.sleep(duration_s / 2)
-            if then:
-                producer.stall(then)
-                time.sleep(self._random.uniform(2, 8))
-        finally:
-            producer.stall(lambda *_: False)
+        last = self._random.choice([self._topics.features, self._topics.labels])
+        with producer.stall(lambda topic, _: topic == last):
+            with producer.stall(lambda *_: True):
+                time.sleep(self._stall_s / 2)
+                if self._random.random() < 0.5:
+                    self._fleet.kill(self._fleet.successor(shard))
+                time.sleep(self._stall_s / 2)
+            time.sleep(self._random.uniform(2, 8))
+
+    @property
+    def _stall_s(self):
+        return self._window_s + _PAST_THE_WINDOW_S
+
+    def _stall_meanwhile(self, is_stalled):
+        def stall():
+            with self._traffic.stalling.stall(is_stalled):
+                time.sleep(self._stall_s)
+
+        self._lasting_fault(stall, stall)  # Under a name of its own, so that it waits for no other.
 
 
 def no_positive_became_a_negative(learned, traffic):

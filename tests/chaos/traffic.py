@@ -16,9 +16,9 @@ from tests.support.waiting import wait_for
 class Traffic(Stream):
     """Only positives have a label. So `labels` holds (0, 1) for each other event that must be learned."""
 
-    def __init__(self, deployment, registry, examples, rate, seed, partitions):
+    def __init__(self, deployment, registry, examples, rate, seed, partitions, linger_ms):
         # Fewer and larger batches leave the brokers more time for the faults.
-        super().__init__(deployment, examples, rate, seed, linger_ms=300)
+        super().__init__(deployment, examples, rate, seed, linger_ms=linger_ms)
         self._producer = self.stalling = StallingProducer(self._producer)
         self.partitions = partitions
         """How many of each input topic's are in use. An event and its label go to the same one."""

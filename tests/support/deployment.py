@@ -171,9 +171,11 @@ class RunningWorker:
 
     def metric(self, name, **labels):
         """The sum of a metric's series that have these labels."""
+        # Parsing the whole page would take most of the time of those that poll.
+        lines = [line for line in self.get("/metrics")[1].splitlines() if line.startswith(name)]
         return sum(
             sample.value
-            for family in text_string_to_metric_families(self.get("/metrics")[1])
+            for family in text_string_to_metric_families("\n".join(lines))
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
         )
