@@ -111,7 +111,8 @@ def _read_history(
     if settings.mode == "explicit":
         history = history._replace(corrections=len(newest.id_hash) - len(np.unique(newest.id_hash)))
     else:
-        newest = _FirstLabels(*(column[newest.is_positive] for column in newest))
+        positives = newest.is_positive
+        newest = _FirstLabels(newest.id_hash[positives], newest.time_ms[positives], positives[positives])
     if not settings.follows_delays or not _may_be_slow(consumer, retrier, events, newest):
         return history
 
