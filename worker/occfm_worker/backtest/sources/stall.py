@@ -6,6 +6,8 @@ from occfm_worker.kafka.admin import BrokerUnavailable
 
 _LONGEST_STALL_S = 90.0
 """Longer than the broker takes to abort the transaction of a worker that died."""
+_LONGEST_WAIT_S = 30.0
+"""A longer time between two checks counts as this, since it was spent on other work, such as compiling."""
 
 
 class StallTimeout:
@@ -13,14 +15,18 @@ class StallTimeout:
 
     def __init__(self) -> None:
         self._position = -1
-        self._since_s = time.monotonic()
+        self._checked_s = time.monotonic()
+        self._stalled_s = 0.0
 
     def check(self, position: int, topic: str) -> None:
         """Raises `BrokerUnavailable` if the position has stood still for too long."""
+        now_s = time.monotonic()
+        self._stalled_s += min(now_s - self._checked_s, _LONGEST_WAIT_S)
+        self._checked_s = now_s
         if position != self._position:
             self._position = position
-            self._since_s = time.monotonic()
-        elif time.monotonic() - self._since_s > _LONGEST_STALL_S:
+            self._stalled_s = 0.0
+        elif self._stalled_s > _LONGEST_STALL_S:
             raise BrokerUnavailable(f"gave up on {topic}: nothing could be read for {_LONGEST_STALL_S:.0f} s")
 
     def pause_and_check(self, position: int, topic: str) -> None:
