@@ -1,8 +1,11 @@
 """A folder or file on disk or behind an fsspec URL, to read from. No error shows its credentials."""
 
 import contextlib
+import functools
 import re
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,8 @@ from typing import Any
 from occfm.storage.model_file import ModelFileError, read_state
 from occfm.storage.state import State
 
+_SCRATCH_PREFIX = "occfm-transfer-"
+_ABANDONED_AFTER_S = 3600
 _URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
 # Each part of a file that is under way is in memory, and these clients would move ten or more at once.
 _ONE_PART_AT_A_TIME = {"max_concurrency": 1}
@@ -96,9 +101,20 @@ class StorageLocation:
 @contextlib.contextmanager
 def scratch_file() -> Iterator[Path]:
     """Yield the path for a temporary file, which is removed afterwards."""
-    Path(tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)  # A cleaner may have removed it.
-    with tempfile.TemporaryDirectory(prefix="occfm-") as scratch:
+    root = Path(tempfile.gettempdir())
+    root.mkdir(parents=True, exist_ok=True)  # A cleaner may have removed it.
+    _remove_abandoned_scratch(root, hour=int(time.time()) // 3600)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=root) as scratch:
         yield Path(scratch, "file")
+
+
+@functools.lru_cache(1)
+def _remove_abandoned_scratch(root: Path, hour: int) -> None:
+    """Remove what killed processes have left. The cache makes this happen once in each `hour`."""
+    for folder in root.glob(f"{_SCRATCH_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - folder.lstat().st_mtime > _ABANDONED_AFTER_S:
+                shutil.rmtree(folder)
 
 
 def _texts_in(options: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,9 @@
 """An unreachable store is never taken for an empty one, and no failure shows a credential."""
 
+import os
 import shutil
 import tempfile
+import time
 import traceback
 
 import pytest
@@ -102,6 +104,17 @@ def test_a_temporary_folder_that_vanishes_is_no_fault_of_a_checkpoint(stand_in, 
         store.load(manifest)
     stand_in.refusal = lambda path: None
     assert store.load(manifest).version == 1
+
+
+def test_what_a_killed_process_left_in_the_temporary_folder_is_removed(stand_in, tmp_path, monkeypatch):
+    scratch = tmp_path / "scratch"
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    for name, age_s in {"occfm-transfer-old": 4000, "occfm-transfer-busy": 3000, "occfm-other": 4000}.items():
+        (scratch / name).mkdir(parents=True)
+        (scratch / name / "file").write_bytes(b"a model")
+        os.utime(scratch / name, (time.time() - age_s,) * 2)
+    store_at(stand_in.url, stand_in.options).write(checkpoint_of(1))
+    assert {folder.name for folder in scratch.iterdir()} == {"occfm-transfer-busy", "occfm-other"}
 
 
 def test_a_poll_for_an_absent_delta_is_one_request(stand_in):
