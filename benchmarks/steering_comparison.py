@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from statistics import median
+from unittest.mock import patch
 
 import numpy as np
 from scipy.signal import lfilter
@@ -95,11 +96,15 @@ def false_alarm_rate(
 
 def _gain_lines(runs: int) -> Iterator[list[str]]:
     for rate in (0.25, 0.01):
-        line = [f"{rate:.0%}"]
-        for memory in (1, 1000):
-            findings = [first_finding(true_gain(seed, 200_000, memory, rate)) for seed in range(runs)]
-            line.append(f"{median(findings):,.0f}")
-        yield line
+        for kind, memory in (("steady", 1), ("wandering", 1000)):
+            findings = []
+            hasty_findings = []
+            for seed in range(runs):
+                differences = true_gain(seed, 200_000, memory, rate)
+                findings.append(first_finding(differences))
+                with patch("occfm_worker.engine.monitors.comparison._FEWEST_EXAMPLES", 1000):
+                    hasty_findings.append(first_finding(differences))
+            yield [f"{rate:.0%}", kind, f"{median(findings):,.0f}", f"{median(hasty_findings):,.0f}"]
 
 
 def print_false_alarms(runs: int) -> None:
@@ -113,4 +118,4 @@ def print_false_alarms(runs: int) -> None:
 
 def print_gains(runs: int) -> None:
     """Print the median count of examples until a challenger with a true gain is found better."""
-    print_table(["Positives", "Examples to find a steady 2% gain", "A wandering one"], _gain_lines(runs))
+    print_table(["Positives", "The gain is", "Examples to find it", "With no wait"], _gain_lines(runs))

@@ -96,7 +96,7 @@ class Regret:
     def review(self) -> "Review":
         """Begin a report on the regret so far, which can be worked out a part at a time."""
         online = self.loss["model"]
-        sums = {"constant": online - self._constant_loss(), "linear": online - self.loss["linear"]}
+        sums = {"constant": online - self.constant_loss, "linear": online - self.loss["linear"]}
         return Review(self.task, sums, self._reservoir)
 
     def state(self) -> State:
@@ -111,7 +111,9 @@ class Regret:
         regret._reservoir = Reservoir.restore(state.part("reservoir"))
         return regret
 
-    def _constant_loss(self) -> float:
+    @property
+    def constant_loss(self) -> float:
+        """The total loss of the best constant in hindsight."""
         if self.task == "regression":
             return float(self._sums[_LABEL_SPREAD])
         rate = float(self._sums[_LABEL_MEAN])

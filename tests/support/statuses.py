@@ -31,6 +31,7 @@ def statistics(events=0, **changes):
         frozen=False,
         weight=float(events),
         loss={"model": 0.25 * events, "linear": 0.5 * events},
+        constant_loss=0.5 * events,
         label_sum=0.25 * events,
         prediction_sum=0.25 * events,
         recent_auc=None,

@@ -61,15 +61,15 @@ class Week:
         self.deployment.configure(tables)
         self.worker = self.deployment.start_here()
 
-    def occfm(self, *arguments):
+    def occfm(self, *arguments, exit_code=0):
         done = CliRunner().invoke(
             app, [*arguments, "--config", str(self.deployment.config)], catch_exceptions=False
         )
-        assert done.exit_code == 0, done.output
+        assert done.exit_code == exit_code, done.output
         return done.stdout
 
-    def json(self, *arguments):
-        return json.loads(self.occfm(*arguments, "--json"))
+    def json(self, *arguments, exit_code=0):
+        return json.loads(self.occfm(*arguments, "--json", exit_code=exit_code))
 
 
 def test_a_week(bootstrap, tmp_path, monkeypatch):
@@ -78,6 +78,7 @@ def test_a_week(bootstrap, tmp_path, monkeypatch):
         week = Week(deployment)
         monday = week.live("Monday")
         assert f"categorical.country={COUNTRIES[2]}" in monday["occfm model show"]
+        assert "is learning" in monday["occfm status"] and "3,000" in monday["occfm status"]
         assert "published the same score" in monday["occfm model explain --event-id 1500"]
         assert "By categorical.browser" in monday["occfm backtest --by categorical.browser"]
         explained = week.json("model", "explain", "--event-id", "1500")
@@ -87,6 +88,11 @@ def test_a_week(bootstrap, tmp_path, monkeypatch):
         assert "better" in week.live("Tuesday", 20)["occfm model compare"]
         [(name, standing)] = week.json("model", "compare")["challengers"].items()
         assert (name, standing["examples"]) == ("placement", 20_000) and standing["interval"][1] < 0
+        status = week.json("status")
+        assert status["challengers"] == {name: standing}
+        assert (status["recent"]["examples"], status["lifetime"]["examples"]) == (20_000, 23_000)
+        [shard] = status["shards"]
+        assert (shard["state"], shard["lag_records"], shard["labelled"]) == ("running", 0, 1.0)
 
         wednesday = week.live("Wednesday")
         assert (
@@ -106,6 +112,7 @@ def test_a_week(bootstrap, tmp_path, monkeypatch):
             lambda: [each for each in week.json("model", "list")["models"] if each["pinned"] == "guard"],
             "the guard's pin",
         )
+        assert "Shard 0 has tripped the guard: the rate of positives" in week.occfm("status", exit_code=1)
         assert "guard's pin" in week.occfm("model", "list")
         assert pin["examples"] <= week.sent - 1000 and week.worker.total("frozen")
         week.send(1000)
@@ -122,3 +129,9 @@ def test_a_week(bootstrap, tmp_path, monkeypatch):
         predictions = deployment.predictions(at_least=week.sent)
         assert sorted(int(each["event_id"]) for each in predictions) == list(range(week.sent))
         assert {each["shard"] for each in predictions} == {0, 1}
+
+        week.worker.stop()
+        deployment.send([messages.event(number, now_ms()) for number in range(7)])
+        status = week.json("status", exit_code=1)
+        assert [shard["state"] for shard in status["shards"]] == ["stopped", "stopped"]
+        assert sum(shard["lag_records"] for shard in status["shards"]) == 7

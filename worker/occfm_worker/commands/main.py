@@ -18,6 +18,7 @@ from occfm_worker.commands.model.cli import model
 from occfm_worker.commands.reshard import reshard
 from occfm_worker.commands.run import run
 from occfm_worker.commands.serve import serve
+from occfm_worker.commands.status.cli import status
 from occfm_worker.errors import WorkerError
 
 app = typer.Typer(
@@ -43,6 +44,7 @@ def occfm(
 app.command()(demo)
 app.command()(init)
 app.command()(run)
+app.command()(status)
 app.command()(serve)
 app.command()(feed)
 app.command()(backtest)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from occfm_worker.engine.monitors.comparison import Standing
+from occfm_worker.formats.journal import Entry
 from occfm_worker.kafka.command_sender import last_entries
 from occfm_worker.settings.root import Settings
 
@@ -11,15 +12,20 @@ from occfm_worker.settings.root import Settings
 def compare_challengers(settings: Settings) -> dict[str, Any]:
     """Each running challenger's loss against the model's, over all shards."""
     entries = last_entries(settings.kafka, settings.application, settings.topic_names, settings.shards)
-    standings_by_name: dict[str, list[Standing]] = {}
-    for entry in entries.values():
-        for name, standing in entry.standings.items():
-            standings_by_name.setdefault(name, []).append(standing)
     return {
         "loss": "log_loss" if settings.task == "classification" else "squared_error",
         "versions": {str(shard): entry.step for shard, entry in entries.items()},
-        "challengers": {name: _pooled(standings) for name, standings in standings_by_name.items()},
+        "challengers": pooled_standings(entries.values()),
     }
+
+
+def pooled_standings(entries: Iterable[Entry]) -> dict[str, dict[str, Any]]:
+    """The figures of each challenger, given one journal entry of each shard."""
+    standings_by_name: dict[str, list[Standing]] = {}
+    for entry in entries:
+        for name, standing in entry.standings.items():
+            standings_by_name.setdefault(name, []).append(standing)
+    return {name: _pooled(standings) for name, standings in standings_by_name.items()}
 
 
 def _pooled(shards: Sequence[Standing]) -> dict[str, Any]:

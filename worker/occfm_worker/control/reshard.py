@@ -59,7 +59,7 @@ def _checked_partitions(admin: Admin, settings: Settings, shards: int) -> dict[s
 
 def _require_stopped(admin: Admin, application: str, patience_s: float = 0.0) -> None:
     deadline_s = time.monotonic() + patience_s
-    while hosts := admin.members(application):
+    while hosts := [member.host for member in admin.members(application)]:
         if time.monotonic() >= deadline_s:
             raise UsageError(
                 f"{len(hosts)} worker(s) of application {application} are alive, standbys "

@@ -256,6 +256,7 @@ class Engine:
             frozen=self.frozen,
             weight=self._regret.weight,
             loss=dict(self._regret.loss),
+            constant_loss=self._regret.constant_loss,
             label_sum=label_sum,
             prediction_sum=prediction_sum,
             recent_auc=self._scoreboard.recent_auc(),

@@ -96,6 +96,8 @@ class Statistics:
     """The examples' total weight: the divisor of the weighted sums below."""
     loss: dict[str, float]
     """Sums of squared error or log loss, for `model` and `linear`."""
+    constant_loss: float
+    """The same sum for the best constant in hindsight."""
     label_sum: float
     prediction_sum: float
     """Of estimates or probabilities. Over `label_sum` it gives calibration."""

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from occfm_worker.engine.monitors.comparison import Standing
 from occfm_worker.engine.records import Watermarks
 from occfm_worker.errors import UsageError
+from occfm_worker.formats.health import Health
 from occfm_worker.formats.letters import LetterStep
 from occfm_worker.formats.migrations import entry_from_format_1, entry_from_format_2
 from occfm_worker.settings.kafka import InputRole as InputRole
@@ -127,6 +128,8 @@ class Entry:
     signature: dict[str, Any] | None = field(default_factory=dict)
     """What the step changes in the signature before its records are decoded, as `Signature.changes_to` lists
     it. None for a step of an earlier format, which read every value by its type."""
+    health: Health | None = None
+    """Of the shard after the step, for `occfm status`. Formats 1 and 2 have none."""
     written_as: int = field(default=FORMAT_VERSION, compare=False)
     """The format that the entry was read from. Its step is repeated under that format's rules."""
 
@@ -159,6 +162,7 @@ class Entry:
             "standings": self.standings,
             "window_ms": self.window_ms,
             "promoted": self.promoted,
+            "health": self.health,
         }
         if self.letters is not None:
             fields["letters"] = self.letters
@@ -192,6 +196,8 @@ class Entry:
                 fields["logs"] = LogIds(*fields["logs"])
             if fields.get("letters"):
                 fields["letters"] = LetterStep(*fields["letters"])
+            if fields.get("health"):
+                fields["health"] = Health.from_json(fields["health"])
             return cls(**fields, written_as=written_as)
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(repr(error)) from error

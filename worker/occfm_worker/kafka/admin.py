@@ -56,6 +56,14 @@ class TopicDescription(NamedTuple):
     partitions: int
 
 
+class Member(NamedTuple):
+    """A member of a consumer group."""
+
+    host: str
+    partitions: list[int]
+    """Those that are assigned to it."""
+
+
 class Admin:
     """Kafka's admin client, with calls that block and that raise the worker's errors.
 
@@ -128,13 +136,17 @@ class Admin:
                     raise
         return found
 
-    def members(self, group: str) -> list[str]:
-        """The host of each member of a consumer group."""
+    def members(self, group: str) -> list[Member]:
+        """The members of a consumer group."""
         described = self.ask(
             f"describe group {group}",
             lambda: self.client.describe_consumer_groups([group], request_timeout=self.timeout_s)[group],
         )
-        return [member.host.removeprefix("/") for member in described.members]
+        members = []
+        for member in described.members:
+            partitions = [each.partition for each in member.assignment.topic_partitions]
+            members.append(Member(member.host.removeprefix("/"), partitions))
+        return members
 
     def topic_config(self, topic: str) -> dict[str, str]:
         """A topic's configuration, such as `retention.ms`."""

@@ -50,10 +50,9 @@ class StatusReporter:
         self._status.recovered(self._state.engine.statistics())
         self._status.progress_s = self._context.clock.monotonic_s()
 
-    def committed(self, entry: Entry, batch: Batch, predictions: Predictions) -> None:
-        """Report a step that has just been committed."""
+    def committed(self, entry: Entry, batch: Batch, predictions: Predictions, statistics: Statistics) -> None:
+        """Report a step that has just been committed, and the statistics that it left."""
         status = self._status
-        statistics = self._state.engine.statistics()
         if not entry.letters:  # A replayed dead letter is old by design.
             self._record_latencies(predictions)
         status.dead_letters.update(bad.reject.reason.value for bad in batch.rejected)

@@ -23,6 +23,7 @@ from occfm_worker.shard.background.retention import ModelRetention
 from occfm_worker.shard.build import build_name
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.disk import DiskWatch
+from occfm_worker.shard.health import HealthWatch
 from occfm_worker.shard.inputs import LiveInputs
 from occfm_worker.shard.reading import LiveReading
 from occfm_worker.shard.recovery.restore import recover
@@ -87,6 +88,7 @@ class Shard:
         self._checkpointer.urgent = not recovered.exact
         self._reporter = StatusReporter(context, state)
         self._reporter.recovered(gap_accepted=recovered.gap_accepted)
+        self._health = HealthWatch(context, state)
         context.log.info(
             "running from version %d, after repeating %d steps", state.version, recovered.replayed_steps
         )
@@ -165,6 +167,8 @@ class Shard:
         self._is_committed = False
         output = state.apply(entry, batch.inputs, self._attachments.pop)
         entry = self._with_results(entry, output, statistics_before)
+        statistics = state.engine.statistics()
+        entry = replace(entry, health=self._health.after_step(statistics, len(batch.rejected)))
         work_s = context.clock.monotonic_s() - began_s
 
         # 3. Commit its outputs, its input offsets and its entry in one transaction.
@@ -186,7 +190,7 @@ class Shard:
         if changed_state or is_journal_truncated:
             self._checkpointer.note_work(work_s)
         self._last_step_s = context.clock.monotonic_s()
-        self._reporter.committed(entry, batch, output.predictions)
+        self._reporter.committed(entry, batch, output.predictions, statistics)
 
     def _new_entry(self, batch: Batch, actions: list[Action], letters: LetterStep | None) -> Entry:
         """The journal entry of the next step, with all that is known before it is computed."""
@@ -279,6 +283,7 @@ class Shard:
         return (
             idle_s >= _IDLE_COMMIT_S
             or self._checkpointer.unannounced is not None
+            or self._health.has_news
             or self._operator.offset != self.state.commands_offset
             or (closes_a_window and idle_s >= _CLOSING_STEP_S)
         )
@@ -301,6 +306,7 @@ class Shard:
         self._reporter.refresh_regret()
         if ends := self._inputs.poll_end_offsets():
             self._reporter.refresh_lag(self._inputs.intake, ends)
+        self._health.poll()
 
     def _write_last_checkpoint(self) -> None:
         self._merger.flush()

@@ -16,7 +16,7 @@ _SAME_ID = "Check that the `id` of `input` is unique to each event, and that the
 _NO_ROOM = "Raise labels.max_pending, the memory and the disk, shorten labels.window, or add shards"
 _MISSED = "Check labels.window against the labels' delay, and the ids and clocks of both topics"
 
-_ADVICE: dict[Cause, tuple[str, str]] = {
+ADVICE: dict[Cause, tuple[str, str]] = {
     "expired": ("events got no label within their window", f"Check the producer of labels. {_MISSED}"),
     "unmatched_label": ("labels found no event", _MISSED),
     "late_label": ("labels came after their event's window", _MISSED),
@@ -45,7 +45,7 @@ class UnlearnedWatch:
         """Look at the statistics after a step, and report what has got worse."""
         totals = self._totals(statistics)
         counts = {name: total - self._totals_before[name] for name, total in totals.items()}
-        for cause in _ADVICE:
+        for cause in ADVICE:
             records = counts["labels" if cause.endswith("label") else "events"]
             is_many = counts[cause] >= max(_MIN_RECORDS, _MIN_FRACTION * records)
             if is_many and counts[cause] > self._reported.get(cause, 0):
@@ -59,7 +59,7 @@ class UnlearnedWatch:
         context = self._context
         self._reported[cause] = count
         context.status.unlearned_s[cause] = context.clock.now_ms() / 1000
-        what, advice = _ADVICE[cause]
+        what, advice = ADVICE[cause]
         if cause in ("expired", "unmatched_label") and context.settings.shards > 1:
             advice += _PARTITIONING
         context.warn(cause, f"{count:,} recent {what}, and were not learned. {advice}")

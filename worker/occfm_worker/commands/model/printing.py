@@ -4,20 +4,18 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Column, Table
 
 from occfm.features.signature import Field, Kind
+from occfm_worker.commands.terminal import table_console, text_table
 from occfm_worker.formats.command import Command
 from occfm_worker.settings.engine import LEARNING
 from occfm_worker.settings.root import Settings
+from occfm_worker.wording import figure
 
 if TYPE_CHECKING:
     from occfm_worker.control.steering import CommandOutcome
 
-_LEAST_WIDTH = 110
-"""So that an interval stays on one line."""
 _FIELDS_SHOWN = 60
 _PINS = {"operator": "pinned", "guard": "guard's pin"}
 _STATE_AFTER = {
@@ -103,9 +101,9 @@ def print_comparison(comparison: dict[str, Any]) -> None:
         [
             name,
             f"{figures['examples']:,}",
-            _number_text(figures["loss"], ".5g"),
-            _number_text(figures["model_loss"], ".5g"),
-            _number_text(figures["difference"], "+.4g"),
+            figure(figures["loss"], ".5g"),
+            figure(figures["model_loss"], ".5g"),
+            figure(figures["difference"], "+.4g"),
             "{:+.4g} to {:+.4g}".format(*figures["interval"]) if figures["interval"] else "too early",
             figures["finding"],
         ]
@@ -159,24 +157,12 @@ def _kind_text(field: dict[str, Any]) -> str:
     return Field(field["name"], Kind(field["kind"]), field["unit"] or "", field["list"]).describe()
 
 
-def _number_text(value: float | None, spec: str) -> str:
-    return "–" if value is None else format(value, spec)
-
-
 def _print_terms(headings: Sequence[str], terms: Iterable[tuple[str, float]]) -> None:
     _print_table(headings, ([name, f"{amount:+.4f}"] for name, amount in terms))
 
 
 def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Markup is off and control characters are escaped, so that users' text stays text."""
-    first, *others = headings
-    columns = [Column(first, overflow="fold"), *(Column(heading, justify="right") for heading in others)]
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(text if text.isprintable() else repr(text) for text in map(str, row)))
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.width = max(console.width, _LEAST_WIDTH)
-    console.print(table)
+    table_console().print(text_table(headings, rows))
 
 
 def warn_of_hashes(error: Exception) -> None:

@@ -1,0 +1,1 @@
+"""`occfm status`: the flags and the printing. `control/status.py` does the work."""
