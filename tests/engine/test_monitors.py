@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.learner_peers import Stream, open_stream
 from benchmarks.steering_comparison import false_alarm_rate, first_finding, true_gain
 from benchmarks.steering_guard import guard_trips, launch
 from occfm.features.tags import tag_of
@@ -116,6 +117,14 @@ def test_the_guard_tells_inverted_labels_from_bad_days():
     [(at, [alarm]), *_] = guard_trips(table_of(COLUMNS, after_bug(labels, lambda y: 1 - y)), "classification")
     assert alarm.cause.startswith("the labels may be inverted")
     assert BUG - 1000 < alarm.good_until <= BUG < at < BUG + 3500
+
+
+def test_a_model_that_follows_inverted_labels_at_once_does_not_excuse_them(data_folder):
+    news = open_stream(Stream("News", "news.csv.gz", "classification"), data_folder / "news.csv.gz")
+    events = Events.concat([batch.named_events() for batch in news.batches()]).slice(0, 6500)
+    labels = np.where(np.arange(6500) < 5424, events.label, 1 - events.label)
+    [(at, _), *_] = guard_trips(replace(events, label=labels), "classification")
+    assert 5424 < at <= 6000
 
 
 def test_the_guard_is_quiet_on_a_stream_that_begins_with_positives_alone():

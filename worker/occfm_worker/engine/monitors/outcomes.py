@@ -43,6 +43,9 @@ _SIGNS = (-1.0, 1.0)
 _LATEST_EVENTS = 16
 _MOST_SURPRISE = 7.0
 """A log-likelihood ratio, for the shortest blocks. Longer ones give chance more tries, and get more."""
+_MOST_FORESEEN_ODDS = 10.0
+"""No change of the odds by a larger factor is excused. A model can follow one so fast that it seems to have
+foreseen it."""
 _LARGEST_VALUE = 1e100
 
 _STREAM = np.dtype([("latest_mean", "f8"), ("only_positives", "i8")])
@@ -216,7 +219,7 @@ def _close_scale(signals: NDArray[Any], foresight: NDArray[Any], block: int, rul
     labels = signals[_LABEL]
     least_jumps = _least_jumps(labels, block, rules.classification)
     foreseen = _foreseen_directions(foresight, labels, block, rules.classification)
-    if rules.format_2:
+    if rules.format_2 or (rules.classification and _is_drastic(labels)):
         foreseen = NEVER
 
     jump = close_block(labels, least_jumps[0], least_jumps[1], (FALLS | RISES) & ~foreseen, seen)
@@ -229,6 +232,15 @@ def _close_scale(signals: NDArray[Any], foresight: NDArray[Any], block: int, rul
         if jump and foreseen:
             loss.level = loss.held[0] = loss.held[1]
     _set_tolerances(foresight, labels, block, rules.classification)
+
+
+@kernel(inline=True)
+def _is_drastic(labels: Any) -> bool:
+    """Whether the odds of a positive in the block that is filling are far from the usual ones."""
+    rate = labels.sum / labels.count
+    now = rate * (1.0 - labels.level)
+    usual = labels.level * (1.0 - rate)
+    return bool(max(now, usual) > _MOST_FORESEEN_ODDS * min(now, usual))
 
 
 @kernel(inline=True)
