@@ -57,7 +57,11 @@ def recorded(bootstrap, tmp_path_factory):
         for n in range(EVENTS)
     ]
     events.insert(1000, {"key": b"bad", "value": b"\xff", "timestamp": int(times[1000])})
-    labels = [stamped(label, n, int(due[n]), float(columns["label"][n])) for n in np.argsort(due) if n % 10]
+    labels = [
+        stamped(label, n, int(due[n]), float(columns["label"][n])) | {"partition": int(n % 2)}
+        for n in np.argsort(due)
+        if n % 10
+    ]
     with Deployment(bootstrap, tmp_path_factory.mktemp("recorded"), {"labels.window": "5s"}) as deployment:
         create_topics(bootstrap, {deployment.topics.features: 3, deployment.topics.labels: 2})
         deployment.send(events, labels)
@@ -68,9 +72,9 @@ def recorded(bootstrap, tmp_path_factory):
 def test_the_whole_range_and_no_trace_of_it(recorded):
     found = run(recorded).result
     assert (found["events"], found["examples"], found["dead_letters"]) == (EVENTS, EVENTS * 9 // 10, 1)
-    still_open = np.count_nonzero(
-        recorded.times[::10] + 5000 >= np.delete(recorded.due, slice(0, None, 10)).max()
-    )
+    numbers = np.arange(EVENTS)
+    slowest_ms = min(recorded.due[(numbers % 10 > 0) & (numbers % 2 == each)].max() for each in (0, 1))
+    still_open = np.count_nonzero(recorded.times[::10] + 5000 >= slowest_ms)
     assert (found["open_events"], found["join"]["expired"]) == (still_open, EVENTS // 10 - still_open)
     assert found["candidates"]["incumbent"]["examples"] == found["examples"]
     admin = AdminClient({"bootstrap.servers": recorded.bootstrap})

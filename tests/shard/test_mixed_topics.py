@@ -6,6 +6,7 @@ import pytest
 
 from occfm_worker.checks.records import decode_now, newest_records
 from occfm_worker.codecs.avro.compiled.reader import CompiledReader
+from occfm_worker.codecs.batches import AnyFormatReader
 from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.topic_decoder import TopicDecoder
 from occfm_worker.control.dead_letters import count_letters
@@ -98,12 +99,13 @@ def test_a_prediction_carries_its_copied_values_even_from_a_replayed_letter(mixe
     ]
 
 
-@pytest.mark.parametrize("by", ["topic", "dead letters", "slow path"])
+@pytest.mark.parametrize("by", ["topic", "dead letters", "slow path", "batches"])
 def test_long_lists_after_short_ones_are_decoded_a_few_at_a_time(mixed, monkeypatch, by):
     monkeypatch.setattr("occfm_worker.codecs.avro.compiled.reader._MOST_OUTPUT_BYTES", 1)
     monkeypatch.setattr("occfm_worker.codecs.topic_decoder._MOST_SLOW_FEATURES", 600)
-    if by == "slow path":
-        monkeypatch.setattr(CompiledReader, "add_schema", lambda *_: False)
+    monkeypatch.setattr("occfm_worker.codecs.batches._MOST_FEATURES", 400)
+    if passed_over := {"slow path": AnyFormatReader, "batches": CompiledReader}.get(by):
+        monkeypatch.setattr(passed_over, "add_schema", lambda *_: False)
     decode = TopicDecoder.decode
     sizes = []
 
