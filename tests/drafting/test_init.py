@@ -46,7 +46,7 @@ def test_json_topics_get_settings_that_learn(init):
     views, outcomes = [], []
     for n in range(600):
         shop = draw.randrange(5)
-        bought = draw.random() < 0.15 + 0.15 * shop
+        bought = draw.random() < (0.1, 0.9)[shop % 2]
         view = {
             "ref": f"{draw.getrandbits(64):x}",
             "trace": f"{draw.getrandbits(64):x}",
@@ -87,7 +87,7 @@ def test_json_topics_get_settings_that_learn(init):
     ):
         assert f"# Left out {reason}" in text
     result = backtest("--config", init.file, "--json").result
-    assert result["examples"] == 600 and 0.55 < result["auc"] < 0.8
+    assert result["examples"] == 600 and 0.7 < result["auc"] < 0.97
 
     again = init(as_json(views[:1]))
     assert again.status == 2 and "exists already" in again.err and init.file.read_text() == text

@@ -93,7 +93,10 @@ def test_it_follows_learning_a_rollback_and_a_new_worker(tmp_path, monkeypatch, 
     for _ in range(8):
         followed.learn()
         followed.assert_current()
-    assert len(list(followed.home.rglob("*.safetensors"))) < 16
+    (lineage,) = (each for each in followed.home.iterdir() if each.is_dir())
+    snapshots = sorted(lineage.glob("*.whole.safetensors"))
+    assert len(snapshots) <= 3, "only the newest snapshots stay, with the deltas that follow them"
+    assert min(int(each.name[:12]) for each in lineage.iterdir()) == int(snapshots[0].name[:12])
 
 
 def varied(count, seed):
