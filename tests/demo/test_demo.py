@@ -76,8 +76,11 @@ def test_labels_at_their_own_times_all_count(demo, tmp_path, mode):
     report = json.loads(demo("--data", path, "--json").stdout)
     backtested = backtest("--data", path, "--json").result
     assert report["data"] == backtested["data"] and report["data"]["label_mode"] == mode
-    # Events of equal time lie in several partitions, and so may change places.
-    assert report["log_loss"] == pytest.approx(backtested["log_loss"], rel=0.005)
+    if mode == "explicit":  # Events of equal time lie in several partitions, and so may change places.
+        assert report["log_loss"] == pytest.approx(backtested["log_loss"], rel=0.005)
+    else:  # A window also waits for the next label of each partition, which are few and far between.
+        later = backtest("--data", path, "--set", "labels.window=3h", "--json").result
+        assert backtested["log_loss"] < report["log_loss"] < later["log_loss"]
     sent = 3000 if mode == "explicit" else columns["label"].sum()
     assert (report["examples"], report["labels"], report["join"]["matched"]) == (3000, sent, sent)
     assert (report["events"], report["predictions"], report["open_events"]) == (3000, 3000, 0)

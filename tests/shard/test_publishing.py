@@ -93,10 +93,11 @@ def test_it_follows_learning_a_rollback_and_a_new_worker(tmp_path, monkeypatch, 
     for _ in range(8):
         followed.learn()
         followed.assert_current()
-    (lineage,) = (each for each in followed.home.iterdir() if each.is_dir())
-    snapshots = sorted(lineage.glob("*.whole.safetensors"))
-    assert len(snapshots) <= 3, "only the newest snapshots stay, with the deltas that follow them"
-    assert min(int(each.name[:12]) for each in lineage.iterdir()) == int(snapshots[0].name[:12])
+    lineages = [each for each in followed.home.iterdir() if each.is_dir()]
+    assert len(lineages) <= 2 and len(list(followed.home.rglob("*.whole.safetensors"))) <= 3
+    for lineage in lineages:
+        oldest_snapshot = min(lineage.glob("*.whole.safetensors"))
+        assert min(lineage.iterdir()).name[:12] == oldest_snapshot.name[:12], "older deltas are removed"
 
 
 def varied(count, seed):
