@@ -29,8 +29,6 @@ FIRST_CATEGORY = np.uint64(CATEGORY << 62)
 """Keys below this have numeric values, which are scaled."""
 
 _WIDEST_RANK_SORT = 96
-_FEWEST_TO_PRESORT = 8
-"""Narrower rows take longer to copy than to sort again."""
 _LARGEST_EXACT_FLOAT32 = 1 << 24
 
 
@@ -92,9 +90,9 @@ def scaled_rows(index: Index, rows: Rows) -> Rows:
 
 
 def key_order(rows: Rows) -> Ints | None:
-    """The indices into `rows.keys` that put each row in key order. None if sorting ahead would not pay."""
+    """The indices into `rows.keys` that put each row in key order. None if they are in it already."""
     entries = rows.bounds[-1] - rows.bounds[0]
-    if entries < _FEWEST_TO_PRESORT * rows.size or _are_all_rising(rows):
+    if _are_all_rising(rows):
         return None
     scratch = example_for(rows)
     numbering = np.arange(1, len(scratch.keys) + 1, dtype=np.float32)

@@ -1,5 +1,6 @@
 """The released worker and today's, side by side on a real broker."""
 
+import glob
 import subprocess
 import tempfile
 from pathlib import Path
@@ -49,7 +50,9 @@ def test_a_rolling_upgrade_in_which_the_released_worker_is_killed(deployment, re
         (moved,) = new.wait_for(
             lambda: [n for n, s in new.status.shards.copy().items() if s.merges > 1], "merges"
         )
-        new.wait_for(lambda: list(deployment.folder.rglob("*.v3.safetensors")), "a delta of today's format")
+        # Unlike pathlib's, this glob goes on if a worker removes a folder meanwhile.
+        deltas = f"{deployment.folder}/**/*.v3.safetensors"
+        new.wait_for(lambda: glob.glob(deltas, recursive=True), "a delta of today's format")  # noqa: PTH207
         old.wait_for_metric("occfm_predictions_total", old.metric("occfm_predictions_total") + 200)
         old.kill()
         taken_over = new.wait_for(lambda: new.status.shards.get(1 - moved), "the other shard")

@@ -418,7 +418,10 @@ class Engine:
 
 
 def _in_key_order(events: Events) -> Events:
-    """The events with each one's features sorted by key, which spares every learner from sorting them."""
+    """The events with each one's features sorted by key.
+
+    That spares every learner from sorting them, and keeps the state the same whichever path has decoded them.
+    """
     order = key_order(events.features)
     if order is None:
         return events

@@ -40,11 +40,9 @@ class RecentEvents:
             self._features = later_features
 
     def rows(self) -> Rows:
-        """A copy of the events, oldest first. Features are by key, whichever way they were decoded."""
+        """A copy of the events, oldest first."""
         held = concat_rows(list(self._batches))
         bounds = held.bounds
         first_that_fits = int(np.searchsorted(bounds, bounds[-1] - self._most_features))
         first = max(first_that_fits, held.size - self._most_events)
-        bounds, keys, values, tags = held.take(np.arange(first, held.size))
-        order = np.lexsort((values, keys, np.arange(len(bounds) - 1).repeat(np.diff(bounds))))
-        return Rows(bounds, keys[order], values[order], tags[order])
+        return held.take(np.arange(first, held.size))
