@@ -49,8 +49,10 @@ def dashboard_json() -> str:
             width = (GRID_COLUMNS + index) // len(figures)  # These add up to the whole row.
             board.with_panel(_figure(panel).id(next(ids)).span(width))
         across = 3 if len(graphs) % 3 == 0 else 2
-        for panel in graphs:
-            board.with_panel(_graph(panel).id(next(ids)).span(GRID_COLUMNS // across))
+        for first in range(0, len(graphs), across):
+            line = graphs[first : first + across]
+            for panel in line:
+                board.with_panel(_graph(panel).id(next(ids)).span(GRID_COLUMNS // len(line)))
     return JSONEncoder(sort_keys=True, indent=2).encode(board.build()) + "\n"
 
 

@@ -109,9 +109,16 @@ def test_the_loss_panel_equals_the_backtest(watched):
     assert loss["model"] == pytest.approx(backtest["log_loss"], rel=1e-9)
     assert loss["model"] < loss["linear"]
     assert loss["blind"] == pytest.approx(backtest["candidates"]["blind"]["log_loss"], rel=1e-9)
-    by_user = {row["value"]: row["loss"] for row in backtest["segments"]["user"]}
+    # A backtest's segments leave out the first round, whose predictions were all one half.
+    judged = {row["value"]: row for row in backtest["segments"]["user"]}
+    weights = watched.query('sum by (value) (occfm_segment_weight_total{segment="user"})')
+    weights = {labels["value"]: weight for labels, weight in weights}
     shown = watched.panel("Loss by segment", "value")
-    assert len(shown) == 10 and shown == pytest.approx({user: by_user[user] for user in shown}, rel=0.02)
+    assert len(shown) == 10
+    for user, user_loss in shown.items():
+        judged_share = judged[user]["weight"] / weights[user]
+        expected = judged_share * judged[user]["loss"] + (1 - judged_share) * math.log(2)
+        assert user_loss == pytest.approx(expected, rel=0.02)
 
     def regret_is_the_same():
         expected = {name: backtest["regret"][name] / EVENTS for name in ("constant", "linear", "hindsight")}

@@ -23,7 +23,7 @@ def test_counters_restart_lifetime_sums_go_on_and_logs_hold_no_features(deployme
     second.wait_for_metric("occfm_lifetime_weight", 700)
     assert second.metric("occfm_examples_total") == 200
 
-    private = {"categorical": {"email": "ann@example.org"}, "numeric": {"age": float("nan")}}
+    private = {"categorical": {"email": "ann@example.org"}, "numeric": {"age": float("inf")}}
     deployment.send([event(number, now_ms(), **private) for number in range(1000, 3000)])
     second.wait_for_metric("occfm_shard_phase", 1, phase="paused")
     second.wait_for_metric("occfm_lag_records", 1000, input="features")

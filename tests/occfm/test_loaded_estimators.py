@@ -35,14 +35,12 @@ def test_it_warns_once_of_features_that_it_does_not_know(saved):
     assert len(warnings_of(lambda: occfm.load(saved).predict(np.ones((4, 3))))) == 1
 
 
-def test_it_warns_of_records_that_need_the_mapping_and_scores_them_as_before(saved):
+def test_it_reads_records_through_the_mapping_as_the_scorer_does(saved):
     model, raw = occfm.load(saved), [each | {"user": int(each["user"])} for each in NAMED]
-    [warning] = warnings_of(lambda: [model.predict_proba(raw) for _ in range(2)])
-    assert "occfm.Scorer" in str(warning.message)
-    np.testing.assert_allclose(
-        occfm.Scorer.load(saved).score(raw), model.predict_proba(NAMED)[:, 1], atol=1e-5
-    )
-    assert abs(model.predict_proba(raw) - model.predict_proba(NAMED)).max() > 0.1
+    expected = model.predict_proba(NAMED)[:, 1]
+    assert not warnings_of(lambda: model.predict_proba(raw))
+    np.testing.assert_array_equal(model.predict_proba(raw)[:, 1], expected)
+    np.testing.assert_allclose(occfm.Scorer.load(saved).score(raw), expected, atol=1e-5)
 
 
 def test_it_is_silent_on_its_own_features_and_on_a_few_new_ones(saved):

@@ -9,9 +9,9 @@ from occfm_worker.monitoring.views import WorkerView
 from tests.support.checkup import lines_at, run_check
 from tests.support.deployment import now_ms
 from tests.support.messages import clicks, event
+from tests.support.registry import StandInRegistry
 from tests.support.statuses import FIXED
 from tests.support.topics import create_topics
-from tests.support.waiting import free_port
 
 
 @pytest.fixture
@@ -35,14 +35,14 @@ def test_a_backlog_and_a_predictions_topic_that_takes_only_small_messages(linear
 
 def test_a_shard_that_waits_for_the_registry_is_not_ready(linear, monkeypatch, caplog):
     monkeypatch.setattr("occfm_worker.monitoring.status.STALLED_AFTER_S", 1.0)
-    linear.configure(
-        {"input.features.framing": "confluent", "registry.url": f"http://127.0.0.1:{free_port()}"}
-    )
-    worker = linear.create_topics().start_here()
-    worker.wait_for(lambda: WorkerView(FIXED, worker.status).state == "running", "the shard")
-    linear.send([{"value": b"\0\0\0\0\1 a record"}])
-    worker.wait_for(lambda: "not ready: waiting for the registry" in caplog.text, "a warning")
-    assert WorkerView(FIXED, worker.status).state == "stalled"
+    with StandInRegistry() as registry:
+        linear.configure({"input.features.framing": "confluent", "registry.url": registry.url})
+        worker = linear.create_topics().start_here()
+        worker.wait_for(lambda: WorkerView(FIXED, worker.status).state == "running", "the shard")
+        registry.outage = (503, b"")
+        linear.send([{"value": b"\0\0\0\0\1 a record"}])
+        worker.wait_for(lambda: "not ready: waiting for the registry" in caplog.text, "a warning")
+        assert WorkerView(FIXED, worker.status).state == "stalled"
 
 
 def test_a_store_that_is_a_file_is_a_wrong_setting(linear):
