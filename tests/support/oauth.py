@@ -2,31 +2,24 @@
 
 import base64
 import json
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs
+
+from tests.support.local_server import LocalServer
 
 CLIENT_ID = "occfm"
 CLIENT_SECRET = "made-up-secret-5521"
 
 
-class TokenEndpoint(ThreadingHTTPServer):
+class TokenEndpoint(LocalServer):
     """Its tokens are JWTs with no real signature. `issued` has them, and `scopes` what each was asked for."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/token"
         self.issued = []
         self.scopes = []
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def answer(self, authorization, form):
         if authorization != f"Basic {base64.b64encode(f'{CLIENT_ID}:{CLIENT_SECRET}'.encode()).decode()}":

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import re
-import threading
 from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from occfm.storage.durable import replacing
+from tests.support.local_server import LocalServer
 from tests.support.s3 import options_for
 
 CREDENTIAL_ERRORS = [(400, "InvalidToken"), (400, "ExpiredToken"), (403, "InvalidAccessKeyId")]
@@ -16,26 +16,18 @@ LOST_BUCKET_ERRORS = [(404, "NoSuchBucket"), (404, None)]
 """The second is a proxy's page, with no code."""
 
 
-class StandInS3(ThreadingHTTPServer):
+class StandInS3(LocalServer):
     """A context manager. Set the variables of `s3.CLIENT_ENVIRONMENT` before making a client."""
 
     url = "s3://bucket"
 
     def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.folder = folder
         self.options = options_for(self.server_port)
         self.requests = []
         self.refusal = lambda path: None
         """Gives the status and the code with which to refuse a request, or None."""
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def handle_error(self, *_):
         """Workers are killed in the middle of requests."""
