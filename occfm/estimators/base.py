@@ -23,10 +23,13 @@ from occfm.features.mapper import MappedRecords, Record
 from occfm.features.rows import Rows
 from occfm.features.signature import Kind, Signature
 from occfm.kernels.arrays import Floats
+from occfm.ranking.policy import Policy, Ranking
+from occfm.ranking.uncertainty import deviations_of
+from occfm.scoring.requests import listed
 from occfm.solvers.checks import check_operations
 from occfm.solvers.factors import select
 from occfm.solvers.learner import Factors, Learner, Options, PredictionSnapshots, Task, in_order
-from occfm.solvers.losses import sigmoid
+from occfm.solvers.losses import probabilities, sigmoid
 from occfm.solvers.registry import new_learner
 from occfm.solvers.saving import learner_of, model_state
 from occfm.storage.model_file import FilePath, write_state
@@ -75,6 +78,28 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         """The model's fields, each with its `name`, `kind`, `unit`, `list` and `usually_present`."""
         check_is_fitted(self)
         return self._signature.described()
+
+    @exclusive
+    def rerank(
+        self,
+        records: Iterable[Record],
+        context: Record | None = None,
+        k: int | None = None,
+        explore: bool | float = True,
+        seed: int | None = None,
+    ) -> Ranking:
+        """Choose `k` of the records to show, as `Scorer.rerank` does. It works before any learning.
+
+        A classifier ranks by the probability of `classes_[1]`.
+        """
+        policy = Policy.of(k, explore, seed)
+        mapped = self._reader(holds_position=True).of_request(listed(records), context)
+        rows = self._to_score(mapped.events.joined())
+        learner = self._learner_so_far()
+        scores = learner.predict(rows)
+        order, propensities = policy.draw(scores, deviations_of(learner, rows, scores))
+        predictions = probabilities(scores) if self._TASK == "classification" else scores
+        return Ranking(order, predictions, propensities)
 
     @exclusive
     def explain_one(self, x: Record) -> Explanation[str]:

@@ -15,6 +15,7 @@ from occfm.features.rows import Rows, concat_rows
 from occfm.features.signature import Field, Kind, Signature
 from occfm.features.values import as_text, value_at
 from occfm.kernels.arrays import Keys
+from occfm.scoring.requests import map_request, require_dictionaries
 
 _CELLS_AT_ONCE = 1 << 18
 """A table's cells become Python's objects on their way to features, which takes 32 bytes for each."""
@@ -64,6 +65,18 @@ class InputReader:
         if self._mapped is not None and (completed := self._mapped.with_defaults(records)):
             records, _ = completed
         return mapper.map(records, holds_position=self._holds_position).checked()
+
+    def of_request(self, records: Sequence[Record], context: Record | None) -> MappedRecords:
+        """Candidates and their context, which are read and checked as by a `Scorer`."""
+        require_dictionaries(records, context)
+        mapper = self._mapped
+        if mapper is None or not (
+            mapper.explode
+            or _need_the_mapping([*records, context or {}], mapper)
+            or mapper.with_defaults(records, context)
+        ):
+            mapper = RecordMapper(signature=self._signature, **self._options)
+        return map_request(mapper, records, context)
 
     def of_table(self, table: Any, names: Sequence[str] | None = None) -> Inputs:
         """A frame's columns are named fields. So are an array's if `names` fits it, or else indices."""

@@ -1,7 +1,7 @@
 """A request to score: records, and a context that they share. The mapper gives their features."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,22 @@ class RecordError(ValueError):
         return f"{where}: {self.args[2]}"
 
 
+def listed(records: Iterable[Record]) -> list[Record]:
+    """A caller's records, which may be the rows of a pandas frame, as a list."""
+    if hasattr(records, "iloc") and hasattr(records, "columns"):
+        records = records.to_dict("records")  # type: ignore[attr-defined]
+    if isinstance(records, Mapping | str) or hasattr(records, "columns"):
+        raise TypeError(f"records must be a list of dictionaries, not one {type(records).__name__}")
+    return records if isinstance(records, list) else list(records)
+
+
 def map_request(mapper: RecordMapper, records: Sequence[Record], context: Record | None) -> MappedRecords:
     """The features of each event of a request. Raises `RecordError`.
 
     With `explode`, each record gives an event for each of its items, unless there is a context: the records
     are then the context's items. Every event is given the first position.
     """
-    _require_dictionaries(records, context)
+    require_dictionaries(records, context)
     has_context = bool(context)
     if mapper.reads_timestamp:
         records, context = _stamped(mapper, records, context)
@@ -63,7 +72,8 @@ def count_events(mapper: RecordMapper, records: Sequence[Record], context: Recor
     return sum(max(len(array), 1) if isinstance(array, list) else 1 for array in arrays)
 
 
-def _require_dictionaries(records: Sequence[object], context: object) -> None:
+def require_dictionaries(records: Sequence[object], context: object) -> None:
+    """Raises `RecordError` for a record, or a context, that is no dictionary."""
     if context is not None:
         _require_dictionary(context, None)
     if not set(map(type, records)) <= {dict}:

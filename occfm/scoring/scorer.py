@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from occfm.features.mapper import Record
 from occfm.kernels.arrays import Floats
+from occfm.ranking.policy import Policy, Ranking
 from occfm.scoring.follower import Fixed, Follower, Source
-from occfm.scoring.requests import map_request
+from occfm.scoring.requests import listed, map_request
 from occfm.scoring.version import Version
 from occfm.storage.model_file import FilePath
 
@@ -62,14 +63,28 @@ class Scorer:
         `context` holds the fields that all the records share. A record that cannot be scored raises
         ValueError, whose `index` and `field` say where.
         """
-        if hasattr(records, "iloc") and hasattr(records, "columns"):
-            records = records.to_dict("records")  # type: ignore[attr-defined]
-        if isinstance(records, Mapping | str) or hasattr(records, "columns"):
-            raise TypeError(f"records must be a list of dictionaries, not one {type(records).__name__}")
         version = self._current()
-        listed = records if isinstance(records, list) else list(records)
-        scores, _ = version.score(map_request(version.mapper, listed, context).events)
+        scores, _ = version.score(map_request(version.mapper, listed(records), context).events)
         return scores
+
+    def rerank(
+        self,
+        records: Iterable[Record],
+        context: Record | None = None,
+        k: int | None = None,
+        explore: bool | float = True,
+        seed: int | None = None,
+    ) -> Ranking:
+        """Choose `k` of the records to show, or put all in order. They are given as to `score`.
+
+        Records of which the model is unsure get a chance, so that it can learn about them. `explore` may be
+        a strength, where True is 1. With False the best score comes first. A `seed` repeats a draw, so each
+        request needs another.
+        """
+        policy = Policy.of(k, explore, seed)
+        version = self._current()
+        ranking, _ = version.rerank(map_request(version.mapper, listed(records), context).events, policy)
+        return ranking
 
     @property
     def version(self) -> int | None:

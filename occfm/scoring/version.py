@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from occfm.features.presence import warm_up_marking
 from occfm.features.rows import Rows
 from occfm.features.signature import Signature
 from occfm.kernels.arrays import Floats, Keys
+from occfm.ranking.policy import Policy, Ranking
+from occfm.ranking.uncertainty import deviations_of
 from occfm.scoring.compact import NO_CONTEXT, CompactModel
 from occfm.scoring.snapshots import ensemble_of, model_snapshot
 from occfm.solvers.learner import Factors, Learner, Task
@@ -79,6 +81,15 @@ class LearnerModel:
 
     def factors(self, among: Keys) -> Factors:
         return self._learner.factors(among)
+
+
+class Assessment(NamedTuple):
+    """What a model makes of some candidates, in log-odds or in the label's unit."""
+
+    scores: Floats
+    deviations: Floats
+    unknown: int
+    """How many of their features the model does not know."""
 
 
 @dataclass(frozen=True)
@@ -168,25 +179,44 @@ class Version:
 
     def score(self, events: EventRows) -> tuple[Floats, int]:
         """Probabilities or estimates, and how many of the events' features the model does not know."""
+        scores, unknown = self._raw_scores(self.marked(events))
+        return self.predictions(scores), unknown
+
+    def rerank(self, events: EventRows, policy: Policy) -> tuple[Ranking, int]:
+        """The events to show, and how many of the events' features the model does not know."""
+        scores, deviations, unknown = self.assess(events)
+        order, propensities = policy.draw(scores, deviations)
+        return Ranking(order, self.predictions(scores), propensities), unknown
+
+    def assess(self, events: EventRows) -> Assessment:
+        """The scores of events that compete with each other, and how unsure the model is of each."""
         events = self.marked(events)
-        scored = self.model.score(events.own, events.shared) if events.shared.size == 1 else None
-        if scored is None:
-            scored = self.model.score(events.joined(), NO_CONTEXT)
-            assert scored is not None
-        scores, unknown = scored
-        return probabilities(scores) if self.task == "classification" else scores, unknown
+        scores, unknown = self._raw_scores(events)
+        candidates = events.own if events.shared.size == 1 else events.joined()
+        return Assessment(scores, deviations_of(self.model, candidates, scores), unknown)
+
+    def predictions(self, scores: Floats) -> Floats:
+        """Probabilities for a classifier's log-odds. A regression's scores are its estimates already."""
+        return probabilities(scores) if self.task == "classification" else scores
 
     def marked(self, events: EventRows) -> EventRows:
         """The events as the model sees them, with the zeros of optional numbers marked."""
         mark = self.signature.presence.mark
         return events._replace(own=mark(events.own), shared=mark(events.shared))
 
+    def _raw_scores(self, marked: EventRows) -> tuple[Floats, int]:
+        scored = self.model.score(marked.own, marked.shared) if marked.shared.size == 1 else None
+        if scored is None:
+            scored = self.model.score(marked.joined(), NO_CONTEXT)
+            assert scored is not None
+        return scored
+
     def _warmed_up(self) -> Self:
         """Load or compile the kernels now, and not within a request."""
         self.mapper.map([], holds_position=True)
         events = RecordMapper().map([{"text": "", "number": 1.0}]).events
         warm_up_marking(events.own)
-        self.score(events)
+        self.rerank(events, Policy.of())
         self.model.scale(events.joined())
         return self
 

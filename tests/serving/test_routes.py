@@ -68,6 +68,23 @@ def test_it_predicts_as_the_library_does(client, path):
     assert large[1]["predictions"] == expected["predictions"][:1]
 
 
+def test_it_reranks_as_the_library_does(client, path):
+    request = {"instances": [{"ad": f"a{n}"} for n in range(8)], "context": {"user": 3}}
+    route = f"{client.model}:rerank"
+    body = client.ask("/openapi.json")[1]["paths"][route]["post"]["requestBody"]
+    takes = body["content"]["application/json"]["schema"]["properties"]
+    for options in ({"k": 3, "seed": 5}, {"explore": False}, {"explore": 2.5, "seed": 2**63, "k": None}):
+        jsonschema.validate(options, {"properties": takes, "additionalProperties": False})
+        ranking = occfm.Scorer.load(path).rerank(request["instances"], request["context"], **options)
+        expected = {name: array.tolist() for name, array in ranking._asdict().items()}
+        assert described(client, route, request | options) == (200, expected | {"model_version": 41})
+    for key, value in [("k", -1), ("k", "3"), ("explore", "yes"), ("seed", 0.5), ("top_k", 3)]:
+        status, answer = described(client, route, request | {key: value})
+        assert status == 400 and key in answer["error"]
+    assert client.ask(f"{client.model}:predict", request | {"k": 3})[0] == 400
+    assert client.ask(route, {"instances": []})[1]["order"] == []
+
+
 def test_javas_default_client_gets_its_scores(java, client, tmp_path):
     (tmp_path / "body").write_text(json.dumps({"instances": RECORDS}))
     url = f"http://127.0.0.1:{client.port}{client.model}:predict"

@@ -10,6 +10,7 @@ from occfm.analysis.contributions import contributions
 from occfm.features.encoding import names_by_key
 from occfm.features.mapper import EventRows, MappedRecords
 from occfm.kernels.arrays import Ints
+from occfm.ranking.policy import Policy
 from occfm.scoring.requests import RecordError, count_events, map_request
 from occfm.scoring.version import Version
 from occfm_worker.codecs.json.depth import depth_of
@@ -21,8 +22,10 @@ MOST_TERMS = 100_000
 """The features and pairs of one request's explanations."""
 
 _ENVELOPE_DEPTH = 2
-_KEYS = {"instances", "context", "signature_name"}
-"""TensorFlow Serving's clients send the last, which chooses nothing here: a model has one signature."""
+_KEYS = ("instances", "context")
+_POLICY_KEYS = ("k", "explore", "seed")
+_IGNORED_KEY = "signature_name"
+"""TensorFlow Serving's clients send it. It chooses nothing here: a model has one signature."""
 
 
 class Refusal(Exception):
@@ -37,6 +40,8 @@ class Question(NamedTuple):
 
     instances: list[Any]
     context: Any
+    options: dict[str, Any]
+    """Those of the route's own keys that the body has."""
 
 
 class Answer(NamedTuple):
@@ -52,8 +57,8 @@ def load_kernels(settings: Settings) -> None:
     parse(b'{"instances": []}', settings)
 
 
-def parse(body: bytes, settings: Settings) -> Question:
-    """The records of a request's body. Raises `Refusal`."""
+def parse(body: bytes, settings: Settings, own_keys: tuple[str, ...] = ()) -> Question:
+    """The records of a request's body, which may also have the route's `own_keys`. Raises `Refusal`."""
     if depth_of(body) > settings.limits.max_depth + _ENVELOPE_DEPTH:
         problem = f"a record is nested more deeply than limits.max_depth = {settings.limits.max_depth}"
         raise Refusal(HTTPStatus.BAD_REQUEST, problem)
@@ -64,16 +69,33 @@ def parse(body: bytes, settings: Settings) -> Question:
         raise Refusal(HTTPStatus.BAD_REQUEST, f"the body is not JSON: {error}") from None
     if not (isinstance(request, dict) and isinstance(request.get("instances"), list)):
         raise Refusal(HTTPStatus.BAD_REQUEST, 'the body must be an object whose "instances" lists records')
-    if unknown := request.keys() - _KEYS:
-        problem = f'the body has the unknown key {min(unknown)[:100]!r}: it takes "instances" and "context"'
+    if unknown := request.keys() - {*_KEYS, *own_keys, _IGNORED_KEY}:
+        *others, last = (f'"{key}"' for key in (*_KEYS, *own_keys))
+        taken = f"{', '.join(others)} and {last}"
+        problem = f"the body has the unknown key {min(unknown)[:100]!r}: it takes {taken}"
         raise Refusal(HTTPStatus.BAD_REQUEST, problem)
-    return Question(request["instances"], request.get("context"))
+    # Clients in typed languages send null for what was not set.
+    options = {key: request[key] for key in own_keys if request.get(key) is not None}
+    return Question(request["instances"], request.get("context"), options)
 
 
 def predictions(body: bytes, version: Version, settings: Settings) -> Answer:
     """The answer of `:predict`."""
     mapped, widths = _mapped(parse(body, settings), version, settings)
     return _scored(version, mapped.events, widths)
+
+
+def ranking(body: bytes, version: Version, settings: Settings) -> Answer:
+    """The answer of `:rerank`."""
+    question = parse(body, settings, _POLICY_KEYS)
+    try:
+        policy = Policy.of(**question.options)
+    except ValueError as error:
+        raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
+    mapped, widths = _mapped(question, version, settings)
+    ranked, unknown = version.rerank(mapped.events, policy)
+    arrays = {name: array.tolist() for name, array in ranked._asdict().items()}
+    return Answer(arrays | {"model_version": version.number}, int(widths.sum()), unknown)
 
 
 def explanations(body: bytes, version: Version, settings: Settings) -> Answer:
@@ -100,12 +122,12 @@ def _scored(version: Version, events: EventRows, widths: Ints) -> Answer:
 
 def _mapped(question: Question, version: Version, settings: Settings) -> tuple[MappedRecords, Ints]:
     """The features of a request that is within the limits, and how many each event has."""
-    count = count_events(version.mapper, *question)
+    count = count_events(version.mapper, question.instances, question.context)
     if count > settings.serve.max_instances:
         problem = f"there are {count:,} instances, and serve.max_instances = {settings.serve.max_instances}"
         raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
     try:
-        mapped = map_request(version.mapper, *question)
+        mapped = map_request(version.mapper, question.instances, question.context)
         widths, most = mapped.events.widths(), settings.limits.max_features
         if widths.max(initial=0) > most:
             index = int(widths.argmax())

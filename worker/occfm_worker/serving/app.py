@@ -19,7 +19,7 @@ from occfm.scoring.version import Version
 from occfm_worker.errors import UsageError
 from occfm_worker.monitoring import http_server
 from occfm_worker.monitoring.server import scrape
-from occfm_worker.serving.answers import Answer, Refusal, explanations, load_kernels, predictions
+from occfm_worker.serving.answers import Answer, Refusal, explanations, load_kernels, predictions, ranking
 from occfm_worker.serving.measures import Measures
 from occfm_worker.serving.openapi import description
 from occfm_worker.settings.root import Settings
@@ -53,6 +53,7 @@ class Routes:
         )
         for model in ("/v1/models/{name}", "/v1/models/{name}/versions/{version:[0-9]+}"):
             app.router.add_post(f"{model}:predict", self._predict)
+            app.router.add_post(f"{model}:rerank", self._rerank)
             app.router.add_post(f"{model}:explain", self._explain)
             app.router.add_get(f"{model}/metadata", self._metadata)
             app.router.add_get(model, self._status)
@@ -66,6 +67,9 @@ class Routes:
 
     async def _predict(self, request: Request) -> Response:
         return await self._answer(request, predictions)
+
+    async def _rerank(self, request: Request) -> Response:
+        return await self._answer(request, ranking)
 
     async def _explain(self, request: Request) -> Response:
         return await self._answer(request, explanations)

@@ -40,7 +40,7 @@ class Measures(Collector):
 # fmt: off
 SERVE_METRICS: tuple[Metric[Measures], ...] = (
     Metric("occfm_serve_requests_total", "counter",
-           "Requests to predict or explain, by status.",
+           "Requests to predict, rerank or explain, by status.",
            lambda seen: seen.codes, _CODES),
     Metric("occfm_serve_request_duration_seconds", "histogram",
            "From a request's headers to its answer, for those that were scored.",

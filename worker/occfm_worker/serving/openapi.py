@@ -3,6 +3,7 @@
 from importlib import metadata
 
 from occfm.features.signature import Kind
+from occfm.ranking.policy import STRONGEST
 from occfm.scoring.version import Version
 from occfm_worker.serving.record_schema import Schema, record_schema
 from occfm_worker.settings.root import Settings
@@ -24,6 +25,23 @@ def _json(about: str, schema: Schema) -> Schema:
 _TEXT, _NUMBER, _ANY_INTEGER = {"type": "string"}, {"type": "number"}, {"type": ["integer", "null"]}
 _RECORD = {"type": "object", "description": "A record in the shape of the features topic."}
 _PREDICTIONS = {"predictions": _list(_NUMBER), "model_version": _ANY_INTEGER}
+_POLICY = {
+    "k": _ANY_INTEGER | {"minimum": 0, "description": "How many instances to choose. By default, all."},
+    "explore": {
+        "type": ["boolean", "number", "null"],
+        "minimum": 0,
+        "maximum": STRONGEST,
+        "default": True,
+        "description": "Whether to explore, or how strongly, where true is 1.",
+    },
+    "seed": _ANY_INTEGER | {"minimum": 0, "description": "Repeats a draw. Each request needs another."},
+}
+_RANKING = _object(
+    order=_list({"type": "integer"}) | {"description": "The indices of the instances to show, in order."},
+    scores=_list(_NUMBER) | {"description": "One for each instance, as `:predict` gives them."},
+    propensities=_list(_NUMBER) | {"description": "For each entry of `order`, its chance of that place."},
+    model_version=_ANY_INTEGER,
+)
 _TERM = _object(features=_list(_TEXT), contribution=_NUMBER)
 _EXPLANATION = _object(score=_NUMBER, bias=_NUMBER, contributions=_list(_TERM))
 _ERROR = _object("index", "field", error=_TEXT, index=_ANY_INTEGER, field={"type": ["string", "null"]})
@@ -61,8 +79,6 @@ def description(settings: Settings, version: Version | None) -> Schema:
     unauthorized = {"401": _json("The bearer token is missing or wrong.", _ERROR)}
     a_record = {"$ref": "#/components/schemas/Record"}
     instances = _list(a_record) | {"maxItems": settings.serve.max_instances}
-    keys = _object("context", "signature_name", instances=instances, context=a_record, signature_name=_TEXT)
-    question = _json("`context` has what the instances share.", keys | {"additionalProperties": False})
     no_model = {"503": _json("There is no model yet.", _ERROR)}
     refusals = {
         **unauthorized,
@@ -72,7 +88,10 @@ def description(settings: Settings, version: Version | None) -> Schema:
         "413": _json("The request is past a limit.", _ERROR),
     }
 
-    def post(name: str, about: str, answer: Schema) -> Schema:
+    def post(name: str, about: str, answer: Schema, **own_keys: Schema) -> Schema:
+        optional = {"context": a_record, **own_keys, "signature_name": _TEXT}
+        keys = _object(*optional, instances=instances, **optional)
+        question = _json("`context` has what the instances share.", keys | {"additionalProperties": False})
         body = question | {"required": True}
         responses = {"200": _json(about, answer)} | refusals
         return {
@@ -88,6 +107,7 @@ def description(settings: Settings, version: Version | None) -> Schema:
     about = {"200": _json("The model's name, version and signature.", _METADATA)}
     of_the_model = {
         ":predict": post("predict", "A score for each instance.", _object(**_PREDICTIONS)),
+        ":rerank": post("rerank", "The instances to show, chosen with exploration.", _RANKING, **_POLICY),
         ":explain": post("explain", "Each score, split among features and pairs.", explained),
         "": get("status", status | unauthorized),
         "/metadata": get("metadata", about | unauthorized | no_model),
