@@ -158,6 +158,9 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
                                        total(current("lifetime_weight")))}),
         Panel("AUC", "How well the recent examples are ranked. 0.5 is chance.", "none",
               {"shard {{shard}}": current("recent_auc")}, only_with="classification"),
+        Panel("AUC within lists",
+              "How well the items of each recent list are ranked, with position held fixed. 0.5 is chance.",
+              "none", {"shard {{shard}}": current("recent_group_auc")}, only_with="lists"),
     ),
     "Is it calibrated?": (
         Panel("Predicted and observed", "The mean prediction and the mean label over the window.", "none",

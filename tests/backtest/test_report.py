@@ -3,6 +3,7 @@ import pytest
 
 from tests.support.backtests import backtest, click_columns, write_csv
 from tests.support.browser import find_chromium, offline_browser
+from tests.support.lists import ranked_log
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +108,15 @@ def test_data_with_little_to_say_still_gives_a_sound_page(open_report, tmp_path,
     page, _ = open_report("--data", data, "--task", task, "--header", 1)
     assert page.inner_text("h1")
     assert not {"nan", "inf", "none"} & set(page.inner_text("main").lower().split())
+
+
+def test_lists_have_a_section_of_their_own(open_report, tmp_path):
+    ranked_log(300).to_csv(tmp_path / "log.csv", index=False)
+    page, found = open_report(tmp_path / "log.csv", "--group", "request", "--position", "place")
+    assert "AUC within lists" in page.inner_text(".evidence")
+    rows = [row.split() for row in page.locator("#lists tr").all_inner_texts()[1:]]
+    assert {row[0]: row[2::3] for row in rows} == {
+        name: [f"{figures[key]:.4f}" for key in ("group_auc", "ndcg", "mrr")]
+        for name, figures in found["judged"]["candidates"].items()
+    }
+    assert "Candidates that were not shown\t600" in page.inner_text("#join")

@@ -57,6 +57,10 @@ def assert_same(found, row, record):
     assert (found.ids.tolist()[row].decode(), found.time_ms[row]) == (record.id, record.time_ms)
     numbers = [found.weight[row], found.label[row], found.incumbent[row]]
     assert np.array_equal(numbers, [record.weight, record.label, record.incumbent], equal_nan=True)
+    assert found.propensity is None or np.array_equal(
+        found.propensity[row], record.propensity, equal_nan=True
+    )
+    assert not record.group or found.group.tolist()[row].decode() == record.group
     tags = zip(found.features.keys[span].tolist(), found.features.tags[span].tolist(), strict=True)
     assert set(tags) == {(key, tag_of_feature(key, name)) for key, name, _ in record.features}
     copied = found.copied.tolist()[row] if found.copied else b"\0"

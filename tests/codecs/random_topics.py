@@ -25,7 +25,7 @@ TEXTS = [
     "a|\\",
     "x" * 200,
 ]
-ROLES = ["id", "time", "label", "weight", "incumbent"]
+ROLES = ["id", "time", "label", "weight", "incumbent", "propensity", "group"]
 SCALARS = ["boolean", "int", "long", "float", "double", "string", "bytes"]
 
 
@@ -142,6 +142,8 @@ class RandomTopic:
             "label": label,
             "weight": {"type": rng.choice(["int", "float"]), "near": 1},
             "incumbent": {"type": "double", "near": 0},
+            "propensity": {"type": rng.choice(["double", "float"]), "near": 0},
+            "group": rng.choice(["string", "long", "bytes"]),
         }
         for role, node in nodes.items():
             if role != "label" and rng.random() < 0.3:

@@ -113,11 +113,12 @@ def test_a_batch_gives_what_its_messages_give_one_by_one(seed):
             expected += decoder._parse_and_map(each, each.value(), LATEST_MS, slice(None))
         except BadRecord:
             rejected.append(index)
-    found, singly = decoded.records, events_of(expected, bool(topic.copy))
+    found, singly = decoded.records, events_of(expected, decoder._mapping)
     assert [reject.index for reject in decoded.rejects] == rejected and decoder.slow_records == 0
     assert found.ids.tolist() == singly.ids.tolist()
     assert not topic.copy or found.copied.tolist() == singly.copied.tolist()
-    for column in ("time_ms", "weight", "label", "incumbent"):
+    assert not singly.group or found.group.tolist() == singly.group.tolist()
+    for column in ("time_ms", "weight", "label", "incumbent", "propensity"):
         np.testing.assert_array_equal(getattr(found, column), getattr(singly, column))
     for row in range(len(found)):
         ours, theirs = (each.features.slice(row, row + 1).trimmed() for each in (found, singly))

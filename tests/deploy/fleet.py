@@ -126,6 +126,7 @@ class Fleet:
             labels_silent=traffic.labels_silent,
             silence_limit_s=traffic.silence_limit_s,
             recent_calibration=calibration,
+            recent_group_auc=0.7,
             frozen=traffic.frozen,
             guard_tripped=traffic.guard_tripped,
             segments={"country": SegmentSums(("NO",), self.minute * np.array([traffic.segment]))}

@@ -22,7 +22,7 @@ PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"
 ROUNDS = 8
 EVENTS_A_ROUND = 1000
 SETTINGS = {"checkpoint.interval": "1s", "metrics.segments": ["user"], "challengers.blind.ignore": ["item"]}
-SETTINGS |= {"publish.interval": "500ms"}
+SETTINGS |= {"publish.interval": "500ms", "input.features.group": "categorical.user"}
 EVENTS = ROUNDS * EVENTS_A_ROUND
 
 
@@ -44,18 +44,18 @@ class Watched(NamedTuple):
 def stream(deployment, worker, server):
     """Events and labels take turns, so that the worker sees them in the order that a backtest does."""
     random = np.random.default_rng(7)
-    time_ms = now_ms()
+    time_ms = now_ms() - 4000 * ROUNDS
     for first in range(0, EVENTS, EVENTS_A_ROUND):
         ids = range(first, first + EVENTS_A_ROUND)
         users, items = random.integers(12, size=(2, EVENTS_A_ROUND))
         clicks = random.random(EVENTS_A_ROUND) < np.where((users + items) % 2, 0.8, 0.1)
         rows = [{"user": str(user), "item": str(item)} for user, item in zip(users, items, strict=True)]
-        time_ms = max(time_ms + 1, now_ms())
+        time_ms += 2000
         deployment.send(events=[event(n, time_ms, categorical=row) for n, row in zip(ids, rows, strict=True)])
         worker.wait_for_metric("occfm_predictions_total", ids.stop)
         # A segment's series begin with its first event, and a rate counts only from their first scrape.
         worker.wait_for(lambda: server.value('count(occfm_segment_weight_total{value="0"})'), "a segment")
-        time_ms = max(time_ms + 1, now_ms())
+        time_ms += 2000
         deployment.send(labels=[label(n, time_ms, float(y)) for n, y in zip(ids, clicks, strict=True)])
         worker.wait_for_metric("occfm_examples_total", ids.stop)
     deployment.send(events=[{"value": b"\xff"}])

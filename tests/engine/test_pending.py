@@ -136,9 +136,13 @@ def test_a_payload_comes_back_bit_for_bit_and_is_short_where_it_can_be():
     rows.tags[rows.keys == category] = 77
     snapshots = [np.arange(3 * size, dtype=np.uint8).reshape(3, size) for size in (11, 0)]
     scores = np.array([[0.1, -2, np.nan]] * 3)
-    payloads = Payloads(np.arange(3) + 5, np.array([1, 0.5, 0]), scores, snapshots, rows)
+    payloads = Payloads(
+        np.arange(3) + 5, np.array([1, 0.5, 0]), scores, snapshots, rows, np.array([0, -7, 9])
+    )
     words, bounds = pack(payloads, np.arange(3), np.arange(3))
-    assert np.diff(bounds_in(words)).tolist() == [9 + 3 + 2, 9, 9 + 2 + 2]
+    assert np.diff(bounds_in(words)).tolist() == [10 + 3 + 2, 10, 10 + 2 + 2]
+    _, unlisted = pack(payloads, np.arange(1), np.arange(1))
+    assert unlisted[1] == 9 + 3 + 2
     np.testing.assert_equal(
         LayoutVersion.beginning(0, [11, 0]).unpack(words, bounds[:-1], [11, 0], None), payloads
     )

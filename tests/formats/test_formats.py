@@ -57,7 +57,7 @@ def history(released, tmp_path, monkeypatch):
 def assert_recovered(shard, expected):
     """The join must give the release's results. A better learner may score the repeated steps otherwise."""
     totals = samples.totals(shard.state)
-    assert totals["join"].pop("lost") == 0  # No release counted these.
+    assert totals["join"].pop("lost") == totals["join"].pop("not_shown") == 0  # No release counted these.
     assert {name: totals[name] for name in expected} == expected | {
         "loss": pytest.approx(expected["loss"], rel=0.25)
     }

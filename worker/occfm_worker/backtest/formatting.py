@@ -1,6 +1,7 @@
 """A result's numbers and tables as text, for the terminal and the report alike."""
 
-from occfm_worker.backtest.result import BacktestResult
+from occfm_worker.backtest.result import LIST_MEASURES, BacktestResult, Estimate, ListResult
+from occfm_worker.settings.engine import MODEL
 
 
 def figure(value: float | None, sign: str = "") -> str:
@@ -50,6 +51,31 @@ def segment_table(
     if len(rows) < len(segments):
         rows.append([f"{len(segments) - len(rows)} more in --json"])
     return headings, rows
+
+
+def list_table(lists: ListResult) -> tuple[list[str], list[list[str]]]:
+    """The headings and a row for each candidate. Each measure has half the width of its interval."""
+    rows = [
+        [name, f"{lists.measured[name]:,}", *(_with_margin(estimates.get(key)) for key in LIST_MEASURES)]
+        for name, estimates in lists.estimates.items()
+    ]
+    return ["Candidate", "lists", *LIST_MEASURES.values()], rows
+
+
+def list_note(lists: ListResult) -> str:
+    """The sentences that say which lists were measured, and how."""
+    held = " Every item is scored as if it were shown first." if lists.holds_position else ""
+    return (
+        f"{lists.measured[MODEL]:,} of {lists.lists:,} lists have items with different outcomes, and are "
+        f"measured, with 95% intervals over lists.{held}"
+    )
+
+
+def _with_margin(estimate: Estimate | None) -> str:
+    if estimate is None or estimate.interval is None:
+        return figure(estimate.mean if estimate else None)
+    low, high = estimate.interval
+    return f"{figure(estimate.mean)} ± {(high - low) / 2:.4f}"
 
 
 def regret_rows(result: BacktestResult) -> list[list[str]]:

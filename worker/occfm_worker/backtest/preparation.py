@@ -34,7 +34,9 @@ def prepare(request: BacktestRequest) -> Run:
 
     if request.checkpoint is not None and request.start is None:
         request = _after_checkpoint(request, settings)
-    topics = TopicSource(settings, request.start, request.end)
+    topics = TopicSource(
+        settings, request.start, request.end, with_copies=bool(request.predictions or request.export)
+    )
     return _source_run(request, topics, settings, topics.ranges["features"])
 
 
@@ -74,6 +76,7 @@ def _open_file(request: BacktestRequest) -> tuple[RecordSource, Settings]:
     source = FileSource(data, delay, labels)
     settings = _settings(request, after=source.overrides)
     source.note_decisions(settings.labels)
+    source.info.copies = settings.output.copy if request.predictions else ()
     return source, settings
 
 

@@ -67,6 +67,72 @@ class Difference(NamedTuple):
         return "better" if high < 0 else "worse"
 
 
+class Gain(Difference):
+    """A difference in a measure of which more is better."""
+
+    @property
+    def finding(self) -> Conclusion:
+        opposite: dict[Conclusion, Conclusion] = {"better": "worse", "worse": "better"}
+        return opposite.get(super().finding, "undecided")
+
+
+LIST_MEASURES = {"group_auc": "AUC within lists", "ndcg": "NDCG", "mrr": "MRR"}
+"""The measures within lists, with their headings."""
+
+
+class Estimate(NamedTuple):
+    """A mean over lists. It has no interval if they are too few."""
+
+    mean: float
+    interval: tuple[float, float] | None
+
+
+class ListResult(NamedTuple):
+    """How well each candidate orders the items within lists."""
+
+    lists: int
+    measured: dict[str, int]
+    """By candidate: how many lists had different labels, and its score for each of those."""
+    estimates: dict[str, dict[str, Estimate]]
+    """By candidate, then by measure. A measure that cannot be taken is left out."""
+    gains: dict[str, list[Gain]]
+    """By measure: every pair of candidates, with the model's pairs first."""
+    holds_position: bool
+    is_ranked: bool
+    """Whether the lists are named or have positions. An exploded message may be any array."""
+
+    @property
+    def rivals(self) -> list[Gain]:
+        """The model against each other candidate, in AUC."""
+        return [gain for gain in self.gains["group_auc"] if gain.first == MODEL]
+
+    @property
+    def decides(self) -> bool:
+        """Whether the verdict rests on these measures, and not on the loss."""
+        return self.is_ranked and bool(self.rivals)
+
+    def figures_of(self, name: str) -> dict[str, Any]:
+        """One candidate's keys in the JSON."""
+        figures: dict[str, Any] = {}
+        for measure in LIST_MEASURES:
+            estimate = self.estimates.get(name, {}).get(measure)
+            figures[measure], figures[f"{measure}_interval"] = estimate or (None, None)
+        return figures
+
+    def to_json(self) -> dict[str, Any]:
+        """The value of the key `lists`."""
+        return {
+            "count": self.lists,
+            "measured": self.measured[MODEL],
+            "holds_position": self.holds_position,
+            "differences": [
+                {"measure": measure, **gain._asdict(), "finding": gain.finding}
+                for measure, gains in self.gains.items()
+                for gain in gains
+            ],
+        }
+
+
 class SegmentRow(NamedTuple):
     """The model's figures for one value of a feature that `--by` names."""
 
@@ -115,6 +181,9 @@ class BacktestResult:
     """Whether every example was positive, or none. A constant is then perfect, so nothing is judged."""
     several_types: bool = False
     """Whether the records seem to be of several event types, which puts the verdict in doubt."""
+    lists: ListResult | None = None
+    helped_by_position: tuple[str, ...] = ()
+    """The challengers that see the position, if the model does not. That alone lowers their loss."""
 
     @property
     def loss_name(self) -> str:
@@ -176,10 +245,13 @@ class BacktestResult:
             name: {key: getattr(measures, key) for key in ("examples", *keys)}
             for name, measures in self.measures.items()
         }
+        for name, figures in candidates.items():
+            figures.update(self.lists.figures_of(name) if self.lists else {})
         return {
-            **{key: candidates[MODEL][key] for key in keys},
+            **{key: value for key, value in candidates[MODEL].items() if key != "examples"},
             "candidates": candidates,
             "differences": [pair._asdict() | {"finding": pair.finding} for pair in self.differences],
+            **({"lists": self.lists.to_json()} if self.lists else {}),
         }
 
 

@@ -13,7 +13,7 @@ from occfm.features.rows import concat_rows
 from occfm.solvers.convex.pairs import TooManyPairs
 from occfm_worker.backtest.measures.evaluation import Evaluation, Evaluations
 from occfm_worker.backtest.measures.judged import JudgedSegment
-from occfm_worker.backtest.result import BacktestResult
+from occfm_worker.backtest.result import BacktestResult, ListResult
 from occfm_worker.backtest.samples import FirstEvents, LatestEvents
 from occfm_worker.backtest.source import RecordSource, SourceInfo
 from occfm_worker.engine.engine import Engine
@@ -73,6 +73,7 @@ class SourceRun:
         self._by = by
         self._captured: list[Examples] = []
         self.engine = Engine(settings, capture=optimal, chunk_store=LocalChunks(cache))
+        self.engine.ranks_unshown = True
         self.names = list(self.engine.learners)
         self._unchecked_starts: list[WarmStart] = []
         for name, start in (starts or {}).items():
@@ -190,6 +191,8 @@ def evaluate(
     statistics = run.statistics()
     regret = run.regret(every)
     one_class_warnings = _one_class_warnings(every, run.engine.settings, run.info)
+    every_list, judged_lists = evaluations.within_lists(are_named=run.info.names_lists)
+    helped_by_position = _helped_by_position(run)
     result = BacktestResult(
         task=task,
         statistics=statistics,
@@ -199,17 +202,25 @@ def evaluate(
         dead_letters=run.info.dead_letters,
         hindsight_error=regret.hindsight_error,
         differences=every.differences(),
-        warnings=[*run.info.warnings, *one_class_warnings, *_join_warnings(statistics, run.info)],
+        warnings=[
+            *run.info.warnings,
+            *one_class_warnings,
+            *_join_warnings(statistics, run.info),
+            *_list_warnings(statistics, judged_lists, helped_by_position),
+        ],
         notes=run.info.notes,
         compile_seconds=sum(compiling_s),
         one_class=bool(one_class_warnings),
         several_types=run.info.several_types,
+        lists=every_list,
+        helped_by_position=helped_by_position,
     )
     judged_result = replace(
         result,
         measures=judged.measures(),
         differences=judged.differences(),
         left_out=every.examples - judged.examples,
+        lists=judged_lists,
     )
     return replace(result, judged=judged_result), evaluations
 
@@ -229,6 +240,29 @@ def _one_class_warnings(evaluation: Evaluation, settings: EngineSettings, info: 
             advice += ", and that labels.window is long enough"
         warning = warning._replace(advice=advice)
     return [str(warning)]
+
+
+def _helped_by_position(run: Run) -> tuple[str, ...]:
+    """The learners that see the position, if the model ignores it."""
+    engine = run.engine
+    blind = [
+        name
+        for name in run.names
+        if engine.monitors.fields.covers(engine.learners.ignored_by(name), engine.first_place.tags).any()
+    ]
+    return tuple(name for name in run.names if name not in blind) if MODEL in blind else ()
+
+
+def _list_warnings(statistics: Statistics, lists: ListResult | None, helped: Sequence[str]) -> Iterator[str]:
+    if statistics.join["not_shown"] == statistics.events > 0:
+        yield "No event has a position, so none counts as shown, and nothing was learned."
+    elif lists and lists.is_ranked and not lists.decides:
+        yield "No list has two items with different outcomes, so nothing is measured within lists."
+    if helped and not (lists and lists.decides):
+        yield (
+            f"The model ignores the position, and {', '.join(helped)} can see it. That lowers the loss "
+            "without ranking any better. To compare them, name lists with --group or input.features.group."
+        )
 
 
 def _join_warnings(statistics: Statistics, info: SourceInfo) -> Iterator[str]:

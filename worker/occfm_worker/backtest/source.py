@@ -66,6 +66,10 @@ class SourceInfo:
     """How a record becomes features, for a saved model. None if each of its entries is one."""
     position: str | None = None
     """The path of the place in which an item was shown, if `mapping` does not give one."""
+    names_lists: bool = False
+    """Whether the user has named the lists, and so is ranking them."""
+    copies: Sequence[str] = ()
+    """Asks the source for events that carry these fields of `output.copy`."""
 
     def add_profiles(self, profiles: "Iterable[TopicProfile]") -> None:
         """Takes over what the profiles of the topics have seen of event types and label values."""

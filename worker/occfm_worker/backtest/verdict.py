@@ -4,8 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from occfm_worker.backtest.formatting import signed, span
-from occfm_worker.backtest.measures.bootstrap import FEWEST_EXAMPLES
-from occfm_worker.backtest.result import CONSTANT, INCUMBENT, BacktestResult, Conclusion, Difference
+from occfm_worker.backtest.measures.bootstrap import FEWEST_EXAMPLES, FEWEST_LISTS
+from occfm_worker.backtest.result import (
+    CONSTANT,
+    INCUMBENT,
+    LIST_MEASURES,
+    BacktestResult,
+    Conclusion,
+    Difference,
+    Gain,
+)
 from occfm_worker.settings.engine import LINEAR
 
 _ONE_CLASS = "All examples are of one class: see the warning."
@@ -26,8 +34,11 @@ class Verdict(NamedTuple):
 
 
 def verdict_of(result: BacktestResult) -> Verdict:
-    """Judges the model against the incumbent or, with none, against the stronger baseline."""
-    rivals = {pair.second: pair for pair in result.rivals}
+    """Judges the model against the incumbent or, with none, against the stronger baseline.
+
+    A ranker is judged by its AUC within lists, since knowing the position is enough to lower the loss.
+    """
+    rivals = _rivals_of(result)
     if result.one_class:
         return Verdict("undecided", "Nothing to judge", _ONE_CLASS)
     if not rivals and result.left_out:
@@ -35,13 +46,24 @@ def verdict_of(result: BacktestResult) -> Verdict:
     if not rivals:
         return Verdict("undecided", "Nothing to judge", "No event has a known outcome.")
 
-    pair = rivals.get(INCUMBENT) or max(rivals[LINEAR], rivals[CONSTANT], key=lambda rival: rival.difference)
+    pair = rivals.get(INCUMBENT) or max(rivals[LINEAR], rivals[CONSTANT], key=_shortfall)
     headline = _HEADLINES[pair.finding].format(_title_of(pair.second))
     evidence = _evidence_of(pair, result.loss_name)
-    stronger = [rival for rival in result.rivals if rival.finding == "worse" and rival is not pair]
+    by_lists = isinstance(pair, Gain)
+    stronger = [
+        rival
+        for name, rival in rivals.items()
+        if rival.finding == "worse"
+        and rival is not pair
+        and (by_lists or name not in result.helped_by_position)
+    ]
     if stronger:
-        best = max(stronger, key=lambda rival: rival.difference)
-        evidence += f" It is beaten by {_title_of(best.second)}, by {best.difference:.4g}."
+        best = max(stronger, key=_shortfall)
+        evidence += f" It is beaten by {_title_of(best.second)}, by {_shortfall(best):.4g}."
+    if by_lists and pair.second == INCUMBENT and result.lists and result.lists.holds_position:
+        evidence += (
+            " If the incumbent chose the positions, that favours it: its first choices were seen most."
+        )
     if result.several_types:
         # Telling the types apart is easy, and looks like skill.
         caveat = f"{headline}, but on records that seem to be of several types: see the warning."
@@ -52,16 +74,16 @@ def verdict_of(result: BacktestResult) -> Verdict:
 def gate_failures(result: BacktestResult, names: Sequence[str]) -> list[str]:
     """A sentence for each candidate of `--fail-if-worse-than` that the model is worse than.
 
-    A higher loss fails even inside its interval, and so does a comparison that could not be made.
+    A worse figure fails even inside its interval, and so does a comparison that could not be made.
     """
     if names and result.one_class:
         return [_ONE_CLASS]
-    rivals = {pair.second: pair for pair in result.rivals}
+    rivals = _rivals_of(result)
     failures = []
     for name in names:
         if name not in rivals:
             failures.append(f"No example has both a label and a score from {_title_of(name)}.")
-        elif not rivals[name].difference <= 0:  # NaN fails too.
+        elif not _shortfall(rivals[name]) <= 0:  # NaN fails too.
             evidence = _evidence_of(rivals[name], result.loss_name)
             failures.append(f"The model is worse than {_title_of(name)}. {evidence}")
     return failures
@@ -74,13 +96,27 @@ def left_out_of(result: BacktestResult) -> str:
     return f"{subject} made before the first label was learned, and left out of all but the regret."
 
 
+def _rivals_of(result: BacktestResult) -> dict[str, Difference]:
+    """The model against each other candidate, in the measure that decides."""
+    pairs = result.lists.rivals if result.lists and result.lists.decides else result.rivals
+    return {pair.second: pair for pair in pairs}
+
+
+def _shortfall(pair: Difference) -> float:
+    """By how much the first candidate is worse."""
+    return -pair.difference if isinstance(pair, Gain) else pair.difference
+
+
 def _evidence_of(pair: Difference, loss_name: str) -> str:
+    name, needed = loss_name, f"{FEWEST_EXAMPLES} examples"
+    if isinstance(pair, Gain):
+        name, needed = LIST_MEASURES["group_auc"], f"{FEWEST_LISTS} lists"
     size = f"{abs(pair.difference):.4g}" if pair.relative is None else f"{abs(pair.relative):.2%}"
     direction = "lower" if pair.difference < 0 else "higher"
     change = "the same" if pair.difference == 0 else f"{size} {direction}"
     if pair.interval is None:
-        return f"Its {loss_name} is {change}, but an interval needs {FEWEST_EXAMPLES} examples."
-    return f"Its {loss_name} is {change} ({signed(pair.difference)}, 95% interval {span(pair.interval)})."
+        return f"Its {name} is {change}, but an interval needs {needed}."
+    return f"Its {name} is {change} ({signed(pair.difference)}, 95% interval {span(pair.interval)})."
 
 
 def _title_of(candidate: str) -> str:

@@ -10,6 +10,7 @@ outputs, start at `encoders.py`. Behind the protocol, `topic_decoder.py` takes a
 4. Each other message is parsed by its schema, and `record.py` maps it to records. That defines the result,
    which the fast path must match. Ids may come from the message's key (`key_ids.py`).
 5. What cannot be used is a reject (`rejects.py`), and becomes a dead letter.
+6. `lists.py` gives the events their lists and positions.
 
 One message gives any number of records: none if `where` skips it, and many with `explode`. Only `avro/`,
 `json/` and `protobuf/` know a format. `format.py` says what one has to provide.

@@ -127,7 +127,7 @@ class BatchMapper:
         if widths.sum() > _MOST_FEATURES:
             if len(messages) > 1:
                 raise TooMuchOutput
-            return FastResult(record.events_of([], bool(mapping.copy)), 0 * counts, [0], {})
+            return FastResult(record.events_of([], mapping), 0 * counts, [0], {})
         sources = [messages[index] for index in message_of_row.tolist()]
         columns = Columns(mapping, self._limits, self._key_ids, rows, sources)
         events = columns.events(mapped.events.joined(), latest_ms)

@@ -21,6 +21,7 @@ from occfm_worker.codecs.key_ids import KeyIds
 from occfm_worker.codecs.mapping import Mapping, is_in_key
 from occfm_worker.codecs.rejects import BadRecord
 from occfm_worker.engine.records import Blobs, Events, blobs_of
+from occfm_worker.formats.copies import copies_as_bytes
 from occfm_worker.settings.avro import LimitSettings
 
 T = TypeVar("T")
@@ -56,6 +57,8 @@ class Columns:
             label=self._labels(),
             incumbent=self._numbers(record.incumbent_of) if mapping.incumbent else np.full(size, math.nan),
             copied=self._copies() if mapping.copy else None,
+            propensity=self._numbers(record.propensity_of) if mapping.propensity else None,
+            group=self._groups() if mapping.group else None,
         )
 
     def _ids(self) -> Blobs:
@@ -110,8 +113,12 @@ class Columns:
 
     def _copies(self) -> Blobs:
         return blobs_of(
-            self._one_by_one(lambda event, _: record.avro_map(record.copies_of(event, self._mapping)), b"")
+            self._one_by_one(lambda event, _: copies_as_bytes(record.copies_of(event, self._mapping)), b"")
         )
+
+    def _groups(self) -> Blobs:
+        names = self._one_by_one(lambda event, _: record.group_of(event, self._mapping, self._limits), "")
+        return blobs_of(map(str.encode, names))
 
     def _numbers(self, read: Callable[[Any, Mapping], float]) -> Floats:
         return np.array(self._one_by_one(lambda event, _: read(event, self._mapping), math.nan), np.float64)

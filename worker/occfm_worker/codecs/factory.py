@@ -16,6 +16,7 @@ from occfm_worker.codecs.decoder import Decoder, DecodingSettings, R, Reading
 from occfm_worker.codecs.format import BadSchema, Defaults, FastPath, Required, Schema
 from occfm_worker.codecs.json.format import JsonSchema
 from occfm_worker.codecs.key_ids import DecodedKeys, IntegerKeys, KeyIds, TextKeys
+from occfm_worker.codecs.lists import ListReader
 from occfm_worker.codecs.mapping import (
     OWN_EVENT,
     OWN_LABEL,
@@ -71,7 +72,8 @@ def new_decoder(
         return replace(mapping, signature=reading.signature, knows=reading.knows)
 
     required = Required(features=True, label=mode == "inline")
-    return builder.decoder(event_mapping_for, required, schema_path("event"), _as_events)
+    lists = ListReader(decoding.input.features)
+    return builder.decoder(event_mapping_for, required, schema_path("event"), _as_events, lists)
 
 
 def _registry_formats(limits: LimitSettings) -> Formats:
@@ -116,6 +118,7 @@ class _Builder:
         required: Required,
         default_file: Path,
         shape: Callable[[Events], R],
+        lists: ListReader | None = None,
     ) -> Decoder[R]:
         # Our own event schema has a default for every path, so no other schema's mapping is larger.
         fullest = mapping_for(OWN_EVENT)
@@ -134,11 +137,13 @@ class _Builder:
         message_filter = MessageFilter(header_conditions(self.input), skips_tombstones=bool(fullest.where))
         return TopicDecoder(
             catalog,
+            fullest,
             self.limits,
             shape,
             message_filter=message_filter,
             key_ids=key_ids,
             signature=self.reading.signature,
+            lists=lists,
         )
 
     def _defaults(self, source: SchemaSource) -> Defaults:
@@ -159,7 +164,7 @@ class _Builder:
             return IntegerKeys()
         source = self._source("key", self.input.key_schema_file, f"{mapping.section}.key_schema_file")
         catalog = self._catalog(source, lambda _: mapping, Required(), CompiledReader(mapping, self.limits))
-        return DecodedKeys(TopicDecoder(catalog, self.limits, _as_events, of_keys=True))
+        return DecodedKeys(TopicDecoder(catalog, mapping, self.limits, _as_events, of_keys=True))
 
     def _source(self, part: str, files: Sequence[Path], setting: str) -> FileSchemas | RegistrySchemas:
         """The schemas of the topic's "value" or "key". `setting` names the files, for error messages."""

@@ -54,6 +54,9 @@ class Mapping:
     """The label of a record that has none. None if it must have one."""
     weight: FieldNames | None = None
     incumbent: FieldNames | None = None
+    propensity: FieldNames | None = None
+    group: FieldNames | None = None
+    """Only if a field names the list. `lists.py` sees to the other ways."""
     sources: tuple[MappedField, ...] = ()
     where: tuple[Condition, ...] = ()
     """Those on the record. The reader itself sees to those on headers."""
@@ -84,7 +87,15 @@ class Mapping:
     @property
     def paths(self) -> list[FieldNames]:
         """Every path that is read."""
-        single = (self.time, self.label, self.weight, self.incumbent, self.explode)
+        single = (
+            self.time,
+            self.label,
+            self.weight,
+            self.incumbent,
+            self.propensity,
+            self.group,
+            self.explode,
+        )
         listed = [path for source in self.sources for path in source.paths]
         others = [each.path for each in self.where] + [each.path for each in self.copy]
         return [path for path in (*self.id, *single, *listed, *others) if path]
@@ -101,6 +112,8 @@ def event_mapping(
         time=_path(settings.time, "event_time", own),
         label=_path(settings.label, "label", own) if mode == "inline" else None,
         incumbent=_path(settings.incumbent, "incumbent", own),
+        propensity=_split(settings.propensity) if settings.propensity else None,
+        group=_split(settings.group) if settings.group and settings.group != KEY else None,
         sources=sources_of(settings) if own or settings.fields or settings.categorical else (),
         kinds=position_kind(settings),
         copy=tuple(Copy(path, _split(path)) for path in dict.fromkeys(copy)),

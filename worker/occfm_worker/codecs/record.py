@@ -1,12 +1,10 @@
 """One decoded message as events or labels, and the rules that their values must keep."""
 
-import io
 import math
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-import fastavro
 import numpy as np
 
 from occfm.features.encoding import Feature
@@ -18,6 +16,7 @@ from occfm_worker.codecs.ids import ID_ESCAPE, ID_SEPARATOR
 from occfm_worker.codecs.mapping import Mapping, is_in_key
 from occfm_worker.codecs.rejects import BadRecord, Reason
 from occfm_worker.engine.records import Events, blobs_of
+from occfm_worker.formats.copies import copies_as_bytes
 from occfm_worker.settings.avro import TIMESTAMP, LimitSettings
 
 LARGEST_WEIGHT = 1e9
@@ -39,6 +38,8 @@ class Record(NamedTuple):
     label: float
     incumbent: float
     copied: dict[str, str]
+    propensity: float = math.nan
+    group: str = ""
 
 
 class Envelope(NamedTuple):
@@ -81,7 +82,9 @@ def records_of(
         weight = weight_of(event, mapping)
         label = label_of(event, mapping)
         incumbent = incumbent_of(event, mapping)
-        records.append(Record(event_id, time_ms, [], weight, label, incumbent, copies_of(event, mapping)))
+        copied = copies_of(event, mapping)
+        in_list = propensity_of(event, mapping), group_of(event, mapping, limits)
+        records.append(Record(event_id, time_ms, [], weight, label, incumbent, copied, *in_list))
         if totals[number] > most_features_of_items(limits):
             raise too_many_in_all(limits)
     mapping.signature.add(mapped.new_fields)
@@ -89,8 +92,9 @@ def records_of(
     return [record._replace(features=named) for record, named in zip(records, mapped.named(), strict=True)]
 
 
-def events_of(records: Sequence[Record], with_copies: bool) -> Events:
-    """The records as columns."""
+def events_of(records: Sequence[Record], mapping: Mapping) -> Events:
+    """The records as columns, with the optional ones that the mapping asks for."""
+    propensities = [record.propensity for record in records]
     return Events(
         ids=blobs_of(record.id.encode() for record in records),
         time_ms=np.array([record.time_ms for record in records], np.int64),
@@ -98,7 +102,9 @@ def events_of(records: Sequence[Record], with_copies: bool) -> Events:
         weight=np.array([record.weight for record in records], np.float64),
         label=np.array([record.label for record in records], np.float64),
         incumbent=np.array([record.incumbent for record in records], np.float64),
-        copied=blobs_of(avro_map(record.copied) for record in records) if with_copies else None,
+        copied=blobs_of(copies_as_bytes(record.copied) for record in records) if mapping.copy else None,
+        propensity=np.array(propensities, np.float64) if mapping.propensity else None,
+        group=blobs_of(record.group.encode() for record in records) if mapping.group else None,
     )
 
 
@@ -183,16 +189,9 @@ def copies_of(decoded: Any, mapping: Mapping) -> dict[str, str]:
     """The fields of `output.copy` that an event has, as text."""
     texts = {name: as_text(value_at(decoded, path)) for name, path in mapping.copy}
     copied = {name: text for name, text in texts.items() if text is not None}
-    if copied and len(avro_map(copied)) > LARGEST_COPY:
+    if copied and len(copies_as_bytes(copied)) > LARGEST_COPY:
         raise BadRecord(Reason.TOO_LARGE, f"the fields of output.copy take more than {LARGEST_COPY} bytes")
     return copied
-
-
-def avro_map(texts: dict[str, str]) -> bytes:
-    """Copies, in the form in which events carry them."""
-    out = io.BytesIO()
-    fastavro.schemaless_writer(out, {"type": "map", "values": "string"}, texts)
-    return out.getvalue()
 
 
 def time_of(decoded: Any, mapping: Mapping, timestamp_ms: int, latest_ms: int) -> int:
@@ -254,6 +253,24 @@ def incumbent_of(decoded: Any, mapping: Mapping) -> float:
     if value is None or value != value:  # A model that had no answer often logs NaN.
         return math.nan
     return _bounded(value, outcome_range(mapping), Reason.BAD_INCUMBENT, "the incumbent's prediction")
+
+
+def propensity_of(decoded: Any, mapping: Mapping) -> float:
+    """The logged chance that an event's item would be shown, or NaN."""
+    value = None if mapping.propensity is None else value_at(decoded, mapping.propensity)
+    if value is None or value != value:
+        return math.nan
+    return _bounded(value, (0.0, 1.0), Reason.BAD_PROPENSITY, "the propensity")
+
+
+def group_of(decoded: Any, mapping: Mapping, limits: LimitSettings) -> str:
+    """The name of an event's list, which is empty if it has none."""
+    name = "" if mapping.group is None else as_text(value_at(decoded, mapping.group)) or ""
+    if len(name.encode()) > limits.max_id_bytes:
+        raise BadRecord(
+            Reason.BAD_ID, f"the group is longer than limits.max_id_bytes = {limits.max_id_bytes}"
+        )
+    return name
 
 
 def _bounded(value: Any, bounds: tuple[float, float], reason: Reason, what: str) -> float:

@@ -25,6 +25,7 @@ class Reason(StrEnum):
     BAD_LABEL = "bad_label"
     BAD_WEIGHT = "bad_weight"
     BAD_INCUMBENT = "bad_incumbent"
+    BAD_PROPENSITY = "bad_propensity"
 
 
 class Reject(NamedTuple):

@@ -19,7 +19,8 @@ from occfm_worker.codecs.format import FastResult
 from occfm_worker.codecs.framing import frame_of, payloads_of, wrong_framing
 from occfm_worker.codecs.headers import has_headers
 from occfm_worker.codecs.key_ids import KeyIds
-from occfm_worker.codecs.mapping import is_in_key
+from occfm_worker.codecs.lists import ListReader
+from occfm_worker.codecs.mapping import Mapping, is_in_key
 from occfm_worker.codecs.record import ALL, Envelope, Record, events_of, is_kept, records_of
 from occfm_worker.codecs.rejects import BadRecord, Reason
 from occfm_worker.engine.records import Events
@@ -56,12 +57,13 @@ class TopicDecoder(Generic[R]):
     """Decodes the values of a topic's messages or, with `of_keys`, their keys. See `Decoder` for its methods.
 
     Labels are decoded as events without features, so `shape` makes the result of those. `key_ids` has one
-    entry for each part of the id that may come from the key.
+    entry for each part of the id that may come from the key. `mapping` tells which columns the events have.
     """
 
     def __init__(
         self,
         catalog: Catalog,
+        mapping: Mapping,
         limits: LimitSettings,
         shape: Callable[[Events], R],
         *,
@@ -69,9 +71,12 @@ class TopicDecoder(Generic[R]):
         key_ids: Sequence[KeyIds] = (),
         of_keys: bool = False,
         signature: Signature | None = None,
+        lists: ListReader | None = None,
     ) -> None:
         self.signature = Signature() if signature is None else signature
         self._catalog = catalog
+        self._mapping = mapping
+        self._lists = lists
         self._limits = limits
         self._shape: Callable[[Events], R] = shape
         self._filter = message_filter or MessageFilter()
@@ -82,6 +87,10 @@ class TopicDecoder(Generic[R]):
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[R]:
         decoded = self._filter_and_decode(messages, latest_ms)
         events, accepted = decoded.records, decoded.accepted
+        if self._lists:
+            events = self._lists.completed(
+                events, messages, accepted, functools.partial(self._lack, messages)
+            )
 
         def names_in_row(row: int) -> dict[int, str]:
             first_row_of_message = int(accepted.searchsorted(accepted[row]))
@@ -104,6 +113,14 @@ class TopicDecoder(Generic[R]):
 
     def misfits(self) -> list[str]:
         return self._catalog.misfits()
+
+    def _lack(self, messages: Sequence[Message], path: str) -> Bools | bool:
+        """Whether each message's schema has no field at this path."""
+        frames = tuple(frame for frame, known in self._catalog.known.items() if path in known.bound.missing)
+        if not frames:
+            return False
+        payloads, _ = payloads_of(messages, self._catalog.framing, self._of_keys)
+        return np.array([payload.startswith(frames) for payload in payloads], bool)
 
     def _filter_and_decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[Events]:
         if self._filter.keeps_all:
@@ -149,7 +166,7 @@ class TopicDecoder(Generic[R]):
             for index, records in slow.items():
                 self._count_slow(messages[index], payloads[index], len(records))
         faults = {index: self._likeliest_fault(payloads[index], fault) for index, fault in faults.items()}
-        return _in_batch_order(fast, slow, faults)
+        return _in_batch_order(fast, slow, faults, self._mapping)
 
     def _meet_new_fields(
         self,
@@ -259,7 +276,7 @@ def _names(records: list[Record]) -> dict[int, str]:
 
 
 def _in_batch_order(
-    fast: FastResult, slow: dict[int, list[Record]], faults: dict[int, BadRecord]
+    fast: FastResult, slow: dict[int, list[Record]], faults: dict[int, BadRecord], mapping: Mapping
 ) -> Decoded[Events]:
     """Merges the records of the two paths. `slow` and `faults` go by the index of the message."""
     batch_size = len(fast.counts)
@@ -267,7 +284,7 @@ def _in_batch_order(
     message_of_row = np.arange(batch_size).repeat(fast.counts)
     slow_records = [record for records in slow.values() for record in records]
     if slow_records:
-        events = Events.concat([events, events_of(slow_records, events.copied is not None)])
+        events = Events.concat([events, events_of(slow_records, mapping)])
         slow_counts = [len(records) for records in slow.values()]
         message_of_row = np.concatenate([message_of_row, np.repeat(list(slow), slow_counts)])
 

@@ -40,7 +40,12 @@ _FLAGS = {
     ),
     "time_format": ("FORMAT", "s, ms, us, ns, days, day-first, month-first or a strptime pattern."),
     "weight": ("COLUMN", "The column of sample weights."),
-    "position": ("COLUMN", "The place in which an item was shown. A saved model scores as for the first."),
+    "position": ("COLUMN", "The place in which an item was shown. Empty for a candidate that was not."),
+    "group": (
+        "COLUMN",
+        "What names each row's list, such as a request's id, to measure ranking within lists.",
+    ),
+    "propensity": ("COLUMN", "The logged chance that the item would get its place."),
     "incumbent": ("COLUMN", "The column with the logged score of the model in production."),
     "numeric": ("COLUMNS", f"Features to take as numbers. {_COLUMNS}"),
     "categorical": ("COLUMNS", "Features to take as categories."),

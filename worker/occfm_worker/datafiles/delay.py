@@ -1,7 +1,7 @@
 """Turning labelled rows into what a live system sees: events now, and their labels later."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -92,10 +92,8 @@ class DelayLine:
             labels = replace(labels, time_ms=stamps_from_last[events_before])
             self._last_stamp = int(stamps[-1])
         times = rows.time_ms if stamps is None else stamps
-        no_labels = np.full(len(rows), np.nan)
-        events = Events(
-            rows.ids, times, rows.features, rows.weight, no_labels, rows.incumbent, namers=rows.namers
-        )
+        columns = {column.name: getattr(rows, column.name) for column in fields(Events)}
+        events = replace(Events(**columns), time_ms=times, label=np.full(len(rows), np.nan))
         return events, labels
 
     def flush(self) -> Labels:

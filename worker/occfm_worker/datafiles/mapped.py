@@ -20,7 +20,7 @@ from occfm_worker.datafiles.inference.labels import ANY_OF
 from occfm_worker.datafiles.inference.times import TimeCoding, find_time_coding
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.row_groups import Column, Features, RowGroup, column_at
-from occfm_worker.settings.avro import TIMESTAMP, EventInput, InputSettings
+from occfm_worker.settings.avro import KEY, TIMESTAMP, EventInput, InputSettings
 
 
 def with_mapped_roles(
@@ -34,6 +34,8 @@ def with_mapped_roles(
         "time": events.time,
         "weight": events.weight,
         "incumbent": events.incumbent,
+        "group": events.group,
+        "propensity": events.propensity,
     }
     if not (events.fields or events.categorical):
         paths["position"] = events.position
@@ -46,6 +48,8 @@ def with_mapped_roles(
             found[role] = column.name
         elif role != "label" or labelled is events:
             warnings.append(f"The file has no {path}, which input.features.{role} names.")
+    if events.group == KEY and options.group is None:
+        warnings.append(f"The file does not keep {KEY}, which input.features.group names. Give --group.")
     if "label" in found and options.positive is None and labelled.positive:
         options = replace(options, positive=ANY_OF.join(labelled.positive))
     has_unit = "time" in found and options.time_format is None and "time_unit" in events.model_fields_set

@@ -29,6 +29,8 @@ class DataOptions:
     weight: str | None = None
     incumbent: str | None = None
     position: str | None = None
+    group: str | None = None
+    propensity: str | None = None
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     text: tuple[str, ...] = ()

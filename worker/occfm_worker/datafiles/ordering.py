@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from occfm.features.rows import Rows
 from occfm.kernels.arrays import Ints
 from occfm_worker.datafiles.batch import FileBatch, TimedEvents, Vocabulary, merged_vocabulary
 from occfm_worker.datafiles.inference.order import RowOrder
-from occfm_worker.engine.records import Blobs, Events
+from occfm_worker.datafiles.lists import ListStarts
+from occfm_worker.engine.lists import list_keys
+from occfm_worker.engine.records import Blobs, Events, blobs_of
 from occfm_worker.errors import UsageError
 
 RUN_SIZE = 3_000_000
@@ -22,10 +24,12 @@ _PIECES_A_RUN = 64
 _BATCH_SIZE = 200_000
 _SHUFFLE_SEED = 0
 _FIRST_UNLABELLED_RANK = 2**62
+_BITS_WITHIN_A_LIST = 16
+_OPTIONAL_TEXTS = ("group", "copied")
 
 
 class _Ranked(NamedTuple):
-    """Rows with what they are sorted by: first `times`, then `ranks`, of which no two in a file are equal."""
+    """Rows with what they are sorted by: first `times`, then `ranks`, which only the rows of a list share."""
 
     batch: FileBatch
     times: Ints
@@ -46,14 +50,19 @@ def _size(events: Events) -> int:
     return 4 * len(events) + int(events.features.bounds[-1] - events.features.bounds[0])
 
 
-def in_order(batches: Iterable[FileBatch], order: RowOrder) -> Iterator[FileBatch]:
-    """The events of a file, given as they stand, in this order. It does not depend on how they are cut."""
-    if not order.needs_sort:
+def in_order(
+    batches: Iterable[FileBatch], order: RowOrder, lists: ListStarts | None = None
+) -> Iterator[FileBatch]:
+    """The events of a file, given as they stand, in this order. It does not depend on how they are cut.
+
+    With `lists`, the rows of each list go together, at the time and the place of its first.
+    """
+    if not (order.needs_sort or lists):
         yield from batches
         return
     try:
         with tempfile.TemporaryFile(prefix="occfm-") as spill:
-            yield from _sorted_through(_ranked(batches, order), spill)
+            yield from _sorted_through(_ranked(batches, order, lists), spill)
     except OSError as error:
         raise UsageError(
             f"cannot sort the rows in {tempfile.gettempdir()} ({error.strerror}); set TMPDIR to a folder "
@@ -61,7 +70,7 @@ def in_order(batches: Iterable[FileBatch], order: RowOrder) -> Iterator[FileBatc
         ) from None
 
 
-def _ranked(batches: Iterable[FileBatch], order: RowOrder) -> Iterator[_Ranked]:
+def _ranked(batches: Iterable[FileBatch], order: RowOrder, lists: ListStarts | None) -> Iterator[_Ranked]:
     # A generator's raw bits are the same in every version of numpy.
     random = np.random.PCG64(_SHUFFLE_SEED)
     rows_before = 0
@@ -69,13 +78,26 @@ def _ranked(batches: Iterable[FileBatch], order: RowOrder) -> Iterator[_Ranked]:
         events = batch.events
         ranks = rows_before + np.arange(len(events))
         rows_before += len(events)
+        keys = np.zeros_like(ranks) if events.group is None else list_keys(events.group)
+        if lists:
+            times_ms, ranks = lists.of(keys, events.time_ms, ranks)
+            events = replace(events, time_ms=times_ms)
         if order.ties == "reversed":
             ranks = -ranks
         elif order.ties == "shuffled":
             drawn = (random.random_raw(len(events)) >> np.uint64(2)).astype(np.int64)
             # Rows that are only to be scored should meet the model that has learned the others.
             ranks = np.where(np.isnan(events.label), _FIRST_UNLABELLED_RANK + ranks, drawn)
-        yield _Ranked(batch, events.time_ms if order.by_time else np.zeros_like(ranks), ranks)
+            ranks = np.where(keys == 0, ranks, _shuffled_within_lists(keys, drawn))
+        times = events.time_ms if order.by_time else np.zeros_like(ranks)
+        yield _Ranked(replace(batch, events=events), times, ranks)
+
+
+def _shuffled_within_lists(keys: Ints, drawn: Ints) -> Ints:
+    """Ranks whose upper bits come from the list's key, which is a hash, and whose lower bits are drawn."""
+    within = (1 << _BITS_WITHIN_A_LIST) - 1
+    mixed = (keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(2)).astype(np.int64)
+    return mixed & ~within | drawn & within
 
 
 def _sorted_through(parts: Iterable[_Ranked], spill: IO[bytes]) -> Iterator[FileBatch]:
@@ -145,6 +167,10 @@ def _spilled(run: _Ranked, spill: IO[bytes]) -> _Run:
         for array in (*events.ids, *events.features, events.time_ms, numbers, keys, *fields, *values):
             np.save(spill, array)
         np.save(spill, [piece.times, piece.ranks])
+        np.save(spill, np.zeros(0) if events.propensity is None else events.propensity)
+        for name in _OPTIONAL_TEXTS:
+            for array in getattr(events, name) or blobs_of([]):
+                np.save(spill, array)
     return _Run(offsets[::-1])
 
 
@@ -161,7 +187,13 @@ def _loaded(spill: IO[bytes], offset: int) -> _Ranked:
     vocabulary = Vocabulary(keys, fields, values)
     kind = Events if len(numbers) == 3 else TimedEvents
     times, ranks = np.load(spill)
-    return _Ranked(FileBatch(kind(ids, time_ms, features, *numbers), 0.0, lambda: vocabulary), times, ranks)
+    propensity = np.load(spill)
+    optional: dict[str, Any] = {"propensity": propensity if len(propensity) else None}
+    for name in _OPTIONAL_TEXTS:
+        texts = Blobs(np.load(spill), np.load(spill))
+        optional[name] = texts if len(texts.bounds) > 1 else None
+    events = kind(ids, time_ms, features, *numbers, **optional)
+    return _Ranked(FileBatch(events, 0.0, lambda: vocabulary), times, ranks)
 
 
 def _merged(runs: list[_Run], spill: IO[bytes]) -> Iterator[_Ranked]:

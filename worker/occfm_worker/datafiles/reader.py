@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from occfm.features.field_reader import Knows
-from occfm.features.mapping import MappedField
+from occfm.features.mapping import INDEX, MappedField
 from occfm.features.signature import Field, Signature
 from occfm.kernels.arrays import Floats, Ints
 from occfm.solvers.learner import Task
@@ -21,14 +21,17 @@ from occfm_worker.datafiles.inference.labels import find_coding
 from occfm_worker.datafiles.inference.numbers import read_numbers
 from occfm_worker.datafiles.inference.order import LabelRuns
 from occfm_worker.datafiles.inference.roles import ColumnRole, Roles
+from occfm_worker.datafiles.lists import in_whole_lists, list_names, texts_by_row
 from occfm_worker.datafiles.mapped import FileMapping, with_mapped_roles, with_position
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.ordering import in_order
 from occfm_worker.datafiles.parts import Parts
-from occfm_worker.datafiles.row_groups import Column, Features, RowGroup
+from occfm_worker.datafiles.row_groups import Column, Features, RowGroup, column_at
 from occfm_worker.datafiles.shaping import Shaper
 from occfm_worker.datafiles.timeline import Timeline
-from occfm_worker.engine.records import Events
+from occfm_worker.engine.positions import with_positions, without_field
+from occfm_worker.engine.records import Blobs, Events, blobs_of
+from occfm_worker.formats.copies import copies_as_bytes
 from occfm_worker.settings.avro import InputSettings
 from occfm_worker.settings.engine import LabelSettings
 
@@ -66,6 +69,10 @@ class DataFile:
         self._fields = FileFields()
         self.signature = self._fields.signature
         """The fields of the rows that have been read, and of any model that the file continues."""
+        self.copy: Sequence[str] = ()
+        """The paths of `output.copy`, if the events are to carry those."""
+        self.inherited_position: str | None = None
+        """The name of the position in a model that the file continues."""
         self._indexed_fields: dict[MappedField, None] = {}
         with self._parts.faults_explained():
             groups = self._parts.row_groups()
@@ -153,12 +160,30 @@ class DataFile:
         """The column of the places in which items were shown, unless a mapping has it."""
         return None if self._mapping else self._roles.column(ColumnRole.POSITION)
 
+    @property
+    def names_lists(self) -> bool:
+        """Whether a column names each row's list."""
+        return self._roles.column(ColumnRole.GROUP) is not None
+
+    @property
+    def position_name(self) -> str | None:
+        """The name of the feature that is an item's position, if one is."""
+        if self._mapping:
+            return self._mapping.position
+        if self.position is not None:
+            return self._roles.readings[self.position].name
+        names = {reading.name for reading in self._roles.readings.values()}
+        return self.inherited_position if self.inherited_position in names else None
+
     def batches(self) -> Iterator[FileBatch]:
         """All the rows in the timeline's order, from the start, each time it is called. No batch is empty."""
         self._taken_labels = LabelRuns()
-        for batch in in_order(self._in_file_order(), self.timeline.order):
-            self._taken_labels.add(batch.events.label)
-            yield batch
+        for batch in in_whole_lists(
+            in_order(self._in_file_order(), self.timeline.order, self.timeline.lists)
+        ):
+            events = self._with_positions(batch.events)
+            self._taken_labels.add(events.label)
+            yield replace(batch, events=events)
 
     def decisions(self, label_delay: int | None, labels: LabelSettings) -> dict[str, object]:
         """For `--json`: how the file is replayed with this delay and these settings. The keys are public."""
@@ -168,6 +193,7 @@ class DataFile:
             "format": self._reader.format,
             "label": self._roles.column(ColumnRole.LABEL),
             "time": self._roles.column(ColumnRole.TIME),
+            "group": self._roles.column(ColumnRole.GROUP),
             "order": order.name,
             "ties": order.ties if order.by_time else None,
             "label_time": self._roles.column(ColumnRole.LABEL_TIME) if is_timed else None,
@@ -223,6 +249,7 @@ class DataFile:
             for group, times, _ in self.timeline.timed(self._row_groups()):
                 features = self._features(group)
                 events = self._events(group, times, features, next_row)
+                events = self._with_optional_columns(events, group, next_row)
                 yield FileBatch(events, group.progress, features.spell)
                 next_row += len(times)
 
@@ -239,6 +266,34 @@ class DataFile:
         label_times = self.timeline.label_times(group, times)
         labels = np.where(np.isinf(label_times), np.nan, labels)
         return TimedEvents(ids, times, features.rows, weights, labels, incumbent, label_times)
+
+    def _with_optional_columns(self, events: Events, group: RowGroup, first_row: int) -> Events:
+        events = replace(events, group=list_names(group, self._roles.column(ColumnRole.GROUP), first_row))
+        if column := self._roles.column(ColumnRole.PROPENSITY):
+            events = replace(events, propensity=self._single(group, ColumnRole.PROPENSITY))
+            if self._mapping and self._mapping.field_of(column):  # It lies in a record that is listed whole.
+                events = without_field(events, self._mapping.feature_name(column))
+        return replace(events, copied=self._copies(group)) if self.copy else events
+
+    def _copies(self, group: RowGroup) -> Blobs:
+        rows: list[dict[str, str]] = [{} for _ in group.lines]
+        for path in self.copy:
+            if column := column_at(group.columns, path):
+                for row, text in zip(rows, texts_by_row(column, len(rows)).tolist(), strict=True):
+                    if text:
+                        row[path] = text.decode(errors="replace")
+        return blobs_of(map(copies_as_bytes, rows))
+
+    def _with_positions(self, events: Events) -> Events:
+        """A row that was not shown has no outcome, whatever its label says."""
+        if self.position_name is None:
+            return events
+        events = with_positions(events, self.position_name, may_be_null=self.position_name != INDEX)
+        assert events.position is not None
+        is_shown = ~np.isnan(events.position)
+        return replace(
+            events, label=np.where(is_shown, events.label, np.nan), weight=events.weight * is_shown
+        )
 
     def _features(self, group: RowGroup) -> Features:
         if self._mapping:
@@ -269,4 +324,6 @@ class DataFile:
             column.refuse(values < 0, "is negative, which a weight cannot be")
         if role == ColumnRole.INCUMBENT and self.task == "classification":
             column.refuse(abs(values - 0.5) > 0.5, "is not a probability, which --incumbent must be")
+        if role == ColumnRole.PROPENSITY:
+            column.refuse(abs(values - 0.5) > 0.5, "is not between 0 and 1, which a propensity must be")
         return values

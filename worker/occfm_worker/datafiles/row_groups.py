@@ -96,6 +96,8 @@ class RowGroup(NamedTuple):
     """In an Avro container: the full name of each row's record."""
     indexed_fields: Collection[MappedField] = ()
     """In a format that nests: what a mapping must list to find the `features`."""
+    is_exploded: bool = False
+    """Whether the rows are the items of records. Those of one record have the same line."""
 
     def refuse(self, wrong: Bools, cause: str) -> None:
         """Raise a fault at the first row that is wrong, if any is."""

@@ -50,7 +50,7 @@ class Shaper:
         reader.skipped["with no item to explode"] += counts.count(0)
         rows = np.arange(len(counts)).repeat(counts)
         exploded = row_group_of(items, group.lines[rows], group.progress, typed=reader.format != "jsonl")
-        return exploded._replace(types=group.types and group.types.take(rows))
+        return exploded._replace(types=group.types and group.types.take(rows), is_exploded=True)
 
     def filtered(self, group: RowGroup, reader: FileReader) -> RowGroup:
         """The rows that meet `where`."""

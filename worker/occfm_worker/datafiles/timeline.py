@@ -11,6 +11,7 @@ from occfm_worker.datafiles.inference.order import OrderSurvey, RowOrder
 from occfm_worker.datafiles.inference.roles import ColumnRole, Roles
 from occfm_worker.datafiles.inference.times import TimeCoding, find_label_time_coding, find_time_coding
 from occfm_worker.datafiles.label_times import LabelTimeSurvey
+from occfm_worker.datafiles.lists import ListStarts, ListSurvey, list_names
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.parts import Parts
 from occfm_worker.datafiles.row_groups import RowGroup
@@ -36,6 +37,8 @@ class Timeline:
         self._label_times = LabelTimeSurvey(parts.explained)
         self._label_times_are_days = False
         self.order = RowOrder(by_time=False)
+        self.lists: ListStarts | None = None
+        """Only if rows have to be moved, since each list must then move as a whole."""
         self.codings: dict[ColumnRole, TimeCoding] = {}
         """Of the events' times, and of the labels' if those are followed."""
 
@@ -48,15 +51,19 @@ class Timeline:
             raise BadDataError(f"{flag} needs a column of times for the events; name it with --time")
         may_follow_label_times = time is not None and options.label_delay is None
         self._seeks_label_times = may_follow_label_times and roles.may_have_label_times(first)
-        self.needs_survey = self._seeks_label_times or not self._keeps_order
+        self.needs_survey = self._seeks_label_times or not self._keeps_order or options.group is not None
 
     def survey(self, groups: Iterable[RowGroup], labels_of: Callable[[RowGroup], Floats]) -> None:
         """Reads the times and the labels of all the file's rows, and chooses their order."""
         survey = OrderSurvey()
+        lists = ListSurvey()
         rows = timed_rows = 0
         for group, times, known in self.timed(groups):
             labels = labels_of(group)
             survey.add(times, labels)
+            names = list_names(group, self._roles.column(ColumnRole.GROUP), rows + 1)
+            if names is not None:
+                lists.add(names, times)
             rows += len(times)
             timed_rows += known
             if self._seeks_label_times:
@@ -65,11 +72,14 @@ class Timeline:
 
         if self._keeps_order:
             self.order = RowOrder(by_time=self.has_label_times and survey.is_in_time_order)
-            return
-        # A column that most rows lack is no clock, but the date of something that happened to the others.
-        self.order = survey.order(
-            by_time=self.has_label_times or self._insists_on_times or 2 * timed_rows > rows
-        )
+        else:
+            # A column that most rows lack is no clock, but the date of something that happened to the others.
+            by_time = self.has_label_times or self._insists_on_times or 2 * timed_rows > rows
+            self.order = survey.order(by_time=by_time)
+        starts = lists.starts()
+        if starts is not None and (starts.are_scattered or self.order.needs_sort):
+            self.lists = starts
+            self.order = self.order._replace(gathers_lists=starts.are_scattered)
 
     def timed(self, groups: Iterable[RowGroup]) -> Iterator[tuple[RowGroup, Ints, int]]:
         """Each row group with its rows' times, and how many of the rows have a time of their own.
@@ -134,7 +144,9 @@ class Timeline:
 
     def span(self, mode: str) -> TimeSpan:
         """The span of the file's times. Raises `UsageError` if a label that `mode` sends has none."""
-        return self._label_times.span(mode)
+        span = self._label_times.span(mode)
+        moved_ms = self.lists.longest_ms if self.lists else 0
+        return span._replace(longest_delay_ms=span.longest_delay_ms + moved_ms)
 
     def describe_label_times(self, labels: LabelSettings) -> str:
         """A sentence on how the file's label times are followed under these settings."""

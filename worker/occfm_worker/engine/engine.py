@@ -21,10 +21,22 @@ from occfm_worker.engine.join.label_join import LabelJoin, Waiting
 from occfm_worker.engine.join.open_events.pending import Pending
 from occfm_worker.engine.join.plan import Plan
 from occfm_worker.engine.learners import Learners, SnapshotSources, with_parts
+from occfm_worker.engine.lists import ListPlan, plan_lists, with_unshown_first, without_lists
 from occfm_worker.engine.merge import Merger
+from occfm_worker.engine.monitors.group_auc import RecentLists, listings_of
 from occfm_worker.engine.monitors.monitors import Monitors
 from occfm_worker.engine.monitors.scoreboard import Scoreboard
-from occfm_worker.engine.records import BASELINE, MODEL, Events, Examples, Predictions, StepInput, StepOutput
+from occfm_worker.engine.positions import FirstPlace
+from occfm_worker.engine.records import (
+    BASELINE,
+    MODEL,
+    Events,
+    Examples,
+    ListedEvents,
+    Predictions,
+    StepInput,
+    StepOutput,
+)
 from occfm_worker.engine.statistics import JoinOutcome, Statistics
 from occfm_worker.settings.engine import EngineSettings
 
@@ -54,6 +66,7 @@ class _Scored(NamedTuple):
     """Every example's features as the model scaled them, if the engine captures those."""
     regret_rows: Rows
     """The same, for the examples that the estimate of regret samples."""
+    lists: ListedEvents | None
 
 
 class Engine:
@@ -84,6 +97,8 @@ class Engine:
         """While it is set, neither the model nor its challengers learn."""
         self.stop_at: bytes | None = None
         """The id of an event at which a step is to raise `EventReached`."""
+        self.ranks_unshown = False
+        """Whether candidates that were not shown are scored with the rest of their list, for a backtest."""
         self.learned = 0
         """How many events the model has learned from."""
         self._labels = 0
@@ -93,6 +108,8 @@ class Engine:
         self._join = LabelJoin(pending, is_classification=settings.task == "classification")
         self._regret = Regret(settings.task)
         self._scoreboard = Scoreboard(settings.task == "classification")
+        self.first_place = FirstPlace()
+        self._recent_lists = RecentLists()
 
     @property
     def settings(self) -> EngineSettings:
@@ -129,16 +146,24 @@ class Engine:
 
         # 2. Merge the partitions into one order.
         merged = self.merger.merge(inputs)
-        marked = self.signature.observe(merged.events.features)
-        features = self.forgotten.removed_from(marked, merged.events.time_ms)
-        events = _in_key_order(replace(merged.events, features=features))
+        events = without_lists(merged.events) if inputs.watermarks.before_format_3 else merged.events
+        events = replace(events, features=self.signature.observe(events.features))
+        first_place = None if events.position is None else self.first_place.follow(events)
+        if first_place is not None:
+            events = with_unshown_first(events, first_place)
+        features = self.forgotten.removed_from(events.features, events.time_ms)
+        events = _in_key_order(replace(events, features=features))
         self.monitors.fields.note(events)
 
         # 3. Join labels with events, which gives a plan of what to score and to learn.
         plan = self._join.plan(merged._replace(events=events), inputs.watermarks, self.settings.labels)
+        listed = None
+        if events.group is not None:
+            listed = plan_lists(plan, events, first_place, with_unshown=self.ranks_unshown)
+            plan = listed.plan
 
         # 4. Let each learner carry out the plan. The events that stay open then wait with their scores.
-        scored = self._run_learners(events, plan)
+        scored = self._run_learners(events, plan, listed)
         examples = self._finish_join(plan, scored)
 
         # 5. Show the results to what measures them, and changes no score.
@@ -152,9 +177,10 @@ class Engine:
 
         # 6. The caller commits the output.
         predictions = Predictions(events.ids, events.time_ms, published, scored.warming_up, events.copied)
-        return StepOutput(predictions, scored.scores[:, :_INCUMBENT], examples, plan.events_before_learning())
+        scores = scored.scores[:, :_INCUMBENT]
+        return StepOutput(predictions, scores, examples, plan.events_before_learning(), scored.lists)
 
-    def _run_learners(self, events: Events, plan: Plan) -> _Scored:
+    def _run_learners(self, events: Events, plan: Plan, listed: ListPlan | None) -> _Scored:
         is_for_regret = self._regret.wanted(len(plan.example_operations))
         plan.operations.capture[plan.example_operations] = is_for_regret | self._capture
         views = self._views(self.forgotten.removed_from(plan.features, plan.time_ms))
@@ -170,10 +196,11 @@ class Engine:
         for column, result in enumerate(results):
             scores[:, column] = result.scores[plan.event_operations]
         scores[:, _INCUMBENT] = events.incumbent
+        lists = listed.scored(events, results) if listed else None
         captured = results[MODEL].captured
         if self._capture:
-            return _Scored(scores, warming_up, captured, captured.take(np.flatnonzero(is_for_regret)))
-        return _Scored(scores, warming_up, None, captured)
+            return _Scored(scores, warming_up, captured, captured.take(np.flatnonzero(is_for_regret)), lists)
+        return _Scored(scores, warming_up, None, captured, lists)
 
     def _views(self, features: Rows) -> list[Rows]:
         """The rows as each learner sees them. Learners that ignore the same fields share one copy."""
@@ -201,6 +228,12 @@ class Engine:
 
     def _finish_join(self, plan: Plan, scored: _Scored) -> Examples:
         """An example is judged by the scores that its event got when it came, which the join has kept."""
+        if plan.unfinished:
+            listings = plan.unfinished.payloads.listing
+            if scored.lists:
+                listings[: len(scored.scores)] = listings_of(scored.lists.keys, scored.lists.scores[:, MODEL])
+            example_rows = plan.operations.row[plan.example_operations]
+            self._recent_lists.add(listings[example_rows], plan.outcomes.label, plan.outcomes.weight)
         scores = self._join.finish(plan, scored.scores)
         return Examples(
             *plan.outcomes,
@@ -267,6 +300,7 @@ class Engine:
             challenger_loss={name: float(each.loss[0]) for name, each in self.learners.comparisons.items()},
             segments={name: segment.sums() for name, segment in self.monitors.segments.items()},
             guard_tripped=self.monitors.guard.tripped,
+            recent_group_auc=self._recent_lists.auc(),
         )
 
     def seal(self) -> dict[str, int]:
@@ -294,6 +328,8 @@ class Engine:
             regret=self._regret.state(),
             forgotten=self.forgotten.state(),
             scoreboard=self._scoreboard.state(),
+            first_place=self.first_place.state(),
+            recent_lists=self._recent_lists.state(),
         )
         return {"model": self.model_state(), "engine": rest}
 
@@ -332,6 +368,9 @@ class Engine:
         engine._regret = Regret.restore(settings.task, rest.part("regret"))
         engine._join.restore(rest.part("join"))
         engine._scoreboard.restore(rest.part("scoreboard"))
+        if rest.version > 2:
+            engine.first_place.restore(rest.part("first_place"))
+            engine._recent_lists.restore(rest.part("recent_lists"))
         return engine
 
     def reconfigure(self, settings: EngineSettings, mapping: MappingChange | None = None) -> None:

@@ -9,13 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occfm.features.rows import Rows, bounds_of, concat_bounds, concat_rows, concat_spans, take_spans
-from occfm.kernels.arrays import Bools, Bytes, Floats, Ints
+from occfm.kernels.arrays import Bools, Bytes, Floats, Ints, Tags
 
 FOREVER = 2**62
 """Later than any time, with room to add a window."""
 
 MODEL, BASELINE, FIRST_CANDIDATE = range(3)
 """The columns of an array of scores. The challengers, or a backtest's other candidates, come last."""
+
+LIST_ENDS, LIST_GOES_ON, LIST_MAY_GO_ON = range(3)
+"""What a source knows of the rest of an event's list. A message or a file shows where a list ends, but a
+list that spans several messages does not."""
 
 
 class Blobs(NamedTuple):
@@ -138,6 +142,16 @@ class Events(Records):
     """With `output.copy`: what each event's prediction carries, as an Avro map of strings."""
     namers: Namers | None = field(default=None, kw_only=True)
     """None if the source does not name its features."""
+    group: Blobs | None = field(default=None, kw_only=True)
+    """The name of each event's list, which is empty if it is in none. None if the source has no lists."""
+    rest_of_list: Ints | None = field(default=None, kw_only=True)
+    """Goes with `group`: `LIST_ENDS`, `LIST_GOES_ON` or `LIST_MAY_GO_ON`."""
+    position: Floats | None = field(default=None, kw_only=True)
+    """The place in which the item was shown. NaN if it was not, and infinite if the place has no number."""
+    position_tag: Tags | None = field(default=None, kw_only=True)
+    """Goes with `position`: the tag of the features that tell it."""
+    propensity: Floats | None = field(default=None, kw_only=True)
+    """The logged chance of the item's being shown, or NaN."""
 
     @classmethod
     def empty(cls) -> "Events":
@@ -230,6 +244,19 @@ class Examples(NamedTuple):
     """Features as the model scaled them, if the engine was asked to keep them."""
 
 
+class ListedEvents(NamedTuple):
+    """A step's events as the items of lists. The columns are as in `Events`."""
+
+    group: Blobs
+    keys: Ints
+    """A hash of the group, which is zero for an event that is in no list."""
+    position: Floats | None
+    propensity: Floats | None
+    scores: Floats
+    """Shape (events, learners): with each item in the first place, if there are positions."""
+    incumbent: Floats
+
+
 class StepOutput(NamedTuple):
     """What a step has predicted, and which outcomes it has come to know."""
 
@@ -239,3 +266,5 @@ class StepOutput(NamedTuple):
     examples: Examples
     before_learning: int
     """How many of the predictions were made before the step's first example was learned."""
+    lists: ListedEvents | None = None
+    """None if the step's events are in no lists."""

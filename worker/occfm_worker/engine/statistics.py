@@ -45,6 +45,8 @@ class JoinOutcome(IntEnum):
     SHED_LABEL = 11
     LOST = 12
     """The store lost an open event's features, and the operator accepted that."""
+    NOT_SHOWN = 13
+    """The event's position is null: it was a candidate only, so it is scored and has no outcome."""
 
 
 SEGMENT_SUMS = ("weight", "loss", "predicted", "observed")
@@ -119,3 +121,5 @@ class Statistics:
     """Sums like `loss`, since each challenger began."""
     segments: dict[str, SegmentSums] = field(default_factory=dict)
     guard_tripped: bool = False
+    recent_group_auc: float | None = None
+    """The mean AUC within the lists of recent examples, with position held fixed."""

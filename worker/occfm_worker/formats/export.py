@@ -11,6 +11,8 @@ Since format 3 it has `history_window_ms` and `history_corrects`, which are as i
 Since format 3, each event has its features' tags. Keys and tags are stored as Avro's signed numbers.
 The manifest then has `has_values`, which says whether names.avro is filled, the `signature`, and in
 `field_parents` the tag of the field that each one lies within.
+Since format 3, an event also has the `OPTIONAL_COLUMNS` of `Events`. Each is null only if the source lacks
+it, so a position that was null is NaN here.
 """
 
 from pathlib import Path
@@ -34,11 +36,18 @@ FIELDS: dict[str, dict[str, Any]] = {
         "keys": {"type": "array", "items": "long"},
         "values": {"type": "array", "items": "float"},
         "tags": {"type": "array", "items": "int"},
+        "group": ["null", "string"],
+        "rest_of_list": ["null", "int"],
+        "position": ["null", "double"],
+        "position_tag": ["null", "long"],
+        "propensity": ["null", "double"],
+        "copied": ["null", "bytes"],
     },
     "labels": _RECORD,
     "names": {"key": "long", "name": "string"},
 }
 """The Avro type of each field, for each of the three files."""
+OPTIONAL_COLUMNS = ("group", "rest_of_list", "position", "position_tag", "propensity", "copied")
 
 Record = dict[str, Any]
 

@@ -248,6 +248,10 @@ MODEL_METRICS: tuple[Metric[ModelView], ...] = (
     Metric("occfm_recent_auc", "gauge",
            "AUC of the recent examples; NaN until both classes are seen. Classification only.",
            _recent_auc),
+    Metric("occfm_recent_group_auc", "gauge",
+           "The mean AUC within the lists of the recent examples, with position held fixed. Absent until "
+           "some list has had different labels.",
+           lambda shard: shard.statistics.recent_group_auc),
     Metric("occfm_recent_weight", "gauge",
            "The weight of the recent examples in each `range` of published probability. The ranges are about "
            "evenly spaced in log-odds, and `bin` is the tenth that holds each. Classification only.",

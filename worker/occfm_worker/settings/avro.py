@@ -236,13 +236,20 @@ class EventInput(TopicInput):
     """More fields to use as features, whose numbers are categories too, such as ids and postcodes."""
     position: FieldPath | None = None
     """The path of the place in which an item was shown, or `@index`. It is learned as a category, and scoring
-    at request time holds it at the first place."""
+    at request time holds it at the first place. An item whose position is null was not shown: it is scored,
+    and never learned."""
+    group: FieldPath | None = None
+    """The path of what names the [list](lists.md) that an event belongs to, such as a request's id, or
+    `@key`. With `explode`, each message is a list unless this is set."""
+    propensity: FieldPath | None = None
+    """The path of the logged chance that the item would be shown, from which backtests estimate what another
+    ranker would have earned. It is never a feature."""
     incumbent: FieldPath | None = None
     """The path of another model's logged prediction, which backtests compare with."""
 
     def _paths(self) -> list[str | None]:
         features = [field.path for field in self.fields + self.categorical]
-        return [*super()._paths(), self.incumbent, self.position, *features]
+        return [*super()._paths(), self.incumbent, self.position, self.group, self.propensity, *features]
 
     @model_validator(mode="after")
     def _gives_each_field_one_kind(self) -> Self:
@@ -264,6 +271,23 @@ class EventInput(TopicInput):
             raise ValueError("a position is a category, so put it in the event's `categorical` map")
         if self.position is not None and self.position == self.label:
             raise ValueError(f"{self.position} cannot be both the position and the label")
+        return self
+
+    @model_validator(mode="after")
+    def _describes_lists_soundly(self) -> Self:
+        if self.group and self.group.startswith("@") and self.group != KEY:
+            raise ValueError(f"group takes a field's path or {KEY}, and not {self.group}")
+        if self.group and self.id_paths == (self.group,):
+            raise ValueError(f"{self.group} is the whole id, so as the group it would give lists of one item")
+        if self.propensity is None:
+            return self
+        if self.propensity.startswith("@"):
+            raise ValueError(f"propensity takes a field's path, and not {self.propensity}")
+        if self.propensity in [field.path for field in self.fields + self.categorical]:
+            raise ValueError(f"{self.propensity} is the propensity, which no request has: it is no feature")
+        for role in ("label", "position", "group"):
+            if self.propensity == getattr(self, role):
+                raise ValueError(f"{self.propensity} cannot be both the propensity and the {role}")
         return self
 
     @model_validator(mode="after")

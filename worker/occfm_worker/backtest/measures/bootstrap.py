@@ -13,8 +13,10 @@ from occfm.kernels.arrays import Floats
 CONFIDENCE = 0.95
 FEWEST_EXAMPLES = 400
 """Below this there are under 20 blocks, too few for an interval to keep its promise."""
+FEWEST_LISTS = 30
 
 _MOST_BLOCKS = 100
+_MOST_BUCKETS = 1024
 _RESAMPLES = 2000
 
 
@@ -27,8 +29,22 @@ def resampled_means(examples: int, weight: Floats, loss: Floats) -> Floats | Non
     """
     if examples < FEWEST_EXAMPLES:
         return None
+    return _resampled(min(_MOST_BLOCKS, math.isqrt(examples)), weight, loss)
+
+
+def resampled_list_means(values: Floats) -> Floats | None:
+    """The same for the means of columns that have a row for each list. A list is never split."""
+    lists = len(values)
+    if lists < FEWEST_LISTS:
+        return None
+    starts = np.arange(0, lists, math.ceil(lists / _MOST_BUCKETS))
+    sizes = np.diff(starts, append=lists).astype(float)
+    return _resampled(_MOST_BLOCKS, sizes, np.add.reduceat(values, starts))
+
+
+def _resampled(blocks: int, weight: Floats, loss: Floats) -> Floats:
     buckets = len(weight)
-    block_length = math.ceil(buckets / min(_MOST_BLOCKS, math.isqrt(examples)))
+    block_length = math.ceil(buckets / blocks)
     sums = np.column_stack([weight, loss])
 
     # Row b sums the block that starts at bucket b. Past the stream's end, a block goes on at its start.

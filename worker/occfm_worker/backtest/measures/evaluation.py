@@ -1,5 +1,6 @@
 """Measures every candidate on the examples of a run, and compares each pair."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -10,8 +11,18 @@ from occfm.solvers.learner import Task
 from occfm_worker.backtest.measures.auc import ExactAuc
 from occfm_worker.backtest.measures.bootstrap import interval, resampled_means
 from occfm_worker.backtest.measures.judged import JudgedEvents
+from occfm_worker.backtest.measures.list_log import ListLog, LoggedLists
 from occfm_worker.backtest.measures.sums import StreamSums
-from occfm_worker.backtest.result import CONSTANT, INCUMBENT, Difference, Measures, loss_measures, ratio
+from occfm_worker.backtest.measures.within_lists import measure_lists
+from occfm_worker.backtest.result import (
+    CONSTANT,
+    INCUMBENT,
+    Difference,
+    ListResult,
+    Measures,
+    loss_measures,
+    ratio,
+)
 from occfm_worker.engine.records import Examples, StepOutput
 from occfm_worker.engine.statistics import Statistics
 
@@ -137,11 +148,25 @@ class Evaluations:
         self.judged = Evaluation(task, names)
         """Only of the predictions that were made after the first label was learned."""
         self._judged_events = JudgedEvents(before)
+        self._list_log = ListLog(task, names, before.events)
+
+    @functools.cached_property
+    def lists(self) -> LoggedLists | None:
+        """After the last step: the lists that began after the first label was learned, if there are lists."""
+        return self._list_log.lists(self._judged_events.first_judged)
+
+    def within_lists(self, *, are_named: bool) -> tuple[ListResult | None, ListResult | None]:
+        """After the last step: the measures over all lists, and over those that are judged."""
+        every, judged = self._list_log.lists(0), self.lists
+        if every is None or judged is None:
+            return None, None
+        return measure_lists(every, is_ranked=are_named), measure_lists(judged, is_ranked=are_named)
 
     def add(self, output: StepOutput) -> None:
         """Adds the examples of the next step."""
         examples = output.examples
         self.every.add(examples)
+        self._list_log.add(output)
         is_judged = self._judged_events.step(output.before_learning, examples.number, examples.weight)
         if is_judged.all():
             self.judged.add(examples, shared_with=self.every)

@@ -14,7 +14,7 @@ class JudgedEvents:
 
     def __init__(self, before: Statistics) -> None:
         self._has_learned = before.examples > 0
-        self._first_judged = 0 if self._has_learned else before.events
+        self.first_judged = 0 if self._has_learned else before.events
         """The number of the first event that is judged. It grows until the engine has learned."""
 
     def step(self, before_learning: int, numbers: Ints, weights: Floats) -> Bools:
@@ -23,9 +23,9 @@ class JudgedEvents:
         `before_learning` counts the step's predictions before its first example was learned.
         """
         if not self._has_learned:
-            self._first_judged += before_learning
+            self.first_judged += before_learning
             self._has_learned = bool(weights.any())
-        return numbers >= self._first_judged
+        return numbers >= self.first_judged
 
 
 class JudgedSegment(Segment):

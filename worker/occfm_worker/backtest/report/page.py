@@ -5,11 +5,27 @@ from collections.abc import Sequence
 
 import jinja2
 
-from occfm_worker.backtest.formatting import figure, regret_rows, segment_table, signed, span
+from occfm_worker.backtest.formatting import (
+    figure,
+    list_note,
+    list_table,
+    regret_rows,
+    segment_table,
+    signed,
+    span,
+)
 from occfm_worker.backtest.measures.evaluation import Evaluation, Evaluations
 from occfm_worker.backtest.report import charts
 from occfm_worker.backtest.report.structure import ModelStructure
-from occfm_worker.backtest.result import CONSTANT, INCUMBENT, MEASURES, BacktestResult, Difference, ratio
+from occfm_worker.backtest.result import (
+    CONSTANT,
+    INCUMBENT,
+    LIST_MEASURES,
+    MEASURES,
+    BacktestResult,
+    Difference,
+    ratio,
+)
 from occfm_worker.backtest.source import SourceInfo, flat_settings
 from occfm_worker.backtest.verdict import left_out_of, verdict_of
 from occfm_worker.settings.engine import LINEAR, MODEL, EngineSettings
@@ -29,6 +45,7 @@ _OUTCOMES = {
     "silenced": "Events left out during an outage of the labels",
     "shed_event": "Events left out near labels.max_pending",
     "shed_label": "Labels left out near labels.max_pending",
+    "not_shown": "Candidates that were not shown",
 }
 
 
@@ -61,6 +78,9 @@ def render_report(
         unit="estimate" if result.task == "regression" else "log-odds",
         styles=_styles(evaluation.names),
         largest_gap=_largest_gap,
+        list_table=list_table,
+        list_note=list_note,
+        list_measures=LIST_MEASURES,
         regret_rows=regret_rows(result),
         segments=[segment_table(result, name) for name in result.statistics.segments],
         means=_means(evaluation),
@@ -81,6 +101,8 @@ def render_report(
 def _tiles(result: BacktestResult) -> dict[str, str]:
     model = result.measures[MODEL]
     tiles = {title: figure(getattr(model, key)) for key, title in MEASURES[result.task].items()}
+    if result.lists and result.lists.rivals:
+        tiles[LIST_MEASURES["group_auc"]] = figure(result.lists.estimates[MODEL]["group_auc"].mean)
     return tiles | {"examples": f"{model.examples:,}", "events": f"{result.statistics.events:,}"}
 
 
@@ -112,7 +134,7 @@ def _means(evaluation: Evaluation) -> dict[str, float | None]:
 
 def _match_rate(result: BacktestResult) -> str:
     statistics = result.statistics
-    closed = statistics.events - statistics.open_events
+    closed = statistics.events - statistics.open_events - statistics.join["not_shown"]
     if not closed:
         return "No event's window closed."
     rate = statistics.join["matched"] / closed

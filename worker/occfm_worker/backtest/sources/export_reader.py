@@ -25,7 +25,7 @@ from occfm_worker.engine.fields import FieldTree
 from occfm_worker.engine.monitors.field_names import field_names, hashed_name
 from occfm_worker.engine.records import FOREVER, Blobs, Events, Labels, StepInput, Watermarks, blobs_of
 from occfm_worker.errors import UsageError
-from occfm_worker.formats.export import FORMAT_VERSION, MANIFEST, Record
+from occfm_worker.formats.export import FORMAT_VERSION, MANIFEST, OPTIONAL_COLUMNS, Record
 
 
 class ExportSource:
@@ -80,6 +80,10 @@ class ExportSource:
                 records_read += len(listed)
             self.info.progress = records_read / (self._counts["features"] + self._counts["labels"])
             yield SourceStep(inputs, functools.partial(_names_in_step, inputs))
+        if self.info.names_lists:  # The range ended with a step that had no records.
+            yield SourceStep(
+                StepInput({}, {}, self._watermarks._replace(quiet_until_ms=FOREVER)), lambda *_: {}
+            )
 
     def _events_of(self, records: list[Record]) -> Events:
         lengths = np.array([len(record["keys"]) for record in records], np.int64)
@@ -94,6 +98,7 @@ class ExportSource:
             weight=_floats_of(records, "weight"),
             label=_floats_of(records, "label"),
             incumbent=_floats_of(records, "incumbent"),
+            **{name: _optional(records, name) for name in OPTIONAL_COLUMNS},
         )
 
         def names_in(row: int) -> dict[int, str]:
@@ -153,6 +158,15 @@ def _labels_of(records: list[Record]) -> Labels:
         value=_floats_of(records, "label"),
         weight=_floats_of(records, "weight"),
     )
+
+
+def _optional(records: list[Record], name: str) -> Any:
+    values = [record.get(name) for record in records]
+    if values[0] is None:
+        return None
+    if isinstance(values[0], str | bytes):
+        return blobs_of(value.encode() if isinstance(value, str) else value for value in values)  # type: ignore[misc]
+    return np.array(values, np.uint32 if name == "position_tag" else None)
 
 
 def _ids_of(records: list[Record]) -> Blobs:

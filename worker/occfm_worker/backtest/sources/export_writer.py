@@ -21,7 +21,7 @@ from occfm_worker.backtest.samples import keys_of, rows_at
 from occfm_worker.backtest.source import RecordSource, SourceStep, flat_settings
 from occfm_worker.engine.fields import FieldTree
 from occfm_worker.engine.records import Events, Namer, Records, Watermarks
-from occfm_worker.formats.export import FIELDS, FORMAT_VERSION, MANIFEST, Record
+from occfm_worker.formats.export import FIELDS, FORMAT_VERSION, MANIFEST, OPTIONAL_COLUMNS, Record
 from occfm_worker.settings.engine import EngineSettings
 
 
@@ -114,7 +114,16 @@ def _event_columns(events: Events) -> tuple[Any, ...]:
         (signed_keys[start:stop].tolist() for start, stop in spans),
         (rows.values[start:stop].tolist() for start, stop in spans),
         (signed_tags[start:stop].tolist() for start, stop in spans),
+        *(_optional(events, name) for name in OPTIONAL_COLUMNS),
     )
+
+
+def _optional(events: Events, name: str) -> list[Any]:
+    column = getattr(events, name)
+    if column is None:
+        return [None] * len(events)
+    values: list[Any] = column.tolist()
+    return list(map(bytes.decode, values)) if name == "group" else values
 
 
 def _common_columns(records: Records, weight: Floats, label: Floats) -> tuple[Any, ...]:

@@ -66,6 +66,8 @@ class FileSource:
         self.info.extras["data"] = self._data.decisions(self._delay, labels)
 
     def steps(self) -> Iterator[SourceStep]:
+        self._data.inherited_position = self.info.position
+        self._data.copy = self.info.copies
         batches = map(self._events_of, self._data.batches())
         if self._mode == "inline":
             steps: Iterator[StepInput] = (StepInput({0: events}, {}) for events in batches)
@@ -73,6 +75,7 @@ class FileSource:
             steps = delayed(batches, self._delay, self._mode)
         for inputs in steps:
             yield SourceStep(inputs, self._names)
+        self.info.names_lists = self._data.names_lists
         self.info.facts["skipped"] = self._data.skipped()
         self.info.warnings += self._data.warnings()
         self.info.several_types = self._data.has_several_types()

@@ -58,6 +58,8 @@ class JournalRun:
             real_times=True,
             topics=settings.inputs["features"].names,
             mapping=feature_mapping(settings.input),
+            names_lists=settings.input.features.group is not None,
+            copies=settings.output.copy,
         )
         if settings.shards > 1:
             self.info.warnings.append(f"This is one shard of {settings.shards}; --shard chooses another.")
@@ -128,6 +130,7 @@ class JournalRun:
             if repeated.entry.reshards:
                 self._note_resharding(state)
             self._state = state
+            state.engine.ranks_unshown = True
             if state.settings.task != task:
                 raise UsageError(
                     f"the journal is for task = {state.settings.task}, but the settings say {task}"
@@ -155,7 +158,8 @@ class JournalRun:
         shift = self._inherited.events - self._first_number
         numbers = np.where(examples.number < self._resharded_at, -1, examples.number - shift)
         examples = examples._replace(number=numbers, scores=examples.scores[:, :FIRST_CANDIDATE])
-        return output._replace(scores=output.scores[:, :FIRST_CANDIDATE], examples=examples)
+        lists = output.lists and output.lists._replace(scores=output.lists.scores[:, :FIRST_CANDIDATE])
+        return output._replace(scores=output.scores[:, :FIRST_CANDIDATE], examples=examples, lists=lists)
 
     def _note_resharding(self, new_state: ShardState) -> None:
         totals = new_state.engine.statistics()
@@ -232,7 +236,7 @@ class _ObservingContext(ShardContext):
     ) -> Decode:
         if live:
             return super().decoder(journaled, role, topic, reading, live=live)
-        decoder = new_decoder(self.settings, role, topic, reading, journaled=journaled)
+        decoder = new_decoder(self.settings, role, topic, reading, journaled=journaled, with_copies=True)
         profile = TopicProfile(decoder, role, journaled)
         self.profiles.append(profile)
 

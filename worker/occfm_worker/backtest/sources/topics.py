@@ -16,7 +16,7 @@ from occfm_worker.codecs.decoder import Decoder, Reading
 from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.mapping import feature_mapping, fitted_to_mapping
 from occfm_worker.codecs.topic_profile import TopicProfile
-from occfm_worker.engine.records import Events, Labels, Watermarks
+from occfm_worker.engine.records import FOREVER, Events, Labels, StepInput, Watermarks
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.journal import InputRole
 from occfm_worker.intake.input_topic import Decode, InputTopic
@@ -47,7 +47,9 @@ class _Rejection(NamedTuple):
 class TopicSource:
     """A `RecordSource` that reads the topics between `--from` and `--to`, through a live worker's intake."""
 
-    def __init__(self, settings: Settings, start: str | None, end: str | None) -> None:
+    def __init__(
+        self, settings: Settings, start: str | None, end: str | None, *, with_copies: bool = False
+    ) -> None:
         now_ms = Clock().now_ms()
         first = parse_bound("--from", start, now_ms)
         last = parse_bound("--to", end, now_ms)
@@ -60,7 +62,7 @@ class TopicSource:
         self._models_knows: list[Knows] = []
         reading = Reading(self.signature, lambda key: any(knows(key) for knows in self._models_knows))
         self._decoders: dict[tuple[InputRole, str | None], Decoder[Any]] = {
-            (role, topic): new_decoder(settings, role, topic, reading)
+            (role, topic): new_decoder(settings, role, topic, reading, with_copies=with_copies)
             for role, topics in settings.inputs.items()
             for topic in topics.names
         }
@@ -82,6 +84,8 @@ class TopicSource:
             topics=settings.inputs["features"].names,
             warnings=warnings,
             mapping=feature_mapping(settings.input),
+            names_lists=settings.input.features.group is not None,
+            copies=settings.output.copy if with_copies else (),
         )
 
     def read_as(self, signature: Signature, knows: Knows) -> None:
@@ -163,6 +167,9 @@ class TopicSource:
                 yield self._step_of(batch, history.told_in(range_watermarks(intake)))
             fetched = sum(sum(topic.reader.positions.values()) for topic in intake.topics.values())
             timeout.pause_and_check(taken + fetched, self.info.title)
+        if self.info.names_lists:  # No more items will come, so the last lists are over.
+            watermarks = history.told_in(range_watermarks(intake))._replace(quiet_until_ms=FOREVER)
+            yield SourceStep(StepInput({}, {}, watermarks), lambda *_: {})
 
     def _count(self, batch: Batch) -> None:
         self.info.dead_letters += len(batch.rejected)

@@ -37,6 +37,8 @@ def follow_aliases(mapping: Mapping, schema: WriterSchema, versions: Versions) -
         label=renamed_if_set(mapping.label),
         weight=renamed_if_set(mapping.weight),
         incumbent=renamed_if_set(mapping.incumbent),
+        propensity=renamed_if_set(mapping.propensity),
+        group=renamed_if_set(mapping.group),
         sources=tuple(
             source._replace(
                 path=renamed(source.path),

@@ -96,9 +96,9 @@ class _Checker:
         missing = self._missing_features()
         if mapping.sources and all(".".join(source.path) in missing for source in mapping.sources):
             raise _Misfit(next(iter(missing.values())))
-        for column in ("weight", "incumbent"):
+        for column in ("weight", "incumbent", "propensity", "group"):
             try:
-                self._require_column(column, _NUMBERS)
+                self._require_column(column, (*_TEXTS, "decimal") if column == "group" else _NUMBERS)
             except _NoField as error:
                 missing[".".join(getattr(mapping, column))] = str(error)
         copies = []

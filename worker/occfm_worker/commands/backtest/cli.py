@@ -50,7 +50,7 @@ def backtest(
     ] = False,
     fail_if_worse_than: Annotated[
         list[str] | None,
-        _flag("--fail-if-worse-than", "NAME", "Exit with status 1 if the model has more loss than NAME."),
+        _flag("--fail-if-worse-than", "NAME", "Exit with status 1 if the model does worse than NAME."),
     ] = None,
     as_json: Json = False,
     report: Annotated[Path | None, _flag("--report", "FILE", "Write a self-contained HTML report.")] = None,

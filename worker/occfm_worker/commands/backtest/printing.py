@@ -7,8 +7,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from occfm_worker.backtest.formatting import figure, regret_rows, segment_table, signed, span
-from occfm_worker.backtest.result import MEASURES, BacktestResult
+from occfm_worker.backtest.formatting import (
+    figure,
+    list_note,
+    list_table,
+    regret_rows,
+    segment_table,
+    signed,
+    span,
+)
+from occfm_worker.backtest.result import MEASURES, BacktestResult, Difference
 from occfm_worker.backtest.verdict import left_out_of, verdict_of
 from occfm_worker.commands.terminal import plain
 from occfm_worker.settings.engine import MODEL
@@ -22,7 +30,10 @@ def print_result(result: BacktestResult, console: Console) -> None:
     """Prints the tables, the counts, the warnings and the verdict."""
     tables = [_measures(result)]
     if result.differences:
-        tables.append(_differences(result))
+        tables.append(_differences(result.rivals, f"{result.loss_name} gap"))
+    if result.lists and result.lists.rivals:
+        tables.append(_table(*list_table(result.lists)))
+        tables.append(_differences(result.lists.rivals, "AUC gap within lists"))
     tables.append(_regret(result))
     tables += [_segments(result, name) for name in result.statistics.segments]
     for table in tables:
@@ -60,11 +71,9 @@ def _measures(result: BacktestResult) -> Table:
     return _table(["Candidate", "examples", *shown.values()], rows)
 
 
-def _differences(result: BacktestResult) -> Table:
-    rows = [
-        [pair.second, signed(pair.difference), span(pair.interval), pair.finding] for pair in result.rivals
-    ]
-    return _table(["Model against", f"{result.loss_name} gap", "95% interval", "model is"], rows)
+def _differences(rivals: Sequence[Difference], heading: str) -> Table:
+    rows = [[pair.second, signed(pair.difference), span(pair.interval), pair.finding] for pair in rivals]
+    return _table(["Model against", heading, "95% interval", "model is"], rows)
 
 
 def _regret(result: BacktestResult) -> Table:
@@ -89,6 +98,8 @@ def _counts(result: BacktestResult) -> Iterator[str]:
     yield from result.notes
     if result.left_out is not None:
         yield left_out_of(result)
+    if result.lists and result.lists.rivals:
+        yield list_note(result.lists)
     if statistics.open_events:
         yield f"{statistics.open_events:,} events were still open at the end, and count in no measure."
     if delays := statistics.learned_delay_s:

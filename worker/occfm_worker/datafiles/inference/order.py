@@ -32,6 +32,8 @@ class RowOrder(NamedTuple):
     """What becomes of the file's order among rows of equal time. Unless `by_time`, that is all rows."""
     needs_sort: bool = False
     """Whether this differs from the file's order."""
+    gathers_lists: bool = False
+    """Whether the rows of some lists lie apart in the file."""
 
     @property
     def name(self) -> str:
@@ -41,7 +43,13 @@ class RowOrder(NamedTuple):
         return "shuffled" if self.ties == "shuffled" else "file"
 
     def describe(self) -> str:
-        """A sentence for the user."""
+        """A sentence or two for the user."""
+        gathered = (
+            " The rows of each list are brought together where it begins." if self.gathers_lists else ""
+        )
+        return self._of_rows() + gathered
+
+    def _of_rows(self) -> str:
         if not self.needs_sort:
             return f"Rows are taken in the file's order{', which is by time' if self.by_time else ''}."
         if not self.by_time:

@@ -36,6 +36,8 @@ class ColumnRole(StrEnum):
     WEIGHT = "weight"
     INCUMBENT = "incumbent"
     POSITION = "position"
+    GROUP = "group"
+    PROPENSITY = "propensity"
     NUMERIC = "numeric"
     CATEGORICAL = "categorical"
     TEXT = "text"
@@ -59,7 +61,7 @@ _ROLE_OF_FIELD = {
     FieldKind.WORDS: ColumnRole.TEXT,
     FieldKind.BOTH: ColumnRole.BOTH,
 }
-_ROLES_BESIDE_A_MAPPING = (ColumnRole.TIME, ColumnRole.WEIGHT, ColumnRole.INCUMBENT)
+_ROLES_BESIDE_A_MAPPING = (ColumnRole.TIME, ColumnRole.WEIGHT, ColumnRole.INCUMBENT, ColumnRole.GROUP)
 """A column with one of these is a feature too, if the mapping lists it."""
 _ROLE_OF_KIND = {
     Kind.NUMBER: ColumnRole.NUMERIC,

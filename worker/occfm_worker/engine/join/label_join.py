@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from occfm.features.keys import hash_bytes
 from occfm.kernels.arrays import Bools, Bytes, Floats, Ints
 from occfm.kernels.jit import kernel
-from occfm.storage.checked import array_in
+from occfm.storage.checked import array_in, require
 from occfm.storage.records import fill_record, new_record, record_state
 from occfm.storage.state import State, nest
 from occfm_worker.engine.join import migrations
@@ -23,6 +24,7 @@ from occfm_worker.engine.join.plan import Plan, plan_inline, plan_joined
 from occfm_worker.engine.join.rules import outages, paths
 from occfm_worker.engine.join.rules.corrections import expect_corrections
 from occfm_worker.engine.join.rules.delays import DELAYS, quantiles_s
+from occfm_worker.engine.join.rules.lists import LONGEST_LIST_MS
 from occfm_worker.engine.join.rules.matching import run_join
 from occfm_worker.engine.join.rules.schedule import UPDATE, Schedule
 from occfm_worker.engine.join.rules.state import (
@@ -37,7 +39,7 @@ from occfm_worker.engine.join.rules.state import (
     JoinState,
 )
 from occfm_worker.engine.merge import Merged
-from occfm_worker.engine.records import Records, Watermarks
+from occfm_worker.engine.records import FOREVER, LIST_ENDS, Blobs, Records, Watermarks
 from occfm_worker.engine.statistics import JoinOutcome
 from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.section import millis
@@ -83,6 +85,7 @@ class LabelJoin:
         """How many open events `restore` had to do without, since their chunks were written off."""
         self.counts = np.zeros(len(JoinOutcome), np.int64)
         self.progress = new_record(PROGRESS)
+        self.progress["held_from"] = FOREVER
         self.delays = new_record(DELAYS)
         self._stage_heads = np.zeros(STAGES, np.int64)
         self._outages = np.zeros((0, outages.OUTAGE_COLUMNS), np.int64)
@@ -97,12 +100,21 @@ class LabelJoin:
         """How many of them have no outcome yet."""
         return int(self.progress["open_events"])
 
+    @property
+    def _holds_lists(self) -> bool:
+        return bool(self.progress["held_from"] != FOREVER)
+
     def plan(self, merged: Merged, watermarks: Watermarks, settings: LabelSettings) -> Plan:
         """Take a step's records, and say what the learners are to score and to learn."""
         first_number = self.events
-        if settings.mode == "inline":
+        has_lists = merged.events.rest_of_list is not None
+        if settings.mode == "inline" and not (has_lists or self.open_events):
             labelled = self._match_inline(merged, watermarks, settings)
             return plan_inline(merged.events, first_number, labelled, id_hashes(merged.events), settings)
+        if not has_lists and (settings.mode == "inline" or self._holds_lists):
+            # The settings have stopped naming lists, while some items wait.
+            ends = np.full(len(merged.events), LIST_ENDS)
+            merged = merged._replace(events=replace(merged.events, rest_of_list=ends))
         schedule = self._apply_rules(merged, watermarks, settings)
         return plan_joined(merged.events, first_number, schedule, self.pending, settings)
 
@@ -130,10 +142,12 @@ class LabelJoin:
         return self._window.in_force_ms(settings)
 
     def next_close_ms(self, settings: LabelSettings) -> int | None:
-        """The earliest time at which the oldest entry's window can close, if anything waits."""
+        """The earliest time at which the oldest entry's window can close, or a list can end."""
         entries = self.pending.entries
         if not len(entries):
             return None
+        if self.progress["held_from"] < entries.tail:
+            return int(entries.of(np.array([self.progress["held_from"]]))["time_ms"][0]) + LONGEST_LIST_MS + 1
         oldest = entries.of(np.array([entries.head]))[0]
         rules = self._rules(settings, Watermarks())
         end_ms = int(oldest["time_ms"]) + rules.window_ms
@@ -193,6 +207,7 @@ class LabelJoin:
         self.pending = pending
         self._outages = self._outages[:0]
         self._stage_heads[:] = 0
+        self.progress["held_from"] = FOREVER
         self._count_open_events()
         self._inherit_progress(sources, partitions)
 
@@ -234,6 +249,9 @@ class LabelJoin:
         self.pending = self.pending.restored(state.part("pending"))
         self.pending.entries.restore_stages(self._stage_heads)
         saved_open_events = self.open_events
+        entries = self.pending.entries
+        is_in_queue = entries.head <= self.progress["held_from"] <= entries.tail
+        require(is_in_queue or not self._holds_lists, "the list that is being scored is not in the queue")
         self._count_open_events()
         self.lost_in_restore = max(saved_open_events - self.open_events, 0)
         self.counts[JoinOutcome.LOST] += self.lost_in_restore
@@ -241,12 +259,14 @@ class LabelJoin:
     def _match_inline(self, merged: Merged, watermarks: Watermarks, settings: LabelSettings) -> Ints:
         """The positions of the events to learn from. In inline mode the rules only find duplicates."""
         events = merged.events
+        is_shown = np.ones(len(events), bool) if events.position is None else ~np.isnan(events.position)
         if settings.least_window or len(self.pending):
-            is_first = self._apply_rules(merged, watermarks, settings).serials != DUPLICATE
+            is_first = is_shown & (self._apply_rules(merged, watermarks, settings).serials != DUPLICATE)
             self.pending.tidy()
         else:
-            is_first = np.ones(len(events), bool)
+            is_first = is_shown
             self.progress["events"] += len(events)
+            self.counts[JoinOutcome.NOT_SHOWN] += np.count_nonzero(~is_shown)
         labelled = np.flatnonzero(is_first & ~np.isnan(events.label))
         self.counts[JoinOutcome.MATCHED] += len(labelled)
         self.counts[JoinOutcome.EXPIRED] += np.count_nonzero(is_first) - len(labelled)
@@ -294,7 +314,8 @@ class LabelJoin:
         else:
             label_paths = np.full(len(merged.labels), paths.ALL)
         events, labels = _arrivals_of(merged, label_paths)
-        join = self._state_with_room(len(merged.events), len(merged.labels))
+        join = self._state_with_room(len(merged.events), len(merged.labels), len(events.rest_of_list))
+        has_lists = self._holds_lists or len(events.rest_of_list) > 0
         while True:
             span_ms = self._window.stage_span_ms(settings)
             if rules.learns_early and self.delays["window_ms"] != span_ms:
@@ -317,17 +338,18 @@ class LabelJoin:
         recorded = join.outages[: filled["outages"]]
         self._outages = recorded[recorded[:, outages.STOP_SERIAL] > self.pending.entries.head]
         updates = join.updates[: filled["updates"]]
-        learned_early = updates["serial"][~updates["is_final"]]
-        self.pending.note_changes(np.append(join.changes[: filled["changes"]], learned_early))
+        # Early learning and the end of a list change entries that no record of this step has touched.
+        learned = updates["serial"] if has_lists else updates["serial"][~updates["is_final"]]
+        self.pending.note_changes(np.append(join.changes[: filled["changes"]], learned))
         return Schedule(join.serials, join.gets_snapshot, join.operations[: filled["operations"]], updates)
 
-    def _state_with_room(self, events: int, labels: int) -> JoinState:
+    def _state_with_room(self, events: int, labels: int, listed_events: int) -> JoinState:
         """There is room for all that these records can cause. Closing windows may need more for updates."""
         records = events + labels
         cursor = np.zeros(1, CURSOR)[0]
         cursor["outages"] = len(self._outages)
         return JoinState(
-            table=self.pending.entries.with_room(records, labels + 1),
+            table=self.pending.entries.with_room(records, labels + listed_events + 1),
             progress=self.progress,
             counts=self.counts,
             delays=self.delays,
@@ -387,10 +409,15 @@ class LabelJoin:
 
 def _arrivals_of(merged: Merged, label_paths: Ints) -> tuple[Arrivals, Arrivals]:
     events, event_merge_ms, labels, label_merge_ms, _ = merged
-    no_paths = label_paths[:0]
+    no_numbers = label_paths[:0]
+    no_flags = np.empty(0, bool)
+    of_events = (id_hashes(events), events.time_ms, event_merge_ms, events.label, events.weight)
+    of_labels = (id_hashes(labels), labels.time_ms, label_merge_ms, labels.value, labels.weight)
+    is_shown = no_flags if events.position is None else ~np.isnan(events.position)
+    rest_of_list = no_numbers if events.rest_of_list is None else events.rest_of_list
     return (
-        Arrivals(id_hashes(events), events.time_ms, event_merge_ms, events.label, events.weight, no_paths),
-        Arrivals(id_hashes(labels), labels.time_ms, label_merge_ms, labels.value, labels.weight, label_paths),
+        Arrivals(*of_events, no_numbers, is_shown, rest_of_list),
+        Arrivals(*of_labels, label_paths, no_flags, no_numbers),
     )
 
 
@@ -402,8 +429,13 @@ def _extended(array: RecordArray, more_rows: int) -> RecordArray:
 
 def id_hashes(records: Records) -> Ints:
     """The 64-bit hash of each record's id, which is all that the join keeps of an id."""
-    hashes = np.empty(len(records), np.int64)
-    _hash_ids(records.ids.bounds, records.ids.data, hashes)
+    return hashes_of(records.ids)
+
+
+def hashes_of(texts: Blobs) -> Ints:
+    """The 64-bit hash of each text."""
+    hashes = np.empty(len(texts.bounds) - 1, np.int64)
+    _hash_ids(texts.bounds, texts.data, hashes)
     return hashes
 
 

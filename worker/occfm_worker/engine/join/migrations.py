@@ -76,6 +76,7 @@ def fill_from_format_1(pending: Pending, state: State) -> None:
             scores=np.where(scores[chosen] == _NO_SCORE, np.nan, scores[chosen]),
             snapshots=void_snapshots(len(chosen), pending.snapshot_bytes),
             features=features.take(chosen),
+            listing=np.zeros(len(chosen), np.int64),
         )
         pending.extend(_stored_entries(entries), _amendments(entries), payloads)
 

@@ -63,9 +63,9 @@ class Plan(NamedTuple):
     learned: int
     """How many events the operations learn from for the first time."""
     snapshots: Sequence[PredictionSnapshots] | None
-    """For each learner, with a snapshot for each row. None in inline mode, where no label is late."""
+    """For each learner, with a snapshot for each row. None if no label is late, as in inline mode."""
     unfinished: Unfinished | None
-    """None in inline mode, where no event waits."""
+    """None if no event waits, as in inline mode without lists."""
 
     def events_before_learning(self) -> int:
         """How many events are scored before the step learns anything."""
@@ -127,7 +127,7 @@ def plan_joined(
     pending: Pending,
     settings: LabelSettings,
 ) -> Plan:
-    """The plan for events whose labels come on another topic, once the rules have made their `schedule`.
+    """The plan for events that wait for their labels or lists, once the rules have made their `schedule`.
 
     `first_number` is the first event's number.
     """
@@ -200,6 +200,7 @@ def _unscored_payloads(events: Events, first_number: int, snapshot_bytes: Sequen
         scores=np.empty((len(events), len(snapshot_bytes) + 1)),
         snapshots=void_snapshots(len(events), snapshot_bytes),
         features=events.features.trimmed(),
+        listing=np.zeros(len(events), np.int64),
     )
 
 

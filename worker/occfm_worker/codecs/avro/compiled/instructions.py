@@ -172,7 +172,8 @@ class Row(IntEnum):
     """Fills the rest of the row, which becomes one event or label."""
 
     HOLD_TEXT = ROW
-    """Keeps `text` in slot `a` until the row is finished. The id's parts come first, and then the copies."""
+    """Keeps `text` in slot `a` until the row is finished. The id's parts come first, then any group, and
+    then the copies."""
     TIME_FROM_INTEGER = auto()
     """The unit is `a` nanoseconds."""
     TIME_FROM_NUMBER = auto()
@@ -190,10 +191,11 @@ class Row(IntEnum):
     CHECK_LABEL = auto()
     """Defers unless the row has a label."""
     FINISH = auto()
-    """The first `a` slots make the id. The next `c` are copies, with their names in the table at `b`."""
+    """The first `a` slots make the id. There are `c` copies, with their names in the table at `b`."""
 
 
-WEIGHT, LABEL, INCUMBENT = range(3)
+NUMBER_COLUMNS = 4
+WEIGHT, LABEL, INCUMBENT, PROPENSITY = range(NUMBER_COLUMNS)
 """The columns of `Row.SET_NUMBER`."""
 
 

@@ -57,7 +57,8 @@ class CompiledReader:
     """
 
     def __init__(self, mapping: Mapping, limits: LimitSettings, key_ids: Sequence[KeyIds] = ()) -> None:
-        slots = len(mapping.id) + len(mapping.copy)
+        slots = len(mapping.id) + bool(mapping.group) + len(mapping.copy)
+        self._with_propensity = mapping.propensity is not None
         self._settings = limits
         self._limits = Limits(
             message_bytes=limits.max_message_bytes,
@@ -66,6 +67,7 @@ class CompiledReader:
             items=limits.max_items,
             features_of_items=most_features_of_items(limits),
             copied_bytes=LARGEST_COPY if mapping.copy else 0,
+            group_bytes=limits.max_id_bytes if mapping.group else 0,
         )
         self._key_ids = key_ids
         self._needs_keys = False
@@ -118,7 +120,8 @@ class CompiledReader:
                 break
             fraction_texts = self._texts_of_fractions()
 
-        result = FastResult(self._out.events(rows), row_counts, left=[], faults={})
+        events = self._out.events(rows, with_propensity=self._with_propensity)
+        result = FastResult(events, row_counts, left=[], faults={})
         for index in statuses.nonzero()[0].tolist():
             if statuses[index] == state.LEFT_TO_PYTHON:
                 result.left.append(index)

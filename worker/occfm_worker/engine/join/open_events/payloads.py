@@ -4,7 +4,7 @@ A payload is written once, in 64-bit words:
 
     serial number
     header            count of features << 24 | words in the fixed part << 1 | whether the form is long
-    fixed part        the event's number, weight and scores, and each learner's prediction snapshot
+    fixed part        the event's number, weight and scores, the prediction snapshots, and any listing
     keys              a word for each feature
     tags and values   in half words
 
@@ -56,18 +56,21 @@ class Payloads(NamedTuple):
     snapshots: Sequence[Bytes]
     """For each learner, its prediction snapshots, of shape (events, `Learner.snapshot_bytes`)."""
     features: Rows
+    listing: Ints
+    """What the measure within lists keeps of the event. Zero, which need not be written, if it is in none."""
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        number, weight, scores, snapshots, features = zip(*parts, strict=True)
+        number, weight, scores, snapshots, features, listing = zip(*parts, strict=True)
         return cls(
             np.concatenate(number),
             np.concatenate(weight),
             np.concatenate(scores),
             [np.concatenate(tables) for tables in zip(*snapshots, strict=True)],
             concat_rows(features),
+            np.concatenate(listing),
         )
 
     def take(self, rows: Ints) -> "Payloads":
@@ -77,6 +80,7 @@ class Payloads(NamedTuple):
             self.scores[rows],
             [table[rows] for table in self.snapshots],
             self.features.take(rows),
+            self.listing[rows],
         )
 
 
@@ -128,7 +132,7 @@ class LayoutVersion(NamedTuple):
         `snapshot_bytes` is of today's learners. A `MISSING` payload has no weight and no features.
         """
         offsets = _snapshot_offsets(len(self.snapshot_bytes) + 1, self.snapshot_bytes)
-        fixed, features = _read(words, starts, offsets[-1])
+        fixed, features = _read(words, starts, offsets[-1] + 1)
         for as_lists in self.mapping_changes:
             change = MappingChange(*(frozenset(map(tuple, fields)) for fields in as_lists))
             features = features.without(dropped(change, features.keys, features.tags))
@@ -141,7 +145,7 @@ class LayoutVersion(NamedTuple):
                 snapshots.append(_snapshots_in(fixed, offsets[source], size))
         floats = fixed.view(np.float64)
         scores = floats[:, _FIRST_SCORE:].take(self.columns, axis=1)
-        return Payloads(fixed[:, _NUMBER], floats[:, _WEIGHT], scores, snapshots, features)
+        return Payloads(fixed[:, _NUMBER], floats[:, _WEIGHT], scores, snapshots, features, fixed[:, -1])
 
 
 class _FeatureBits(NamedTuple):
@@ -197,7 +201,11 @@ def _snapshots_in(fixed: Ints, offset: int, size: int) -> Bytes:
 def _fixed_parts(payloads: Payloads, rows: Ints) -> Ints:
     """Shape (rows, words in a fixed part)."""
     offsets = _snapshot_offsets(payloads.scores.shape[1], [table.shape[1] for table in payloads.snapshots])
-    fixed = np.zeros((len(rows), offsets[-1]), np.int64)
+    listing = payloads.listing[rows]
+    has_listing = bool(listing.any())
+    fixed = np.zeros((len(rows), offsets[-1] + has_listing), np.int64)
+    if has_listing:
+        fixed[:, -1] = listing
     floats = fixed.view(np.float64)
     fixed[:, _NUMBER] = payloads.number[rows]
     floats[:, _WEIGHT] = payloads.weight[rows]

@@ -58,10 +58,10 @@ def close_windows(join: JoinState, rules: JoinRules, until_ms: int) -> None:
 @kernel(inline=True)
 def _close_oldest(join: JoinState, rules: JoinRules, end_ms: int, until_ms: int) -> bool:
     """Close the oldest entry's window, which ends at `end_ms`. Returns False if that has to wait."""
-    if must_stop(join, rules):
-        return False
     progress = join.progress
     serial = join.table.header.head
+    if must_stop(join, rules) or serial >= progress.held_from:
+        return False
     kind = kind_of(join, serial)
     if kind <= LABELLED:
         kind = _kind_at_close(join, rules, kind, end_ms, until_ms)

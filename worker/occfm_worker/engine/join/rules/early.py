@@ -39,7 +39,7 @@ def learn_early(join: JoinState, rules: JoinRules, until_ms: int) -> None:
         join.delays.events_before_known = progress.events + 1
 
     serial = table.header.head
-    tail = table.header.tail
+    tail = min(table.header.tail, progress.held_from)
     for stage in range(STAGES - 2, -1, -1):  # The last stage ends when the window closes.
         at = unsigned(stage)
         serial = max(serial, join.stage_heads[at])

@@ -27,6 +27,7 @@ from occfm_worker.engine.join.open_events.entries import (
 from occfm_worker.engine.join.rules.closing import close_windows
 from occfm_worker.engine.join.rules.corrections import count_positive
 from occfm_worker.engine.join.rules.early import learn_early
+from occfm_worker.engine.join.rules.lists import hold_next_entry, release_lists
 from occfm_worker.engine.join.rules.outages import kind_of
 from occfm_worker.engine.join.rules.paths import ALL, find_slowest, note_event, note_label
 from occfm_worker.engine.join.rules.schedule import is_full, schedule_scoring, settle
@@ -41,6 +42,7 @@ from occfm_worker.engine.join.rules.state import (
     JoinState,
 )
 from occfm_worker.engine.join.rules.window import auto_window_ms, look_up_closed, note_delay, widen_if_due
+from occfm_worker.engine.records import FOREVER
 from occfm_worker.engine.statistics import JoinOutcome
 
 
@@ -74,6 +76,9 @@ def run_join(
             _advance_clock(join, rules, now_ms)
         if _rules_are_outdated(join, rules, now_ms):
             return False
+
+        if progress.held_from != FOREVER:
+            release_lists(join, rules, now_ms)
 
         # Not the clock: when labels lag, it is ahead of labels that this step has still to see.
         until_ms = min(now_ms, labels_until_ms)
@@ -129,7 +134,7 @@ def _advance_clock(join: JoinState, rules: JoinRules, merge_ms: int) -> None:
 
 @kernel(inline=True)
 def _on_event(join: JoinState, rules: JoinRules, events: Arrivals, event: int) -> None:
-    """Every event is scored. It then waits for its label, unless it is a duplicate, late or shed."""
+    """Every event is scored. If it was shown, it waits for its label, unless a duplicate, late or shed."""
     table = join.table
     progress = join.progress
     at = unsigned(event)
@@ -140,7 +145,14 @@ def _on_event(join: JoinState, rules: JoinRules, events: Arrivals, event: int) -
     join.gets_snapshot[at] = not rules.learns_early or progress.events >= join.delays.events_before_known
     progress.events += 1
     note_event(progress, rules, events.merge_ms[at])
+    has_lists = len(events.rest_of_list) > 0
+    if has_lists:
+        hold_next_entry(join, events.rest_of_list[at])
 
+    if len(events.is_shown) and not events.is_shown[at]:
+        join.counts[JoinOutcome.NOT_SHOWN.value] += 1
+        join.serials[at] = NOT_KEPT
+        return
     same_id = find(table, id_hash)
     if same_id != ABSENT and entry_of(table, same_id).kind != EARLY_LABEL:
         join.counts[JoinOutcome.DUPLICATE_EVENT.value] += 1
@@ -153,7 +165,7 @@ def _on_event(join: JoinState, rules: JoinRules, events: Arrivals, event: int) -
     progress.offered += 1
     # An event whose label already waits gets no favour: in implicit mode that would oversample positives.
     if not _is_admitted(join, rules, id_hash):
-        if rules.mode != INLINE:
+        if rules.mode != INLINE or has_lists:
             join.counts[JoinOutcome.SHED_EVENT.value] += 1
         join.serials[at] = NOT_KEPT
         return
@@ -162,6 +174,8 @@ def _on_event(join: JoinState, rules: JoinRules, events: Arrivals, event: int) -
     join.serials[at] = serial
     if rules.mode == INLINE:
         entry_of(table, serial).kind = SETTLED
+        if has_lists:
+            _hold_inline_label(join, serial, events.label[at])
         return
     progress.open_events += 1
     if same_id != ABSENT:
@@ -170,6 +184,17 @@ def _on_event(join: JoinState, rules: JoinRules, events: Arrivals, event: int) -
         entry = entry_of(table, serial)  # It has come after the end of an outage that it lies in.
         entry.kind = CENSORED
         drop_label(table, entry)
+
+
+@kernel(inline=True)
+def _hold_inline_label(join: JoinState, serial: int, label: float) -> None:
+    if math.isnan(label):
+        join.counts[JoinOutcome.EXPIRED.value] += 1
+        return
+    entry = entry_of(join.table, serial)
+    entry.kind = LABELLED
+    set_label(join.table, entry, label, 1.0, 0)
+    join.progress.open_events += 1
 
 
 @kernel(inline=True)
@@ -258,6 +283,8 @@ def _match(join: JoinState, rules: JoinRules, serial: int, time_ms: int, label: 
     set_label(join.table, entry, label, weight, delay_ms)
     if rules.awaits_positives:
         entry.kind = LABELLED  # Learning one class sooner than the other would skew calibration.
+    elif serial >= join.progress.held_from:
+        entry.kind = LABELLED
     else:
         join.counts[JoinOutcome.MATCHED.value] += 1
         settle(join, serial)

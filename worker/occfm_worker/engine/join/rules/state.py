@@ -15,7 +15,8 @@ NEAR_THE_CAP = 0.8
 """The fraction of `max_pending` from which records are shed."""
 
 NOT_KEPT, DUPLICATE = -1, -2
-"""In place of the serial number of an event that got no entry: it was late or shed, or its id had one."""
+"""In place of the serial number of an event that got no entry: it was not shown, late or shed, or its id had
+one."""
 
 PROGRESS = np.dtype(
     [
@@ -32,6 +33,8 @@ PROGRESS = np.dtype(
         ("corrections", "f8"),
         ("learns_corrections", "i8"),
         ("has_history", "i8"),  # Whether a step has told what the topics' history shows.
+        ("held_from", "i8"),  # The first entry whose list may have more items to score, or `FOREVER`.
+        ("rest_of_list", "i8"),  # That of the last event.
     ]
 )
 """How far the stream has got. Checkpoints store these under their names."""
@@ -88,6 +91,9 @@ class Arrivals(NamedTuple):
     weight: Floats
     path: Ints
     """For labels: the row of each one's partition in `JoinState.paths`."""
+    is_shown: Bools
+    """For events, as is the next. Each is empty if the source does not say."""
+    rest_of_list: Ints
 
 
 class JoinState(NamedTuple):

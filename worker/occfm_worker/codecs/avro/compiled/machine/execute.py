@@ -461,7 +461,8 @@ def row(
         column = instruction.a
         out.numbers[at, unsigned(column)] = registers.number
         is_in_range = float_of(instruction.b) <= registers.number <= float_of(instruction.c)
-        defer_unless(registers, is_in_range or (column == INCUMBENT and np.isnan(registers.number)))
+        may_be_nan = column >= INCUMBENT
+        defer_unless(registers, is_in_range or (may_be_nan and np.isnan(registers.number)))
     elif opcode == Row.SHARE:
         output.share_row(out, registers, workspace)
     elif opcode == Row.BEGIN_ITEM:

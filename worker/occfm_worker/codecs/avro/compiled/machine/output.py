@@ -8,7 +8,14 @@ from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bytes, Floats, Floats32, Ints, Keys, Tags, unsigned
 from occfm.kernels.jit import kernel
 from occfm_worker.codecs.avro import wire
-from occfm_worker.codecs.avro.compiled.instructions import INCUMBENT, LABEL, WEIGHT, Code
+from occfm_worker.codecs.avro.compiled.instructions import (
+    INCUMBENT,
+    LABEL,
+    NUMBER_COLUMNS,
+    PROPENSITY,
+    WEIGHT,
+    Code,
+)
 from occfm_worker.codecs.avro.compiled.machine.state import (
     TOO_MANY_FEATURES,
     Limits,
@@ -21,12 +28,13 @@ from occfm_worker.codecs.avro.compiled.machine.times import NO_TIME
 from occfm_worker.codecs.ids import ID_ESCAPE, ID_SEPARATOR
 from occfm_worker.engine.records import Blobs, Events
 
-ENOUGH_ROOM, _SHORT_OF_ROWS, _SHORT_OF_FEATURES, _SHORT_OF_IDS, _SHORT_OF_COPIES = range(5)
+ENOUGH_ROOM, _SHORT_OF_ROWS, _SHORT_OF_FEATURES, _SHORT_OF_IDS, _SHORT_OF_COPIES, _SHORT_OF_GROUPS = range(6)
 _BUFFERS_TO_GROW = {
-    _SHORT_OF_ROWS: ("id_bounds", "time_ms", "feature_bounds", "numbers", "copied_bounds"),
+    _SHORT_OF_ROWS: ("id_bounds", "time_ms", "feature_bounds", "numbers", "copied_bounds", "group_bounds"),
     _SHORT_OF_FEATURES: ("keys", "values", "tags"),
     _SHORT_OF_IDS: ("ids",),
     _SHORT_OF_COPIES: ("copied",),
+    _SHORT_OF_GROUPS: ("groups",),
 }
 _FIRST_ROWS = 256
 _EMPTY_SLOT = -1
@@ -46,9 +54,11 @@ class OutputBuffers(NamedTuple):
     values: Floats32
     tags: Tags
     numbers: Floats
-    """Shape (rows, 3): the weight, the label and the incumbent."""
+    """Shape (rows, `NUMBER_COLUMNS`): the weight, the label, the incumbent and the propensity."""
     copied_bounds: Ints
     copied: Bytes
+    group_bounds: Ints
+    groups: Bytes
 
     @classmethod
     def small(cls, limits: Limits) -> "OutputBuffers":
@@ -61,9 +71,11 @@ class OutputBuffers(NamedTuple):
             keys=np.empty(2 * limits.features, np.uint64),
             values=np.empty(2 * limits.features, np.float32),
             tags=np.empty(2 * limits.features, np.uint32),
-            numbers=np.empty((_FIRST_ROWS, 3)),
+            numbers=np.empty((_FIRST_ROWS, NUMBER_COLUMNS)),
             copied_bounds=np.zeros(_FIRST_ROWS + 1, np.int64),
             copied=np.empty(2 * limits.copied_bytes, np.uint8),
+            group_bounds=np.zeros(_FIRST_ROWS + 1, np.int64),
+            groups=np.empty(4 * limits.group_bytes, np.uint8),
         )
 
     def grown(self, short_of: int) -> "OutputBuffers":
@@ -74,7 +86,7 @@ class OutputBuffers(NamedTuple):
             larger[name] = np.zeros((2 * len(buffer), *buffer.shape[1:]), buffer.dtype)
         return self._replace(**larger)
 
-    def events(self, rows: int) -> Events:
+    def events(self, rows: int, *, with_propensity: bool) -> Events:
         """A copy of the first rows."""
         bounds = self.feature_bounds[: rows + 1].copy()
         features = bounds[rows]
@@ -92,6 +104,8 @@ class OutputBuffers(NamedTuple):
             label=numbers[LABEL],
             incumbent=numbers[INCUMBENT],
             copied=_first_blobs(self.copied_bounds, self.copied, rows) if len(self.copied) else None,
+            propensity=numbers[PROPENSITY] if with_propensity else None,
+            group=_first_blobs(self.group_bounds, self.groups, rows) if len(self.groups) else None,
         )
 
 
@@ -111,6 +125,8 @@ def shortage(out: OutputBuffers, row: int, limits: Limits) -> int:
         return _SHORT_OF_IDS
     if out.copied_bounds[unsigned(row)] + limits.copied_bytes > len(out.copied):
         return _SHORT_OF_COPIES
+    if out.group_bounds[unsigned(row)] + limits.group_bytes > len(out.groups):
+        return _SHORT_OF_GROUPS
     return ENOUGH_ROOM
 
 
@@ -123,6 +139,7 @@ def begin_message(out: OutputBuffers, registers: Registers, slots: Ints, limits:
     out.numbers[row, WEIGHT] = 1.0
     out.numbers[row, LABEL] = np.nan
     out.numbers[row, INCUMBENT] = np.nan
+    out.numbers[row, PROPENSITY] = np.nan
     for slot in range(len(slots)):
         slots[slot, 0] = slots[slot, 1] = _EMPTY_SLOT
     registers.next_feature = out.feature_bounds[row]
@@ -193,9 +210,9 @@ def finish_row(
     copy_names: Code,
     limits: Limits,
 ) -> None:
-    """Writes the id and the copies from the slots, and moves on to the next row.
+    """Writes the id, the group and the copies from the slots, and moves on to the next row.
 
-    `copy_names` is a table of spans, with one line for each slot after those of the id.
+    `copy_names` is a table of spans, with one line for each slot after those of the id and the group.
     """
     row = unsigned(registers.row)
     next_row = unsigned(registers.row + 1)
@@ -206,10 +223,19 @@ def finish_row(
     out.id_bounds[next_row] = id_stop
     defer_unless(registers, id_stop > id_start)
 
+    first_copy = id_parts
+    if limits.group_bytes:
+        first_copy += 1
+        start, stop = slots[unsigned(id_parts), 0], slots[unsigned(id_parts), 1]
+        fits = stop - start <= limits.group_bytes
+        defer_unless(registers, fits)
+        stop = stop if fits else start
+        out.group_bounds[next_row] = wire.copy_bytes(data, start, stop, out.groups, out.group_bounds[row])
+
     if limits.copied_bytes:
         copies_start = out.copied_bounds[row]
         copies_stop = _write_copies(
-            out.copied, copies_start, data, slots[id_parts:], copy_names, limits.copied_bytes
+            out.copied, copies_start, data, slots[first_copy:], copy_names, limits.copied_bytes
         )
         out.copied_bounds[next_row] = copies_stop
         defer_unless(registers, copies_stop > copies_start)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from occfm.features.words import Letters, letters
 from occfm.kernels.arrays import Bytes, Floats, Ints, Keys
 from occfm.kernels.jit import kernel
-from occfm_worker.codecs.avro.compiled.instructions import dtype_of
+from occfm_worker.codecs.avro.compiled.instructions import NUMBER_COLUMNS, dtype_of
 from occfm_worker.codecs.avro.compiled.machine.names import NameTables
 from occfm_worker.codecs.avro.compiled.machine.readings import IS_SPLIT, Readings
 
@@ -63,6 +63,8 @@ class Limits(NamedTuple):
     """Over all the items of one message."""
     copied_bytes: int
     """Zero if nothing is copied."""
+    group_bytes: int
+    """Zero unless a field names the list."""
 
 
 class Fractions(NamedTuple):
@@ -108,11 +110,11 @@ class Workspace(NamedTuple):
     queued_names: Keys
     """Shape (queues, max_features)."""
     slots: Ints
-    """Shape (parts of the id + copies, 2): the span of each text that the current row holds."""
+    """Shape (parts of the id + group + copies, 2): the span of each text that the current row holds."""
     shared_slots: Ints
     """The slots as `Row.SHARE` found them."""
     shared_numbers: Floats
-    """Shape (3,): the weight, label and incumbent as `Row.SHARE` found them."""
+    """Shape (`NUMBER_COLUMNS`,): the numbers as `Row.SHARE` found them."""
     fractions: Fractions
     readings: Readings
     letters: Letters
@@ -130,7 +132,7 @@ def new_workspace(
         queued_names=np.zeros((queues, max_features), np.uint64),
         slots=np.zeros((slots, 2), np.int64),
         shared_slots=np.zeros((slots, 2), np.int64),
-        shared_numbers=np.zeros(3),
+        shared_numbers=np.zeros(NUMBER_COLUMNS),
         fractions=Fractions(np.empty(0), np.zeros(1, np.int64)),
         readings=readings,
         letters=letters_for(readings),

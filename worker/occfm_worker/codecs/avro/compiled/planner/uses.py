@@ -12,7 +12,7 @@ from occfm.features.mapping import FieldNames, MappedField
 from occfm_worker.codecs.mapping import Mapping, is_in_key
 
 # The label is last, since matching it against `positive` overwrites the registers.
-Column = Literal["time", "weight", "incumbent", "label"]
+Column = Literal["time", "weight", "incumbent", "propensity", "label"]
 
 
 class InRegister(Enum):
@@ -48,7 +48,7 @@ class ColumnUse(Use):
 
 @dataclass(frozen=True)
 class SlotUse(Use):
-    """A single value whose text is held until the row is finished: a part of the id, or a copy."""
+    """A single value whose text is held until the row is finished: a part of the id, the group or a copy."""
 
     slot: int
 
@@ -154,7 +154,8 @@ def uses_of(mapping: Mapping) -> list[Use]:
     for queue, source in products_of(mapping):
         uses += [VectorUse(path, queue + side) for side, path in enumerate(source.paths)]
 
-    slot_paths = [*mapping.id, *(copy.path for copy in mapping.copy)]
+    group = [mapping.group] if mapping.group else []
+    slot_paths = [*mapping.id, *group, *(copy.path for copy in mapping.copy)]
     uses += [SlotUse(path, slot) for slot, path in enumerate(slot_paths) if not is_in_key(path)]
 
     for column in get_args(Column):

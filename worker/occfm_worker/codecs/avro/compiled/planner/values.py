@@ -13,6 +13,7 @@ from occfm_worker.codecs.avro.compiled.instructions import (
     DATA,
     INCUMBENT,
     LABEL,
+    PROPENSITY,
     WEIGHT,
     Add,
     Convert,
@@ -252,6 +253,8 @@ class ValuePlanner:
                 self._set_number(LABEL, *outcome_range(mapping))
             case "incumbent" if is_numeric:
                 self._set_number(INCUMBENT, *outcome_range(mapping))
+            case "propensity" if is_numeric:
+                self._set_number(PROPENSITY, 0, 1)
             case "weight" if is_numeric:
                 self._set_number(WEIGHT, 0, LARGEST_WEIGHT)
             case _:
