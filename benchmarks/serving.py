@@ -22,9 +22,8 @@ from benchmarks import ranking
 from benchmarks.measure import print_table
 from occfm.scoring.publications import Head
 from occfm.scoring.snapshots import DeltaTracker, model_snapshot
-from occfm.scoring.version import Version
 from occfm_worker.monitoring.http_server import answering, listen
-from occfm_worker.serving.answers import Answer
+from occfm_worker.serving.answers import Answer, Counts, Model, versions_of
 from occfm_worker.serving.app import Routes
 from occfm_worker.serving.server import MOST_CONNECTIONS
 from occfm_worker.settings.root import Settings
@@ -88,15 +87,15 @@ class WithAConstant(Routes):
     """`:explain` reads a body as `:predict` does, parses it, and scores nothing."""
 
     async def _explain(self, request: Request) -> Response:
-        def work(body: bytes, version: Version, _: Settings) -> Answer:
+        def work(body: bytes, model: Model, _: Settings) -> Answer:
             assert from_json(body)
-            return Answer({"predictions": [0.5] * ranking.CANDIDATES, "model_version": version.number}, 0, 0)
+            return Answer({"predictions": [0.5] * ranking.CANDIDATES} | versions_of(model), [Counts(0, 0)])
 
         return await self._answer(request, work)
 
 
 def over_http(scorer: occfm.Scorer, requests: list[Any]) -> None:
-    app = WithAConstant(Settings(), scorer._source).app()
+    app = WithAConstant(Settings(), {"occfm": scorer._source}).app()
     listener = listen("127.0.0.1", 0)
     client = HTTPConnection(*listener.getsockname())
     client.connect()

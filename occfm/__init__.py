@@ -1,6 +1,6 @@
 """The Online Compact Convexified Factorization Machine.
 
-These four names are the public interface. They are imported on first use, so that the worker and a scorer do
+These five names are the public interface. They are imported on first use, so that the worker and a scorer do
 not wait for scikit-learn.
 """
 
@@ -12,13 +12,15 @@ if TYPE_CHECKING:
     from occfm.estimators.loading import load
     from occfm.estimators.regressor import OCCFMRegressor
     from occfm.scoring.scorer import Scorer
+    from occfm.scoring.value import ValueScorer
 
-__all__ = ["OCCFMClassifier", "OCCFMRegressor", "Scorer", "load"]
+__all__ = ["OCCFMClassifier", "OCCFMRegressor", "Scorer", "ValueScorer", "load"]
 
 _MODULES = {
     "OCCFMClassifier": "estimators.classifier",
     "OCCFMRegressor": "estimators.regressor",
     "Scorer": "scoring.scorer",
+    "ValueScorer": "scoring.value",
     "load": "estimators.loading",
 }
 

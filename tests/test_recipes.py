@@ -163,10 +163,18 @@ def test_each_recipe_passes_check_learns_its_outcome_and_repeats_from_its_journa
         assert (late_chance(name, 1), late_chance(name, 0)) == pytest.approx((share, 0), abs=0.15), name
 
 
+def test_the_two_applications_can_share_a_machine_and_a_server(applications):
+    click, purchase = (load_settings(applications[name].config) for name in ("click", "purchase"))
+    assert click.metrics.port != purchase.metrics.port
+    assert click.publish.interval and purchase.publish.interval
+    assert click.serve.formulas["worth"].applications == ("click", "purchase")
+
+
 def test_a_backtest_of_the_ranked_list_has_an_example_for_each_candidate(applications):
     result = backtest("--config", applications["ranking"].config, "--json").result
     assert (result["events"], result["warnings"]) == (EVENTS["ranking"], [])
     assert result["examples"] > EVENTS["ranking"] - 40
+    assert result["lists"]["count"] == COUNT and result["group_auc"] > 0.9
 
 
 def test_check_names_the_mistakes_that_would_still_give_a_model(applications):

@@ -10,7 +10,7 @@ import numpy as np
 from occfm_worker.engine.statistics import CALIBRATION_EDGES, SegmentSums
 from occfm_worker.monitoring.collector import StatusCollector
 from occfm_worker.monitoring.status import WorkerStatus
-from occfm_worker.serving.measures import Measures
+from occfm_worker.serving.measures import EveryApplication, Measures
 from tests.support.statuses import FIXED, statistics
 
 
@@ -157,7 +157,7 @@ class Fleet:
                 loop.heartbeat_s = time.monotonic() - (60 * (self.minute - self.stuck_since) if stuck else 0)
             self._collect(StatusCollector(self.fixed, worker), target)
         if self.server:
-            self._collect(self.server, {"job": "occfm-serve", "instance": "server"})
+            self._collect(EveryApplication([self.server]), {"job": "occfm-serve", "instance": "server"})
 
     def _collect(self, collector, target):
         for family in collector.collect():

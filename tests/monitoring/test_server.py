@@ -177,3 +177,11 @@ def test_a_port_in_use_is_named_with_the_way_out(url, status):
         pass
     with serve(MetricsSettings(port=port, enabled=False), FIXED, status) as nothing:
         assert nothing is None
+
+
+def test_a_default_port_that_is_taken_gives_way_to_the_next(url, status, caplog):
+    port = int(url.rpartition(":")[2])
+    with serve(MetricsSettings.model_construct(set(), port=port), FIXED, status) as second:
+        assert port < int(second.rpartition(":")[2]) < port + 16
+        assert get(f"{second}/healthz")[0] == 200
+    assert f"port {port} is taken" in caplog.text

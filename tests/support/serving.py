@@ -1,6 +1,9 @@
 """The app of `occfm serve` on a thread of this process, and a client for it."""
 
 import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
@@ -8,7 +11,8 @@ from occfm.solvers.saving import model_state
 from occfm.storage.model_file import write_state
 from occfm_worker.monitoring.http_server import answering, listen
 from occfm_worker.serving.app import Routes
-from occfm_worker.serving.server import MOST_CONNECTIONS
+from occfm_worker.serving.server import MOST_CONNECTIONS, run_server
+from tests.support.waiting import free_port, wait_for
 
 
 def save_with(learner, path, **values):
@@ -35,7 +39,27 @@ class Client:
 
 
 @contextmanager
-def serving(settings, source):
-    app = Routes(settings, source).app()
+def serving(settings, source=None, **sources):
+    app = Routes(settings, sources or {settings.application: source}).app()
     with listen("127.0.0.1", 0) as listener, answering(app, listener, MOST_CONNECTIONS):
         yield Client(listener.getsockname()[1], settings.application)
+
+
+@contextmanager
+def running_server(settings):
+    """All that `occfm serve` does with these settings, on a free port."""
+    port, stop = free_port(), threading.Event()
+    settings = settings.model_copy(update={"serve": settings.serve.model_copy(update={"port": port})})
+
+    def listens():
+        assert not running.done(), running.result()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run_server, settings, None, stop)
+        try:
+            wait_for(listens, "the server to listen")
+            yield Client(port, settings.application)
+        finally:
+            stop.set()

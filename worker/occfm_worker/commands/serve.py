@@ -21,7 +21,7 @@ def serve(
         int | None, typer.Option("--port", min=0, max=65_535, metavar="N", help="In place of serve.port.")
     ] = None,
 ) -> None:
-    """Score over HTTP with the model that the worker publishes, until SIGTERM or Ctrl-C."""
+    """Score over HTTP with the models that workers publish, until SIGTERM or Ctrl-C."""
     stop = stop_on_signal()
 
     from occfm_worker.monitoring.logs import configure_logging

@@ -1,7 +1,9 @@
 """Serves /metrics, /healthz and /readyz from a thread of its own."""
 
+import errno
 import json
 import logging
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -20,6 +22,7 @@ from occfm_worker.settings.monitoring import MetricsSettings
 log = logging.getLogger(__name__)
 
 _MOST_CONNECTIONS = 128
+_DEFAULT_PORTS = 16
 
 
 @contextmanager
@@ -29,7 +32,7 @@ def serve(metrics: MetricsSettings, fixed: FixedSettings, status: WorkerStatus) 
         yield None
         return
     try:
-        listener = listen(metrics.host, metrics.port)
+        listener = _listen(metrics)
     except OSError as error:
         raise UsageError(
             f"cannot serve metrics on {metrics.host}, port {metrics.port}: {error.strerror}. "
@@ -39,6 +42,25 @@ def serve(metrics: MetricsSettings, fixed: FixedSettings, status: WorkerStatus) 
     with listener, answering(_Routes(metrics, fixed, status).app(), listener, _MOST_CONNECTIONS):
         log.info("serving metrics at %s/metrics", url)
         yield url
+
+
+def _listen(metrics: MetricsSettings) -> socket.socket:
+    """A port that is set must be had, since Prometheus looks there. The default one gives way."""
+    last_port = metrics.port if "port" in metrics.model_fields_set else metrics.port + _DEFAULT_PORTS - 1
+    port = metrics.port
+    while True:
+        try:
+            listener = listen(metrics.host, port)
+            break
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or port == last_port:
+                raise
+            port += 1
+    if port != metrics.port:
+        log.warning(
+            "port %d is taken, so metrics are on port %d. Set metrics.port to choose", metrics.port, port
+        )
+    return listener
 
 
 def scrape(registry: CollectorRegistry, request: web.Request) -> web.Response:

@@ -9,12 +9,15 @@ from pydantic_core import from_json
 from occfm.analysis.contributions import contributions
 from occfm.features.encoding import names_by_key
 from occfm.features.mapper import EventRows, MappedRecords
-from occfm.kernels.arrays import Ints
 from occfm.ranking.policy import Policy
 from occfm.scoring.requests import RecordError, count_events, map_request
+from occfm.scoring.value import Valuation
 from occfm.scoring.version import Version
 from occfm_worker.codecs.json.depth import depth_of
 from occfm_worker.settings.root import Settings
+
+Model = Version | Valuation
+"""What a name in a route stands for: an application's model, or one of `serve.values`."""
 
 MOST_FEATURES = 1_000_000
 """In one request, where the context counts for each instance."""
@@ -44,12 +47,18 @@ class Question(NamedTuple):
     """Those of the route's own keys that the body has."""
 
 
-class Answer(NamedTuple):
-    """The body of a response, with how many features were scored and how many were unknown."""
+class Counts(NamedTuple):
+    """How many features a model has scored, and how many of those it does not know."""
 
-    body: dict[str, Any]
     features: int
     unknown: int
+
+
+class Answer(NamedTuple):
+    """The body of a response, with the counts of each application that had a part in it."""
+
+    body: dict[str, Any]
+    counts: list[Counts]
 
 
 def load_kernels(settings: Settings) -> None:
@@ -79,64 +88,87 @@ def parse(body: bytes, settings: Settings, own_keys: tuple[str, ...] = ()) -> Qu
     return Question(request["instances"], request.get("context"), options)
 
 
-def predictions(body: bytes, version: Version, settings: Settings) -> Answer:
+def predictions(body: bytes, model: Model, settings: Settings) -> Answer:
     """The answer of `:predict`."""
-    mapped, widths = _mapped(parse(body, settings), version, settings)
-    return _scored(version, mapped.events, widths)
+    question = parse(body, settings)
+    if isinstance(model, Version):
+        return _scored(model, _mapped(question, model, settings).events)
+    events = model.events(lambda version: _mapped(question, version, settings).events)
+    values, unknown = model.score(events)
+    return Answer({"predictions": values.tolist()} | versions_of(model), _counts(events, unknown))
 
 
-def ranking(body: bytes, version: Version, settings: Settings) -> Answer:
+def ranking(body: bytes, model: Model, settings: Settings) -> Answer:
     """The answer of `:rerank`."""
     question = parse(body, settings, _POLICY_KEYS)
     try:
         policy = Policy.of(**question.options)
     except ValueError as error:
         raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
-    mapped, widths = _mapped(question, version, settings)
-    ranked, unknown = version.rerank(mapped.events, policy)
+    if isinstance(model, Version):
+        own_events = _mapped(question, model, settings).events
+        ranked, own_unknown = model.rerank(own_events, policy)
+        counts = [Counts(int(own_events.widths().sum()), own_unknown)]
+    else:
+        events = model.events(lambda version: _mapped(question, version, settings).events)
+        ranked, unknown = model.rerank(events, policy)
+        counts = _counts(events, unknown)
     arrays = {name: array.tolist() for name, array in ranked._asdict().items()}
-    return Answer(arrays | {"model_version": version.number}, int(widths.sum()), unknown)
+    return Answer(arrays | versions_of(model), counts)
 
 
-def explanations(body: bytes, version: Version, settings: Settings) -> Answer:
+def explanations(body: bytes, model: Model, settings: Settings) -> Answer:
     """The answer of `:explain`. Each explanation is as `occfm model explain --json` gives it."""
-    mapped, widths = _mapped(parse(body, settings), version, settings)
+    if not isinstance(model, Version):
+        problem = f"a value has no explanation of its own: ask {', '.join(model.versions)}"
+        raise Refusal(HTTPStatus.BAD_REQUEST, problem)
+    mapped = _mapped(parse(body, settings), model, settings)
+    widths = mapped.events.widths()
     terms = int((widths * (widths + 1) // 2 + 1).sum())
     if terms > MOST_TERMS:
         problem = f"the explanations would have {terms:,} terms, and the most is {MOST_TERMS:,}"
         raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
-    answer = _scored(version, mapped.events, widths)
-    rows = version.marked(mapped.events).joined()
+    answer = _scored(model, mapped.events)
+    rows = model.marked(mapped.events).joined()
     answer.body["explanations"] = [
-        contributions(version.model, rows.slice(event, event + 1), names_by_key(features))
+        contributions(model.model, rows.slice(event, event + 1), names_by_key(features))
         for event, features in enumerate(mapped.named())
     ]
     return answer
 
 
-def _scored(version: Version, events: EventRows, widths: Ints) -> Answer:
+def versions_of(model: Model) -> dict[str, Any]:
+    """The keys of an answer that say which versions gave it."""
+    if isinstance(model, Version):
+        return {"model_version": model.number}
+    numbers = {name: version.number for name, version in model.versions.items()}
+    return {"model_version": None, "model_versions": numbers}
+
+
+def _counts(events: dict[str, EventRows], unknown: dict[str, int]) -> list[Counts]:
+    return [Counts(int(events[name].widths().sum()), unknown[name]) for name in events]
+
+
+def _scored(version: Version, events: EventRows) -> Answer:
     scores, unknown = version.score(events)
-    body = {"predictions": scores.tolist(), "model_version": version.number}
-    return Answer(body, int(widths.sum()), unknown)
+    body = {"predictions": scores.tolist()} | versions_of(version)
+    return Answer(body, [Counts(int(events.widths().sum()), unknown)])
 
 
-def _mapped(question: Question, version: Version, settings: Settings) -> tuple[MappedRecords, Ints]:
-    """The features of a request that is within the limits, and how many each event has."""
+def _mapped(question: Question, version: Version, settings: Settings) -> MappedRecords:
+    """The features of a request. Raises `RecordError`, or `Refusal` if it is past a limit."""
     count = count_events(version.mapper, question.instances, question.context)
     if count > settings.serve.max_instances:
         problem = f"there are {count:,} instances, and serve.max_instances = {settings.serve.max_instances}"
         raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
-    try:
-        mapped = map_request(version.mapper, question.instances, question.context)
-        widths, most = mapped.events.widths(), settings.limits.max_features
-        if widths.max(initial=0) > most:
-            index = int(widths.argmax())
-            if count != len(question.instances):
-                index = int(mapped.events.groups()[index])
-            raise RecordError(index, None, f"it has more features than limits.max_features = {most}")
-    except RecordError as error:
-        raise Refusal(HTTPStatus.BAD_REQUEST, str(error), index=error.index, field=error.field) from None
+    mapped = map_request(version.mapper, question.instances, question.context)
+    widths, most = mapped.events.widths(), settings.limits.max_features
+    if widths.max(initial=0) > most:
+        index = int(widths.argmax())
+        if count != len(question.instances):
+            index = int(mapped.events.groups()[index])
+        raise RecordError(index, None, f"it has more features than limits.max_features = {most}")
     if widths.sum() > MOST_FEATURES:
         problem = f"the instances have more than {MOST_FEATURES:,} features, with the context in each"
         raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
-    return mapped, widths
+    return mapped

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -15,34 +15,50 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from pydantic_core import to_json
 
 from occfm.scoring.follower import Source
+from occfm.scoring.requests import RecordError
+from occfm.scoring.value import Valuation
 from occfm.scoring.version import Version
 from occfm_worker.errors import UsageError
 from occfm_worker.monitoring import http_server
 from occfm_worker.monitoring.server import scrape
-from occfm_worker.serving.answers import Answer, Refusal, explanations, load_kernels, predictions, ranking
-from occfm_worker.serving.measures import Measures
+from occfm_worker.serving.answers import (
+    Answer,
+    Model,
+    Refusal,
+    explanations,
+    load_kernels,
+    predictions,
+    ranking,
+    versions_of,
+)
+from occfm_worker.serving.measures import EveryApplication, Measures
 from occfm_worker.serving.openapi import description
 from occfm_worker.settings.root import Settings
 
-Work = Callable[[bytes, Version, Settings], Answer]
+Work = Callable[[bytes, Model, Settings], Answer]
 
 _LARGEST_AT_ONCE_BYTES = 256_000
 """A smaller body is scored sooner than a thread could be handed it. A larger one would hold others up."""
 
 
 class Routes:
-    """Answers HTTP requests with whichever version of the model `source` has at the time."""
+    """Answers HTTP requests with whichever version each application's source has at the time."""
 
-    def __init__(self, settings: Settings, source: Source) -> None:
+    def __init__(self, settings: Settings, sources: Mapping[str, Source]) -> None:
         self._settings = settings
-        self._source = source
+        self._sources = sources
+        self._formulas = settings.serve.formulas
+        self._applications_of = {name: (name,) for name in sources} | {
+            name: formula.applications for name, formula in self._formulas.items()
+        }
+        """For each name that is served."""
         secret = settings.serve.token
         self._token = None if secret is None else secret.reveal("serve.token").strip().encode()
         if self._token == b"":
             raise UsageError("serve.token is empty")
-        self._measures = Measures(settings.application, source)
+        self._measures = {name: Measures(name, source) for name, source in sources.items()}
         self._registry = CollectorRegistry()
-        self._registry.register(self._measures)
+        self._registry.register(EveryApplication(list(self._measures.values())))
         ProcessCollector(registry=self._registry)
         load_kernels(settings)
 
@@ -77,34 +93,44 @@ class Routes:
     async def _answer(self, request: Request, work: Work) -> Response:
         began_s = time.perf_counter()
         status = HTTPStatus.INTERNAL_SERVER_ERROR
+        # A request for a name that is not served counts for the first application.
+        applications = self._applications_of.get(request.match_info["name"], tuple(self._sources)[:1])
+        measures = [self._measures[name] for name in applications]
         try:
             self._admit(request)
             body = await self._body(request)
-            version = self._version(request)
+            model = self._model(request)
 
             def respond() -> tuple[Answer, Response]:
-                answer = work(body, version, self._settings)
+                try:
+                    answer = work(body, model, self._settings)
+                except RecordError as error:
+                    where = {"index": error.index, "field": error.field}
+                    raise Refusal(HTTPStatus.BAD_REQUEST, str(error), **where) from None
                 return answer, _json(answer.body)
 
-            is_quick = work is not explanations and len(body) <= _LARGEST_AT_ONCE_BYTES
+            is_quick = work is not explanations and len(body) * len(measures) <= _LARGEST_AT_ONCE_BYTES
             answer, response = respond() if is_quick else await asyncio.to_thread(respond)
-            self._measures.features += answer.features
-            self._measures.unknown += answer.unknown
+            for each, counts in zip(measures, answer.counts, strict=True):
+                each.features += counts.features
+                each.unknown += counts.unknown
             status = HTTPStatus.OK
             return response
         except Refusal as refusal:
             status = refusal.status
             raise
         finally:
-            self._measures.note_request(status, time.perf_counter() - began_s)
+            for each in measures:
+                each.note_request(status, time.perf_counter() - began_s)
 
     def _admit(self, request: Request) -> None:
         """Refuse a request with a wrong token, or for another model."""
         if not self._is_authorized(request):
             raise Refusal(HTTPStatus.UNAUTHORIZED, "the request needs serve.token as its bearer token")
-        served = self._settings.application
-        if request.match_info.get("name", served) != served:
-            raise Refusal(HTTPStatus.NOT_FOUND, f"the only model here is {served}")
+        served = list(self._applications_of)
+        if request.match_info.get("name", served[0]) not in served:
+            lead = "the only model here is" if len(served) == 1 else "the models here are"
+            raise Refusal(HTTPStatus.NOT_FOUND, f"{lead} {', '.join(served)}")
 
     def _is_authorized(self, request: Request) -> bool:
         if self._token is None:
@@ -113,16 +139,33 @@ class Routes:
         is_ours = hmac.compare_digest(token.strip().encode(errors="surrogateescape"), self._token)
         return scheme.lower() == "bearer" and is_ours
 
-    def _version(self, request: Request) -> Version:
+    def _current(self, name: str) -> Model | None:
+        """What a served name stands for now. None while some application of it has no model."""
+        found = {each: self._sources[each].current for each in self._applications_of[name]}
+        versions = {each: version for each, version in found.items() if version is not None}
+        if len(versions) < len(found):
+            return None
+        return Valuation(self._formulas[name], versions) if name in self._formulas else versions[name]
+
+    def _lacking(self, applications: Iterable[str]) -> list[str]:
+        return [name for name in applications if self._sources[name].current is None]
+
+    def _model(self, request: Request) -> Model:
         """The model in use. Refuses a request that names another version, since no other is kept."""
-        version = self._source.current
-        if version is None:
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "there is no model yet: the log says why")
-        served = _name_of(version)
+        name = request.match_info["name"]
+        model = self._current(name)
+        if model is None:
+            whose = (
+                f" of {', '.join(self._lacking(self._applications_of[name]))}"
+                if name in self._formulas
+                else ""
+            )
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"there is no model{whose} yet: the log says why")
+        served = _name_of(model)
         if request.match_info.get("version", served).lstrip("0") != served.lstrip("0"):
             problem = f"the only version here is {served}. Leave /versions out to get whichever is current"
             raise Refusal(HTTPStatus.NOT_FOUND, problem)
-        return version
+        return model
 
     async def _body(self, request: Request) -> bytes:
         most = request.client_max_size
@@ -143,29 +186,32 @@ class Routes:
     async def _status(self, request: Request) -> Response:
         """`name` and `ready` are KServe's, and `model_version_status` is TensorFlow Serving's."""
         self._admit(request)
-        status: dict[str, Any] = {"name": self._settings.application, "ready": False}
-        if self._source.current is None:
+        name = request.match_info["name"]
+        status: dict[str, Any] = {"name": name, "ready": False}
+        if self._current(name) is None:
             return _json(status | {"model_version_status": []}, HTTPStatus.SERVICE_UNAVAILABLE)
-        version = self._version(request)
-        head = self._source.head
+        model = self._model(request)
         fine = {"error_code": "OK", "error_message": ""}
-        available = {"version": _name_of(version), "state": "AVAILABLE", "status": fine}
-        status |= {
-            "ready": True,
-            "model_version_status": [available],
-            "model_version": version.number,
-            "task": version.task,
-            "age_seconds": round(version.age_s, 3),
-            "shard": head.shard if head else None,
-            "signature": version.signature.described(),
-        }
+        available = {"version": _name_of(model), "state": "AVAILABLE", "status": fine}
+        status |= {"ready": True, "model_version_status": [available], **versions_of(model)}
+        if isinstance(model, Version):
+            head = self._sources[name].head
+            status |= {
+                "task": model.task,
+                "age_seconds": round(model.age_s, 3),
+                "shard": head.shard if head else None,
+                "signature": model.signature.described(),
+            }
+        else:
+            oldest_s = max(version.age_s for version in model.versions.values())
+            status |= {"formula": self._settings.serve.values[name], "age_seconds": round(oldest_s, 3)}
         return _json(status)
 
     async def _metadata(self, request: Request) -> Response:
         """The model's name, version and signature, in TensorFlow Serving's form."""
         self._admit(request)
-        version = self._version(request)
-        spec = {"name": self._settings.application, "signature_name": "", "version": _name_of(version)}
+        version = _name_of(self._model(request))
+        spec = {"name": request.match_info["name"], "signature_name": "", "version": version}
         any_length = {"dim": [{"size": "-1", "name": ""}], "unknown_rank": False}
         scores = {"name": "predictions", "dtype": "DT_DOUBLE", "tensor_shape": any_length}
         signature = {
@@ -178,14 +224,14 @@ class Routes:
 
     async def _models(self, request: Request) -> Response:
         self._admit(request)
-        return _json({"models": [self._settings.application]})
+        return _json({"models": list(self._applications_of)})
 
     async def _health(self, _: Request) -> Response:
         return _json({"status": "alive"})
 
     async def _readiness(self, _: Request) -> Response:
         """A stale model is still ready: all replicas grow stale together, and an old score beats none."""
-        if self._source.current is None:
+        if self._lacking(self._sources):
             return _json({"status": "waiting for a model"}, HTTPStatus.SERVICE_UNAVAILABLE)
         return _json({"status": "ready"})
 
@@ -194,13 +240,14 @@ class Routes:
 
     async def _description(self, request: Request) -> Response:
         """Anyone may read the routes, but the model's fields are for those who may ask for scores."""
-        version = self._source.current if self._is_authorized(request) else None
-        return _json(description(self._settings, version))
+        is_authorized = self._is_authorized(request)
+        versions = {name: source.current if is_authorized else None for name, source in self._sources.items()}
+        return _json(description(self._settings, versions))
 
 
-def _name_of(version: Version) -> str:
-    """A version as TensorFlow Serving's routes name it. A model that no worker saved has none, and is 0."""
-    return str(version.number or 0)
+def _name_of(model: Model) -> str:
+    """A version as TensorFlow Serving's routes name it. That of a value, or of a file without one, is 0."""
+    return str(versions_of(model)["model_version"] or 0)
 
 
 @web.middleware

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 
 from prometheus_client.core import Metric as Family
@@ -15,8 +15,8 @@ _BOUNDS_S = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25
 _CODES = Label("code", ("200", "400", "401", "404", "413", "500", "503"))
 
 
-class Measures(Collector):
-    """Counts requests and features for Prometheus. Only the event loop's thread touches it."""
+class Measures:
+    """Counts one application's requests and features. Only the event loop's thread touches it."""
 
     def __init__(self, application: str, source: Source) -> None:
         self.application = application
@@ -33,14 +33,22 @@ class Measures(Collector):
             self.durations[bisect.bisect_left(_BOUNDS_S, duration_s)] += 1
             self.duration_sum_s += duration_s
 
+
+class EveryApplication(Collector):
+    """Gives Prometheus the measures of all the applications that are served."""
+
+    def __init__(self, measures: Sequence[Measures]) -> None:
+        self._labelled = [({"application": each.application}, each) for each in measures]
+
     def collect(self) -> Iterator[Family]:
-        return (metric.family([({"application": self.application}, self)]) for metric in SERVE_METRICS)
+        return (metric.family(self._labelled) for metric in SERVE_METRICS)
 
 
 # fmt: off
 SERVE_METRICS: tuple[Metric[Measures], ...] = (
     Metric("occfm_serve_requests_total", "counter",
-           "Requests to predict, rerank or explain, by status.",
+           "Requests to predict, rerank or explain, by status. A request for one of `serve.values` counts "
+           "for each of its applications.",
            lambda seen: seen.codes, _CODES),
     Metric("occfm_serve_request_duration_seconds", "histogram",
            "From a request's headers to its answer, for those that were scored.",

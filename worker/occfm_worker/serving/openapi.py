@@ -1,5 +1,6 @@
 """The OpenAPI description of the routes."""
 
+from collections.abc import Mapping
 from importlib import metadata
 
 from occfm.features.signature import Kind
@@ -25,6 +26,7 @@ def _json(about: str, schema: Schema) -> Schema:
 _TEXT, _NUMBER, _ANY_INTEGER = {"type": "string"}, {"type": "number"}, {"type": ["integer", "null"]}
 _RECORD = {"type": "object", "description": "A record in the shape of the features topic."}
 _PREDICTIONS = {"predictions": _list(_NUMBER), "model_version": _ANY_INTEGER}
+_VERSIONS = {"type": "object", "additionalProperties": _ANY_INTEGER, "description": "By application."}
 _POLICY = {
     "k": _ANY_INTEGER | {"minimum": 0, "description": "How many instances to choose. By default, all."},
     "explore": {
@@ -53,8 +55,10 @@ _FIELD = _object(
     usually_present={"type": "boolean"},
 )
 _STATUS = _object(
-    *("model_version", "task", "age_seconds", "shard", "signature"),
+    *("model_version", "task", "age_seconds", "shard", "signature", "model_versions", "formula"),
     name=_TEXT,
+    model_versions=_VERSIONS,
+    formula=_TEXT,
     ready={"type": "boolean"},
     model_version_status=_list(_object(version=_TEXT, state=_TEXT, status={"type": "object"})),
     model_version=_ANY_INTEGER,
@@ -70,70 +74,96 @@ _METADATA = _object(
 _VERSION = {"name": "version", "in": "path", "required": True, "schema": {"type": "integer", "minimum": 0}}
 
 
-def description(settings: Settings, version: Version | None) -> Schema:
-    """The document that /openapi.json gives. With a `version`, it describes that model's records."""
-    record = _RECORD if version is None else record_schema(version.mapper) | _RECORD
-    model = f"/v1/models/{settings.application}"
+_UNAUTHORIZED = {"401": _json("The bearer token is missing or wrong.", _ERROR)}
+_NO_MODEL = {"503": _json("There is no model yet.", _ERROR)}
+_REFUSALS = {
+    **_UNAUTHORIZED,
+    **_NO_MODEL,
+    "400": _json("A bad body or record. A record's `index` is null for the context.", _ERROR),
+    "408": _json("The body did not arrive in time.", _ERROR),
+    "413": _json("The request is past a limit.", _ERROR),
+}
+
+
+def description(settings: Settings, versions: Mapping[str, Version | None]) -> Schema:
+    """The document that /openapi.json gives. It describes the records of the applications with a version."""
+    # The first application's names are plain, so that a generated client outlasts the adding of others.
+    suffixes = {name: f"_{name}" for name in (*versions, *settings.serve.values)} | {next(iter(versions)): ""}
+    records: Schema = {
+        f"Record{suffixes[name]}": _RECORD if version is None else record_schema(version.mapper) | _RECORD
+        for name, version in versions.items()
+    }
+    references = {name: {"$ref": f"#/components/schemas/Record{suffixes[name]}"} for name in versions}
+    for name, formula in settings.serve.formulas.items():
+        records[f"Record{suffixes[name]}"] = {"allOf": [references[each] for each in formula.applications]}
+        references[name] = {"$ref": f"#/components/schemas/Record{suffixes[name]}"}
+
+    paths: Schema = {}
+    for name, suffix in suffixes.items():
+        for end, route in _routes_of(settings, name, references[name], suffix).items():
+            paths[f"/v1/models/{name}{end}"] = route
+            paths[f"/v1/models/{name}/versions/{{version}}{end}"] = _versioned(route)
     probe = _object(status=_TEXT)
-    security: list[Schema] = [{"token": []}] if settings.serve.token else []
-    unauthorized = {"401": _json("The bearer token is missing or wrong.", _ERROR)}
-    a_record = {"$ref": "#/components/schemas/Record"}
-    instances = _list(a_record) | {"maxItems": settings.serve.max_instances}
-    no_model = {"503": _json("There is no model yet.", _ERROR)}
-    refusals = {
-        **unauthorized,
-        **no_model,
-        "400": _json("A bad body or record. A record's `index` is null for the context.", _ERROR),
-        "408": _json("The body did not arrive in time.", _ERROR),
-        "413": _json("The request is past a limit.", _ERROR),
-    }
-
-    def post(name: str, about: str, answer: Schema, **own_keys: Schema) -> Schema:
-        optional = {"context": a_record, **own_keys, "signature_name": _TEXT}
-        keys = _object(*optional, instances=instances, **optional)
-        question = _json("`context` has what the instances share.", keys | {"additionalProperties": False})
-        body = question | {"required": True}
-        responses = {"200": _json(about, answer)} | refusals
-        return {
-            "post": {"operationId": name, "security": security, "requestBody": body, "responses": responses}
-        }
-
-    def get(name: str, responses: Schema) -> Schema:
-        needed = security if "401" in responses else []
-        return {"get": {"operationId": name, "security": needed, "responses": responses}}
-
-    explained = _object(**_PREDICTIONS, explanations=_list(_EXPLANATION))
-    status = {"200": _json("The model in use.", _STATUS), "503": _json("There is none yet.", _STATUS)}
-    about = {"200": _json("The model's name, version and signature.", _METADATA)}
-    of_the_model = {
-        ":predict": post("predict", "A score for each instance.", _object(**_PREDICTIONS)),
-        ":rerank": post("rerank", "The instances to show, chosen with exploration.", _RANKING, **_POLICY),
-        ":explain": post("explain", "Each score, split among features and pairs.", explained),
-        "": get("status", status | unauthorized),
-        "/metadata": get("metadata", about | unauthorized | no_model),
-    }
+    names = {"200": _json("Their names.", _object(models=_list(_TEXT)))}
+    ready = {"200": _json("It has every model.", probe), "503": _json("Not yet.", probe)}
     return {
         "openapi": "3.1.0",
         "info": {"title": "occfm serve", "version": metadata.version("occfm")},
         "components": {
-            "schemas": {"Record": record},
+            "schemas": records,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
         "paths": {
-            **{f"{model}{end}": route for end, route in of_the_model.items()},
-            **{
-                f"{model}/versions/{{version}}{end}": _versioned(route) for end, route in of_the_model.items()
-            },
-            "/v1/models": get(
-                "models", {"200": _json("Its name.", _object(models=_list(_TEXT)))} | unauthorized
-            ),
-            "/healthz": get("health", {"200": _json("The server answers.", probe)}),
-            "/readyz": get(
-                "ready", {"200": _json("It has a model.", probe), "503": _json("Not yet.", probe)}
-            ),
-            "/metrics": get("metrics", {"200": {"description": "Metrics for Prometheus."}}),
+            **paths,
+            "/v1/models": _get(settings, "models", names | _UNAUTHORIZED),
+            "/healthz": _get(settings, "health", {"200": _json("The server answers.", probe)}),
+            "/readyz": _get(settings, "ready", ready),
+            "/metrics": _get(settings, "metrics", {"200": {"description": "Metrics for Prometheus."}}),
         },
     }
+
+
+def _routes_of(settings: Settings, name: str, record: Schema, suffix: str) -> Schema:
+    """The routes of one application or value, by what follows its name."""
+    is_value = name in settings.serve.values
+    instances = _list(record) | {"maxItems": settings.serve.max_instances}
+
+    def post(operation: str, about: str, answer: Schema, **own_keys: Schema) -> Schema:
+        if is_value:
+            answer = answer | {"properties": answer["properties"] | {"model_versions": _VERSIONS}}
+        optional = {"context": record, **own_keys, "signature_name": _TEXT}
+        keys = _object(*optional, instances=instances, **optional)
+        question = _json("`context` has what the instances share.", keys | {"additionalProperties": False})
+        described = {
+            "operationId": operation + suffix,
+            "security": _security(settings),
+            "requestBody": question | {"required": True},
+            "responses": {"200": _json(about, answer)} | _REFUSALS,
+        }
+        return {"post": described}
+
+    explained = _object(**_PREDICTIONS, explanations=_list(_EXPLANATION))
+    status = {"200": _json("The model in use.", _STATUS), "503": _json("There is none yet.", _STATUS)}
+    about = {"200": _json("The model's name, version and signature.", _METADATA)}
+    routes = {
+        ":predict": post("predict", "A score for each instance.", _object(**_PREDICTIONS)),
+        ":rerank": post("rerank", "The instances to show, chosen with exploration.", _RANKING, **_POLICY),
+        ":explain": post("explain", "Each score, split among features and pairs.", explained),
+        "": _get(settings, f"status{suffix}", status | _UNAUTHORIZED),
+        "/metadata": _get(settings, f"metadata{suffix}", about | _UNAUTHORIZED | _NO_MODEL),
+    }
+    if is_value:
+        del routes[":explain"]
+    return routes
+
+
+def _get(settings: Settings, operation: str, responses: Schema) -> Schema:
+    needed = _security(settings) if "401" in responses else []
+    return {"get": {"operationId": operation, "security": needed, "responses": responses}}
+
+
+def _security(settings: Settings) -> list[Schema]:
+    return [{"token": []}] if settings.serve.token else []
 
 
 def _versioned(route: Schema) -> Schema:

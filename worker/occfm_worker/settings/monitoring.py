@@ -19,7 +19,8 @@ class MetricsSettings(SegmentSettings):
     host: str = Field("127.0.0.1", min_length=1)
     """The address to listen on. `0.0.0.0` or `::` opens the endpoints to the network, with no login."""
     port: int = Field(9464, ge=0, le=65_535)
-    """The port to listen on. With 0 the system chooses one, and the log names it."""
+    """The port to listen on. With 0 the system chooses one, and the log names it. If this is not set and
+    9464 is taken, as by another worker, the next free port up to 9479 is used."""
     stall_after: Duration = Field(timedelta(minutes=5), gt=timedelta(0))
     """`/healthz` fails once the worker or one of its shards has hung for this long. Retrying during an outage
     does not count as hanging."""

@@ -12,7 +12,12 @@ from occfm_worker.settings.engine import EngineSettings
 from occfm_worker.settings.kafka import InputRole, KafkaSettings, TopicNames, TopicSettings, topic_names
 from occfm_worker.settings.monitoring import LogSettings, MetricsSettings
 from occfm_worker.settings.section import Duration, Section
-from occfm_worker.settings.serving import PublishSettings, ServeSettings
+from occfm_worker.settings.serving import (
+    APPLICATION_PATTERN,
+    PublishSettings,
+    ServeSettings,
+    checked_application,
+)
 from occfm_worker.settings.sources import gather, validate
 from occfm_worker.settings.store import CheckpointSettings
 from occfm_worker.settings.topic_list import TopicList
@@ -76,7 +81,7 @@ class SharingSettings(Section):
 class Settings(EngineSettings):
     """The whole settings file, with a field for each of its tables."""
 
-    application: str = Field("occfm", pattern=r"^[A-Za-z0-9._-]{1,200}$")
+    application: str = Field("occfm", pattern=APPLICATION_PATTERN)
     """The name of this deployment. Its consumer groups, transactional ids, default topic names and folder in
     the store are all named after it."""
     shards: int = Field(1, ge=1, le=1024)
@@ -103,9 +108,7 @@ class Settings(EngineSettings):
     @field_validator("application")
     @classmethod
     def _names_a_folder(cls, application: str) -> str:
-        if not application.strip("."):
-            raise ValueError("it names a folder in the store, so it cannot be only dots")
-        return application
+        return checked_application(application)
 
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:
@@ -134,6 +137,20 @@ class Settings(EngineSettings):
                 'labels.mode = "inline" if events carry their label'
             )
         return self
+
+    @model_validator(mode="after")
+    def _serves_each_name_once(self) -> Self:
+        if taken := sorted(self.serve.values.keys() & set(self.served_applications)):
+            raise ValueError(f"serve.values.{taken[0]} has the name of an application: give it another")
+        return self
+
+    @property
+    def served_applications(self) -> tuple[str, ...]:
+        """What `occfm serve` follows. If `[serve]` names any, `application` counts only if it is set."""
+        named = [*self.serve.applications]
+        named += [name for formula in self.serve.formulas.values() for name in formula.applications]
+        own = [self.application] if "application" in self.model_fields_set or not named else []
+        return tuple(dict.fromkeys([*own, *named]))
 
     @property
     def inputs(self) -> dict[InputRole, TopicList]:
