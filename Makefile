@@ -48,6 +48,7 @@ bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.learner_merging
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.light_load
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.open_events
 	$(BIN)/python -m benchmarks.open_events_peer

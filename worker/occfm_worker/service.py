@@ -177,7 +177,7 @@ class Worker:
             group = GroupMembership(consumer, topic, self._settings.shards, self._release)
             try:
                 while not stop.is_set() and self._failure is None:
-                    group.poll(0.1)
+                    group.poll(0.2)
                     watch.poll()
                     self._heartbeat(broker_down=not watch.reachable)
                     self._release(self._shards_to_restart(watch.counts))

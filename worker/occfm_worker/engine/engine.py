@@ -37,7 +37,7 @@ from occfm_worker.engine.records import (
     StepInput,
     StepOutput,
 )
-from occfm_worker.engine.statistics import JoinOutcome, Statistics
+from occfm_worker.engine.statistics import Statistics
 from occfm_worker.settings.engine import EngineSettings
 
 _INCUMBENT = -1
@@ -102,6 +102,8 @@ class Engine:
         self.learned = 0
         """How many events the model has learned from."""
         self._labels = 0
+        self._least_examples = 0
+        """The model has learned from at least this many, so once they are enough it is not asked again."""
         self._capture = capture
         chunk_store = chunk_store or MemoryChunkStore()
         pending = Pending(self.learners.snapshot_bytes, self.monitors.fields.dropped, chunk_store)
@@ -219,7 +221,10 @@ class Engine:
 
     def _warming_up(self, plan: Plan) -> Bools:
         """It must be asked before the model carries out the plan."""
-        missing = self.settings.model.min_labels - self.learner.summary().examples
+        needed = self.settings.model.min_labels
+        if self._least_examples < needed:
+            self._least_examples = self.learner.summary().examples
+        missing = needed - self._least_examples
         if missing <= 0 or self.frozen:
             return np.full(len(plan.event_operations), missing > 0)
         learns = plan.operations.weight > 0
@@ -272,8 +277,11 @@ class Engine:
         """The same report as of now, in a form that can be worked out a part at a time between steps."""
         return self._regret.review()
 
-    def statistics(self) -> Statistics:
-        """The counts and sums as they are now. Later steps do not change the result."""
+    def statistics(self, summaries_of: Statistics | None = None) -> Statistics:
+        """The counts and sums as they are now. Later steps do not change the result.
+
+        The model's summary and its recent AUC take longest, and can be kept from earlier statistics.
+        """
         join = self._join
         label_sum, prediction_sum, delay_sum_s = self._scoreboard.sums()
         return Statistics(
@@ -281,7 +289,7 @@ class Engine:
             labels=self._labels,
             examples=self.examples,
             learned=self.learned,
-            join={outcome.name.lower(): int(join.counts[outcome]) for outcome in JoinOutcome},
+            join=join.counts_by_name(),
             pending=len(join.pending),
             open_events=join.open_events,
             **join.label_flow(self.settings.labels)._asdict(),
@@ -292,11 +300,11 @@ class Engine:
             constant_loss=self._regret.constant_loss,
             label_sum=label_sum,
             prediction_sum=prediction_sum,
-            recent_auc=self._scoreboard.recent_auc(),
+            recent_auc=summaries_of.recent_auc if summaries_of else self._scoreboard.recent_auc(),
             label_delay_counts=self._scoreboard.tallies.delays.copy(),
             label_delay_sum_s=delay_sum_s,
             recent_calibration=self._scoreboard.recent_calibration(),
-            model=self.learner.summary(),
+            model=summaries_of.model if summaries_of else self.learner.summary(),
             challenger_loss={name: float(each.loss[0]) for name, each in self.learners.comparisons.items()},
             segments={name: segment.sums() for name, segment in self.monitors.segments.items()},
             guard_tripped=self.monitors.guard.tripped,
@@ -446,6 +454,7 @@ class Engine:
 
         Scores stay with their names, since the model's were published. A new challenger gets the model's.
         """
+        self._least_examples = 0
         columns = [former.index(name) if name in former else MODEL for name in sources]
         snapshot_sources = [None if source is None else former.index(source) for source in sources.values()]
         unchanged = list(range(len(former)))

@@ -1,5 +1,6 @@
 """What goes into a step and what comes out, as columns."""
 
+import functools
 import io
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -93,9 +94,12 @@ class Records:
 
     def slice(self, start: int, stop: int) -> Self:
         """The records `start` to `stop - 1`, as views."""
+        if start == 0 and stop == len(self):
+            return self
         columns: dict[str, Any] = {
             name: column[start:stop] if isinstance(column, np.ndarray) else column.slice(start, stop)
-            for name, column in self._columns().items()
+            for name, column in vars(self).items()
+            if column is not None
         }
         return type(self)(**columns)
 
@@ -154,6 +158,7 @@ class Events(Records):
     """The logged chance of the item's being shown, or NaN."""
 
     @classmethod
+    @functools.cache
     def empty(cls) -> "Events":
         features = Rows.unfilled(np.zeros(1, np.int64), 0)
         return cls(blobs_of([]), np.empty(0, np.int64), features, np.empty(0), np.empty(0), np.empty(0))
@@ -179,6 +184,7 @@ class Labels(Records):
     """Multiplies the event's own weight."""
 
     @classmethod
+    @functools.cache
     def empty(cls) -> "Labels":
         return cls(blobs_of([]), np.empty(0, np.int64), np.empty(0), np.empty(0))
 

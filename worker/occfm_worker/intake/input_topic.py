@@ -141,6 +141,8 @@ class InputTopic(Generic[R]):
             return 0.0  # It waits for neighbours, and so needs more, however much it holds.
         if buffer.tripped:
             return math.inf
+        if not len(buffer):
+            return 0.0
         most_records = max(2 * self._step.max_records // len(self.buffers), FETCH_RECORDS)
         most_steps = max(2 / len(self.buffers), 0.25)
         return max(len(buffer) / most_records, buffer.held_steps / most_steps)
@@ -151,9 +153,9 @@ class InputTopic(Generic[R]):
         for number, buffer in self.buffers.items():
             if not buffer.unchecked:
                 continue
-            buffer.check_times(
-                TimeLimits(self._tolerance_ms, latest_ms, self._trusted_ms(number, now)), now_s
-            )
+            if not buffer.accept_steady_times(self._tolerance_ms, now_s):
+                limits = TimeLimits(self._tolerance_ms, latest_ms, self._trusted_ms(number, now))
+                buffer.check_times(limits, now_s)
             if not buffer.unchecked:
                 self._waiting_since_s.pop(number, None)
 
@@ -174,7 +176,12 @@ class InputTopic(Generic[R]):
 
     def _by_topic(self, fetched: Fetched) -> Iterator[tuple[str, Fetched]]:
         """Each partition's messages come together, so that its records can be sliced and need no copy."""
-        order = np.argsort(fetched.partitions, kind="stable")
+        if not fetched.messages:
+            return
+        order = fetched.partitions.argsort(kind="stable")
+        if len(self.reader.topics.names) == 1:
+            yield self.reader.topics.names[0], fetched.take(order)
+            return
         topics = fetched.partitions[order] // TOPIC_STRIDE
         for start, stop in pairwise(_run_edges(topics)):
             yield self.reader.topics.names[topics[start]], fetched.take(order[start:stop])
@@ -182,11 +189,15 @@ class InputTopic(Generic[R]):
     def _distribute(self, fetched: Fetched, decoded: Decoded[R], now_s: float) -> None:
         """Give each buffer its part of one topic's messages, which are sorted by partition."""
         message_fractions = fetched.sizes / self._step.max_bytes
-        record_fractions = self._record_fractions(message_fractions, decoded)
+        has_no_gaps = not (decoded.rejects or len(decoded.skipped))
+        is_one_to_one = has_no_gaps and len(decoded.accepted) == len(fetched.messages)
+        record_fractions = self._record_fractions(message_fractions, decoded, is_one_to_one)
         self._adapt_fetch_size(len(fetched.messages), float(record_fractions.sum()))
 
         message_edges = _run_edges(fetched.partitions)
-        record_edges = np.searchsorted(decoded.accepted, message_edges).tolist()
+        record_edges = (
+            message_edges if is_one_to_one else decoded.accepted.searchsorted(message_edges).tolist()
+        )
         for (start, stop), (first, last) in zip(pairwise(message_edges), pairwise(record_edges), strict=True):
             batch = DecodedBatch(
                 messages=fetched.messages[start:stop],
@@ -195,7 +206,8 @@ class InputTopic(Generic[R]):
                 records=decoded.records.slice(first, last),
                 sources=decoded.accepted[first:last] - start,
                 record_fractions=record_fractions[first:last],
-                rejected=_rejected_within(fetched, decoded, start, stop),
+                rejected=_rejected_within(fetched, decoded, start, stop) if decoded.rejects else [],
+                is_one_to_one=is_one_to_one,
             )
             buffer = self.buffers[int(fetched.partitions[start])]
             buffer.add(batch)
@@ -203,12 +215,17 @@ class InputTopic(Generic[R]):
                 buffer.last_arrival_s = now_s
                 buffer.is_idle = False
 
-    def _record_fractions(self, message_fractions: Floats, decoded: Decoded[R]) -> Floats:
+    def _record_fractions(
+        self, message_fractions: Floats, decoded: Decoded[R], is_one_to_one: bool
+    ) -> Floats:
         """A record has an equal part of its message's bytes, and its own features."""
         sources = decoded.accepted
-        fractions: Floats = message_fractions[sources] / np.bincount(sources)[sources]
+        fractions = message_fractions
+        if not is_one_to_one:
+            fractions = message_fractions[sources] / np.bincount(sources)[sources]
         if isinstance(decoded.records, Events):
-            feature_counts = np.diff(decoded.records.features.bounds)
+            bounds = decoded.records.features.bounds
+            feature_counts = bounds[1:] - bounds[:-1]
             fractions = np.maximum(fractions, feature_counts / self._step.max_features)
         return fractions
 
@@ -232,5 +249,5 @@ def _run_edges(values: Ints) -> list[int]:
     """Where each run of equal values starts, and where the last one stops."""
     if not len(values):
         return []
-    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    changes = (values[1:] != values[:-1]).nonzero()[0] + 1
     return [0, *changes.tolist(), len(values)]

@@ -141,18 +141,23 @@ class Intake:
     def _counts(self, limit: _MergeKey, most_load: int, only: InputRole | None = None) -> _Counts:
         """The first records in merge order that fit in `most_load`, up to `limit`, and of one role or all."""
         counts: _Counts = {}
-        times_ms, loads = [], []
+        offers = []
         for role, number, buffer in self.buffers():
             if only in (None, role):
-                wins_ties = (role, number) <= (limit.role, limit.partition)
-                count = int(np.searchsorted(buffer.merge_ms, limit.time_ms, "right" if wins_ties else "left"))
+                count = buffer.ready
+                if count and limit is not _UNBOUNDED:
+                    wins_ties = (role, number) <= (limit.role, limit.partition)
+                    count = int(buffer.merge_ms.searchsorted(limit.time_ms, "right" if wins_ties else "left"))
                 counts[role, number] = count
-                times_ms.append(buffer.merge_ms[:count])
-                loads.append(self._loads(role, buffer, count))
-        load = np.concatenate(loads)
+                if count:
+                    offers.append((role, buffer, count))
+        if not offers:
+            return counts
+        load = np.concatenate([self._loads(*each) for each in offers])
         if load.sum() <= most_load:
             return counts
 
+        times_ms = [buffer.merge_ms[:count] for _, buffer, count in offers]
         order = np.argsort(np.concatenate(times_ms), kind="stable")
         fitting = int(np.searchsorted(np.cumsum(load[order]), most_load, "right"))
         chosen = order[: max(fitting, 1)]  # A record that is larger than a step must go too.
@@ -193,7 +198,8 @@ class Intake:
         load = 0.0
         for role, number, buffer in self.buffers():
             count = counts[role, number]
-            load += self._loads(role, buffer, count).sum()
+            if count:
+                load += self._loads(role, buffer, count).sum()
             taken = buffer.take(count, self.topics[role].reader.positions[number])
             load += len(taken.rejected) + taken.skipped
             records[role][number] = taken.records
@@ -208,6 +214,8 @@ class Intake:
 
     def _dead_letters(self, role: InputRole, rejected: list[Rejected]) -> Iterator[tuple[Roles, Rejected]]:
         """A message that fails alike as an event and as a label becomes one letter, when its event is due."""
+        if not rejected:
+            return
         other: InputRole = "labels" if role == "features" else "features"
         alike = self.topics[other].rejects_too(rejected) if other in self.topics else [False] * len(rejected)
         for bad, fails_as_both in zip(rejected, alike, strict=True):

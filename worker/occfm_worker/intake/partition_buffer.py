@@ -6,20 +6,22 @@ Sizes here are *step fractions*: how much of a step's allowance of bytes or feat
 import bisect
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 from confluent_kafka import Message
+from numpy.typing import NDArray
 
 from occfm.kernels.arrays import Floats, Ints
 from occfm_worker.codecs.rejects import Reject
 from occfm_worker.engine.merge import merge_times
 from occfm_worker.formats.journal import Span
-from occfm_worker.intake.wrong_clocks import R, TimeLimits, confirmed_ms, correct_times
+from occfm_worker.intake.wrong_clocks import R, TimeLimits, confirmed_ms, correct_times, fill_if_steady
 from occfm_worker.kafka.reader import record_id
 
 _LEAST_JOURNALED_FRACTION = 1 / 5000
 """The journal lists each bad or retimed record. Counting them for at least this much keeps an entry small."""
+_OFFSET = attrgetter("offset")
 
 
 class Rejected(NamedTuple):
@@ -81,9 +83,8 @@ class DecodedBatch(Generic[R]):
     record_fractions: Floats
     """For each record: the fraction of a step's bytes or features that it takes, whichever is more."""
     rejected: list[Rejected]
-
-    def has_one_record_a_message(self) -> bool:
-        return not self.rejected and np.array_equal(self.sources, np.arange(len(self.messages)))
+    is_one_to_one: bool = False
+    """Whether each message is known to have given exactly one record."""
 
     def rejected_positions(self) -> Ints:
         return np.searchsorted(self.offsets, [each.offset for each in self.rejected])
@@ -152,6 +153,7 @@ class PartitionBuffer(Generic[R]):
         self._messages: list[Message] = []
         self._offsets: Ints = np.empty(0, np.int64)
         self._times_ms: Ints = np.empty(0, np.int64)
+        self._has_had_jump = False
         self._skipped: list[_SkippedRun] = []
         self._rejected: list[Rejected] = []
         self._rejected_fractions: Floats = np.empty(0)
@@ -173,12 +175,12 @@ class PartitionBuffer(Generic[R]):
     @property
     def held_steps(self) -> float:
         """How many steps all the records would fill, by their sizes."""
-        return float(self.step_fractions.sum()) + self.rejected_steps
+        return _total(self.step_fractions) + self.rejected_steps
 
     @property
     def rejected_steps(self) -> float:
         """How many steps the bad records alone would fill."""
-        return float(self._rejected_fractions.sum())
+        return _total(self._rejected_fractions)
 
     @property
     def front_ms(self) -> int:
@@ -189,7 +191,7 @@ class PartitionBuffer(Generic[R]):
         """Hold what a fetch has brought, up to any run of bad records that trips the breaker."""
         if self.tripped:
             return
-        if batch.has_one_record_a_message():
+        if batch.is_one_to_one:
             if self._breaker:
                 self._breaker.pass_over(len(batch.messages))
             self._hold_records(batch.records, batch.messages, batch.offsets, batch.record_fractions)
@@ -205,6 +207,16 @@ class PartitionBuffer(Generic[R]):
             messages = [batch.messages[source] for source in batch.sources.tolist()]
             self._hold_records(batch.records, messages, batch.offsets[batch.sources], batch.record_fractions)
 
+    def accept_steady_times(self, tolerance_ms: int, now_s: float) -> bool:
+        """Make all records ready if none of them jumps ahead, and say whether that is so."""
+        merge_ms = np.empty(len(self._times_ms), np.int64)
+        if not fill_if_steady(merge_ms, self.merge_ms, self._times_ms, self.reached_ms, tolerance_ms):
+            return False
+        self.merge_ms = merge_ms
+        self.reached_ms = self.confirmed_ms = int(merge_ms[-1])
+        self.reached_s = now_s
+        return True
+
     def check_times(self, limits: TimeLimits, now_s: float) -> None:
         """Correct wrong clocks, and make ready as many records as can be."""
         times_ms = self._times_ms[self.ready :]
@@ -217,6 +229,7 @@ class PartitionBuffer(Generic[R]):
             times_ms[count:] = stamps_ms[count:]
         if not count:
             return
+        self._has_had_jump = True
         np.maximum(fractions, _LEAST_JOURNALED_FRACTION, out=fractions, where=times_ms != stamps_ms)
         merge_ms = merge_times(times_ms[:count], self.reached_ms)
         self.confirmed_ms = confirmed_ms(merge_ms, self.reached_ms, limits)
@@ -226,7 +239,9 @@ class PartitionBuffer(Generic[R]):
 
     def to_end_of_message(self, count: int) -> int:
         """A count of the first records, raised to include all others from the last one's message."""
-        return int(np.searchsorted(self._offsets, self._offsets[count - 1], "right")) if count else 0
+        if count in (0, len(self._offsets)):
+            return count
+        return int(np.searchsorted(self._offsets, self._offsets[count - 1], "right"))
 
     def take(self, count: int, reader_position: int) -> Taken[R]:
         """Remove the next `count` records, and the bad and skipped messages up to the record after them."""
@@ -237,21 +252,22 @@ class PartitionBuffer(Generic[R]):
         else:
             end = reader_position
         records = self._pop_records(count)
+        if end == self.start and not count:
+            return Taken(records, [], Span(end, end, 0, []), [], 0)
         messages = self._messages[:count]
-        rejected = self._rejected[: bisect.bisect_left(self._rejected, end, key=attrgetter("offset"))]
-        skipped = self._skipped[: bisect.bisect_left(self._skipped, end, key=attrgetter("offset"))]
+        rejected = self._rejected[: bisect.bisect_left(self._rejected, end, key=_OFFSET)]
+        skipped = self._skipped[: bisect.bisect_left(self._skipped, end, key=_OFFSET)]
 
         last_of_each_kind = messages[-1:]
         last_of_each_kind += [bad.message for bad in rejected[-1:]]
         last_of_each_kind += [run.message for run in skipped[-1:]]
-        retimed = np.flatnonzero(records.time_ms != self._times_ms[:count])
         span = Span(
             start=self.start,
             end=end,
             accepted=count,
             dead=[each.offset for each in rejected],
             last=max(map(record_id, last_of_each_kind), default=None),
-            retimed=tuple(zip(retimed.tolist(), self._times_ms[retimed].tolist(), strict=True)),
+            retimed=self._corrections(records) if self._has_had_jump else (),
         )
 
         self.start = end
@@ -264,6 +280,11 @@ class PartitionBuffer(Generic[R]):
         del self._rejected[: len(rejected)]
         del self._skipped[: len(skipped)]
         return Taken(records, messages, span, rejected, sum(run.length for run in skipped))
+
+    def _corrections(self, records: R) -> tuple[tuple[int, int], ...]:
+        """For the first records, as in `Span.retimed`."""
+        (retimed,) = (records.time_ms != self._times_ms[: len(records)]).nonzero()
+        return tuple(zip(retimed.tolist(), self._times_ms[retimed].tolist(), strict=True))
 
     def _up_to_breaker(self, batch: DecodedBatch[R]) -> DecodedBatch[R]:
         if not self._breaker:
@@ -278,9 +299,9 @@ class PartitionBuffer(Generic[R]):
     def _hold_records(self, records: R, messages: list[Message], offsets: Ints, fractions: Floats) -> None:
         self._batches.append(records)
         self._messages += messages
-        self._offsets = np.concatenate([self._offsets, offsets])
-        self._times_ms = np.concatenate([self._times_ms, records.time_ms])
-        self.step_fractions = np.concatenate([self.step_fractions, fractions])
+        self._offsets = _joined(self._offsets, offsets)
+        self._times_ms = _joined(self._times_ms, records.time_ms)
+        self.step_fractions = _joined(self.step_fractions, fractions)
 
     def _hold_skipped(self, batch: DecodedBatch[R], bad: Ints) -> None:
         is_skipped = np.ones(len(batch.offsets), bool)
@@ -301,4 +322,14 @@ class PartitionBuffer(Generic[R]):
                 records = records.slice(0, count)
             parts.append(records)
             count -= len(records)
-        return self._kind.concat(parts) if parts else self._kind.empty()
+        if not parts:
+            return self._kind.empty()
+        return parts[0] if len(parts) == 1 else self._kind.concat(parts)
+
+
+def _total(fractions: Floats) -> float:
+    return float(fractions.sum()) if len(fractions) else 0.0
+
+
+def _joined(held: NDArray[Any], added: NDArray[Any]) -> NDArray[Any]:
+    return np.concatenate([held, added]) if len(held) else added.copy()

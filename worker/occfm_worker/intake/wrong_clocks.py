@@ -54,8 +54,6 @@ def correct_times(times_ms: Ints, step_fractions: Floats, reached_ms: int, limit
     the next one has to wait for more neighbours. Which neighbours a record has depends on the log alone, so a
     backtest's result does not vary with its fetches.
     """
-    if not _has_jump(times_ms, reached_ms, limits.tolerance_ms):
-        return len(times_ms)
     earliest_from_ms = np.minimum.accumulate(times_ms[::-1])[::-1].copy()
     return _correct(times_ms, _neighbour_stops(step_fractions), earliest_from_ms, reached_ms, limits)
 
@@ -70,12 +68,19 @@ def _neighbour_stops(step_fractions: Floats) -> Ints:
 
 
 @kernel
-def _has_jump(times_ms: Ints, reached_ms: int, tolerance_ms: int) -> bool:
-    for time_ms in times_ms:
-        if time_ms - reached_ms > tolerance_ms:
-            return True
-        reached_ms = max(reached_ms, time_ms)
-    return False
+def fill_if_steady(
+    merge_ms: Ints, settled_ms: Ints, times_ms: Ints, reached_ms: int, tolerance_ms: int
+) -> bool:
+    """Fill in the merge times of `times_ms`, unless one jumps ahead. The first few are `settled_ms`."""
+    for at in range(len(times_ms)):
+        if at < len(settled_ms):
+            merge_ms[at] = settled_ms[at]
+            continue
+        if times_ms[at] - reached_ms > tolerance_ms:
+            return False
+        reached_ms = max(reached_ms, times_ms[at])
+        merge_ms[at] = reached_ms
+    return True
 
 
 @kernel

@@ -62,6 +62,9 @@ class Fetched(NamedTuple):
         return Fetched(messages, self.partitions[chosen], self.offsets[chosen], self.sizes[chosen])
 
 
+_NOTHING = Fetched([], *np.zeros((3, 0), np.int64))
+
+
 def record_id(message: Message) -> RecordId:
     """What identifies a message, even if another later takes its offset."""
     epoch = message.leader_epoch()
@@ -95,6 +98,7 @@ class TopicReader:
         """For each partition whose leader has changed, the last message from the old leader. The new
         leader's log may differ, so the caller checks that it has this message too, and removes the item."""
         self._consumer = consumer
+        self._places = {number: TopicPartition(*self.topics.locate(number)) for number in starts}
         self._last_message: dict[int, Message] = {}
         self._fetch_limit = 16
         """How many messages should come to `FETCH_BYTES`, judging by the last fetch."""
@@ -104,6 +108,7 @@ class TopicReader:
         self._given_back: dict[int, list[Message]] = {}
         """By partition, what is to be fetched again before anything more from the client."""
         self._paused: set[int] = set()
+        self._is_suspended = False
         self._assigned = {number for number in starts if ends is None or starts[number] < ends[number]}
         assignment = [
             TopicPartition(*self.topics.locate(number), starts[number]) for number in self._assigned
@@ -116,6 +121,8 @@ class TopicReader:
     def fetch(self, most: int = FETCH_RECORDS) -> Fetched:
         """Return up to `most` of the messages that have arrived. Raises `Gap` if an offset is gone."""
         messages = self._consume(min(most, self._fetch_limit))
+        if not messages:
+            return _NOTHING
         events = []
         if any(map(Message.error, messages)):
             events = list(filter(Message.error, messages))
@@ -152,11 +159,31 @@ class TopicReader:
 
         It is negative before the first fetch, and after a refused one, as at a change of leader.
         """
-        return self._consumer.get_watermark_offsets(self._topic_partition(partition), cached=True)[1]
+        if self._is_suspended:
+            return self.positions[partition]
+        return self._consumer.get_watermark_offsets(self._places[partition], cached=True)[1]
 
     def is_held_back(self, partition: int) -> bool:
         """Whether the partition may have more records, behind a transaction that is still open."""
         return partition in self._at_eof and not self._is_at_cached_end(partition)
+
+    def is_at_end(self) -> bool:
+        """Whether every partition had nothing more when last heard of, not even in an open transaction."""
+        return not (self._paused or self._given_back) and all(map(self._is_at_cached_end, self._assigned))
+
+    def next_offsets(self) -> list[TopicPartition]:
+        """Each partition with its position."""
+        return [TopicPartition(*self.topics.locate(number), at) for number, at in self.positions.items()]
+
+    def suspend(self) -> None:
+        """Stop asking the broker until `wake`. The reader must be at its end, and stays there."""
+        self._is_suspended = True
+        self._consumer.assign([])  # After a `pause`, the client would take up to a second to fetch again.
+
+    def wake(self) -> None:
+        """Undo `suspend`."""
+        self._is_suspended = False
+        self._consumer.assign(self.next_offsets())
 
     def throttle(self, fullness: Mapping[int, float]) -> None:
         """Pause the partitions whose buffers are over full, so that waiting for another takes bounded memory.
@@ -170,9 +197,9 @@ class TopicReader:
             if fullness[number] > limit or has_ended:
                 paused.add(number)
         if to_pause := paused - self._paused:
-            self._consumer.pause(list(map(self._topic_partition, to_pause)))
+            self._consumer.pause([self._places[number] for number in to_pause])
         if to_resume := self._paused - paused:
-            self._consumer.resume(list(map(self._topic_partition, to_resume)))
+            self._consumer.resume([self._places[number] for number in to_resume])
         self._at_eof -= paused
         for number in paused & self._given_back.keys():  # An end that was seen before a pause is out of date.
             self._given_back[number] = list(filterfalse(Message.error, self._given_back[number]))
@@ -194,9 +221,6 @@ class TopicReader:
 
     def _is_at_cached_end(self, partition: int) -> bool:
         return 0 <= self.cached_end(partition) <= self.positions[partition]
-
-    def _topic_partition(self, number: int) -> TopicPartition:
-        return TopicPartition(*self.topics.locate(number))
 
     def _advance(self, messages: list[Message]) -> Fetched:
         """Move the positions past these messages, and return them with their columns."""

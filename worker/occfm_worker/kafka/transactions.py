@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -28,6 +29,9 @@ _NEVER_ACCEPTED = (
     KafkaError._UNKNOWN_PARTITION,
     KafkaError._UNSUPPORTED_FEATURE,
 )
+
+_Outcome = SimpleQueue[BaseException | None]
+_Calls = SimpleQueue[tuple[Callable[[], object], _Outcome] | None]
 
 
 class Fenced(Exception):
@@ -64,6 +68,9 @@ class Transactions:
         self._journal = journal
         self._retrier = retrier
         self._journal_offset = -1
+        self._offset_calls: _Calls = SimpleQueue()
+        threading.Thread(target=_make_calls, args=[self._offset_calls], name="offsets", daemon=True).start()
+        weakref.finalize(self, self._offset_calls.put, None)
 
     def fence_predecessor(self) -> None:
         """Returns once the predecessor's last transaction is decided, and it can commit no other."""
@@ -134,16 +141,9 @@ class Transactions:
 
     def _send_offsets(self, offsets: list[TopicPartition]) -> None:
         """Add the offsets on a thread that can be abandoned: after a broker restart this may never return."""
-        outcome: SimpleQueue[BaseException | None] = SimpleQueue()
-
-        def send() -> None:
-            try:
-                self._producer.send_offsets_to_transaction(offsets, self._group, _CALL_TIMEOUT_S)
-                outcome.put(None)
-            except BaseException as failure:
-                outcome.put(failure)
-
-        threading.Thread(target=send, name="offsets", daemon=True).start()
+        send = self._producer.send_offsets_to_transaction
+        outcome: _Outcome = SimpleQueue()
+        self._offset_calls.put((functools.partial(send, offsets, self._group, _CALL_TIMEOUT_S), outcome))
         try:
             failure = outcome.get(timeout=_STUCK_S)
         except Empty:
@@ -184,6 +184,16 @@ class Transactions:
         except BufferError:
             self._flush()
             call()
+
+
+def _make_calls(calls: _Calls) -> None:
+    """Make each call, and put its failure or None into the queue that came with it. None ends this."""
+    for call, outcome in iter(calls.get, None):
+        try:
+            call()
+            outcome.put(None)
+        except BaseException as failure:
+            outcome.put(failure)
 
 
 def _exception_for(error: KafkaError) -> Exception:

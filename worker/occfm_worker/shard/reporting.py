@@ -1,5 +1,6 @@
 """Keeps a shard's status up to date, for the metrics and the logs."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -21,6 +22,8 @@ _EVENTS_TO_CHECK_FIELD_NAMES = 1000
 _MIN_REVIEWED_ROWS = 512
 """The fewest rows of the regret's sample that are scored after a step. A large step hardly notices an eighth
 of its own rows, so it scores that many."""
+_REVIEW_TIME_FRACTION = 0.002
+_SUMMARIES_VALID_S = 1.0
 
 
 class StatusReporter:
@@ -36,6 +39,8 @@ class StatusReporter:
         self._next_review_s = 0.0
         self._is_regret_stale = True
         self._last_step_predictions = 0
+        self._summarized_s = -math.inf
+        self._are_summaries_stale = False
         self._has_checked_field_names = False
         self._waiting_since_ms: dict[tuple[InputRole, int, int], int] = {}
         """By role, partition and offset: when a record was first known to be on the broker."""
@@ -49,6 +54,21 @@ class StatusReporter:
             self._status.unlearned_s["gap"] = self._context.clock.now_ms() / 1000
         self._status.recovered(self._state.engine.statistics())
         self._status.progress_s = self._context.clock.monotonic_s()
+
+    def statistics_after(self, entry: Entry) -> Statistics:
+        """The statistics after a step. Under steady traffic, their summaries are up to a second old."""
+        now_s = self._context.clock.monotonic_s()
+        self._are_summaries_stale = not entry.actions and now_s < self._summarized_s + _SUMMARIES_VALID_S
+        if self._are_summaries_stale:
+            return self._state.engine.statistics(summaries_of=self._status.statistics)
+        self._summarized_s = now_s
+        return self._state.engine.statistics()
+
+    def refresh_summaries(self) -> None:
+        """Bring the reported summaries up to date. Call it between steps, when there is time to spare."""
+        if self._are_summaries_stale:
+            self._are_summaries_stale = False
+            self._status.statistics = self._state.engine.statistics()
 
     def committed(self, entry: Entry, batch: Batch, predictions: Predictions, statistics: Statistics) -> None:
         """Report a step that has just been committed, and the statistics that it left."""
@@ -84,7 +104,7 @@ class StatusReporter:
         """Work on the estimate of the regret, and report it when it is complete, which with `now` is at once.
 
         The estimate scores a whole sample of past examples. So it is spread over several steps, and is
-        repeated only so often that it takes about 1% of the time.
+        repeated only so often that it takes little of the time.
         """
         clock = self._context.clock
         engine = self._state.engine
@@ -103,7 +123,7 @@ class StatusReporter:
         if not review.left:
             self._status.regret, self._status.hindsight_error = review.report()
             self._review = None
-            pause_s = min(max(1.0, 100 * self._review_cost_s), 10.0)
+            pause_s = min(max(1.0, self._review_cost_s / _REVIEW_TIME_FRACTION), 30.0)
             self._next_review_s = began_s + pause_s
 
     def refresh_lag(self, intake: Intake, ends: Mapping[InputRole, Mapping[int, int]]) -> None:

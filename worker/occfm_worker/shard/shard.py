@@ -7,10 +7,12 @@ from occfm.storage.state import State
 from occfm_worker.codecs.encoders import Encoders
 from occfm_worker.engine.records import Predictions, StepOutput
 from occfm_worker.engine.statistics import Statistics
+from occfm_worker.formats.health import Health
 from occfm_worker.formats.journal import Action, Entry
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.formats.letters import LetterStep, letter_headers
 from occfm_worker.intake.intake import Batch
+from occfm_worker.kafka.doorbell import Doorbell
 from occfm_worker.kafka.reader import Gap
 from occfm_worker.kafka.topics import TopicDeleted
 from occfm_worker.kafka.transactions import Outgoing
@@ -37,6 +39,12 @@ _CLOSING_STEP_S = 1.0
 """The least time between steps that do nothing but close windows."""
 _BACKLOG_FULLNESS = 0.25
 """A batch that fills more of a step than this is followed by the next without a pause."""
+_QUIET_AFTER_S = 2.0
+"""After this long without a record or an action, a shard stops polling and waits for the doorbell."""
+_QUIET_POLL_S = 0.5
+"""How often a quiet shard still tends its background work."""
+_WAKING_S = 0.015
+"""About how long the readers need for their first fetch after the doorbell has rung."""
 
 
 class Shard:
@@ -62,9 +70,12 @@ class Shard:
         recovered = recover(context, partition_counts, accept_gap=accept_gap)
         self.state = state = recovered.state
         self._logs = recovered.logs
+        self._recovered_version = state.version
         self._is_committed = True
         """Whether the state in memory is that of the last committed step."""
         self._last_step_s = -_IDLE_COMMIT_S
+        self._last_news_s = context.clock.monotonic_s()
+        """When a step last had records or actions."""
         self._attachments: dict[str, State] = {}
         """What the actions of the next step refer to, by name. Each is in the store too."""
 
@@ -73,6 +84,7 @@ class Shard:
             context, state, self._journaled, self._reading, recovered.logs, partition_counts
         )
         self._operator = OperatorRequests(context, state, self._attachments)
+        self._doorbell = Doorbell(context.reader(busy=False))
         self._first_actions = self._operator.first_actions()
         if recovered.gap_accepted:
             self._first_actions.append(Action("accept_gap"))
@@ -108,7 +120,7 @@ class Shard:
                 raise
             if not has_backlog:
                 elapsed_s = retrier.clock.monotonic_s() - began_s
-                retrier.sleep(interval_s - elapsed_s)
+                self._pause(interval_s - elapsed_s)
 
     def poll(self) -> bool:
         """Commit a step if one is due, and tend the background work. Returns whether more records wait."""
@@ -117,12 +129,18 @@ class Shard:
         began_s = context.clock.monotonic_s()
         self._checkpointer.poll()
         actions = self._next_actions()
+        if actions:  # They may replace the readers.
+            self._doorbell.stop_watching()
         self._reading.take_in(actions, self._attachments)
         # A warm start is in place before any record is decoded, since it may settle the kinds of fields.
         starts_warm = self.state.version == 0 and any(action.do == "adopt" for action in actions)
         batch = self._inputs.intake.empty_batch() if starts_warm else self._next_batch()
+        if batch.size or actions:
+            self._last_news_s = began_s
         if batch.size or actions or self._is_empty_step_due(batch):
             self._step(batch, actions, began_s)
+        else:
+            self._reporter.refresh_summaries()
         self._replay_dead_letters()
         self._tend_background_work()
         if batch.size or (self._inputs.intake.is_drained() and "broker" not in context.retrier.outages):
@@ -141,6 +159,7 @@ class Shard:
         self._reporter.refresh_regret(now=True)
         if self._checkpointer.unannounced:
             self._step(self._inputs.intake.empty_batch(), [], self._context.clock.monotonic_s())
+        self._reporter.refresh_summaries()
         self._retention.close(wait=True)
         self._checkpointer.close(wait=True)
         return failure
@@ -152,6 +171,24 @@ class Shard:
         self._publisher.close()
         self._retention.close(wait=False)
         self._checkpointer.close(wait=False)
+
+    def _pause(self, seconds: float) -> None:
+        """Wait until the next poll is due: for this long, or in a quiet shard until a record comes."""
+        context = self._context
+        doorbell = self._doorbell
+        intake = self._inputs.intake
+        quiet_s = context.clock.monotonic_s() - self._last_news_s
+        if quiet_s < _QUIET_AFTER_S or not intake.is_drained():
+            doorbell.stop_watching()
+        elif not doorbell.is_watching:
+            doorbell.watch([self._operator.reader, *(topic.reader for topic in intake.topics.values())])
+        if not doorbell.is_watching:
+            context.retrier.sleep(seconds)
+            return
+        doorbell.wait(_QUIET_POLL_S)
+        if not doorbell.is_watching:
+            self._last_news_s = context.clock.monotonic_s()
+            context.retrier.sleep(_WAKING_S)
 
     def _step(
         self, batch: Batch, actions: list[Action], began_s: float, letters: LetterStep | None = None
@@ -166,9 +203,9 @@ class Shard:
         # 2. Compute it. From here until the commit, the state in memory is ahead of Kafka.
         self._is_committed = False
         output = state.apply(entry, batch.inputs, self._attachments.pop)
-        entry = self._with_results(entry, output, statistics_before)
-        statistics = state.engine.statistics()
-        entry = replace(entry, health=self._health.after_step(statistics, len(batch.rejected)))
+        statistics = self._reporter.statistics_after(entry)
+        health = self._health.after_step(statistics, len(batch.rejected))
+        entry = self._with_results(entry, output, health, statistics_before)
         work_s = context.clock.monotonic_s() - began_s
 
         # 3. Commit its outputs, its input offsets and its entry in one transaction.
@@ -195,9 +232,10 @@ class Shard:
     def _new_entry(self, batch: Batch, actions: list[Action], letters: LetterStep | None) -> Entry:
         """The journal entry of the next step, with all that is known before it is computed."""
         state = self.state
-        records_setup = (
-            state.settings != self._journaled or state.logs != self._logs or Action("accept_gap") in actions
-        )
+        # The settings and the logs are fixed while a shard runs, so only its first step can bring others.
+        is_first_step = state.version == self._recovered_version
+        is_setup_new = is_first_step and (state.settings != self._journaled or state.logs != self._logs)
+        records_setup = is_setup_new or Action("accept_gap") in actions
         return Entry(
             step=state.version + 1,
             build=build_name(),
@@ -212,12 +250,19 @@ class Shard:
             signature=self._reading.changes(),
         )
 
-    def _with_results(self, entry: Entry, output: StepOutput, statistics_before: Statistics | None) -> Entry:
+    def _with_results(
+        self, entry: Entry, output: StepOutput, health: Health, statistics_before: Statistics | None
+    ) -> Entry:
         """Add what came of a step to its entry: a digest to check replays by, and answers for commands."""
         state = self.state
-        entry = replace(entry, digest=digest_of(output), standings=state.standings())
         state.window_ms = state.engine.window_ms()
-        entry = replace(entry, window_ms=state.window_ms)
+        entry = replace(
+            entry,
+            digest=digest_of(output),
+            standings=state.standings(),
+            window_ms=state.window_ms,
+            health=health,
+        )
         if any(action.do == "promote" for action in entry.actions):
             entry = replace(entry, promoted=state.in_force.learners())
         if entry.letters and statistics_before:

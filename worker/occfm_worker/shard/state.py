@@ -80,12 +80,12 @@ class ShardState(Progress):
             self._act(action, attachment)
         guard = self.engine.monitors.guard
         guard.repeats_format_2 = entry.written_as <= 2
-        was_tripped = guard.tripped
+        freezes_if_it_trips = self.settings.guard.action == "freeze" and not guard.tripped
         try:
             output = self.engine.step(retimed(inputs, entry.spans))
         except TooManyPairs as error:
             raise WorkerError(str(error)) from None
-        if self.settings.guard.action == "freeze" and not was_tripped and guard.tripped:
+        if freezes_if_it_trips and guard.tripped:
             self.engine.frozen = True
         return output._replace(predictions=as_stamped(output.predictions, inputs.events, entry.spans))
 

@@ -16,7 +16,7 @@ from occfm_worker.engine.join.chunks import checksums
 from occfm_worker.engine.learners import Mergeable
 from occfm_worker.engine.records import FOREVER, StepInput
 from occfm_worker.formats.journaled_settings import JournaledSettings
-from occfm_worker.intake.wrong_clocks import TimeLimits, correct_times
+from occfm_worker.intake.wrong_clocks import TimeLimits, correct_times, fill_if_steady
 from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.state import ShardState
@@ -44,6 +44,8 @@ def warm_up(settings: Settings) -> None:
     journaled = JournaledSettings.of(settings)
     first_step, second_step = _made_up_steps(settings)
     correct_times(np.array([_START_MS]), np.zeros(1), 0, TimeLimits(0, FOREVER, FOREVER))
+    no_times = np.zeros(0, np.int64)
+    fill_if_steady(no_times, no_times, no_times, 0, 0)
 
     # Scoring, learning, encoding and statistics.
     engine = ShardState(0, journaled).engine

@@ -45,6 +45,7 @@ from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.section import millis
 
 _MODES = {"explicit": EXPLICIT, "implicit": IMPLICIT, "inline": INLINE}
+_OUTCOME_NAMES = [outcome.name.lower() for outcome in JoinOutcome]
 _ENTRIES_AT_ONCE = 1 << 15
 """Bounds the memory of a pass over all entries."""
 
@@ -103,6 +104,10 @@ class LabelJoin:
     @property
     def _holds_lists(self) -> bool:
         return bool(self.progress["held_from"] != FOREVER)
+
+    def counts_by_name(self) -> dict[str, int]:
+        """The count of each `JoinOutcome`, by its name in lower case."""
+        return dict(zip(_OUTCOME_NAMES, self.counts.tolist(), strict=True))
 
     def plan(self, merged: Merged, watermarks: Watermarks, settings: LabelSettings) -> Plan:
         """Take a step's records, and say what the learners are to score and to learn."""
@@ -214,7 +219,7 @@ class LabelJoin:
     def state(self, *, self_contained: bool) -> State:
         """The join as it is saved. `self_contained` is as in `Pending.state`."""
         totals = {
-            "counts": {outcome.name.lower(): int(self.counts[outcome]) for outcome in JoinOutcome},
+            "counts": self.counts_by_name(),
             "progress": {name: self.progress[name].item() for name in PROGRESS.names or ()},
         }
         arrays = {"stage_heads": self._stage_heads, "outages": self._outages}

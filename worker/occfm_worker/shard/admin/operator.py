@@ -38,7 +38,7 @@ class OperatorRequests:
         end = context.ends(topic, [0])[0]
         self.offset = state.commands_offset if oldest <= state.commands_offset <= end else oldest
         """The offset of the first command that has not been turned into actions."""
-        self._reader = TopicReader(context.reader(busy=False), topic, {0: self.offset})
+        self.reader = TopicReader(context.reader(busy=False), topic, {0: self.offset})
         self._waiting: list[tuple[int, bytes | None]] = []
         """The offset and the value of each command that has been fetched and not yet followed."""
         self._retry_at_s = 0.0
@@ -108,7 +108,7 @@ class OperatorRequests:
         While the store is down, a rollback and the commands behind it wait, and the shard goes on.
         """
         context = self._context
-        fetched = self._reader.fetch(_COMMANDS_AT_ONCE)
+        fetched = self.reader.fetch(_COMMANDS_AT_ONCE)
         for offset, message in zip(fetched.offsets.tolist(), fetched.messages, strict=True):
             self._waiting.append((offset, message.value()))
         actions = []
@@ -145,7 +145,7 @@ class OperatorRequests:
         try:
             command = Command.decode(data)
         except ValueError as error:
-            log.error("ignoring offset %d of topic %s: %s", offset, self._reader.topic, error)
+            log.error("ignoring offset %d of topic %s: %s", offset, self.reader.topic, error)
             return None
         action: Action | None
         if command.action == "promote":

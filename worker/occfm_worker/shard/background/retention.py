@@ -68,7 +68,8 @@ class ModelRetention:
     def _respond_to_guard(self, now_s: float) -> None:
         context = self._context
         engine = self._state.engine
-        alarms = engine.monitors.alarms(engine.signature) if engine.monitors.guard.tripped else []
+        statistics = context.status.statistics
+        alarms = engine.monitors.alarms(engine.signature) if statistics and statistics.guard_tripped else []
         for alarm in alarms:
             if alarm not in self._logged_alarms:
                 learning = "The model is frozen" if engine.frozen else "The model goes on learning"
