@@ -22,7 +22,8 @@ from occfm.features.keys import FIRST_GIVEN
 from occfm.features.mapper import MappedRecords, Record
 from occfm.features.rows import Rows
 from occfm.features.signature import Kind, Signature
-from occfm.kernels.arrays import Floats
+from occfm.features.tags import tag_of
+from occfm.kernels.arrays import Bools, Floats
 from occfm.ranking.policy import Policy, Ranking
 from occfm.ranking.uncertainty import deviations_of
 from occfm.scoring.requests import listed
@@ -215,6 +216,10 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         rows = signature.presence.mark(rows)
         weights = _weights(sample_weight, rows, labels)
         check_operations(self._TASK, rows, in_order(labels, weights))
+        is_shown = self._are_shown(rows)
+        if not is_shown.any():
+            raise ValueError(f"no row has a position in {self.position!r}, so none counts as shown")
+        weights *= is_shown
         if not weights.any():
             raise ValueError("every sample weight is zero, so there is nothing to learn from")
         for operations in shuffled_epochs(rows, labels, weights, self.epochs):
@@ -266,9 +271,16 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         self, rows: Rows, labels: Floats, weights: Floats, snapshots: PredictionSnapshots | None = None
     ) -> Floats:
         learner = self._learner_so_far()
-        scores = learner.run(rows, in_order(labels, weights), snapshots).scores
+        scores = learner.run(rows, in_order(labels, weights * self._are_shown(rows)), snapshots).scores
         self._learner = learner
         return scores
+
+    def _are_shown(self, rows: Rows) -> Bools:
+        """A row whose `position` is null was only a candidate, and is not learned."""
+        if self.position is None:
+            return np.ones(rows.size, bool)
+        bounds, _, _, tags = rows.trimmed()
+        return np.diff(np.searchsorted(np.flatnonzero(tags == tag_of(self.position)), bounds)) > 0
 
     def _scores(self, table: Any) -> Floats:
         check_is_fitted(self)

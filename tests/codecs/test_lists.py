@@ -10,6 +10,7 @@ from occfm.features.tags import tag_of
 from occfm_worker.codecs.avro.format import AvroSchema
 from occfm_worker.codecs.record import events_of
 from occfm_worker.engine.records import LIST_ENDS, LIST_GOES_ON, LIST_MAY_GO_ON
+from occfm_worker.errors import UsageError
 from occfm_worker.settings.avro import EventInput
 from tests.codecs.topics import LATEST_MS, accepted, array, events, message, record, refused, saved, written
 from tests.support.protos import compile_protos
@@ -91,12 +92,17 @@ def test_bad_values_make_dead_letters(topic):
 def test_records_from_before_positions_were_logged_count_as_shown(tmp_path):
     old = record("Page", request="long", items=array(record("Item", ad="string")))
     files = [saved(tmp_path, old, "old.avsc"), saved(tmp_path, PAGE)]
-    decoder = events(framing="single-object", schema_file=files, **MAPPING | {"fields": ["items.ad"]})
+    decoder = events(framing="single-object", schema_file=files, **MAPPING)
     frames = [AvroSchema.from_file(file).single_object_frame() for file in files]
     sent = [
         message(frame + written(schema, PAGES[0])) for frame, schema in zip(frames, (old, PAGE), strict=True)
     ]
     np.testing.assert_array_equal(accepted(decoder, *sent).position, [np.inf] * 3 + [1, np.nan, 0])
+
+
+def test_a_misspelt_position_stops_the_start(tmp_path):
+    with pytest.raises(UsageError, match=r"input\.features\.position: the schema has no field items\.plaice"):
+        events(schema_file=saved(tmp_path, PAGE), **MAPPING | {"position": "items.plaice"})
 
 
 @pytest.mark.parametrize(

@@ -155,3 +155,20 @@ def test_no_secret_is_written_and_text_stays_text():
         "sasl.password": {"env": "KAFKA_SASL_PASSWORD"},
         "ssl.key.pem": {"file": "key.pem"},
     }
+
+
+def test_a_log_with_unshown_candidates_gets_its_position_and_propensity(init):
+    draw = random.Random(0)
+    pages, clicks = [], []
+    for n in range(200):
+        items = [{"ad": f"a{ad}", "position": None} for ad in draw.sample(range(9), 4)]
+        for position, item in enumerate(draw.sample(items, 2)):
+            item.update(position=position, propensity=0.25)
+        pages.append({"request": f"r{n}", "items": items})
+        clicks.append({"request": f"r{n}", "ad": item["ad"]})
+    assert init(as_json(pages), as_json(clicks, 500)).status == 0
+    drafted = load_settings(init.file).input.features
+    assert (drafted.position, drafted.propensity) == ("items.position", "items.propensity")
+    assert [field.path for field in drafted.fields] == ["items.ad"]
+    checked = occfm("check", "--config", init.file, "--set", "input.features.position=items.place")
+    assert "no event has a position" in checked.out + checked.err

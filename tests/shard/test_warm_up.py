@@ -46,8 +46,34 @@ late = [kernel.__name__ for kernel in kernels if len(kernel.dispatcher.signature
 print(engine.statistics().model.evictions > 0, *late)
 """
 
+LISTS = """
+import gc
+from occfm.kernels.jit import Kernel
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import StepInput
+from occfm_worker.settings.root import Settings
+from occfm_worker.shard.warm_up import warm_up
+from tests.engine.test_lists import listed
 
-@pytest.mark.parametrize("task", ["classification", "regression"])
-def test_wide_events_on_several_partitions_need_no_further_kernel(task):
-    done = subprocess.run([sys.executable, "-c", SCRIPT, task], cwd=CHECKOUT, capture_output=True, text=True)
-    assert done.stdout.split() == ["True"], done.stderr
+settings = Settings(labels={"mode": "inline"}, input={"features": {"group": "request"}})
+events = listed(100, shown=2, ends_are_known=False)
+warm_up(settings)
+loaded = {each: len(each.dispatcher.signatures) for each in gc.get_objects() if type(each) is Kernel}
+engine = Engine(settings)
+for part in (events.slice(0, 201), events.slice(201, 400)):
+    engine.step(StepInput({0: part}, {}))
+late = [each.__name__ for each in loaded if len(each.dispatcher.signatures) > loaded[each]]
+print(engine.learned > 0, *late)
+"""
+
+
+# Lists that carry their labels share one of the processes, since starting a third would take long.
+@pytest.mark.parametrize(
+    ("task", "scripts"),
+    [("classification", [LISTS, SCRIPT]), ("regression", [SCRIPT])],
+    ids=["with lists", "alone"],
+)
+def test_wide_events_on_several_partitions_and_lists_need_no_further_kernel(task, scripts):
+    command = [sys.executable, "-c", "".join(scripts), task]
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
+    assert done.stdout.split() == ["True"] * len(scripts), done.stderr

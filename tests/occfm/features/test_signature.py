@@ -130,3 +130,14 @@ def test_position_is_learned_and_then_held_at_the_first_place(tmp_path):
     asked = [{"ad": "a1"}, {"ad": "a1", "slot": 1}, {"ad": "a1", "slot": 5}]
     for scores in (model.predict_proba(asked)[:, 1], occfm.Scorer.load(tmp_path / "model").score(asked)):
         assert np.ptp(scores) < 1e-6 and scores[0] == pytest.approx(0.6, abs=0.1)
+
+
+def test_an_estimator_does_not_learn_a_row_whose_position_is_null():
+    records = [{"ad": "shown", "slot": 0}, {"ad": "candidate", "slot": None}] * 20
+    for model in (occfm.OCCFMClassifier(position="slot"), occfm.OCCFMRegressor(position="slot")):
+        labels = [1, 0, 0, 0] * 10
+        model.fit(records, labels).partial_fit(records, labels)
+        model.learn_one(records[1], 0)
+        assert model._learner.summary().examples == 40
+    with pytest.raises(ValueError, match="no row has a position in 'slot'"):
+        model.fit(records[1::2], labels[:20])

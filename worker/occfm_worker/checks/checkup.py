@@ -192,7 +192,10 @@ class Checkup:
         window_ms = (
             history.window_ms if settings.labels.follows_delays else millis(settings.labels.least_window)
         )
-        yield from check_join_capacity(events, events_per_record, window_ms, settings)
+        shown_per_record = fmean(
+            self._records_per_message(role, only_shown=True) for role in event_topics.by_role
+        )
+        yield from check_join_capacity(events, shown_per_record, window_ms, settings)
         if settings.labels.mode == "implicit":
             yield from check_silence(labels, label_decoder, settings)
         yield from check_matching(
@@ -230,12 +233,13 @@ class Checkup:
         accepted = decode_now(self._decoders[role], messages, self._settings).accepted
         return [messages[place] for place in dict.fromkeys(accepted.tolist())]
 
-    def _records_per_message(self, role: str) -> float:
+    def _records_per_message(self, role: str, *, only_shown: bool = False) -> float:
         """The mean over a topic's newest sound messages, which `explode` raises and `where` lowers."""
         messages = self._newest[role]
         decoded = decode_now(self._decoders[role], messages, self._settings)
         sound = len(messages) - len(decoded.rejects)
-        return len(decoded.accepted) / sound if sound else 1.0
+        records = int(decoded.records.is_shown.sum()) if only_shown else len(decoded.accepted)
+        return records / sound if sound else 1.0
 
 
 def _check_settings(settings: Settings) -> Iterator[Finding]:

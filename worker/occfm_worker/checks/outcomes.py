@@ -60,12 +60,13 @@ class OutcomeCheck:
     def _outcomes_of(self, events: Events) -> Floats:
         """Each event's label, or NaN if it is unknown or enough negatives have been sampled."""
         if self._labels is None:
-            return events.label
+            return np.where(events.is_shown, events.label, np.nan)
         outcomes = np.array([self._label_by_id.get(event_id, np.nan) for event_id in events.ids.tolist()])
+        outcomes[~events.is_shown] = np.nan
         if self._is_implicit:
             # An older event's label may lie before the sampled ones, and a newer one's may be still to come.
             first_ms, median_ms = np.quantile(self._labels.time_ms, [0, 0.5])
-            is_covered = (events.time_ms >= first_ms) & (events.time_ms <= median_ms)
+            is_covered = events.is_shown & (events.time_ms >= first_ms) & (events.time_ms <= median_ms)
             self._covered += int(is_covered.sum())
             self._covered_negatives += int(np.sum(is_covered & (outcomes != 1)))
             unlabelled = np.flatnonzero(is_covered & np.isnan(outcomes))

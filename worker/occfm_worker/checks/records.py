@@ -156,6 +156,14 @@ def _check_events(events: Events, settings: Settings, mapping_advice: str) -> It
     """Finds mappings that decode without an error, and still cannot be what was meant."""
     if not np.diff(events.features.bounds).any():
         yield Finding("FAILED", "no event has a feature", mapping_advice)
+    if not events.is_shown.any():
+        yield Finding(
+            "FAILED", "no event has a position, so none counts as shown or would be learned", mapping_advice
+        )
+    if events.group is not None and not np.diff(events.group.bounds).any():
+        yield Finding("warning", "no event has a group, so none is in a list", mapping_advice)
+    if events.propensity is not None and np.isnan(events.propensity).all():
+        yield Finding("warning", "no event has a propensity", mapping_advice)
     if settings.labels.mode == "inline":
         if np.isnan(events.label).all():
             yield Finding("FAILED", "no event carries a label, so nothing would be learned", mapping_advice)

@@ -55,6 +55,8 @@ class Mapping:
     weight: FieldNames | None = None
     incumbent: FieldNames | None = None
     propensity: FieldNames | None = None
+    position: FieldNames | None = None
+    """It is read as a feature. The path is here so that a schema which lacks it can be told."""
     group: FieldNames | None = None
     """Only if a field names the list. `lists.py` sees to the other ways."""
     sources: tuple[MappedField, ...] = ()
@@ -113,6 +115,7 @@ def event_mapping(
         label=_path(settings.label, "label", own) if mode == "inline" else None,
         incumbent=_path(settings.incumbent, "incumbent", own),
         propensity=_split(settings.propensity) if settings.propensity else None,
+        position=_split(settings.position) if settings.position else None,
         group=_split(settings.group) if settings.group and settings.group != KEY else None,
         sources=sources_of(settings) if own or settings.fields or settings.categorical else (),
         kinds=position_kind(settings),

@@ -47,7 +47,7 @@ def check_paths(mapping: Mapping, required: Required, absence: Absence) -> Bound
     if faults:
         raise BadRecord(Reason.MAPPING, faults[0])
 
-    for setting in ("weight", "incumbent", "propensity", "group"):
+    for setting in ("weight", "incumbent", "propensity", "position", "group"):
         missing |= misfits(f"{section}.{setting}", getattr(mapping, setting))
     missing |= misfits("output.copy", *(copy.path for copy in mapping.copy))
     return BoundMapping(mapping, missing)

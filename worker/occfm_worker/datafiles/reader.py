@@ -289,8 +289,7 @@ class DataFile:
         if self.position_name is None:
             return events
         events = with_positions(events, self.position_name, may_be_null=self.position_name != INDEX)
-        assert events.position is not None
-        is_shown = ~np.isnan(events.position)
+        is_shown = events.is_shown
         return replace(
             events, label=np.where(is_shown, events.label, np.nan), weight=events.weight * is_shown
         )

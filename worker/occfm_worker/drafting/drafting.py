@@ -48,6 +48,8 @@ def draft_settings(draft: Draft, features_topic: str, labels_topic: str | None) 
     else:
         outcomes.choose_time(draft, _EVENTS, events)
         fields.choose_position(draft, events)
+        if draft.get(f"{_EVENTS}.position"):
+            fields.choose_propensity(draft, events)
         fields.choose_fields(draft, events, _taken(draft, _EVENTS), leaks=set())
         leaks = leaking_fields(draft.settings(), event_messages, label_messages)
         fields.choose_fields(draft, events, _taken(draft, _EVENTS), leaks)
@@ -133,7 +135,8 @@ def _given_id(draft: Draft, section: str) -> Id:
 
 def _taken(draft: Draft, section: str) -> set[str]:
     """The paths that have a role. One of an id's several parts, such as the ad's, is still a feature."""
-    roles = (draft.get(f"{section}.{role}") for role in ("time", "label", "weight", "position", "incumbent"))
+    names = ("time", "label", "weight", "position", "group", "propensity", "incumbent")
+    roles = (draft.get(f"{section}.{name}") for name in names)
     ids = _given_id(draft, section)
     where = validate(TopicInput, {"where": draft.get(f"{section}.where", {})}).where
     return {*filter(None, roles), *where, *(ids if len(ids) == 1 else ())}

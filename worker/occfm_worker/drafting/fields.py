@@ -42,6 +42,15 @@ def choose_position(draft: Draft, events: Table) -> None:
         draft.decide(f"{SECTION}.position", INDEX, "Remove this if the list is not in the order shown.")
 
 
+def choose_propensity(draft: Draft, events: Table) -> None:
+    """A field of chances that is named so. As a feature, it would be missing from every request."""
+    for path in events.fields:
+        values = events.columns[path].values()
+        if words(path) == ("propensity",) and all(is_number(value) and 0 <= value <= 1 for value in values):
+            draft.decide(f"{SECTION}.propensity", path, "The chance that the item got its position.")
+            return
+
+
 def choose_fields(draft: Draft, events: Table, taken: set[str], leaks: set[str]) -> None:
     """Lists every path that is not `taken`, that is not among the `leaks`, and whose values can repeat."""
     if draft.is_given(f"{SECTION}.fields") or draft.is_given(f"{SECTION}.categorical"):

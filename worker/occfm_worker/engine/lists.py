@@ -44,9 +44,8 @@ def without_lists(events: Events) -> Events:
 
 def with_unshown_first(events: Events, first_place: Rows) -> Events:
     """Gives the first place to the items that have none. The model never learns an item without one."""
-    assert events.position is not None
     assert events.position_tag is not None
-    unshown = np.flatnonzero(np.isnan(events.position))
+    unshown = np.flatnonzero(~events.is_shown)
     if not len(unshown):
         return events
     filled = placed(events.features.take(unshown), events.position_tag[0], first_place.take(unshown))
@@ -68,12 +67,12 @@ def plan_lists(plan: Plan, events: Events, first_place: Rows | None, *, with_uns
     """
     assert events.group is not None
     keys = list_keys(events.group)
-    if first_place is None or events.position is None or events.position_tag is None:
+    if first_place is None or events.position_tag is None:
         return ListPlan(plan, keys, plan.event_operations)
 
     _, first_events, list_of_event = np.unique(keys, return_index=True, return_inverse=True)
     first_of_list = first_events[list_of_event]
-    items = np.flatnonzero((keys != 0) & (with_unshown | ~np.isnan(events.position)))
+    items = np.flatnonzero((keys != 0) & (with_unshown | events.is_shown))
     items = items[np.argsort(first_of_list[items], kind="stable")]
     rows = placed(events.features.take(items), events.position_tag[0], first_place.take(first_of_list[items]))
 

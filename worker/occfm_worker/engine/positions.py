@@ -94,7 +94,7 @@ class FirstPlace:
             self._position = np.nan
             self._features = rows_of([[]])
         lowest = np.fmin.accumulate(np.append(self._position, events.position))
-        is_lower = ~np.isnan(events.position) & ~(lowest[:-1] <= events.position)
+        is_lower = events.is_shown & ~(lowest[:-1] <= events.position)
         lower = events.features.take(np.flatnonzero(is_lower))
         choices = concat_rows([self._features, _only(lower, lower.tags == tag)])
         self._position = lowest[-1]

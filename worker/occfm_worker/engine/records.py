@@ -163,6 +163,11 @@ class Events(Records):
         features = Rows.unfilled(np.zeros(1, np.int64), 0)
         return cls(blobs_of([]), np.empty(0, np.int64), features, np.empty(0), np.empty(0), np.empty(0))
 
+    @property
+    def is_shown(self) -> Bools:
+        """For each event, whether its item was shown. Without positions, all were."""
+        return np.ones(len(self), bool) if self.position is None else ~np.isnan(self.position)
+
     def named_by(self, namer: Namer) -> Self:
         """The same events, whose features this namer names by each event's position."""
         return replace(self, namers=Namers.of(namer, len(self)))

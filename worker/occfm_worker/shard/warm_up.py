@@ -1,5 +1,7 @@
 """Compiles or loads the kernels before a worker joins its group, so that a standby is ready to take over."""
 
+from dataclasses import replace
+
 import numpy as np
 from confluent_kafka import Message
 
@@ -14,7 +16,8 @@ from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.join.chunks import checksums
 from occfm_worker.engine.learners import Mergeable
-from occfm_worker.engine.records import FOREVER, StepInput
+from occfm_worker.engine.positions import with_positions
+from occfm_worker.engine.records import FOREVER, LIST_MAY_GO_ON, StepInput, Watermarks
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.wrong_clocks import TimeLimits, correct_times, fill_if_steady
 from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
@@ -94,8 +97,14 @@ def _made_up_steps(settings: Settings) -> tuple[StepInput, StepInput]:
 
     own_schemas = settings.model_copy(update={"input": InputSettings(), "limits": LimitSettings()})
     events = new_decoder(own_schemas, "features", "").decode(event_messages, FOREVER).records
+    has_lists = settings.input.features.group or settings.input.features.explode
+    if has_lists:  # Then events wait in the join, even if they carry their labels.
+        rest_of_list = np.full(_EXAMPLES, LIST_MAY_GO_ON)
+        events = with_positions(
+            replace(events, group=events.ids, rest_of_list=rest_of_list), "2", may_be_null=True
+        )
     first = StepInput({0: events.slice(0, 1), 1: events.slice(1, _EXAMPLES)}, {})
-    second = StepInput({}, {})
+    second = StepInput({}, {}, Watermarks(quiet_until_ms=FOREVER if has_lists else 0))
     if settings.labels.mode != "inline":
         label_decoder = new_decoder(own_schemas, "labels", "")
         first.labels[0] = label_decoder.decode(label_messages[0::2], FOREVER).records

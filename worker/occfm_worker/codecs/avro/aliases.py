@@ -38,6 +38,7 @@ def follow_aliases(mapping: Mapping, schema: WriterSchema, versions: Versions) -
         weight=renamed_if_set(mapping.weight),
         incumbent=renamed_if_set(mapping.incumbent),
         propensity=renamed_if_set(mapping.propensity),
+        position=renamed_if_set(mapping.position),
         group=renamed_if_set(mapping.group),
         sources=tuple(
             source._replace(

@@ -23,6 +23,13 @@ _NUMBERS = ("int", "long", "float", "double", "decimal")
 _TEXTS = ("string", "enum", "int", "long", "bytes", "fixed")
 _SINGLE_VALUES = (*_TEXTS, "boolean", "float", "double", "decimal", "date", "time-millis", "time-micros")
 _TIMES = (*_NUMBERS, "string")
+_OPTIONAL_COLUMNS = {
+    "weight": _NUMBERS,
+    "incumbent": _NUMBERS,
+    "propensity": _NUMBERS,
+    "position": _SINGLE_VALUES,
+    "group": (*_TEXTS, "decimal"),
+}
 _SORTS = {
     **dict.fromkeys(_NUMBERS, "number"),
     **dict.fromkeys(("string", "enum"), "text"),
@@ -96,9 +103,9 @@ class _Checker:
         missing = self._missing_features()
         if mapping.sources and all(".".join(source.path) in missing for source in mapping.sources):
             raise _Misfit(next(iter(missing.values())))
-        for column in ("weight", "incumbent", "propensity", "group"):
+        for column, types in _OPTIONAL_COLUMNS.items():
             try:
-                self._require_column(column, (*_TEXTS, "decimal") if column == "group" else _NUMBERS)
+                self._require_column(column, types)
             except _NoField as error:
                 missing[".".join(getattr(mapping, column))] = str(error)
         copies = []

@@ -264,7 +264,7 @@ class LabelJoin:
     def _match_inline(self, merged: Merged, watermarks: Watermarks, settings: LabelSettings) -> Ints:
         """The positions of the events to learn from. In inline mode the rules only find duplicates."""
         events = merged.events
-        is_shown = np.ones(len(events), bool) if events.position is None else ~np.isnan(events.position)
+        is_shown = events.is_shown
         if settings.least_window or len(self.pending):
             is_first = is_shown & (self._apply_rules(merged, watermarks, settings).serials != DUPLICATE)
             self.pending.tidy()
@@ -418,7 +418,7 @@ def _arrivals_of(merged: Merged, label_paths: Ints) -> tuple[Arrivals, Arrivals]
     no_flags = np.empty(0, bool)
     of_events = (id_hashes(events), events.time_ms, event_merge_ms, events.label, events.weight)
     of_labels = (id_hashes(labels), labels.time_ms, label_merge_ms, labels.value, labels.weight)
-    is_shown = no_flags if events.position is None else ~np.isnan(events.position)
+    is_shown = no_flags if events.position is None else events.is_shown
     rest_of_list = no_numbers if events.rest_of_list is None else events.rest_of_list
     return (
         Arrivals(*of_events, no_numbers, is_shown, rest_of_list),
