@@ -63,6 +63,8 @@ bench: $(VENV)/.bench ## Measure accuracy, speed and memory beside the peers
 	$(BIN)/python -m benchmarks.steering
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.publishing
+	$(BIN)/python -m benchmarks.bandits
+	$(BIN)/python -m benchmarks.off_policy
 	$(BIN)/python -m benchmarks.slow_conversions
 
 chaos: $(VENV)/.dev ## Strike workers, brokers, store and registry with faults, then check that nothing was lost

@@ -70,6 +70,8 @@ def in_the_library(path: Path, scorer: occfm.Scorer, requests: list[Any]) -> Non
     costs = costs_us(
         {
             "Scorer.score, with a context": (lambda request: scorer.score(*request), requests),
+            "Scorer.rerank, choosing 10": (lambda request: scorer.rerank(*request, k=10), requests),
+            "Scorer.rerank, ordering all": (lambda request: scorer.rerank(*request), requests),
             "Scorer.score, whole records": (scorer.score, whole[:50]),
             "predict_proba": (estimator.predict_proba, named),
             "Vowpal Wabbit, -q, lines ready": (lambda some: [vw.predict(line) for line in some], lines),

@@ -17,7 +17,7 @@ from occfm.kernels.jit import kernel
 
 BONUS = 1.0
 """The standard deviations that are added to a score, at a strength of 1."""
-TEMPERATURE = 0.25
+TEMPERATURE = 0.5
 """The softmax's temperature at a strength of 1, in standard deviations of the leading candidates."""
 
 _LEADERS = 10

@@ -112,7 +112,10 @@ def test_data_with_little_to_say_still_gives_a_sound_page(open_report, tmp_path,
 
 def test_lists_have_a_section_of_their_own(open_report, tmp_path):
     ranked_log(300).to_csv(tmp_path / "log.csv", index=False)
-    page, found = open_report(tmp_path / "log.csv", "--group", "request", "--position", "place")
+    columns = ("--group", "request", "--position", "place", "--propensity", "chance")
+    page, found = open_report(tmp_path / "log.csv", *columns)
+    earned = found["off_policy"]["candidates"]["model"]["estimate"]
+    assert f"model\t{earned:.4f}" in page.inner_text("#earnings")
     assert "AUC within lists" in page.inner_text(".evidence")
     rows = [row.split() for row in page.locator("#lists tr").all_inner_texts()[1:]]
     assert {row[0]: row[2::3] for row in rows} == {

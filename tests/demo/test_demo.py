@@ -1,15 +1,20 @@
+import io
 import json
 import os
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+from rich.console import Console
 
+from occfm_worker.commands.demo.ranking_display import RankingDisplay
+from occfm_worker.demo.ranking import RankingDemo
 from occfm_worker.demo.settings import demo_settings
 from occfm_worker.errors import UsageError
 from occfm_worker.settings.root import Settings, load_settings
-from tests.support.backtests import backtest, timed_columns, write_csv
+from tests.support.backtests import backtest, occfm, timed_columns, write_csv
 from tests.support.deployment import OCCFM
 from tests.support.java import CHECKOUT
 
@@ -84,3 +89,22 @@ def test_labels_at_their_own_times_all_count(demo, tmp_path, mode):
     sent = 3000 if mode == "explicit" else columns["label"].sum()
     assert (report["examples"], report["labels"], report["join"]["matched"]) == (3000, sent, sent)
     assert (report["events"], report["predictions"], report["open_events"]) == (3000, 3000, 0)
+
+
+def test_rankers_learn_through_their_workers_from_what_they_show(caplog):
+    session = RankingDemo(6000, [])
+    console = Console(file=io.StringIO(), width=200)
+    with RankingDisplay(console, session) as display:
+        session.run(display.update, threading.Event())
+    display.print_outcome(console)
+    report = json.loads(json.dumps(session.to_json()))
+    assert f"explores earned {report['rankers']['exploring']['clicks']} clicks" in console.file.getvalue()
+    late = {name: sum(ranker["clicks_by_round"][7:]) for name, ranker in report["rankers"].items()}
+    assert report["requests"] == 1500 and "waiting for a model" not in caplog.text
+    assert 1.2 * late["random"] < late["exploring"] < late["best possible"]
+    assert 1.2 * late["random"] < late["greedy"] != late["exploring"]
+
+
+def test_the_ranking_demo_takes_no_file():
+    refused = occfm("demo", "--ranking", "--data", "clicks.csv")
+    assert refused.status == 2 and "takes no data file" in refused.err

@@ -1,5 +1,6 @@
 """A result's numbers and tables as text, for the terminal and the report alike."""
 
+from occfm_worker.backtest.earnings import OffPolicyResult
 from occfm_worker.backtest.result import LIST_MEASURES, BacktestResult, Estimate, ListResult
 from occfm_worker.settings.engine import MODEL
 
@@ -69,6 +70,22 @@ def list_note(lists: ListResult) -> str:
         f"{lists.measured[MODEL]:,} of {lists.lists:,} lists have items with different outcomes, and are "
         f"measured, with 95% intervals over lists.{held}"
     )
+
+
+def earnings_table(result: OffPolicyResult) -> tuple[list[str], list[list[str]]]:
+    """The headings, a row for each ranker, and one for what the log's own ranker earned."""
+    rows = [
+        [
+            name,
+            "cannot tell" if earnings.cannot_tell else figure(earnings.estimate),
+            " to ".join(map(figure, earnings.interval)),
+            f"{earnings.effective_sample_size:,.0f}",
+            f"{earnings.support:.0%}",
+        ]
+        for name, earnings in result.earnings.items()
+    ]
+    rows.append(["as logged", figure(result.logged), "", "", ""])
+    return ["Ranked by", "earns a list", "95% interval", "effective sample", "support"], rows
 
 
 def _with_margin(estimate: Estimate | None) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from occfm.solvers.learner import Task
+from occfm_worker.backtest.earnings import OffPolicyResult
 from occfm_worker.engine.statistics import SegmentSums, Statistics
 from occfm_worker.settings.engine import LINEAR, MODEL
 
@@ -182,6 +183,8 @@ class BacktestResult:
     several_types: bool = False
     """Whether the records seem to be of several event types, which puts the verdict in doubt."""
     lists: ListResult | None = None
+    off_policy: OffPolicyResult | None = None
+    """From the judged lists, if they have propensities."""
     helped_by_position: tuple[str, ...] = ()
     """The challengers that see the position, if the model does not. That alone lowers their loss."""
 
@@ -233,6 +236,8 @@ class BacktestResult:
             }
         if segments := self.segments:
             document["segments"] = {name: [row._asdict() for row in rows] for name, rows in segments.items()}
+        if self.off_policy:
+            document["off_policy"] = self.off_policy.to_json()
         if judged := self.judged:
             counts = {"examples": judged.measures[MODEL].examples, "left_out": judged.left_out}
             document["judged"] = counts | judged._comparison()

@@ -13,6 +13,7 @@ from occfm.features.rows import concat_rows
 from occfm.solvers.convex.pairs import TooManyPairs
 from occfm_worker.backtest.measures.evaluation import Evaluation, Evaluations
 from occfm_worker.backtest.measures.judged import JudgedSegment
+from occfm_worker.backtest.measures.off_policy import estimate_earnings
 from occfm_worker.backtest.result import BacktestResult, ListResult
 from occfm_worker.backtest.samples import FirstEvents, LatestEvents
 from occfm_worker.backtest.source import RecordSource, SourceInfo
@@ -213,6 +214,7 @@ def evaluate(
         one_class=bool(one_class_warnings),
         several_types=run.info.several_types,
         lists=every_list,
+        off_policy=estimate_earnings(evaluations.lists) if evaluations.lists else None,
         helped_by_position=helped_by_position,
     )
     judged_result = replace(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jinja2
 
 from occfm_worker.backtest.formatting import (
+    earnings_table,
     figure,
     list_note,
     list_table,
@@ -79,6 +80,7 @@ def render_report(
         styles=_styles(evaluation.names),
         largest_gap=_largest_gap,
         list_table=list_table,
+        earnings_table=earnings_table,
         list_note=list_note,
         list_measures=LIST_MEASURES,
         regret_rows=regret_rows(result),

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from occfm_worker.backtest.formatting import (
+    earnings_table,
     figure,
     list_note,
     list_table,
@@ -34,6 +35,8 @@ def print_result(result: BacktestResult, console: Console) -> None:
     if result.lists and result.lists.rivals:
         tables.append(_table(*list_table(result.lists)))
         tables.append(_differences(result.lists.rivals, "AUC gap within lists"))
+    if result.off_policy and result.off_policy.earnings:
+        tables.append(_table(*earnings_table(result.off_policy)))
     tables.append(_regret(result))
     tables += [_segments(result, name) for name in result.statistics.segments]
     for table in tables:
@@ -100,6 +103,8 @@ def _counts(result: BacktestResult) -> Iterator[str]:
         yield left_out_of(result)
     if result.lists and result.lists.rivals:
         yield list_note(result.lists)
+    if result.off_policy:
+        yield from result.off_policy.sentences()
     if statistics.open_events:
         yield f"{statistics.open_events:,} events were still open at the end, and count in no measure."
     if delays := statistics.learned_delay_s:

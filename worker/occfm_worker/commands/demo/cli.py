@@ -1,6 +1,9 @@
 """The flags of `occfm demo`."""
 
 import json
+from typing import Annotated
+
+import typer
 
 from occfm_worker.commands.data_options import (
     Data,
@@ -12,6 +15,7 @@ from occfm_worker.commands.data_options import (
 from occfm_worker.commands.options import Json, Overrides
 from occfm_worker.commands.signals import stop_on_signal
 from occfm_worker.datafiles.options import DataOptions
+from occfm_worker.errors import UsageError
 
 
 @with_data_flags
@@ -20,11 +24,22 @@ def demo(
     file: Data = None,
     more_data: MoreData = None,
     events: EventCount = None,
+    ranking: Annotated[
+        bool,
+        typer.Option("--ranking", help="Let the model choose what is shown, with and without exploring."),
+    ] = False,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Watch the real worker learn, on an embedded broker. Needs no Kafka, Docker, Java or network."""
     files = [*(file or ()), *(more_data or ())]
+    if ranking:
+        if files or data_options != DataOptions():
+            raise UsageError(
+                "--ranking runs on a generated shop, so it takes no data file, nor flags for one"
+            )
+        _ranking_demo(events, overrides or [], as_json=as_json)
+        return
     if not files:
         refuse_without_file(data_options)
 
@@ -59,3 +74,20 @@ def demo(
     else:
         true_loss = plan.true_loss(outcome.result.statistics.examples)
         display.print_outcome(outcome, Console(highlight=False), true_loss)
+
+
+def _ranking_demo(events: int | None, overrides: list[str], *, as_json: bool) -> None:
+    from rich.console import Console
+
+    from occfm_worker.commands.demo.ranking_display import RankingDisplay
+    from occfm_worker.demo.ranking import RankingDemo
+    from occfm_worker.monitoring.logs import configure_logging
+
+    session = RankingDemo(events, overrides)
+    configure_logging(session.settings.log)
+    with RankingDisplay(Console(stderr=True, highlight=False), session) as display:
+        session.run(display.update, stop_on_signal())
+    if as_json:
+        print(json.dumps(session.to_json()))
+    else:
+        display.print_outcome(Console(highlight=False))

@@ -1,6 +1,7 @@
 """What the demo shows: a live view while it runs, then the result."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
@@ -22,7 +23,7 @@ from occfm_worker.settings.engine import LINEAR, MODEL
 
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
-_CURVE_WIDTH = 40
+CURVE_WIDTH = 40
 _LEAST_EXAMPLES_A_BAR = 500
 _STYLES = {MODEL: "green", LINEAR: "bright_black"}
 _STARTING = "Starting the worker. The first run compiles its kernels, which takes about half a minute."
@@ -38,6 +39,26 @@ def print_plan(plan: DemoPlan, console: Console) -> None:
         console.print(plain(line))
 
 
+def starting_spinner(console: Console) -> Spinner:
+    """What a live view shows until the worker has started."""
+    return Spinner("dots" if console.encoding.startswith("utf") else "line", _STARTING)
+
+
+def show_start(stack: ExitStack, console: Console, view: Callable[[], RenderableType]) -> None:
+    """Shows a live view until `stack` closes. Without a terminal, it says that the worker is starting."""
+    if console.is_terminal:
+        stack.enter_context(Live(console=console, get_renderable=view, transient=True, refresh_per_second=8))
+    else:
+        console.print(_STARTING, soft_wrap=True)
+
+
+def bars_for(curves: Floats, console: Console) -> list[str]:
+    """Each row of `curves` as a row of bars, all on one scale."""
+    bars = _BARS if console.encoding.startswith("utf") else _ASCII_BARS
+    levels = np.rint(np.interp(curves, (curves.min(), curves.max()), (0, len(bars) - 1))).astype(int)
+    return ["".join(bars[height] for height in heights) for heights in levels]
+
+
 class Display(ExitStack):
     """A context that shows live progress and loss curves. Without a terminal, it prints four lines."""
 
@@ -50,15 +71,10 @@ class Display(ExitStack):
         """After each step: the examples' weight, the model's loss and the linear baseline's."""
         self._latest: Progress | None = None
         self._quarters = 0
-        self._spinner = Spinner("dots" if console.encoding.startswith("utf") else "line", _STARTING)
+        self._spinner = starting_spinner(console)
 
     def __enter__(self) -> "Display":
-        if self._console.is_terminal:
-            self.enter_context(
-                Live(console=self._console, get_renderable=self._view, transient=True, refresh_per_second=8)
-            )
-        else:
-            self._console.print(_STARTING, soft_wrap=True)
+        show_start(self, self._console, self._view)
         return self
 
     def update(self, progress: Progress) -> None:
@@ -111,7 +127,7 @@ class Display(ExitStack):
         if progress is None:
             return self._spinner
         bar = Table.grid(padding=(0, 1))
-        bar.add_row(ProgressBar(1.0, progress.fraction, width=_CURVE_WIDTH + 7), f"{progress.fraction:.0%}")
+        bar.add_row(ProgressBar(1.0, progress.fraction, width=CURVE_WIDTH + 7), f"{progress.fraction:.0%}")
         return Group(bar, plain(_counts(progress)), "", self._curves() or "")
 
     def _curves(self) -> Group | None:
@@ -119,12 +135,10 @@ class Display(ExitStack):
         curves = self._losses_by_bar()
         if curves is None or not np.isfinite(curves).all():
             return None
-        bars = _BARS if self._console.encoding.startswith("utf") else _ASCII_BARS
-        levels = np.rint(np.interp(curves, (curves.min(), curves.max()), (0, len(bars) - 1))).astype(int)
+        rows = bars_for(curves, self._console)
         table = Table.grid(padding=(0, 1))
-        for (name, style), curve, heights in zip(_STYLES.items(), curves, levels, strict=True):
-            drawn = Text("".join(bars[height] for height in heights), style)
-            table.add_row(name, drawn, f"{curve[0]:.3f} at first, {curve[-1]:.3f} lately")
+        for (name, style), curve, bars in zip(_STYLES.items(), curves, rows, strict=True):
+            table.add_row(name, Text(bars, style), f"{curve[0]:.3f} at first, {curve[-1]:.3f} lately")
         title = f"{self._loss_name[0].upper()}{self._loss_name[1:]} along the stream"
         return Group(Text(title, "bold"), table)
 
@@ -133,7 +147,7 @@ class Display(ExitStack):
         weights, *loss_sums = np.array(self._sums).T
         fraction = self._latest.fraction if self._latest else 0.0
         steps = len(weights) - 1
-        bars = min(math.ceil(_CURVE_WIDTH * fraction), steps, int(weights[-1] / _LEAST_EXAMPLES_A_BAR))
+        bars = min(math.ceil(CURVE_WIDTH * fraction), steps, int(weights[-1] / _LEAST_EXAMPLES_A_BAR))
         if bars < 3:
             return None
         edges = np.linspace(0, weights[-1], bars + 1)
