@@ -253,3 +253,13 @@ def test_a_topic_and_its_export_give_the_same_lists(bootstrap, log, tmp_path):
     again = backtest(tmp_path / "export", "--json", "--predictions", tmp_path / "export.csv").result
     assert again == found
     assert (tmp_path / "export.csv").read_text() == (tmp_path / "topic.csv").read_text()
+
+
+def test_the_queries_of_libsvm_are_lists_if_asked(tmp_path):
+    grades = np.random.default_rng(0).integers(4, size=400)
+    lines = [f"{grade} qid:{row // 8} 1:{grade + 1} 2:1 # doc" for row, grade in enumerate(grades)]
+    (tmp_path / "letor.txt").write_text("\n".join(lines))
+    plain = backtest(tmp_path / "letor.txt", *LINEAR_ONLY, "--json").result
+    listed = backtest(tmp_path / "letor.txt", *LINEAR_ONLY, "--json", "--group", "qid").result
+    assert "lists" not in plain and plain["model"]["features"] == listed["model"]["features"]
+    assert (listed["task"], listed["lists"]["count"], listed["judged"]["ndcg"]) == ("regression", 50, 1)

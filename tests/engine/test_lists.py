@@ -12,6 +12,8 @@ from occfm.features.rows import rows_of_named
 from occfm.solvers.saving import model_state
 from occfm_worker.datafiles.batch import numbered_ids
 from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.join.chunks import MemoryChunkStore
+from occfm_worker.engine.join.open_events import pending
 from occfm_worker.engine.join.rules.lists import LONGEST_LIST_MS
 from occfm_worker.engine.positions import with_positions
 from occfm_worker.engine.records import (
@@ -177,3 +179,21 @@ def test_a_step_of_an_earlier_format_is_repeated_without_lists():
     output = engine_of().step(StepInput({0: events}, {}, Watermarks(before_format_3=True)))
     assert output.lists is None
     assert len(set(output.predictions.score)) == len(events)
+
+
+def test_a_list_that_was_sealed_while_it_waited_is_learned_once(monkeypatch):
+    monkeypatch.setattr(pending, "SMALLEST_CHUNK_BYTES", 0)
+    events = listed(10, shown=SIZE, ends_are_known=False)
+    store = MemoryChunkStore()
+    steady = engine_of()
+    expected = scores_of(run(steady, events))
+    engine = Engine(steady.settings, chunk_store=store)
+    outputs = []
+    for start, stop in pairwise([0, 6, 9, 10, 21, 40]):
+        outputs.append(engine.step(StepInput({0: events.slice(start, stop)}, {})))
+        assert engine.seal()
+        parts = {name: part.copy() for name, part in engine.state(self_contained=False).items()}
+        engine = Engine.restore(engine.settings, parts, chunk_store=store)
+    np.testing.assert_array_equal(scores_of(outputs), expected)
+    engine.step(AT_THE_END)
+    assert (engine.learned, engine.statistics().open_events) == (len(events), 0)

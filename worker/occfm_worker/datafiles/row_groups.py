@@ -122,6 +122,8 @@ class FileReader(ABC):
     """Whether records may differ in their fields."""
     localised = False
     """Whether the file may come from a spreadsheet in a country that writes 1.234 for 1,234."""
+    no_features: Collection[str] = ()
+    """The columns that the format has for another purpose."""
 
     def __init__(self, source: FileBytes) -> None:
         self._source = source

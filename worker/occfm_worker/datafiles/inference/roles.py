@@ -256,6 +256,8 @@ class Roles:
         if self._reader.nested and f"{column.name}.".casefold().startswith(f"{label}.".casefold()):
             cause = "may be the label in another form; mend it, or use --ignore"
             raise column.fault(int(column.cells.filled().argmax()), cause)
+        if column.name in self._reader.no_features:
+            return ColumnRole.IGNORED
         if inherited := self._fields.inherited.get(self._feature_name(column.name)):
             by_looks = ColumnRole.NUMERIC if profile.numeric else ColumnRole.CATEGORICAL
             return _ROLE_OF_FIELD.get(inherited.kind, by_looks)

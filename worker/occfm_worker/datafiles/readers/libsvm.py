@@ -26,6 +26,7 @@ from occfm_worker.datafiles.row_groups import Features, LineReader, RowGroup, te
 from occfm_worker.datafiles.text import Block, count_byte, writable
 
 _ZERO, _ONE, _Q, _I, _D = b"01qid"
+_QUERY_PREFIX = len("qid:")
 _SAFE_DIGITS = 18
 """So many digits cannot reach 2^62."""
 _INDEX_TAG = np.uint64(INDEXED << 62)
@@ -38,6 +39,9 @@ class _Parsed(NamedTuple):
     """Each row's line within the block, from 0."""
     label_starts: Ints
     label_stops: Ints
+    query_starts: Ints
+    query_stops: Ints
+    """The span of what follows `qid:`, which is empty if the row has none."""
     bounds: Ints
     keys: Keys
     values: Floats32
@@ -48,6 +52,7 @@ class Libsvm(LineReader):
 
     description = "LIBSVM text"
     tabular = False
+    no_features = ("qid",)
     _entry = "index:value"
 
     def _read(self, block: Block) -> RowGroup:
@@ -58,6 +63,8 @@ class Libsvm(LineReader):
             lines=np.empty(block.lines, np.int64),
             label_starts=np.empty(block.lines, np.int64),
             label_stops=np.empty(block.lines, np.int64),
+            query_starts=np.zeros(block.lines, np.int64),
+            query_stops=np.zeros(block.lines, np.int64),
             bounds=np.zeros(block.lines + 1, np.int64),
             keys=np.empty(most_entries, np.uint64),
             values=np.empty(most_entries, np.float32),
@@ -71,9 +78,11 @@ class Libsvm(LineReader):
         labels = Cells(data, parsed.label_starts[:count], parsed.label_stops[:count])
         entries = parsed.bounds[count]
         rows = Rows.of_keys(parsed.bounds[: count + 1], parsed.keys[:entries], parsed.values[:entries])
-        return RowGroup(
-            lines, {"label": text_column("label", labels, lines)}, block.progress, (Features(rows),)
-        )
+        columns = {"label": text_column("label", labels, lines)}
+        queries = Cells(data, parsed.query_starts[:count], parsed.query_stops[:count])
+        if queries.filled().any():
+            columns["qid"] = text_column("qid", queries, lines)
+        return RowGroup(lines, columns, block.progress, (Features(rows),))
 
     def _cause(self, text: bytes, position: int) -> str:
         """What is wrong with the token at this position."""
@@ -116,7 +125,7 @@ def _parse(data: Bytes, out: _Parsed, has_fields: bool) -> tuple[int, int]:
             out.lines[row] = line
             out.label_starts[row] = position
             out.label_stops[row] = label_stop
-            position, entry = _read_entries(data, label_stop, out, entry, has_fields)
+            position, entry = _read_entries(data, label_stop, out, row, entry, has_fields)
             if not _ends_row(byte_at(data, position)):
                 return row, position
             row += 1
@@ -127,7 +136,9 @@ def _parse(data: Bytes, out: _Parsed, has_fields: bool) -> tuple[int, int]:
 
 
 @kernel(inline=True)
-def _read_entries(data: Bytes, position: int, out: _Parsed, entry: int, has_fields: bool) -> tuple[int, int]:
+def _read_entries(
+    data: Bytes, position: int, out: _Parsed, row: int, entry: int, has_fields: bool
+) -> tuple[int, int]:
     """Appends entries up to the row's end or a bad token. Returns that position, and the next free entry."""
     while True:
         start = skip_blanks(data, position)
@@ -138,6 +149,8 @@ def _read_entries(data: Bytes, position: int, out: _Parsed, entry: int, has_fiel
             if not _is_query_id(data, start):
                 return start, entry
             position = _end_of_token(data, start)
+            out.query_starts[row] = start + _QUERY_PREFIX
+            out.query_stops[row] = position
             continue
         # Most files have no other value than 1.
         if byte_at(data, position) == _ONE and _ends_token(byte_at(data, position + 1)):
