@@ -196,7 +196,7 @@ QUESTIONS: dict[str, tuple[Panel, ...]] = {
         Panel("Served model's age", "For each `occfm serve`: the time since the worker last had its model.",
               "s", {"{{instance}}": f"occfm_serve_model_age_seconds{{{APPLICATION}}}",
                     "interval": f"max(occfm_serve_publish_interval_seconds{{{APPLICATION}}})"}),
-        Panel("Requests", "Requests a second to predict or explain, with each status that occurs.", "reqps",
+        Panel("Requests", "Requests a second for scores, with each status that occurs.", "reqps",
               {"all": served("requests_total"), "{{code}}": f"{served('requests_total', 'code')} > 0"}),
         Panel("Request latency", "From a request's headers to its answer.", "s",
               quantiles("request_duration_seconds", served)),

@@ -252,7 +252,11 @@ def test_a_topic_and_its_export_give_the_same_lists(bootstrap, log, tmp_path):
 
     again = backtest(tmp_path / "export", "--json", "--predictions", tmp_path / "export.csv").result
     assert again == found
-    assert (tmp_path / "export.csv").read_text() == (tmp_path / "topic.csv").read_text()
+    replayed = pd.read_csv(tmp_path / "export.csv")
+    assert replayed["group"].str.startswith("#").all() and replayed["group"].nunique() == 200
+    pd.testing.assert_frame_equal(
+        replayed.drop(columns="group"), table.drop(columns=["group", "categorical.item"])
+    )
 
 
 def test_the_queries_of_libsvm_are_lists_if_asked(tmp_path):

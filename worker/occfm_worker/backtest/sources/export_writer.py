@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from occfm.kernels.arrays import Floats
 from occfm_worker.backtest.samples import keys_of, rows_at
 from occfm_worker.backtest.source import RecordSource, SourceStep, flat_settings
 from occfm_worker.engine.fields import FieldTree
-from occfm_worker.engine.records import Events, Namer, Records, Watermarks
+from occfm_worker.engine.lists import list_keys
+from occfm_worker.engine.records import Events, Namer, Records, Watermarks, blobs_of
 from occfm_worker.formats.export import FIELDS, FORMAT_VERSION, MANIFEST, OPTIONAL_COLUMNS, Record
 from occfm_worker.settings.engine import EngineSettings
 
@@ -61,7 +62,7 @@ class ExportingSource:
         manifest = {
             "format": FORMAT_VERSION,
             "settings": flat_settings(self._settings),
-            "origin": asdict(self.info),
+            "origin": asdict(self.info if self._has_values else replace(self.info, copies=())),
             "signature": self.signature.stored(),
             "counts": counts,
             "has_values": self._has_values,
@@ -83,7 +84,8 @@ class ExportingSource:
     def _records(self, number: int, step: SourceStep) -> Iterator[tuple[str, Record]]:
         """Each record of the step with this number, after the name of the part that it belongs in."""
         for partition, events in sorted(step.inputs.events.items()):
-            yield from _as_records("features", number, partition, _event_columns(events))
+            saved = events if self._has_values else _without_values(events)
+            yield from _as_records("features", number, partition, _event_columns(saved))
             if not self._has_values:
                 continue
             for key, name in self._new_names(events.features, functools.partial(step.names, partition)):
@@ -101,6 +103,14 @@ class ExportingSource:
                 fresh = {key: name for key, name in namer(row).items() if key not in self._named_keys}
                 self._named_keys.update(fresh)
                 yield from fresh.items()
+
+
+def _without_values(events: Events) -> Events:
+    """A group may be a user's id, and so is hashed like a category. Copied fields are left out."""
+    if events.group is None:
+        return replace(events, copied=None)
+    keys = list_keys(events.group).view(np.uint64).tolist()
+    return replace(events, copied=None, group=blobs_of(b"#%016x" % key if key else b"" for key in keys))
 
 
 def _event_columns(events: Events) -> tuple[Any, ...]:
