@@ -1,4 +1,4 @@
-"""How long writing a model of a million features holds up predictions, and the memory to restore it."""
+"""How long writing a model of a million features holds up predictions, its bytes, and its restoring."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks import memory_load as load
 from benchmarks.measure import print_table, run_child
+from occfm.kernels.arrays import Ints
 from occfm_worker.engine.engine import Engine
 from occfm_worker.engine.records import StepInput
 from occfm_worker.formats.checkpoint import Checkpoint
@@ -20,6 +21,7 @@ from occfm_worker.store.writer import BackgroundWriter
 
 MODEL_FEATURES = 1_000_000
 STEP_EVENTS = 500
+STEP_FEATURES = STEP_EVENTS * load.FEATURES
 ROUNDS = 3
 # With room to spare, the first new feature after a restore makes the table grow: the dearer case.
 SETTINGS = EngineSettings(model=ModelSettings(max_features=2_000_000), labels=LabelSettings(window="1s"))
@@ -32,10 +34,7 @@ class Traffic:
         self.engine = engine
         self.sent = engine.statistics().events
 
-    def step(self, new_features_from: int | None = None) -> None:
-        indices = None
-        if new_features_from is not None:
-            indices = new_features_from + np.arange(STEP_EVENTS * load.FEATURES)
+    def step(self, indices: Ints | None = None) -> None:
         events = load.events(self.sent, STEP_EVENTS, indices)
         labels = load.labels(self.sent, STEP_EVENTS)
         self.engine.step(StepInput({0: events}, {0: labels}))
@@ -60,8 +59,8 @@ def write(store: CheckpointStore) -> dict[str, float]:
     """The longest gap between steps, in milliseconds, for each way of writing a checkpoint."""
     traffic = Traffic(Engine(SETTINGS))
     writer = BackgroundWriter(store)
-    for first in range(0, MODEL_FEATURES, STEP_EVENTS * load.FEATURES):
-        traffic.step(new_features_from=first)
+    for first in range(0, MODEL_FEATURES, STEP_FEATURES):
+        traffic.step(first + np.arange(STEP_FEATURES))
     assert traffic.engine.learner.summary().features == MODEL_FEATURES
 
     def in_background() -> bool:
@@ -83,6 +82,24 @@ def write(store: CheckpointStore) -> dict[str, float]:
     }
 
 
+def increments(store: CheckpointStore) -> dict[str, float]:
+    """The megabytes written for a whole checkpoint and for each after it, up to the next whole one.
+
+    Between two checkpoints, the model learns from a fresh random 1% of its features.
+    """
+    traffic = Traffic(Engine.restore(SETTINGS, store.load(store.manifests()[0]).parts))
+    random = np.random.default_rng(0)
+    manifests = [store.write(traffic.checkpoint())]
+    while len(manifests) == 1 or not manifests[-1].is_whole:
+        traffic.step(random.choice(MODEL_FEATURES, STEP_FEATURES, replace=False))
+        manifests.append(store.write(traffic.checkpoint()))
+    whole, *later = (manifest.bytes_written / 1e6 for manifest in manifests[:-1])
+    started = time.perf_counter()
+    Engine.restore(SETTINGS, store.load(manifests[-2]).parts)
+    seconds = time.perf_counter() - started
+    return {"whole": whole, "count": len(later), "mean": float(np.mean(later)), "seconds": seconds}
+
+
 def restore(store: CheckpointStore) -> dict[str, float]:
     """The time and the peak memory to restore the newest checkpoint, and then to learn new features."""
     warming = Traffic(Engine(SETTINGS))
@@ -96,16 +113,16 @@ def restore(store: CheckpointStore) -> dict[str, float]:
     traffic = Traffic(Engine.restore(SETTINGS, store.load(manifest).parts))
     seconds = time.perf_counter() - started
     restored = load.memory_mb("VmHWM") - before
-    traffic.step(new_features_from=MODEL_FEATURES)
+    traffic.step(MODEL_FEATURES + np.arange(STEP_FEATURES))
     grown = load.memory_mb("VmHWM") - before
     return {"size": manifest.bytes / 1e6, "seconds": seconds, "restored": restored, "grown": grown}
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        gaps, memory = (
+        gaps, memory, written = (
             json.loads(run_child([sys.executable, "-m", "benchmarks.checkpoint", part, folder]).output)
-            for part in ("write", "restore")
+            for part in ("write", "restore", "increments")
         )
     size = memory["size"]
     print(
@@ -119,6 +136,23 @@ def main() -> None:
             ["written in the loop instead", f"{gaps['loop']:.0f} ms"],
         ],
     )
+    count, mean, whole = written["count"], written["mean"], written["whole"]
+    print_table(
+        [
+            f"With {STEP_FEATURES / MODEL_FEATURES:.0%} of the features changed each time",
+            "MB",
+            "Of a whole one",
+        ],
+        [
+            [name, f"{megabytes:.1f}", f"{megabytes / whole:.3f}"]
+            for name, megabytes in (
+                ("a whole checkpoint", whole),
+                (f"each of the next {count}", mean),
+                ("the mean of all those", (whole + count * mean) / (count + 1)),
+            )
+        ],
+    )
+    print(f"The last increment is restored in {written['seconds']:.1f} s.\n")
     print_table(
         ["Peak memory", "MB", "Times the size"],
         [
@@ -130,7 +164,10 @@ def main() -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) == 3:
-        part = {"write": write, "restore": restore}[sys.argv[1]]
-        print(json.dumps(part(CheckpointStore(CheckpointSettings(store=sys.argv[2]), "benchmark", 0))))
+        part = {"write": write, "restore": restore, "increments": increments}[sys.argv[1]]
+        # Whole checkpoints take the longest to write.
+        whole_interval = {} if part is increments else {"whole_interval": "0s"}
+        settings = CheckpointSettings.model_validate({"store": sys.argv[2], **whole_interval})
+        print(json.dumps(part(CheckpointStore(settings, "benchmark", 0))))
     else:
         main()

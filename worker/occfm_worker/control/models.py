@@ -18,6 +18,7 @@ from occfm_worker.formats.model_name import check_model_name
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.section import parse_duration
 from occfm_worker.store.kept import KeptModels
+from occfm_worker.store.names import version_of
 from occfm_worker.store.store import read_model
 from occfm_worker.store.versions import OnCorrupt
 
@@ -115,7 +116,8 @@ def describe_manifest(manifest: Manifest) -> dict[str, Any]:
         "examples": manifest.examples,
         "features": manifest.features,
         "bytes": manifest.bytes,
-        "model": manifest.model_url,
+        "model": manifest.whole_model_url,
+        **({} if manifest.is_whole else {"builds_on": version_of(manifest.chain[0].name)}),
     }
 
 

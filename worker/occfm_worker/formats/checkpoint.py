@@ -3,7 +3,7 @@
 import json
 import zlib
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from occfm.solvers.learner import Task
 from occfm.storage.state import State
@@ -35,6 +35,17 @@ class Checkpoint:
     """Set on a checkpoint that was loaded."""
 
 
+class Link(NamedTuple):
+    """One of the checkpoints whose files a restore reads, by its name and `Manifest.files`."""
+
+    name: str
+    files: dict[str, dict[str, Any]]
+
+    @property
+    def bytes(self) -> int:
+        return sum(file["bytes"] for file in self.files.values())
+
+
 @dataclass(frozen=True)
 class Manifest:
     """Describes a stored checkpoint: the fields of `Checkpoint`, with its files in place of its parts."""
@@ -56,24 +67,38 @@ class Manifest:
     chunks: dict[str, int] = field(default_factory=dict)
     chunk_bytes_written: int = 0
     """Of the chunks that no earlier checkpoint had written."""
+    builds_on: list[Link] = field(default_factory=list)
+    """If its files are increments: the last whole checkpoint, and the increments since."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its parts need no files of earlier checkpoints."""
+        return not self.builds_on
+
+    @property
+    def chain(self) -> list[Link]:
+        """All that it builds on, and then itself."""
+        return [*self.builds_on, Link(self.name, self.files)]
 
     @property
     def bytes_written(self) -> int:
         """What this checkpoint added to the store."""
-        return self._file_bytes + self.chunk_bytes_written
+        return self.chain[-1].bytes + self.chunk_bytes_written
 
     @property
     def bytes(self) -> int:
-        """Its whole size, with the chunks that it shares with other checkpoints."""
-        return self._file_bytes + sum(self.chunks.values())
-
-    @property
-    def _file_bytes(self) -> int:
-        return sum(file["bytes"] for file in self.files.values())
+        """Its whole size, with the chunks and the files that it shares with other checkpoints."""
+        return sum(link.bytes for link in self.chain) + sum(self.chunks.values())
 
     @property
     def model_url(self) -> str:
-        return f"{self.url}/{file_of('model')}"
+        """Of its model's file. Unless that is whole, only `read_model` can read it."""
+        return f"{self.url}/{file_of('model', whole=self.is_whole)}"
+
+    @property
+    def whole_model_url(self) -> str:
+        """Of the model file that it has, or else builds on."""
+        return f"{self.url.rpartition('/')[0]}/{self.chain[0].name}/{file_of('model')}"
 
     def require(self, task: Task) -> None:
         """Refuse a checkpoint that is for another task."""
@@ -84,9 +109,9 @@ class Manifest:
             )
 
 
-def file_of(part: str) -> str:
+def file_of(part: str, *, whole: bool = True) -> str:
     """The name of a part's file in a checkpoint's folder."""
-    return f"{part}.safetensors"
+    return f"{part}.safetensors" if whole else f"{part}.increment.safetensors"
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -110,7 +135,8 @@ def decode_manifest(data: bytes, name: str, url: str) -> Manifest:
             raise ValueError("it fails its checksum")
         written_as = fields.pop("format")
         if written_as <= FORMAT_VERSION:
-            return Manifest(name, url, **fields)
+            builds_on = [Link(*link) for link in fields.pop("builds_on", [])]
+            return Manifest(name, url, **fields, builds_on=builds_on)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CorruptCheckpoint(f"{url}/{MANIFEST_FILE} is damaged: {error}") from error
     raise RefusedCheckpoint(

@@ -28,7 +28,10 @@ class CheckpointSettings(Section):
     """Limits how long recovery takes: a checkpoint is written early once repeating the steps since the last
     one would take this long."""
     keep: int = Field(5, ge=1)
-    """How many complete checkpoints, with their open events, each shard keeps."""
+    """How many complete checkpoints, with their open events, each shard keeps at least."""
+    whole_interval: Duration = timedelta(hours=1)
+    """A large model's checkpoints are written as [increments](../guides/checkpoints.md#increments) for at
+    most this long after a whole one. `0s` makes every one whole."""
     keep_models: Duration = timedelta(days=30)
     """How long [earlier models](../guides/steering.md#going-back) are kept for rollbacks. The older they are,
     the fewer are kept. `0s` keeps none."""

@@ -284,7 +284,8 @@ class Shard:
             outgoing.append(Outgoing(names.dead_letters, no_keys, letters, {"headers": headers}))
         if command := self._operator.automatic_promotion():
             outgoing.append(Outgoing(names.commands, [None], [command.encode()], {"partition": 0}))
-        if manifest := self._checkpointer.unannounced:
+        manifest = self._checkpointer.unannounced
+        if manifest and manifest.is_whole:  # An increment has no model file for others to read.
             key = f"{application}-{self._context.number}".encode()
             announcement = encoders.announcement(self._checkpointer.announcement(manifest))
             outgoing.append(Outgoing(names.models, [key], [announcement]))

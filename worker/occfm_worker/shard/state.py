@@ -141,6 +141,7 @@ class ShardState(Progress):
         values = self.values() | {
             "counts": {"events": self.engine.events, "examples": self.engine.examples},
             "generation": self.exchange.generation,
+            "erasures": self.engine.forgotten.orders,
             "shared": self.exchange.made,
             "absorbed": sorted(map(list, self.exchange.merged.items())),
         }

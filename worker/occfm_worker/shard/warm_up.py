@@ -18,6 +18,7 @@ from occfm_worker.engine.join.chunks import checksums
 from occfm_worker.engine.learners import Mergeable
 from occfm_worker.engine.positions import with_positions
 from occfm_worker.engine.records import FOREVER, LIST_MAY_GO_ON, StepInput, Watermarks
+from occfm_worker.formats.increment import digests_of
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.wrong_clocks import TimeLimits, correct_times, fill_if_steady
 from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
@@ -64,6 +65,7 @@ def warm_up(settings: Settings) -> None:
     # Checkpoints, and labels for the events of an earlier step.
     Engine.restore(journaled, {name: part.copy() for name, part in engine.state().items()})
     engine.step(second_step)
+    digests_of(engine.model_state())
     checksums(*np.zeros((2, 0), np.int64))
 
     # Publishing.

@@ -169,15 +169,20 @@ class KeptModels:
                 self._models.remove(name)
 
     def _copy_from_checkpoint(self, version: int) -> None:
-        manifest, _ = self.model_at(version)
+        manifest, model = self.model_at(version)
         source = f"{self.checkpoints.path_of(manifest.name)}/{file_of('model')}"
         target = f"{self._models.path_of(manifest.name)}/{file_of('model')}"
-        try:
-            self._folder.copy(source, target)
-        except FileNotFoundError:
-            raise UsageError(f"version {version} has just been pruned") from None
-        model_only = {"model": manifest.files["model"]}
-        self._models.write_manifest(replace(manifest, files=model_only, chunks={}, chunk_bytes_written=0))
+        if manifest.is_whole:
+            fingerprint = manifest.files["model"]
+            try:
+                self._folder.copy(source, target)
+            except FileNotFoundError:
+                raise UsageError(f"version {version} has just been pruned") from None
+        else:
+            fingerprint = self._folder.write_state(target, model)
+        self._models.write_manifest(
+            replace(manifest, files={"model": fingerprint}, chunks={}, chunk_bytes_written=0, builds_on=[])
+        )
 
     def _pin_file(self, version: int, who: PinnedBy) -> str:
         return f"{self._pins_path}/{version:012d}.{who}"

@@ -15,8 +15,9 @@ Beside the shards' folders are `clusters/` (`claim.py`), `rollback/` (`kept.py`)
 """
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from occfm.solvers.learner import Task
 from occfm.storage.model_file import CorruptFile
@@ -27,6 +28,7 @@ from occfm_worker.formats.errors import CorruptCheckpoint
 from occfm_worker.settings.store import CheckpointSettings
 from occfm_worker.store.claim import Claim
 from occfm_worker.store.folder import Folder
+from occfm_worker.store.increments import IncrementalWriter
 from occfm_worker.store.model_deltas import ModelDeltas
 from occfm_worker.store.names import is_versioned, shard_path, unique_name, version_of
 from occfm_worker.store.stored_chunks import StoredChunks
@@ -45,6 +47,7 @@ class CheckpointStore:
         self._application = application
         self._folder = Folder(settings.store, settings.revealed_options())
         self._checkpoints = VersionFolder(self._folder, f"{path}/checkpoints")
+        self._writer = IncrementalWriter(self._checkpoints, settings)
         self._attachments_path = f"{path}/taken-in"
         self._chunks_path = f"{path}/chunks"
         self.url = self._folder.url(path)
@@ -56,7 +59,7 @@ class CheckpointStore:
         """Save a checkpoint: first those of its chunks that are new, which `self.chunks` must hold."""
         self.claim.make()
         chunk_bytes_written = self.chunks.upload(checkpoint.chunks)
-        return self._checkpoints.write(checkpoint, chunk_bytes_written)
+        return self._writer.write(checkpoint, chunk_bytes_written)
 
     def manifests(self, on_corrupt: OnCorrupt | None = None) -> list[Manifest]:
         """The manifests of the complete checkpoints, newest first."""
@@ -110,28 +113,37 @@ class CheckpointStore:
     def prune(self, announced: Manifest) -> None:
         """Keep `checkpoint.keep` versions up to the announced one, and remove what only older ones need.
 
-        Anything newer than the announced checkpoint may be a successor's, and stays.
+        Increments need the whole checkpoint before them, and if that is damaged they are all lost. So with a
+        `keep` of two or more, two whole ones stay. Anything newer than the announced checkpoint may be a
+        successor's, and stays too.
         """
         files = set(self._checkpoints.files())
         names = self._checkpoints.names()
-        needed_files = [MANIFEST_FILE, *map(file_of, announced.files)]
-        usable_versions = {
-            version_of(name)
-            for name in names - self._checkpoints.corrupt
-            if version_of(name) <= announced.version
-            and all(f"{name}/{file}" in files for file in needed_files)
-        }
-        kept_versions = sorted(usable_versions)[-self._keep :]
-        if not kept_versions:
+
+        def usable_versions(*, whole: bool) -> set[int]:
+            needed_files = [MANIFEST_FILE, *(file_of(part, whole=whole) for part in announced.files)]
+            return {
+                version_of(name)
+                for name in names - self._checkpoints.corrupt
+                if version_of(name) <= announced.version
+                and all(f"{name}/{file}" in files for file in needed_files)
+            }
+
+        wholes = sorted(usable_versions(whole=True))
+        if not wholes:
             return
-        oldest_kept = kept_versions[0]
-        for name in sorted(names):
+        kept_versions = sorted({*wholes, *usable_versions(whole=False)})[-self._keep :]
+        wanted_wholes = min(self._keep, 2)
+        oldest_wanted = min(kept_versions[0], *wholes[-wanted_wholes:])
+        oldest_kept = max((version for version in wholes if version <= oldest_wanted), default=wholes[0])
+        # Newest first, so that no increment outlasts what it builds on.
+        for name in sorted(names, reverse=True):
             is_finished = f"{name}/{MANIFEST_FILE}" in files
             first_to_stay = oldest_kept if is_finished else announced.version
             if version_of(name) < first_to_stay:
                 self._checkpoints.remove(name)
-        # With fewer checkpoints than `keep`, recovery can still fall back on a replay from the first step.
-        if len(kept_versions) == self._keep:
+        # With fewer checkpoints than that, recovery can still fall back on a replay from the first step.
+        if len(kept_versions) == self._keep and len(wholes) >= wanted_wholes:
             self._prune_attachments(oldest_kept)
             self._prune_chunks(oldest_kept)
 
@@ -207,7 +219,10 @@ class CheckpointStore:
 
 
 def read_model(source: str, settings: CheckpointSettings) -> State:
-    """Read the model file at a path or URL, with the store's options if the URL has the store's scheme."""
+    """Read the model file at a path or URL, with the store's options if the URL has the store's scheme.
+
+    It may also be a checkpoint's increment, in its place in a store.
+    """
     scheme, separator, _ = source.partition("://")
     is_url = bool(separator)
     if not is_url and Path(source).is_dir():
@@ -215,6 +230,21 @@ def read_model(source: str, settings: CheckpointSettings) -> State:
     has_store_scheme = is_url and scheme == settings.store.partition("://")[0]
     options = settings.revealed_options() if has_store_scheme else {}
     try:
+        if source.endswith(file_of("model", whole=False)):
+            return _model_of_increment(source, options)
         return Folder(source, options).read_state("")
     except (FileNotFoundError, CorruptCheckpoint) as error:
         raise UsageError(f"cannot use the model file: {error}") from None
+
+
+def _model_of_increment(source: str, options: Mapping[str, Any]) -> State:
+    shard_folder, _, file = source.rpartition("checkpoints/")
+    name = file.partition("/")[0]
+    if is_versioned(name):
+        checkpoints = VersionFolder(Folder(shard_folder or ".", options), "checkpoints")
+        for manifest in checkpoints.iter_manifests():
+            if manifest.name == name:
+                return checkpoints.load_part(manifest, "model")
+    raise FileNotFoundError(
+        "an increment needs its checkpoint in the store; `occfm model export` gives a file"
+    )

@@ -4,16 +4,19 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from occfm.storage.model_file import CorruptFile
 from occfm.storage.state import State
 from occfm_worker.formats.checkpoint import (
     MANIFEST_FILE,
     Checkpoint,
+    Link,
     Manifest,
     decode_manifest,
     encode_manifest,
     file_of,
 )
 from occfm_worker.formats.errors import CorruptCheckpoint, StoreUnavailable, UnsoundState
+from occfm_worker.formats.increment import with_increments
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.names import is_versioned, unique_name
 
@@ -33,13 +36,18 @@ class VersionFolder:
         self._folder = folder
         self._path = path
 
-    def write(self, checkpoint: Checkpoint, chunk_bytes_written: int = 0) -> Manifest:
-        """Save a checkpoint's parts as a new version. Its chunks must be in the store already."""
+    def write(
+        self, checkpoint: Checkpoint, chunk_bytes_written: int = 0, builds_on: Manifest | None = None
+    ) -> Manifest:
+        """Save a checkpoint's parts as a new version. Its chunks must be in the store already.
+
+        With `builds_on`, the parts are increments on that version's.
+        """
         name = unique_name(checkpoint.version)
         path = self.path_of(name)
         try:
             files = {
-                part: self._folder.write_state(f"{path}/{file_of(part)}", state)
+                part: self._folder.write_state(f"{path}/{file_of(part, whole=builds_on is None)}", state)
                 for part, state in checkpoint.parts.items()
             }
             manifest = Manifest(
@@ -56,9 +64,10 @@ class VersionFolder:
                 files=files,
                 chunks=checkpoint.chunks,
                 chunk_bytes_written=chunk_bytes_written,
+                builds_on=builds_on.chain if builds_on else [],
             )
             # If this process was suspended for long, a successor may have pruned the files as abandoned.
-            if not set(map(file_of, files)) <= set(self._folder.names(path)):
+            if not self.has_files_of(manifest):
                 raise StoreUnavailable(f"{manifest.url} was removed while it was being written")
             self.write_manifest(manifest)
         except (StoreUnavailable, UnsoundState):
@@ -93,12 +102,25 @@ class VersionFolder:
                     on_corrupt(error)
 
     def load_part(self, manifest: Manifest, part: str) -> State:
-        """Read one part of a version. Raises `CorruptCheckpoint` if its file is damaged or missing."""
-        path = f"{self.path_of(manifest.name)}/{file_of(part)}"
+        """Read one part of a version. Raises `CorruptCheckpoint` if a file of it is damaged or missing."""
+        first, *increments = manifest.chain
+        whole = self._read(first, part, whole=True)
+        if not increments:
+            return whole
+        *earlier, last = increments
         try:
-            return self._folder.read_state(path, manifest.files[part])
-        except FileNotFoundError as error:
-            raise CorruptCheckpoint(str(error)) from None
+            earlier_states = (self._read(link, part, whole=False) for link in earlier)
+            return with_increments(whole, earlier_states, self._read(last, part, whole=False))
+        except CorruptFile as error:
+            raise CorruptCheckpoint(f"{manifest.url} is damaged: {error}") from None
+
+    def has_files_of(self, manifest: Manifest) -> bool:
+        """Whether the files of a version's parts are there, with those that they build on."""
+        for position, link in enumerate(manifest.chain):
+            needed = {file_of(part, whole=position == 0) for part in link.files}
+            if not needed <= set(self._folder.names(self.path_of(link.name))):
+                return False
+        return True
 
     def holds(self, manifest: Manifest) -> bool:
         """Whether a manifest was read from this folder."""
@@ -120,3 +142,10 @@ class VersionFolder:
     def path_of(self, name: str) -> str:
         """The subfolder of a version, relative to the store."""
         return f"{self._path}/{name}"
+
+    def _read(self, link: Link, part: str, *, whole: bool) -> State:
+        path = f"{self.path_of(link.name)}/{file_of(part, whole=whole)}"
+        try:
+            return self._folder.read_state(path, link.files[part])
+        except FileNotFoundError as error:
+            raise CorruptCheckpoint(str(error)) from None
