@@ -93,7 +93,8 @@ def main() -> None:
         rates: dict[str, list[float]] = defaultdict(list)
         for _ in range(arguments.repeats):
             for name, (traffic, overrides) in runs.items():
-                rates[name].append(measure_worker(bootstrap, traffic, arguments.events, overrides)[0])
+                run = measure_worker(bootstrap, traffic, arguments.events, overrides)
+                rates[name].append(run.per_cpu_second)
     avro = median(rates["Avro"])
     rows = [(name, f"{median(each):,.0f}", f"{median(each) / avro:.2f}×") for name, each in rates.items()]
     print_table(["Format", "Events per CPU second", "Beside Avro"], rows)

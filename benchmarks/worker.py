@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 from confluent_kafka import Producer
@@ -17,10 +18,12 @@ from confluent_kafka import Producer
 from benchmarks import worker_peers
 from benchmarks.measure import print_table, run_child
 from benchmarks.traffic import LABEL_DELAY, PARTITIONS, Traffic
+from occfm_worker.formats.journal import Entry
 from occfm_worker.kafka.clients import producer_config
 from occfm_worker.settings.kafka import KafkaSettings
 from tests.support.broker import any_broker
 from tests.support.deployment import Deployment, RunningWorker, now_ms
+from tests.support.topics import read_topic
 
 WARM_UP = 20_000
 _EVENTS_PER_MS = 10
@@ -59,13 +62,31 @@ def stage(deployment: Deployment, traffic: Traffic, numbers: range, first_ms: in
     return producer
 
 
+class Run(NamedTuple):
+    """How the worker drained a backlog."""
+
+    per_cpu_second: float
+    per_second: float
+    """By the clock."""
+    resident_bytes: int
+
+
 def await_examples(worker: RunningWorker, count: int) -> None:
     # The worker pays for each scrape, so they are few.
     worker.wait_for(lambda: worker.metric("occfm_examples_total") == count, "the backlog", 900, every=0.5)
 
 
-def measure_worker(bootstrap: str, traffic: Traffic, events: int, overrides: list[str]) -> tuple[float, int]:
-    """Events per CPU second, and resident bytes at the end."""
+def last_step_ms(deployment: Deployment) -> int:
+    """When the last step that took records had been computed. Polling the metrics would be too coarse."""
+    times_ms = []
+    for message in read_topic(deployment.bootstrap, deployment.topics.journal):
+        spans = Entry.decode(message.value()).spans
+        if any(span.accepted for of_role in spans.values() for span in of_role.values()):
+            times_ms.append(int(message.timestamp()[1]))
+    return max(times_ms)
+
+
+def measure_worker(bootstrap: str, traffic: Traffic, events: int, overrides: list[str]) -> Run:
     total = WARM_UP + events
     first_ms = now_ms() - (total + LABEL_DELAY) // _EVENTS_PER_MS
     with fresh_deployment(bootstrap) as deployment:
@@ -74,12 +95,15 @@ def measure_worker(bootstrap: str, traffic: Traffic, events: int, overrides: lis
         await_examples(worker, WARM_UP)
         backlog = stage(deployment, traffic, range(WARM_UP, total), first_ms)
         before = cpu_seconds_of(worker.process.pid)
+        began_ms = now_ms()
         backlog.commit_transaction()
         await_examples(worker, total)
         seconds = cpu_seconds_of(worker.process.pid) - before
         if worker.metric("occfm_predictions_total") != total:
             raise SystemExit("the worker did not predict each event once")
-        return events / seconds, psutil.Process(worker.process.pid).memory_info().rss
+        wall_seconds = (last_step_ms(deployment) - began_ms) / 1000
+        resident_bytes = psutil.Process(worker.process.pid).memory_info().rss
+        return Run(events / seconds, events / wall_seconds, resident_bytes)
 
 
 def measure_peer(bootstrap: str, traffic: Traffic, events: int, peer: str) -> float:
@@ -92,14 +116,20 @@ def measure_peer(bootstrap: str, traffic: Traffic, events: int, peer: str) -> fl
 def compare(bootstrap: str, shape: str, events: int, repeats: int, overrides: list[str]) -> None:
     traffic = Traffic(WARM_UP + events, indexed=shape == "indexed")
     rates: dict[str, list[float]] = defaultdict(list)
+    runs = []
     for _ in range(repeats):  # In turns, so that a busy spell of the machine falls on all alike.
-        rate, resident = measure_worker(bootstrap, traffic, events, overrides)
-        rates["occfm run"].append(rate)
+        runs.append(measure_worker(bootstrap, traffic, events, overrides))
+        rates["occfm run"].append(runs[-1].per_cpu_second)
         for peer, (title, share) in _PEERS.items():
             rates[title].append(measure_peer(bootstrap, traffic, max(round(events * share), 500), peer))
     print(
         f"{events:,} generated events, each with 20 {shape} features in "
-        f"{traffic.bytes_per_event:.0f} bytes. The worker ended at {resident / 2**20:.0f} MiB.\n"
+        f"{traffic.bytes_per_event:.0f} bytes. The worker ended at {runs[-1].resident_bytes / 2**20:.0f} MiB."
+    )
+    overlap = median(run.per_second / run.per_cpu_second for run in runs)
+    print(
+        f"By the clock it took {median(run.per_second for run in runs):,.0f} events a second, which is "
+        f"{overlap:.2f} times its rate for each CPU second.\n"
     )
     ours = median(rates["occfm run"])
     print_table(
@@ -107,11 +137,11 @@ def compare(bootstrap: str, shape: str, events: int, repeats: int, overrides: li
         [
             (
                 title,
-                f"{median(runs):,.0f}",
-                f"{min(runs):,.0f} to {max(runs):,.0f}",
-                f"{ours / median(runs):.2f}×",
+                f"{median(each):,.0f}",
+                f"{min(each):,.0f} to {max(each):,.0f}",
+                f"{ours / median(each):.2f}×",
             )
-            for title, runs in rates.items()
+            for title, each in rates.items()
         ],
     )
 

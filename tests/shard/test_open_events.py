@@ -68,7 +68,7 @@ def test_a_crash_at_any_point_of_a_chunks_life_leaves_the_state_of_an_uninterrup
         send(simulation, "features", range(300))
         send(simulation, "labels", range(300), delay_ms=80)
         watched.at = at
-        simulation.survive(shards, 25)
+        simulation.survive(shards, 35)
         watched.at = lambda point: None
         assert simulation.predicted_ids() == list(range(300))
         assert shards[0].state.engine.statistics().examples == 300

@@ -14,6 +14,7 @@ from occfm.kernels.arrays import Ints
 from occfm.solvers.learner import Task
 from occfm_worker.codecs.record import Record
 from occfm_worker.codecs.rejects import Reject
+from occfm_worker.codecs.turns import Turns
 from occfm_worker.engine.records import Events, Labels
 from occfm_worker.errors import WorkerError
 from occfm_worker.settings.avro import InputSettings, LimitSettings
@@ -47,6 +48,8 @@ class Reading(NamedTuple):
     follows_schemas: bool = True
     """Whether to check the mapping against all versions of the schema, and to put the newest one's defaults
     into the signature. Otherwise the registry is asked only about the messages."""
+    turns: Turns | None = None
+    """Given if messages may be decoded on another thread while a step is computed."""
 
 
 @dataclass(frozen=True)

@@ -143,6 +143,7 @@ class _Builder:
             message_filter=message_filter,
             key_ids=key_ids,
             signature=self.reading.signature,
+            turns=self.reading.turns,
             lists=lists,
         )
 

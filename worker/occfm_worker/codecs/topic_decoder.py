@@ -23,6 +23,7 @@ from occfm_worker.codecs.lists import ListReader
 from occfm_worker.codecs.mapping import Mapping, is_in_key
 from occfm_worker.codecs.record import ALL, Envelope, Record, events_of, is_kept, records_of
 from occfm_worker.codecs.rejects import BadRecord, Reason
+from occfm_worker.codecs.turns import Turns
 from occfm_worker.engine.records import Events
 from occfm_worker.settings.avro import TYPE, UNFRAMED, LimitSettings
 
@@ -71,9 +72,11 @@ class TopicDecoder(Generic[R]):
         key_ids: Sequence[KeyIds] = (),
         of_keys: bool = False,
         signature: Signature | None = None,
+        turns: Turns | None = None,
         lists: ListReader | None = None,
     ) -> None:
         self.signature = Signature() if signature is None else signature
+        self._turns = turns or Turns()
         self._catalog = catalog
         self._mapping = mapping
         self._lists = lists
@@ -85,17 +88,18 @@ class TopicDecoder(Generic[R]):
         self.slow_records = 0
 
     def decode(self, messages: Sequence[Message], latest_ms: int) -> Decoded[R]:
-        decoded = self._filter_and_decode(messages, latest_ms)
-        events, accepted = decoded.records, decoded.accepted
-        if self._lists:
-            events = self._lists.completed(
-                events, messages, accepted, functools.partial(self._lack, messages)
-            )
+        with self._turns.lock:
+            decoded = self._filter_and_decode(messages, latest_ms)
+            events, accepted = decoded.records, decoded.accepted
+            if self._lists:
+                lack = functools.partial(self._lack, messages)
+                events = self._lists.completed(events, messages, accepted, lack)
 
         def names_in_row(row: int) -> dict[int, str]:
             first_row_of_message = int(accepted.searchsorted(accepted[row]))
             item = row - first_row_of_message
-            return _names(self._records_of_accepted(messages[accepted[row]], slice(item, item + 1)))
+            with self._turns.lock:
+                return _names(self._records_of_accepted(messages[accepted[row]], slice(item, item + 1)))
 
         return Decoded(self._shape(events.named_by(names_in_row)), accepted, decoded.rejects, decoded.skipped)
 
@@ -142,6 +146,8 @@ class TopicDecoder(Generic[R]):
             accepted = np.arange(len(messages)).repeat(fast.counts)
             return Decoded(fast.events, accepted, [], skipped=(fast.counts == 0).nonzero()[0])
 
+        if fast.left:  # They may bring new schemas or fields.
+            self._turns.await_step()
         faults = dict.fromkeys(tombstones, BadRecord(Reason.TOMBSTONE, "the message has no value"))
         schemas_before = len(catalog.known)
         faults |= self._find_schemas({index: payloads[index] for index in fast.left if index not in faults})

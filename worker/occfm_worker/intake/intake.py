@@ -88,7 +88,7 @@ class Intake:
 
     def batch(self, now: Now | None = None) -> Batch:
         """Fetch what has arrived and take what may go. It does not wait, so the batch may be empty."""
-        self._fill(now)
+        self.fill(now)
         # An open partition's next record comes no earlier than its last, so the step may go up to there.
         limits = [
             _MergeKey(buffer.reached_ms, role, number)
@@ -129,7 +129,8 @@ class Intake:
                 return buffer.tripped
         return None
 
-    def _fill(self, now: Now | None) -> None:
+    def fill(self, now: Now | None) -> None:
+        """Fetch and decode about a step's worth of what has arrived. `batch` does this too."""
         for role, topic in self.topics.items():
             if now is None:
                 topic.fill(None)

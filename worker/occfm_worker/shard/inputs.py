@@ -2,8 +2,10 @@
 
 import functools
 import math
-from collections.abc import Mapping
-from contextlib import closing
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
 from typing import Any
 
 from occfm.features.signature import Signature
@@ -63,6 +65,8 @@ class LiveInputs:
         self._ids_checked_s = context.clock.monotonic_s()
         self._has_new_partitions = False
         self._history: LabelHistory | None = None
+        self._thread = ThreadPoolExecutor(1, "reading")
+        self._reading_ahead: Future[float] | None = None
         self._broker_retries = context.retrier.retries["broker"]
 
     def batch(self) -> Batch:
@@ -71,7 +75,7 @@ class LiveInputs:
         needs_history = self._state.engine.needs_history(self._settings)
         if needs_history and self._history is None:
             self._history = context.from_broker(self._read_history)
-        now = Now(context.clock.monotonic_s(), context.clock.now_ms())
+        now = self._now()
         features_per_event = self._features_per_open_event()
         if self._settings.labels.mode == "explicit":
             step = context.settings.step
@@ -79,11 +83,8 @@ class LiveInputs:
                 features_per_event * step.max_records / (_LEARNED_FEATURES_FACTOR * step.max_features)
             )
             self.intake.label_load = max(1.0, label_load)
-        try:
+        with self._explaining_gaps():
             batch = self.intake.batch(now)
-        except Gap:
-            context.from_broker(self._require_same_topics)  # A replaced topic is the better explanation.
-            raise
         if self._reading.revisions != self._revisions:  # What has been decoded may now read otherwise.
             self._start_reading()
             return self.intake.empty_batch()
@@ -101,6 +102,27 @@ class LiveInputs:
         if needs_history and self._history:
             watermarks = self._history.told_in(watermarks)
         return batch._replace(inputs=batch.inputs._replace(watermarks=watermarks))
+
+    def read_ahead(self) -> None:
+        """Begin to fetch and decode the next batch on another thread. Call `await_reading` next."""
+        self._reading_ahead = self._thread.submit(self._fill, self._now())
+
+    def await_reading(self) -> None:
+        """Wait until the other thread has let go of the intake and its consumers."""
+        if self._reading_ahead:
+            wait([self._reading_ahead])
+
+    def collect_reading(self) -> float:
+        """The CPU seconds of any reading ahead since the last call. Raises what `batch` would have."""
+        reading_ahead, self._reading_ahead = self._reading_ahead, None
+        if reading_ahead is None:
+            return 0.0
+        with self._explaining_gaps():
+            return reading_ahead.result()
+
+    def close(self) -> None:
+        """End the thread that reads ahead."""
+        self._thread.shutdown()
 
     def batch_of(self, letters: StepInput) -> Batch:
         """A batch of records from replayed dead letters, which leaves the input topics where they are."""
@@ -130,6 +152,24 @@ class LiveInputs:
         self._watermark.mark_idle_labels(ends.get("labels", {}), now_s)
         self._warn_of_open_transaction()
         return ends or None
+
+    def _fill(self, now: Now) -> float:
+        began_s = time.thread_time()
+        self.intake.fill(now)
+        return time.thread_time() - began_s
+
+    def _now(self) -> Now:
+        return Now(self._context.clock.monotonic_s(), self._context.clock.now_ms())
+
+    @contextmanager
+    def _explaining_gaps(self) -> Iterator[None]:
+        try:
+            yield
+        except Gap:
+            self._context.from_broker(
+                self._require_same_topics
+            )  # A replaced topic is the better explanation.
+            raise
 
     def _start_reading(self) -> None:
         """Read from the committed positions, with new decoders."""

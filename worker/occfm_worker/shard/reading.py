@@ -12,6 +12,7 @@ from occfm.scoring.version import KnownKeys
 from occfm.storage.state import State
 from occfm_worker.codecs.decoder import Reading
 from occfm_worker.codecs.mapping import fitted_to_mapping, mapping_change
+from occfm_worker.codecs.turns import Turns
 from occfm_worker.formats.journal import Action, InputRole
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.input_topic import Decode
@@ -40,6 +41,7 @@ class LiveReading:
         )
         # What the model has learned under a field's former kind must not bring that kind back.
         self._knows = None if change.retyped else self._model_knows
+        self.turns = Turns()
         self._journaled_edits = -1
         self._next_look_at = 0
         """The count of events at which to see if a field has become usual, and so may be named."""
@@ -77,13 +79,14 @@ class LiveReading:
         return self._state.engine.signature.changes_to(self._signature)
 
     def _model_knows(self, key: int) -> bool:
+        self.turns.await_step()
         return self._state.engine.learner.has_feature(key)
 
     def _new_letter_decoder(self, role: InputRole, topic: str, _revisions: int) -> Decode:
         return self._decoder(role, topic, follows_schemas=False)
 
     def _decoder(self, role: InputRole, topic: str, *, follows_schemas: bool) -> Decode:
-        reading = Reading(self._signature, self._knows, follows_schemas)
+        reading = Reading(self._signature, self._knows, follows_schemas, self.turns)
         return self._context.decoder(self._settings, role, topic, reading, live=True)
 
 

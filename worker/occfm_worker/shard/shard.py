@@ -38,7 +38,8 @@ _IDLE_COMMIT_S = 60.0
 _CLOSING_STEP_S = 1.0
 """The least time between steps that do nothing but close windows."""
 _BACKLOG_FULLNESS = 0.25
-"""A batch that fills more of a step than this is followed by the next without a pause."""
+"""A batch that fills more of a step than this is followed by the next without a pause, and that is read
+while this one is computed."""
 _QUIET_AFTER_S = 2.0
 """After this long without a record or an action, a shard stops polling and waits for the doorbell."""
 _QUIET_POLL_S = 0.5
@@ -138,7 +139,7 @@ class Shard:
         if batch.size or actions:
             self._last_news_s = began_s
         if batch.size or actions or self._is_empty_step_due(batch):
-            self._step(batch, actions, began_s)
+            self._step_and_read_ahead(batch, actions, began_s)
         else:
             self._reporter.refresh_summaries()
         self._replay_dead_letters()
@@ -166,6 +167,7 @@ class Shard:
 
     def close(self) -> None:
         """End the background threads, without waiting for their work."""
+        self._inputs.close()
         self._letters.close()
         self._merger.close()
         self._publisher.close()
@@ -190,6 +192,16 @@ class Shard:
             self._last_news_s = context.clock.monotonic_s()
             context.retrier.sleep(_WAKING_S)
 
+    def _step_and_read_ahead(self, batch: Batch, actions: list[Action], began_s: float) -> None:
+        try:
+            self._step(batch, actions, began_s)
+        finally:
+            self._inputs.await_reading()
+        if (
+            reading_s := self._inputs.collect_reading()
+        ):  # A replay does not read ahead, and takes that longer.
+            self._checkpointer.note_work(reading_s)
+
     def _step(
         self, batch: Batch, actions: list[Action], began_s: float, letters: LetterStep | None = None
     ) -> None:
@@ -202,7 +214,10 @@ class Shard:
 
         # 2. Compute it. From here until the commit, the state in memory is ahead of Kafka.
         self._is_committed = False
-        output = state.apply(entry, batch.inputs, self._attachments.pop)
+        with self._reading.turns.step():
+            if batch.fullness > _BACKLOG_FULLNESS:
+                self._inputs.read_ahead()
+            output = state.apply(entry, batch.inputs, self._attachments.pop)
         statistics = self._reporter.statistics_after(entry)
         health = self._health.after_step(statistics, len(batch.rejected))
         entry = self._with_results(entry, output, health, statistics_before)
