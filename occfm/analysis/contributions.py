@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from occfm.analysis.explain import Explainable, explain
+from occfm.analysis.explain import Explainable, explain, named
 from occfm.features.rows import Rows
 
 
 def contributions(model: Explainable, row: Rows, names: Mapping[int, str]) -> dict[str, Any]:
     """One example's `score`, its `bias`, and the `contributions` of its features and pairs, largest first."""
-    explanation = explain(model, row)
-    terms = [([names[key]], amount) for key, amount in explanation.features]
-    terms += [([names[first], names[second]], amount) for first, second, amount in explanation.pairs]
+    explanation = named(explain(model, row), names)
+    terms = [([name], amount) for name, amount in explanation.features]
+    terms += [([first, second], amount) for first, second, amount in explanation.pairs]
     terms.sort(key=lambda term: -abs(term[1]))
     return {
         "score": explanation.score,

@@ -1,5 +1,6 @@
 """Why a model gives a score, and what it has learned. All of it is over features as the model scales them."""
 
+from collections.abc import Mapping
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from occfm.analysis.operators import largest_eigenpairs
 from occfm.features.design import design_matrix
 from occfm.features.example import FIRST_CATEGORY
-from occfm.features.keys import BIN_BITS, FIRST_GIVEN, bin_key
+from occfm.features.keys import BIN_BITS, FIRST_GIVEN, HISTORY_KEY, bin_key
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.solvers.factors import interactions, select
@@ -15,6 +16,11 @@ from occfm.solvers.learner import Factors, Learner
 
 Feature = TypeVar("Feature")
 
+HISTORY_NAME = "(history)"
+"""What explanations call the feature that the default solver makes of an event's history."""
+
+_MOST_FIELDS = 200
+"""Each field costs one scoring of the sample."""
 _MOST_CANDIDATES = 1500
 _MOST_SAMPLED_PAIRS = 4_000_000
 _PAIRS_AT_ONCE = 50_000
@@ -67,13 +73,42 @@ def explain(learner: Explainable, row: Rows) -> Explanation[int]:
     )
 
 
+def named(explanation: Explanation[int], names: Mapping[int, str]) -> Explanation[str]:
+    """The explanation with the names of the example's features in place of their keys."""
+    names = {int(HISTORY_KEY): HISTORY_NAME, **names}
+    return Explanation(
+        explanation.score,
+        explanation.bias,
+        [(names[key], amount) for key, amount in explanation.features],
+        [(names[first], names[second], amount) for first, second, amount in explanation.pairs],
+    )
+
+
+def field_effects(learner: Learner, sample: Rows) -> list[tuple[int, float]]:
+    """The tags of the sample's commonest fields, each with how much it matters, the largest first.
+
+    That is the standard deviation of the change in the sample's scores when the field is left out. The mean
+    of that change would say nothing, since the bias could have had it.
+    """
+    scores = learner.predict(sample)
+    tags, counts = np.unique(sample.tags, return_counts=True)
+    effects = []
+    for tag in tags[np.argsort(-counts, kind="stable")[:_MOST_FIELDS]].tolist():
+        without_field = sample.without(sample.tags == tag)
+        effects.append((tag, float(np.std(scores - learner.predict(without_field)))))
+    return sorted((each for each in effects if each[1]), key=lambda each: -each[1])
+
+
 def _with_numbers_for_bins(keys: Keys) -> Keys:
     """An example's keys, with each bin's replaced by that of its number."""
     numbers = {
         np.uint64(bin_key(key, 0)) >> BIN_BITS: key
         for key in keys[(keys >= FIRST_GIVEN) & (keys < FIRST_CATEGORY)]
     }
-    return np.array([key if key >= FIRST_GIVEN else numbers[key >> BIN_BITS] for key in keys], np.uint64)
+    is_bin = (keys < FIRST_GIVEN) & (keys != HISTORY_KEY)
+    replaced = keys.copy()
+    replaced[is_bin] = [numbers[key >> BIN_BITS] for key in keys[is_bin]]
+    return replaced
 
 
 def strongest_features(factors: Factors, count: int, among: Keys | None = None) -> list[tuple[int, float]]:

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from occfm.analysis.explain import Explanation, explain
+from occfm.analysis.explain import Explanation, explain, named
 from occfm.estimators.forecast import Forecast
 from occfm.estimators.inputs import InputReader, Inputs, column_keys, is_records
 from occfm.estimators.locking import exclusive
@@ -108,13 +108,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         mapped = self._mapped_one(x, holds_position=True)
         names = names_by_key(mapped.named()[0])
-        score, bias, features, pairs = explain(self._learner, self._to_score(mapped.events.joined()))
-        return Explanation(
-            score,
-            bias,
-            [(names[key], amount) for key, amount in features],
-            [(names[first], names[second], amount) for first, second, amount in pairs],
-        )
+        return named(explain(self._learner, self._to_score(mapped.events.joined())), names)
 
     @exclusive
     def factors(self, features: Record | None = None) -> Factors:

@@ -22,6 +22,7 @@ from occfm.features.keys import CATEGORY, FIRST_GIVEN
 from occfm.features.rows import Rows
 from occfm.features.scaling import LARGEST, observe_value, scaled_value
 from occfm.features.table import CLOCK, COUNT, LIMIT, ROOM, UNSEEN, Index, insert, row_of
+from occfm.features.tags import UNKNOWN
 from occfm.kernels.arrays import Floats, Floats32, Ints, Keys, Tags, unsigned
 from occfm.kernels.jit import kernel
 
@@ -177,6 +178,15 @@ def capture(captured: Captured, example: Example, size: int) -> None:
         captured.rows.tags[unsigned(start + at)] = example.tags[at]
     captured.taken[0] += 1
     captured.rows.bounds[captured.taken[0]] = start + size
+
+
+@kernel
+def capture_one_more(captured: Captured, key: np.uint64, value: float) -> None:
+    """Append a feature of no field to the example that was just captured, unless its value is zero."""
+    if value != 0.0:
+        at = captured.rows.bounds[captured.taken[0]]
+        captured.rows.keys[at], captured.rows.values[at], captured.rows.tags[at] = key, value, UNKNOWN
+        captured.rows.bounds[captured.taken[0]] = at + 1
 
 
 @kernel

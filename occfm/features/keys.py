@@ -13,6 +13,8 @@ from occfm.kernels.jit import kernel
 BIN, INDEXED, NUMERIC, CATEGORY = range(4)
 FIRST_GIVEN = np.uint64(INDEXED << 62)
 """Keys below this are bins, which a solver makes of a number. No record has one."""
+HISTORY_KEY = FIRST_GIVEN - np.uint64(1)
+"""The one such key that is no bin: the feature that the default solver makes of an event's history."""
 BIN_BITS = np.uint64(5)
 MAX_INDEX = 2**62 - 1
 

@@ -87,6 +87,19 @@ class _Call:
         mask = ir.VectorType(ir.IntType(32), len(positions))(list(positions))
         return self.builder.shuffle_vector(vector, vector, mask)
 
+    def halved_to(self, count: int) -> Any:
+        """The first argument, with its two halves added until it has `count` items."""
+        sums = self.lanes(0)
+        while sums.type.count > count:
+            half = sums.type.count // 2
+            sums = self.builder.fadd(self.picked(sums, range(half)), self.picked(sums, range(half, 2 * half)))
+        return sums
+
+    def scaled_logarithm(self) -> Any:
+        """About 2²³ log₂ of the first argument: a positive float's bits, as an integer, are close to that."""
+        bits = self.builder.sitofp(self.builder.bitcast(self.lanes(0), _INTEGERS), _FLOATS)
+        return self.builder.fsub(bits, _FLOATS([_BITS_OF_ONE] * LANES))
+
     def array(self, position: int) -> Any:
         return self.context.make_array(self.types[position])(
             self.context, self.builder, self.values[position]
@@ -216,13 +229,21 @@ def add_multiple(call: _Call) -> None:
 
 
 @_primitive(_lanes)
+def narrowed(call: _Call) -> Any:
+    """`narrowed(array, *index)` is like `load`, from a float64 array."""
+    return call.builder.fptrunc(call.builder.load(call.address(None, _WIDE_FLOATS), align=1), _FLOATS)
+
+
+@_primitive(_lanes)
 def folded(call: _Call) -> Any:
     """`folded(block)` is the sum of the block's values. A single value stays as it is."""
-    total = call.lanes(0)
-    while total.type.count > LANES:
-        half = total.type.count // 2
-        total = call.builder.fadd(call.picked(total, range(half)), call.picked(total, range(half, 2 * half)))
-    return total
+    return call.halved_to(LANES)
+
+
+@_primitive(types.float32)
+def total(call: _Call) -> Any:
+    """`total(a)` is the sum of the lanes."""
+    return call.builder.extract_element(call.halved_to(1), ir.IntType(32)(0))
 
 
 @_primitive(_lanes)
@@ -252,14 +273,15 @@ def root(call: _Call) -> Any:
 
 
 @_primitive(_lanes)
-def rough_power(call: _Call) -> Any:
-    """`rough_power(base, exponent)` is within 7% for exponents from 0 to 1, and exactly 1 at exponent 0.
+def rough_log2(call: _Call) -> Any:
+    """`rough_log2(a)` is within 0.09 of the logarithm to base 2."""
+    return call.builder.fmul(call.scaled_logarithm(), _FLOATS([2.0**-23] * LANES))
 
-    The bits of a positive float, read as an integer, are close to a linear function of its logarithm.
-    """
+
+@_primitive(_lanes)
+def rough_power(call: _Call) -> Any:
+    """`rough_power(base, exponent)` is within 7% for exponents from 0 to 1, and exactly 1 at exponent 0."""
     builder = call.builder
-    one = _FLOATS([_BITS_OF_ONE] * LANES)
-    bits = builder.sitofp(builder.bitcast(call.lanes(0), _INTEGERS), _FLOATS)
-    logarithm = builder.fsub(bits, one)
-    result_bits = builder.fadd(builder.fmul(logarithm, call.lanes(1)), one)
-    return builder.bitcast(builder.fptosi(result_bits, _INTEGERS), _FLOATS)
+    exponent = builder.fmul(call.scaled_logarithm(), call.lanes(1))
+    bits = builder.fadd(exponent, _FLOATS([_BITS_OF_ONE] * LANES))
+    return builder.bitcast(builder.fptosi(bits, _INTEGERS), _FLOATS)

@@ -7,26 +7,31 @@ the new version a hash table of its own.
 import math
 import weakref
 from collections import deque
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.features.example import Example, count_bins, example_for, gather
-from occfm.features.keys import FIRST_GIVEN
+from occfm.features.example import example_for
+from occfm.features.keys import HISTORY_KEY
 from occfm.features.rows import Rows, rows_of
 from occfm.features.scaling import SCALE
 from occfm.features.slots import Slots, place_in, put, slot_of
 from occfm.features.table import LIMIT, UNSEEN, Index, row_of
+from occfm.features.tags import UNKNOWN
 from occfm.kernels.arrays import CACHE_LINE, Bytes, Floats, Floats32, Ints, Keys, Record, aligned_zeros
 from occfm.kernels.jit import kernel
-from occfm.kernels.lanes import LANES, Lanes, load, splat, store
-from occfm.kernels.prefetch import prefetch
+from occfm.kernels.lanes import LANES
+from occfm.scoring.compact_kernels import MOST_BINS, NOT_APART, Weights, history_of, open_row, score_rows
 from occfm.scoring.packing import MEMBERS, PackedAtoms, bits_in, unpack, words_for
+from occfm.scoring.published_history import PublishedHistory, history_after, no_history
 from occfm.scoring.snapshots import FIRST_ATOM, has_scale
-from occfm.solvers.adaptive.bins import BINS_OF_A_NUMBER, MOST_BINNED, SIXTEENTHS, add_bins
+from occfm.solvers.adaptive.bins import MOST_BINNED, SIXTEENTHS
+from occfm.solvers.adaptive.history.signals import (
+    new_signals,
+)
+from occfm.solvers.adaptive.uncertainty import FieldVariances, score_variances
 from occfm.solvers.learner import Factors
-from occfm.solvers.look_ahead import fetch_likely_row, fetch_slots
 from occfm.storage.checked import array_in, count_in, require, value_in
 from occfm.storage.state import State
 
@@ -36,30 +41,8 @@ NO_CONTEXT = rows_of([[]])
 _EDGES = np.dtype(
     [("has_edges", "i8", (MOST_BINNED,)), ("edges", "f4", (MOST_BINNED, SIXTEENTHS - 1)), ("in_use", "i8")]
 )
-_MOST_BINS = BINS_OF_A_NUMBER * MOST_BINNED
-_SUMS, _SQUARES = range(2)
-_NOT_APART = -1
-"""What the kernels return if the rows and their context cannot be scored apart."""
 _FLOATS_IN_A_LINE = CACHE_LINE // 4
-
-
-class _Weights(NamedTuple):
-    """A model as the kernels see it. `bins` and `bin_slots` stand in for the solver's, in `add_bins`."""
-
-    rows: Floats32
-    """(rows, lines, 2, lanes): padded with zeros to whole cache lines."""
-    bias: float
-    lowest: float
-    """No score is below this."""
-    unit: float
-    of_sums: Floats32
-    of_pairs: Floats32
-    """These two have the shape of a row, and are in `unit`, which keeps their terms within float32."""
-    squares: Floats
-    square_slots: Bytes
-    """For each row, its z's place in `squares`, whose first is zero."""
-    bins: Record
-    bin_slots: Bytes
+_PRIOR_IN_FORMAT_2 = 0.01
 
 
 class _Pool:
@@ -68,6 +51,7 @@ class _Pool:
     def __init__(self, used: int, spare: int, width: int) -> None:
         self.keys = np.zeros(used + spare, np.uint64)
         self.scales = np.zeros(used + spare, SCALE)
+        self.curvatures = np.zeros(used + spare, np.float32)
         self.rows = aligned_zeros((used + spare, width + -width % _FLOATS_IN_A_LINE), np.float32)
         self._free = np.arange(used, used + spare)
         self._retired: deque[tuple[weakref.ref[Any], Ints]] = deque()
@@ -90,6 +74,7 @@ class _Pool:
         """A pool that begins with the chosen rows, multiplied by `factors`, which may also widen them."""
         pool = _Pool(len(chosen), spare, len(factors))
         pool.keys[: len(chosen)] = self.keys[chosen]
+        pool.curvatures[: len(chosen)] = self.curvatures[chosen]
         numeric = np.flatnonzero(has_scale(pool.keys))
         pool.scales[numeric] = self.scales[chosen[numeric]]
         _multiply(self.rows, chosen, factors, pool.rows)
@@ -100,6 +85,7 @@ class _Pool:
         given = state.arrays
         self.keys[places] = given["keys"]
         self.scales[places[has_scale(given["keys"])]] = given["scales"].view(SCALE)
+        self.curvatures[places] = given["curvatures"]
         atoms = PackedAtoms(*(given[name] for name in PackedAtoms._fields))
         width = len(given["factors"])
         _fill(self.rows, width, places, given["weights"], given["has_atoms"].view(np.uint8), atoms)
@@ -111,7 +97,7 @@ class CompactModel:
     Both check what they are given first, and raise `CorruptFile` if it is unsound.
     """
 
-    def __init__(self, state: State, pool: _Pool, slots: Slots) -> None:
+    def __init__(self, state: State, pool: _Pool, slots: Slots, history: PublishedHistory) -> None:
         arrays = state.arrays
         self._pool = pool
         self._width = len(arrays["factors"])
@@ -122,7 +108,7 @@ class CompactModel:
         self._of_pairs = _padded(arrays["of_pairs"])
         unit = float(np.abs(self._of_sums).max(initial=1.0))
         row_shape = pool.rows.shape[1] // _FLOATS_IN_A_LINE, 2, LANES
-        self._weights = _Weights(
+        self._weights = Weights(
             rows=pool.rows.reshape(len(pool.rows), *row_shape),
             bias=state.values["bias"],
             lowest=0.0 if state.values["has_floor"] else -math.inf,
@@ -133,20 +119,24 @@ class CompactModel:
             square_slots=self._numbered(arrays["squared"]),
             bins=_bins_with(arrays["edges"]),
             bin_slots=self._numbered(arrays["binned"]),
+            history=history,
         )
+        self._fields = FieldVariances(arrays["field_ids"], arrays["field_priors"], state.values["unit"])
 
     @classmethod
     def of(cls, snapshot: State) -> Self:
         """The version that a snapshot holds."""
+        history = _history_in(snapshot, no_history())
         snapshot = _checked(snapshot)
         count = len(snapshot.arrays["keys"])
         pool = _Pool(used=count, spare=count // 2, width=len(snapshot.arrays["factors"]))
         places = np.arange(count)
         pool.write(places, snapshot)
-        return cls(snapshot, pool, _slots_for(pool.keys, places, count))
+        return cls(snapshot, pool, _slots_for(pool.keys, places, count), history)
 
     def after(self, delta: State) -> Self:
         """The next version. Call it on the newest only."""
+        history = _history_in(delta, self._weights.history)
         delta = _checked(delta)
         require(len(delta.arrays["factors"]) >= self._width, "its rows are narrower than those before")
         pool, slots, places = self._room_for(delta)
@@ -154,7 +144,7 @@ class CompactModel:
         replaced = np.empty(len(places), np.int64)
         _point(slots, pool.keys, places, replaced)
         pool.retire(replaced[replaced != UNSEEN], self)
-        return type(self)(delta, pool, slots)
+        return type(self)(delta, pool, slots, history)
 
     def score(self, rows: Rows, context: Rows) -> tuple[Floats, int] | None:
         """Each row's score with the one row of `context`, and how many features were unknown in all.
@@ -162,8 +152,8 @@ class CompactModel:
         None if the two cannot be scored apart: they share a feature, or may be too many for the table.
         """
         scores = np.empty(rows.size)
-        unknown = _score(self._weights, self._index, rows, context, scores)
-        return None if unknown == _NOT_APART else (scores, unknown)
+        unknown = score_rows(self._weights, self._index, rows, context, scores)
+        return None if unknown == NOT_APART else (scores, unknown)
 
     def predict(self, rows: Rows) -> Floats:
         """Each row's score, with no context."""
@@ -171,10 +161,17 @@ class CompactModel:
         assert scored is not None
         return scored[0]
 
+    def variances(self, rows: Rows) -> Floats:
+        """The variance of each row's score, from the weights of its own features."""
+        return score_variances(self._fields, self._index, self._pool.curvatures, rows)
+
     def scale(self, row: Rows) -> Rows:
         """One row as the model sees it."""
-        example = example_for(row, _MOST_BINS)
-        size = _open(self._weights, self._index, row, 0, example)
+        example = example_for(row, MOST_BINS + 1)
+        size = open_row(self._weights, self._index, row, 0, example)
+        history = history_of(self._weights.history, example, new_signals())
+        example.keys[size], example.values[size], example.tags[size] = HISTORY_KEY, history, UNKNOWN
+        size += history != 0.0
         values = example.values[:size].astype(np.float32)
         return Rows(np.array([0, size]), example.keys[:size], values, example.tags[:size])
 
@@ -193,7 +190,8 @@ class CompactModel:
         squares[known] = weights.squares[weights.square_slots[places[known]]]
         u = rows * np.sqrt(np.abs(self._of_pairs))
         signs = np.sign(self._of_pairs)
-        return Factors(among, weights.bias, rows @ self._of_sums, u, signs, 2 * squares - u**2 @ signs)
+        w = rows @ self._of_sums + weights.history.weight * (among == HISTORY_KEY)
+        return Factors(among, weights.bias, w, u, signs, 2 * squares - u**2 @ signs)
 
     def _room_for(self, delta: State) -> tuple[_Pool, Slots, Ints]:
         """The next version's pool, its hash table less what the delta evicts, and places for its rows."""
@@ -236,9 +234,29 @@ class CompactModel:
         return numbers
 
 
+def _history_in(state: State, before: PublishedHistory) -> PublishedHistory:
+    return history_after(before, state.part("history")) if state.version >= 3 else before
+
+
+def _upgraded(state: State) -> State:
+    """Format 2 has no floor, and does not say how sure it is of any weight."""
+    if state.version >= 3:
+        return state
+    count = len(array_in(state, "keys", np.uint64, (None,)))
+    added: dict[str, NDArray[Any]] = {
+        "curvatures": np.zeros(count, np.float32),
+        "field_ids": np.zeros(1, np.int64),
+        "field_priors": np.array([_PRIOR_IN_FORMAT_2]),
+    }
+    return State(state.values | {"has_floor": False, "unit": 1.0}, state.arrays | added)
+
+
 def _checked(state: State) -> State:
     """The snapshot or delta, once every array has the type and shape that the kernels rely on."""
+    state = _upgraded(state)
     keys = array_in(state, "keys", np.uint64, (None,))
+    fields = len(array_in(state, "field_ids", np.int64, (None,)))
+    require(fields > 0, "it has no prior for its fields")
     width = len(array_in(state, "factors", "f4", (None,)))
     squared = len(array_in(state, "squared", np.uint64, (None,)))
     binned = len(array_in(state, "binned", np.uint64, (None,)))
@@ -249,6 +267,9 @@ def _checked(state: State) -> State:
     require(squared < 256 and binned <= MOST_BINNED, "it has too many squares or bins")
     layout: dict[str, tuple[str, tuple[int | None, ...]]] = {
         "weights": ("f4", (len(keys), FIRST_ATOM)),
+        "curvatures": ("f4", (len(keys),)),
+        "field_ids": ("i8", (fields,)),
+        "field_priors": ("f8", (fields,)),
         "has_atoms": ("?", (len(keys),)),
         "words": ("u4", (words_for(bits),)),
         "scales": ("f8", (int(has_scale(keys).sum()) * SCALE.itemsize // 8,)),
@@ -260,7 +281,8 @@ def _checked(state: State) -> State:
     }
     values = {
         "bias": value_in(state, "bias", float),
-        "has_floor": state.version >= 3 and value_in(state, "has_floor", bool),
+        "has_floor": value_in(state, "has_floor", bool),
+        "unit": value_in(state, "unit", float),
         "max_features": count_in(state, "max_features"),
     }
     return State(values, state.arrays | {name: array_in(state, name, *kind) for name, kind in layout.items()})
@@ -325,133 +347,3 @@ def _multiply(rows: Floats32, chosen: Ints, factors: Floats32, products: Floats3
         row, product = rows[chosen[at]], products[at]
         for column in range(min(len(row), len(factors))):
             product[column] = row[column] * factors[column]
-
-
-@kernel(allocates=True)
-def _score(weights: _Weights, index: Index, rows: Rows, context: Rows, scores: Floats) -> int:
-    """Makes the scratch space, which would take Python longer than the scoring of a small request."""
-    widest = 0
-    for row in range(len(scores)):
-        widest = max(widest, rows.bounds[row + 1] - rows.bounds[row])
-    example = _new_example(widest)
-    shared = _new_example(context.bounds[1] - context.bounds[0])
-    if context.bounds[1] > context.bounds[0] and len(example.keys) + len(shared.keys) > index.counters[LIMIT]:
-        return _NOT_APART
-    sums = np.zeros((2, weights.rows.shape[1] + 1, 2, 2, LANES), np.float32)
-    return _score_all(weights, index, rows, context, example, shared, sums, scores)
-
-
-@kernel(allocates=True)
-def _new_example(width: int) -> Example:
-    width += _MOST_BINS
-    keys = np.empty(width, np.uint64)
-    places = np.empty(width, np.int64)
-    tags = np.empty(width, np.uint32)
-    return Example(keys, places, np.empty(width), np.empty(width), tags, np.zeros(1, np.int64))
-
-
-@kernel
-def _score_all(
-    weights: _Weights,
-    index: Index,
-    rows: Rows,
-    context: Rows,
-    example: Example,
-    shared: Example,
-    sums: Floats32,
-    scores: Floats,
-) -> int:
-    """Fill `scores`, and return the count of unknown features, or `_NOT_APART`.
-
-    The context's sums are made once, in `sums[1]`, and each row's are added to them in `sums[0]`.
-    """
-    _open(weights, index, context, 0, shared)
-    _, shared_squares, unknown = _add_features(weights, shared, sums[0], sums[1])
-    unknown *= len(scores)
-    for row in range(len(scores)):
-        if row + 2 < len(scores):
-            _look_ahead(weights, index, rows, row)
-        add_bins(weights, index, example, gather(index, rows, row, example, False))  # type: ignore[arg-type]
-        if _have_a_key_in_common(example, shared):
-            return _NOT_APART
-        terms, squares, missing = _add_features(weights, example, sums[1], sums[0])
-        scores[row] = max(weights.bias + terms + squares + shared_squares, weights.lowest)
-        unknown += missing
-    return unknown
-
-
-@kernel
-def _open(weights: Any, index: Index, rows: Rows, row: int, example: Example) -> int:
-    """Fill `example` from one row, with the bins of its numbers, and return its size."""
-    return add_bins(weights, index, example, gather(index, rows, row, example, False))
-
-
-@kernel(inline=True)
-def _add_features(
-    weights: _Weights, example: Example, before: Floats32, after: Floats32
-) -> tuple[float, float, int]:
-    """Add the example to s and q, of shape (lines + 1, 2, 2, lanes). Only its keys stay as they were.
-
-    Returns the score's terms in s and q, the example's Σ z_i x_i², and how many of its features are unknown.
-    """
-    squares = 0.0
-    known = unknown = 0
-    for at in range(example.size[0]):
-        row, x = example.rows[at], example.values[at]
-        if row == UNSEEN:
-            unknown += example.keys[at] >= FIRST_GIVEN
-        else:
-            squares += weights.squares[weights.square_slots[np.uint64(row)]] * x * x
-            example.rows[known] = row
-            example.values[known] = x
-            known += 1
-    terms = splat(0.0)
-    # A cache line at a time, so that an addition need not wait for the one before.
-    for line in range(np.uint64(weights.rows.shape[1])):
-        s, q = load(before, line, 0, _SUMS), load(before, line, 0, _SQUARES)
-        next_s, next_q = load(before, line, 1, _SUMS), load(before, line, 1, _SQUARES)
-        for at in range(np.uint64(known)):
-            x = splat(example.values[at])
-            row = np.uint64(example.rows[at])
-            term = x * load(weights.rows, row, line, 0)
-            s = s + term
-            q = q + term * term
-            term = x * load(weights.rows, row, line, 1)
-            next_s = next_s + term
-            next_q = next_q + term * term
-        terms += _close(weights, after, line, 0, s, q) + _close(weights, after, line, 1, next_s, next_q)
-    store(after, len(after) - 1, 0, 0, terms)
-    total = 0.0
-    for lane in range(LANES):
-        total += after[len(after) - 1, 0, 0, lane]
-    return weights.unit * total, squares, unknown
-
-
-@kernel(inline=True)
-def _close(weights: _Weights, sums: Floats32, line: int, half: int, s: Lanes, q: Lanes) -> Lanes:
-    """Keep s and q of half a line, and return their terms of the score."""
-    store(sums, line, half, _SUMS, s)
-    store(sums, line, half, _SQUARES, q)
-    return load(weights.of_sums, line, half) * s + load(weights.of_pairs, line, half) * (0.5 * (s * s - q))
-
-
-@kernel(inline=True)
-def _have_a_key_in_common(first: Example, second: Example) -> bool:
-    found = 0
-    for at in range(count_bins(first), first.size[0]):  # Quadratic, but vectorised and free of branches.
-        key = first.keys[at]
-        for other in range(np.uint64(second.size[0])):
-            found += key == second.keys[other]
-    return found > 0
-
-
-@kernel(inline=True)
-def _look_ahead(weights: _Weights, index: Index, rows: Rows, row: int) -> None:
-    """Start to fetch the slots of the row after next, and the weights of the next."""
-    fetch_slots(index, rows, row + 2)
-    for at in range(rows.bounds[row + 1], rows.bounds[row + 2]):
-        likely = fetch_likely_row(index, rows.keys[at], False)
-        if likely >= 0:
-            prefetch(weights.square_slots, likely, 0)
-            for line in range(weights.rows.strides[0] // CACHE_LINE):
-                prefetch(weights.rows, likely, line)

@@ -2,7 +2,7 @@
 
 With r_i the row of feature i, s = Σ_i x_i r_i and q = Σ_i (x_i r_i)², entry by entry,
 
-    score = bias + of_sums · s + ½ of_pairs · (s² − q) + Σ_i z_i x_i²
+    score = bias + of_sums · s + ½ of_pairs · (s² − q) + Σ_i z_i x_i² + the history feature's part
 
 With `has_floor`, a score below zero is raised to it.
 
@@ -25,17 +25,20 @@ from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES
 from occfm.kernels.prefetch import prefetch
 from occfm.scoring.packing import ALL_BITS, PackedAtoms, pack, packed_for, words_for
+from occfm.scoring.published_history import history_changes
 from occfm.solvers.adaptive.cells import FREE_CELLS
 from occfm.solvers.adaptive.edits import Edits
 from occfm.solvers.adaptive.ensemble import Ensemble
+from occfm.solvers.adaptive.history.entries import ENTRY, Entries, new_entries, words_of
 from occfm.solvers.adaptive.hyperparameters import LINEAR
 from occfm.solvers.adaptive.model import ATOMS, WEIGHT
 from occfm.solvers.adaptive.publishing import OF_LINEAR
 from occfm.solvers.adaptive.solver import Adaptive
+from occfm.solvers.adaptive.uncertainty import curvatures_of, field_variances
 from occfm.solvers.baselines.linear import VALUE
 from occfm.solvers.hedged import Hedged
 from occfm.solvers.learner import Learner
-from occfm.storage.state import State
+from occfm.storage.state import State, nest
 
 _WITH_ATOMS = np.arange(LANES) != LINEAR
 FIRST_ATOM = 1 + LANES
@@ -57,7 +60,8 @@ def has_scale(keys: Keys) -> Bools:
 
 def model_snapshot(ensemble: Ensemble) -> State:
     """The whole model. Like a delta, it holds no view of live memory."""
-    return _packed(ensemble, np.arange(ensemble.table.count), np.zeros(0, np.uint64), Edits(*ensemble.ones()))
+    rows = np.arange(ensemble.table.count)
+    return _packed(ensemble, rows, np.zeros(0, np.uint64), Edits(*ensemble.ones()), new_entries())
 
 
 class DeltaTracker:
@@ -72,15 +76,17 @@ class DeltaTracker:
         table, edits = self.ensemble.table, self._edits
         has_learned = table.index.counters[CLOCK] != self._clock
         is_rescaled = (edits.weight_factors != 1).any() or (edits.cell_factors != 1).any()
-        if not (has_learned or edits.keys or is_rescaled):
+        has_new_history = self.ensemble.model.history["clock"] != self._history_clock
+        if not (has_learned or has_new_history or edits.keys or is_rescaled):
             return None
         is_changed = table.index.used[: table.count] > self._clock
         edited_keys = np.concatenate([self._dense_keys, *edits.keys])
         edited_rows = table.rows_of(edited_keys)
         is_changed[edited_rows[edited_rows != UNSEEN]] = True
         evicted = np.unique(edited_keys[edited_rows == UNSEEN])
+        delta = _packed(self.ensemble, np.flatnonzero(is_changed), evicted, edits, self._entries)
         self._start()
-        return _packed(self.ensemble, np.flatnonzero(is_changed), evicted, edits)
+        return delta
 
     def close(self) -> None:
         """Stop the ensemble from noting its changes."""
@@ -90,11 +96,13 @@ class DeltaTracker:
         table, model = self.ensemble.table, self.ensemble.model
         self._edits = self.ensemble.edits = Edits(*self.ensemble.ones())
         self._clock = int(table.index.counters[CLOCK])
+        self._history_clock = int(model.history["clock"])
+        self._entries = words_of(model.entries).copy().view(ENTRY).reshape(model.entries.shape)
         # Every example moves the weights in the dense covariance.
         self._dense_keys = table.keys[model.dense["rows"][1 : model.dense["size"]]]
 
 
-def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> State:
+def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits, known_history: Entries) -> State:
     """A follower drops the `evicted`, multiplies its other rows by `factors`, and then takes these."""
     model, table = ensemble.model, ensemble.table
     dense, bins = model.dense, model.bins
@@ -116,8 +124,13 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
     weights[:, 1:] = model.weights[rows, WEIGHT]
     squared = np.flatnonzero(dense["is_square"])
     binned = bins["has_edges"] > 0
+    variances = field_variances(model)
+    history = nest(history=history_changes(model, known_history))
     arrays = {
         "keys": keys,
+        "curvatures": curvatures_of(model)[rows],
+        "field_ids": variances.ids,
+        "field_priors": variances.priors,
         "weights": weights,
         "has_atoms": cells > 0,
         **atoms._replace(words=atoms.words[: words_for(bits)])._asdict(),
@@ -135,8 +148,9 @@ def _packed(ensemble: Ensemble, rows: Ints, evicted: Keys, edits: Edits) -> Stat
         "bias": ensemble.factors(slice(0)).w0,
         "has_floor": bool(model.forms["has_floor"]),
         "max_features": table.limit,
+        "unit": variances.unit,
     }
-    return State(values, arrays)
+    return State(values | history.values, arrays | history.arrays)
 
 
 def _finest_steps(ensemble: Ensemble, rows: Ints) -> NDArray[np.int16]:

@@ -25,6 +25,16 @@ def select(factors: Factors, keys: Keys) -> Factors:
     )
 
 
+def with_linear_feature(factors: Factors, key: np.uint64, weight: float) -> Factors:
+    """The model with one more feature, which has a weight and no interactions."""
+    return factors._replace(
+        keys=np.append(factors.keys, key),
+        w=np.append(factors.w, weight),
+        u=np.pad(factors.u, ((0, 1), (0, 0))),
+        diagonal=np.append(factors.diagonal, 0.0),
+    )
+
+
 def weighted_mean(first: Factors, second: Factors, weight: float) -> Factors:
     """(1 − weight) · first + weight · second, for two models with the same keys."""
     rest = 1.0 - weight

@@ -110,6 +110,9 @@ class Hedged:
         """The default solver while the scores are its alone, and None while the convex expert has weight."""
         return None if self._hedge[WEIGHTS, _CONVEX] > 0 else self._adaptive
 
+    def variances(self, rows: Rows) -> Floats:
+        return self._adaptive.variances(rows)
+
     def scale(self, rows: Rows) -> Rows:
         return self._adaptive.scale(rows)
 

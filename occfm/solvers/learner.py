@@ -53,7 +53,8 @@ class Operations(NamedTuple):
     """Work for a learner, in order. Each array has an item for each operation.
 
     Operation t scores the row `row[t]`, and then learns from it if `weight[t] > 0`. One of weight zero
-    ignores its label, and changes nothing but prediction snapshots. Labels for classification lie in [0, 1].
+    ignores its label, and changes nothing unless it has a prediction snapshot: issuing one counts the event
+    in the solver's history. Labels for classification lie in [0, 1].
     """
 
     row: Ints

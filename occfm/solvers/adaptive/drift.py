@@ -7,7 +7,7 @@ import numpy as np
 
 from occfm.kernels.arrays import Record
 from occfm.kernels.jit import kernel
-from occfm.kernels.lanes import LANES, Lanes, larger, load, smaller, store
+from occfm.kernels.lanes import LANES, Lanes, larger, load, magnitude, smaller, splat, store
 from occfm.solvers.adaptive.hyperparameters import LINEAR
 from occfm.solvers.adaptive.target import FIRST_LABELS, base_log_odds
 from occfm.solvers.losses import sigmoid
@@ -31,6 +31,7 @@ DRIFT = np.dtype(
 DIVERGED = 200.0
 """A member has diverged when its `excess` passes this."""
 
+_WILD_LOG_ODDS = 30.0
 _LARGEST_EXCESS_STEP = 10.0
 _LARGEST_HARM_STEP = 4.0
 _LEAST_HARM = 60.0
@@ -48,7 +49,13 @@ def has_drifted(drift: Record) -> bool:
 
 @kernel(inline=True)
 def detect_drift(
-    drift: Record, target: Record, errors: Lanes, mix_error: float, label: float, confidence: float
+    drift: Record,
+    target: Record,
+    scores: Lanes,
+    errors: Lanes,
+    mix_error: float,
+    label: float,
+    confidence: float,
 ) -> bool:
     """Take in the errors on a standard label, and say whether either test has fired.
 
@@ -59,7 +66,9 @@ def detect_drift(
     mean, scale = _mean_and_scale(target)
 
     store(drift.errors, errors * errors * scale)
-    excess = load(drift.errors) - 2.0 * scale * (label - mean) * (label - mean)
+    # A probability's error stops growing at 1, however far the score has run off.
+    wildness = larger(magnitude(scores) * (1.0 / _WILD_LOG_ODDS), 1.0) if target.logistic else splat(1.0)
+    excess = load(drift.errors) * wildness - 2.0 * scale * (label - mean) * (label - mean)
     store(drift.excess, larger(load(drift.excess) + smaller(excess, _LARGEST_EXCESS_STEP) * confidence, 0.0))
 
     difference = mix_error * mix_error * scale - drift.errors[LINEAR]

@@ -15,6 +15,10 @@ from occfm.solvers.adaptive.cells import cells_of, release_cells, rescale_cells,
 from occfm.solvers.adaptive.dense_covariance import DENSE, release_evicted, start_dense
 from occfm.solvers.adaptive.drift import DRIFT
 from occfm.solvers.adaptive.edits import Edits
+from occfm.solvers.adaptive.field_priors import FIELDS, start_fields
+from occfm.solvers.adaptive.history.entries import forget_ids, new_entries, resized, words_of
+from occfm.solvers.adaptive.history.fit import HISTORY_FIT
+from occfm.solvers.adaptive.history.signals import HISTORY, start_history
 from occfm.solvers.adaptive.hyperparameters import MEMBER_HYPERPARAMETERS, STORED_NAMES, Hyperparameters
 from occfm.solvers.adaptive.linear_step import Proposal, install
 from occfm.solvers.adaptive.mix import MIX, start_mix
@@ -42,11 +46,15 @@ RECORDS = {
     "units": UNITS,
     "blend": BLEND,
     "forms": FORMS,
+    "fields": FIELDS,
+    "history": HISTORY,
+    "history_fit": HISTORY_FIT,
 }
 """The records of `Model`. Each is created, stored and restored under its name here."""
 
 _FEATURE_COLUMNS: ColumnLayouts = {
     "weights": (np.float32, (2, LANES)),
+    "learned_under": (np.float32, (2,)),
     "cell_of": (np.int32, ()),
     "dense_slots": (np.uint8, ()),
     "bin_slots": (np.uint8, ()),
@@ -107,8 +115,20 @@ class Ensemble:
         if moves is not None:
             self._follow_eviction(moves)
 
+    def resize_history(self, buckets: int) -> None:
+        """Move the history into a table with this many buckets."""
+        history = self.model.history
+        entries = resized(self.model.entries, buckets, int(history["clock"]))
+        history["filled"] = np.count_nonzero(entries["key"])
+        self.model = self.model._replace(entries=entries)
+
     def forget(self, keys: Keys) -> None:
-        """Erase these features."""
+        """Erase these features, and their history."""
+        if len(keys):
+            forget_ids(self.model.entries, keys)
+            self.model.history["latest_keys"] = 0
+            if self.edits is not None:
+                self.edits.keys.append(keys)
         moves = self.table.remove(keys, self._release)
         if moves is not None:
             self._follow_eviction(moves)
@@ -244,6 +264,7 @@ class Ensemble:
         return nest(
             table=self.table.state(),
             cells=State({}, cells),
+            entries=State({}, {"words": words_of(model.entries)}),
             window=State({}, self.window.filled()),
             atoms=State({}, atoms),
             experts=State({}, experts),
@@ -297,6 +318,7 @@ def _new_model(logistic: bool, rank: int, table: FeatureTable) -> Model:
     model = Model(
         **{name: new_record(dtype) for name, dtype in RECORDS.items()},
         **{name: table.columns[name] for name in _FEATURE_COLUMNS},
+        entries=new_entries(),
         hedge=new_hedge(EXPERTS),
         linear=LinearModel(logistic, table.columns[_LINEAR_COLUMN], np.zeros(3), new_targets()),
         cells=np.zeros((0, ATOMS + rank, LANES), np.float32),
@@ -313,5 +335,7 @@ def _new_model(logistic: bool, rank: int, table: FeatureTable) -> Model:
     model.forms["radius"] = 1.0
     start_dense(model.dense)
     start_mix(model.mix)
+    start_fields(model.fields)
+    start_history(model.history)
     start_blend(model.blend)
     return model

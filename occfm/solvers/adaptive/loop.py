@@ -8,18 +8,40 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.features.example import Captured, Example, admit, capture, count_bins, gather, has_room
+from occfm.features.example import (
+    Captured,
+    Example,
+    admit,
+    capture,
+    capture_one_more,
+    count_bins,
+    gather,
+    has_room,
+)
+from occfm.features.keys import HISTORY_KEY
 from occfm.features.rows import Rows
-from occfm.features.table import CLOCK, UNSEEN, Index
-from occfm.kernels.arrays import Bools, Floats, Ints, Record, unsigned
+from occfm.features.table import CLOCK, LIMIT, UNSEEN, Index
+from occfm.kernels.arrays import Bools, Floats, Ints, Keys, Record, unsigned
 from occfm.kernels.jit import kernel
-from occfm.kernels.lanes import LANES, larger, load, magnitude
+from occfm.kernels.lanes import LANES, larger, load, magnitude, narrowed
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.adaptive import blend
 from occfm.solvers.adaptive.bins import add_bins, sample_values
 from occfm.solvers.adaptive.cells import count_sightings, fetch_cell, has_spare_cells
 from occfm.solvers.adaptive.dense_covariance import update_covariance
 from occfm.solvers.adaptive.drift import detect_drift
+from occfm.solvers.adaptive.field_priors import find_fields, update_scales
+from occfm.solvers.adaptive.history.entries import is_crowded
+from occfm.solvers.adaptive.history.fit import keep_signals, learn_history, recall_signals, trust
+from occfm.solvers.adaptive.history.signals import (
+    add_ids,
+    add_pairs,
+    clear_ids,
+    correction,
+    feature_value,
+    read_signals,
+    record_event,
+)
 from occfm.solvers.adaptive.members import (
     LossTerms,
     cancel_offset_change,
@@ -48,7 +70,7 @@ from occfm.solvers.learner import NO_SNAPSHOT, Operations
 from occfm.solvers.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
 from occfm.solvers.losses import label_confidence
 
-FINISHED, NEEDS_ROOM, NEEDS_MAINTENANCE = range(3)
+FINISHED, NEEDS_ROOM, NEEDS_ROOM_FOR_HISTORY, NEEDS_MAINTENANCE = range(4)
 """Why `run_operations` stopped."""
 
 # With an example's weight between these, the sums stay well inside float32.
@@ -98,24 +120,36 @@ def run_operations(
             size = add_bins(model, index, example, size)
         bins = count_bins(example)
         learns = operations.weight[operation] > 0.0
+        is_kept = work.snapshot_of[operation] != NO_SNAPSHOT
+        snapshot = work.snapshots[work.snapshot_of[operation]] if is_kept else scratch.snapshot
+        is_late = is_kept and not work.issues[operation]
+        is_new_event = not is_late and (learns or is_kept)
         if learns and not (has_room(index, example, size) and has_spare_cells(model, index, size)):
             return position, NEEDS_ROOM
+        if is_new_event and is_crowded(model.entries, model.history.filled, index.counters[LIMIT]):
+            return position, NEEDS_ROOM_FOR_HISTORY
+        _find_history(model, example, scratch.signals.keys)
 
         # 2. Score.
         score_members(model, scratch, example.rows, example.values, size)
         linear_score = score_linear(model.linear, example, bins)
+        if work.prescaled:
+            history = _given_history(example, bins)
+        else:
+            history = _history_feature(model, scratch, snapshot, is_late)
         score = score_by(model.forms.published, scratch.scores, linear_score)
+        score += model.forms.of_history * history
         work.scores[operation] = max(score, 0.0) if model.forms.has_floor else score
         work.linear_scores[operation] = linear_score
         if operations.capture[operation]:
             capture(work.captured, example, size)
+            capture_one_more(work.captured, HISTORY_KEY, history)
 
         # 3. Write down what the experts said, unless the operation brings back an earlier snapshot.
-        is_kept = work.snapshot_of[operation] != NO_SNAPSHOT
-        snapshot = work.snapshots[work.snapshot_of[operation]] if is_kept else scratch.snapshot
-        is_late = is_kept and not work.issues[operation]
-        if not is_late and (learns or is_kept):
-            _write_snapshot(model, scratch, linear_score, snapshot, is_kept)
+        if is_new_event:
+            _write_snapshot(model, scratch, linear_score, history, snapshot, is_kept)
+            if model.history.is_tracking:
+                record_event(model.history, model.entries, scratch.signals)
         if not learns:
             if is_late:
                 _take_back(model, scratch, snapshot, 0.0, 0.0)
@@ -123,6 +157,7 @@ def run_operations(
 
         # 4. Take in the features, and teach the linear expert.
         admit(index, example, size)
+        find_fields(model.fields, model.learned_under, example, size, scratch.fields)
         count_sightings(model, example, size)
         sample_values(model, index, example, bins, size)
         label = operations.label[operation]
@@ -141,14 +176,15 @@ def run_operations(
         label = observe_label(model.target, label, weight)
         cancel_offset_change(model.members, scratch.scores, model.target.offset - old_offset)
 
-        # 6. Teach the hedge and the blend from the snapshot, and the mix and the members from today's scores.
+        # 6. Teach the hedge, the blend and history from the snapshot, and the rest from today's scores.
         if is_late:
             _take_back(model, scratch, snapshot, label, weight)
         _judge_experts(model, scratch, snapshot, is_late, label, weight, given_weight)
         label, weight = levelled(model.weighting, label, given_weight)
         weight = _bounded(weight)
+        _teach_history(model, scratch, snapshot, is_late, label, weight)
         remember(window, example, size, label, weight)
-        observe_width(model.members, example, bins, model.target.count)
+        observe_width(model, scratch, example, bins)
         has_drifted = _teach_members(model, scratch, example, size, label, weight, confidence)
         publish(model, scratch.norms)
         if has_drifted or model.target.count >= model.drift.due or unit_is_stale(model.target):
@@ -162,8 +198,57 @@ def _bounded(weight: float) -> float:
 
 
 @kernel(inline=True)
+def _find_history(model: Model, example: Example, keys: Keys) -> None:
+    if model.history.is_tracking:
+        clear_ids(keys)
+        add_ids(model.history, example, keys)
+        add_pairs(model.history, model.entries, keys)
+
+
+@kernel(inline=True)
+def _given_history(example: Example, bins: int) -> float:
+    """The history feature of a scaled row. It sorts as the last of the bins."""
+    return float(example.values[bins - 1]) if bins and example.keys[bins - 1] == HISTORY_KEY else 0.0
+
+
+@kernel(inline=True)
+def _history_feature(model: Model, scratch: Scratch, snapshot: Record, is_late: bool) -> float:
+    """It is made of the event's signals now or, for an event that was scored earlier, of those of then."""
+    if not model.history.is_tracking:
+        return 0.0
+    if is_late:
+        recall_signals(model.history_fit, snapshot, scratch.signals.z)
+    else:
+        read_signals(model.history, model.entries, scratch.signals)
+    return feature_value(model.history, scratch.signals.z)
+
+
+@kernel(inline=True)
+def _teach_history(
+    model: Model, scratch: Scratch, snapshot: Record, is_late: bool, label: float, weight: float
+) -> None:
+    """`label` and `weight` are levelled. An event that was scored without history teaches it nothing."""
+    if not model.history.is_tracking or snapshot.unit == 0.0:
+        return
+    if is_late and not model.history_fit.tracking_since < snapshot.clock <= model.blend.clock:
+        return
+    score = score_at(snapshot, snapshot.blend) + model.target.tilt
+    learn_history(
+        model.history,
+        model.history_fit,
+        model.entries,
+        scratch.signals,
+        model.target.logistic,
+        score,
+        snapshot.correction,
+        label,
+        weight,
+    )
+
+
+@kernel(inline=True)
 def _write_snapshot(
-    model: Model, scratch: Scratch, linear_score: float, snapshot: Record, is_kept: bool
+    model: Model, scratch: Scratch, linear_score: float, history: float, snapshot: Record, is_kept: bool
 ) -> None:
     """Record what the experts say now. If the caller keeps the snapshot, its event becomes an open one."""
     target = model.target
@@ -178,9 +263,14 @@ def _write_snapshot(
     snapshot.linear = departure(snapshot, linear_score)
     snapshot.blend = departure(snapshot, score_by(model.forms.blend, scratch.scores, linear_score))
     hedge = model.hedge[WEIGHTS]
-    snapshot.hedged = hedge[FAVOURITE] * snapshot.blend + hedge[LINEAR_EXPERT] * snapshot.linear
+    snapshot.history = departure(snapshot, snapshot.constant + trust(model.history_fit) * history)
+    snapshot.correction = correction(model.history, scratch.signals.z)
+    favourite = snapshot.blend + snapshot.history
+    snapshot.hedged = hedge[FAVOURITE] * favourite + hedge[LINEAR_EXPERT] * snapshot.linear
     if not is_kept:
         return
+    if model.history.is_tracking:
+        keep_signals(snapshot, scratch.signals.z)
     offset = departure(snapshot, target.offset)
     snapshot.mix = offset + weighted_sum(model.mix.weights, scratch.scores)
     for lane in range(LANES):
@@ -223,7 +313,7 @@ def _judge_experts(
         blend.observe_deviation(model.blend, weight * deviation, target.count)
     if snapshot.unit > 0.0 and (not is_late or _was_issued(model.blend, snapshot)):
         lag = model.blend.clock - snapshot.clock if is_late else 0
-        hedge[SCORES, FAVOURITE] = score_at(snapshot, snapshot.blend)
+        hedge[SCORES, FAVOURITE] = score_at(snapshot, snapshot.blend + snapshot.history)
         hedge[SCORES, LINEAR_EXPERT] = score_at(snapshot, snapshot.linear)
         hedge[SCORES, CONSTANT_EXPERT] = snapshot.constant
         judge(hedge, target.logistic, score_at(snapshot, snapshot.hedged), label, given_weight, lag)
@@ -257,11 +347,15 @@ def _teach_members(
         curvature = larger(curvature, magnitude(gradient) * (1.0 / _LONGEST_STEP))
         mix_curvature = max(mix_curvature, abs(mix_gradient) * (1.0 / _LONGEST_STEP))
 
+    of_members = narrowed(model.mix.weights)
     update_mix(model.mix, scratch.scores, mix_gradient * weight, mix_curvature * weight)
-    loss = LossTerms(gradient * weight, curvature * weight, evidence * weight)
+    loss = LossTerms(
+        gradient * weight, curvature * weight, evidence * weight, of_members * (mix_gradient * weight)
+    )
     dense_variance = refine(model, scratch, example, size, loss)
+    update_scales(model.fields, target.count, mix_evidence * weight)
     update_covariance(model.dense, dense_variance, mix_evidence * weight)
-    return detect_drift(model.drift, target, gradient, mix_gradient, label, confidence)
+    return detect_drift(model.drift, target, load(scratch.scores), gradient, mix_gradient, label, confidence)
 
 
 @kernel(inline=True)
@@ -286,5 +380,6 @@ def _look_ahead(model: Model, index: Index, work: Workspace, operation: int, upc
         prefetch(model.cell_of, row, 0)
         prefetch(model.dense_slots, row, 0)
         prefetch(model.weights, row, 0)
+        prefetch(model.learned_under, row, 0)
         prefetch(model.linear.weights, row, 0)
     return count

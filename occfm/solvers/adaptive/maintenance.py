@@ -13,6 +13,7 @@ from occfm.solvers.adaptive.bins import choose_binned, renew_edges
 from occfm.solvers.adaptive.dense_covariance import assign_slots
 from occfm.solvers.adaptive.drift import DIVERGED, has_drifted
 from occfm.solvers.adaptive.ensemble import Ensemble
+from occfm.solvers.adaptive.history.choice import FEWEST_EXAMPLES, choose_tracked
 from occfm.solvers.adaptive.hyperparameters import KEEPS_ATOMS, LINEAR
 from occfm.solvers.adaptive.linear_step import propose_atoms
 from occfm.solvers.adaptive.merging import ShardRole
@@ -73,6 +74,8 @@ def maintain(ensemble: Ensemble, schedule: Schedule, role: ShardRole) -> None:
         restart(ensemble, schedule)
     if examples >= schedule.next_assignment:
         _assign_slots_and_bins(ensemble)
+        if examples >= FEWEST_EXAMPLES:
+            choose_tracked(model.history, model.history_fit, model.fields, int(model.blend["clock"]))
         schedule.next_assignment = examples + min(2 * examples, _MOST_BETWEEN_ASSIGNMENTS)
     if model.bins["in_use"] and examples >= schedule.next_edges:
         renew_edges(model.bins)

@@ -24,17 +24,26 @@ from occfm.kernels.lanes import (
     rough_power,
     splat,
     store,
+    total,
     zero_block,
 )
 from occfm.solvers.adaptive.dense_covariance import find_direction, move_dense
-from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, SELF, WEIGHT, WEIGHT_CURVATURE, Model, Scratch
+from occfm.solvers.adaptive.field_priors import FADED, OF_ATOMS, OF_WEIGHTS, rescaling
+from occfm.solvers.adaptive.model import (
+    ATOM_CURVATURE,
+    ATOMS,
+    GAIN_PARTS,
+    SELF,
+    WEIGHT,
+    WEIGHT_CURVATURE,
+    Model,
+    Scratch,
+)
 
-_WEIGHT_GAIN, _ATOM_GAIN, _ATOM_GRADIENT_SQUARE = range(3)
-"""A feature's parts in `Scratch.gains`. The last is ‖∂f/∂u_i‖² / x_i²."""
+_WEIGHT_GAIN, _WEIGHT_KEPT, _ATOM_GAIN, _ATOM_KEPT, _ATOM_GRADIENT_SQUARE = range(GAIN_PARTS)
+"""A feature's parts in `Scratch.gains`. What is kept is its `rescaling`. The last is ‖∂f/∂u_i‖² / x_i²."""
 
-_WIDTH_MEMORY = 65536
-_BIN_WIDTH_MEMORY = 1024
-"""Bins begin late and all at once, so their mean must catch up quickly."""
+_WIDTH_MEMORY = 1024
 
 
 class LossTerms(NamedTuple):
@@ -45,6 +54,8 @@ class LossTerms(NamedTuple):
     """The curvature that damps this step."""
     evidence: Lanes
     """The curvature that is added to the parameters' sums, and so lowers their later gains."""
+    mix_gradient: Lanes
+    """The derivative of the mix's loss in each member's score."""
 
 
 @kernel(inline=True)
@@ -108,16 +119,20 @@ def gain(prior: Lanes, curvature: Lanes, tempering: Lanes, floor: Lanes) -> Lane
 
 
 @kernel(inline=True)
-def observe_width(members: Record, example: Example, bins: int, examples: int) -> None:
-    """Update the running means of ‖x‖²: over the example's first `bins` features, and over the others."""
-    bin_width = 0.0
-    for at in range(bins):
-        bin_width += example.values[at] * example.values[at]
-    width = 0.0
-    for at in range(unsigned(bins), unsigned(example.size[0])):
-        width += example.values[at] * example.values[at]
+def observe_width(model: Model, scratch: Scratch, example: Example, bins: int) -> None:
+    """Update the running means of ‖x‖²: over the example's first `bins` features, and over the others.
+
+    A field that has faded counts for less, so that it takes nothing from the priors of the others.
+    """
+    members, examples = model.members, model.target.count
+    width = bin_width = 0.0
+    for at in range(example.size[0]):
+        scale = model.fields.scales[unsigned(scratch.fields[at]), OF_WEIGHTS]
+        square = example.values[at] * example.values[at] * min(scale * (1.0 / FADED), 1.0)
+        width += square * (at >= bins)
+        bin_width += square * (at < bins)
     members.width += (max(width, 1.0) - members.width) / min(examples, _WIDTH_MEMORY)
-    members.bin_width += (bin_width - members.bin_width) / min(examples, _BIN_WIDTH_MEMORY)
+    members.bin_width += (bin_width - members.bin_width) / min(examples, _WIDTH_MEMORY)
 
 
 @kernel(inline=True)
@@ -145,7 +160,8 @@ def refine(model: Model, scratch: Scratch, example: Example, size: int, loss: Lo
         load(members.weight_tempering),
         load(members.floor),
     )
-    variance = uses_covariance * dense_variance + bias_gain + _find_gains(model, scratch, example, size)
+    variance = uses_covariance * dense_variance + bias_gain
+    variance += _find_gains(model, scratch, example, size, loss.mix_gradient)
     damping = 1.0 / (1.0 + loss.curvature * variance)
     step = (0.0 - loss.gradient) * damping
     evidence = loss.evidence * damping
@@ -165,42 +181,81 @@ def _value_to_learn(members: Record, example: Example, at: int) -> Lanes:
 
 
 @kernel(inline=True)
-def _find_gains(model: Model, scratch: Scratch, example: Example, size: int) -> Lanes:
-    """Fill `scratch.gains`, and return Σ gain · (∂f/∂θ)² over the example's weights and cells."""
-    members = model.members
-    rank = members.rank
+def _find_gains(model: Model, scratch: Scratch, example: Example, size: int, mix_gradient: Lanes) -> Lanes:
+    """Fill `scratch.gains`, and return Σ gain · (∂f/∂θ)² over the example's weights and cells.
+
+    On the way, add to the slopes of the fields' scales.
+    """
+    members, fields = model.members, model.fields
     floor = load(members.floor)
     weight_prior, atom_prior = priors(members)
     variance = splat(0.0)
     for at in range(size):
-        row = unsigned(example.rows[at])
+        row, field = unsigned(example.rows[at]), unsigned(scratch.fields[at])
         x = _value_to_learn(members, example, at)
+        slope = mix_gradient * x
+
         curvature = load(model.weights, row, WEIGHT_CURVATURE)
-        weight_gain = gain(weight_prior, curvature, load(members.weight_tempering), floor)
+        prior = weight_prior * fields.scales[field, OF_WEIGHTS]
+        prior_share = 1.0 / (1.0 + prior * curvature)
+        weight_gain = gain(prior, curvature, load(members.weight_tempering), floor)
         # A weight that the dense covariance steers takes no step of its own.
         weight_gain *= 1.0 - load(members.uses_covariance) * min(model.dense_slots[row], 1)
         store(scratch.gains, at, _WEIGHT_GAIN, weight_gain)
-        atom_gain = gradient_square = splat(0.0)
-        if model.cell_of[row] > 0:
-            cell = model.cells[unsigned(model.cell_of[row] - 1)]
-            atom_gain = gain(atom_prior, load(cell, ATOM_CURVATURE), load(members.atom_tempering), floor)
-            block_square = zero_block()
-            for atom in range(0, _in_blocks(rank), BLOCK):
-                block_square = _add_gradient_square(scratch.sums, cell, x, atom, block_square)
-            gradient_square = folded(block_square)
-            for atom in range(_in_blocks(rank), rank):
-                gradient_square = _add_gradient_square(scratch.sums, cell, x, atom, gradient_square)
-            store(scratch.gains, at, _ATOM_GAIN, atom_gain)
-            store(scratch.gains, at, _ATOM_GRADIENT_SQUARE, gradient_square)
-        variance += x * x * (weight_gain + atom_gain * gradient_square)
+        store(scratch.gains, at, _WEIGHT_KEPT, _catch_up(model, row, field, OF_WEIGHTS, prior_share))
+        fields.slopes[field, OF_WEIGHTS] += total(slope * load(model.weights, row, WEIGHT) * prior_share)
+        variance += x * x * weight_gain
+        if model.cell_of[row] <= 0:
+            continue
+
+        cell = model.cells[unsigned(model.cell_of[row] - 1)]
+        curvature = load(cell, ATOM_CURVATURE)
+        prior = atom_prior * fields.scales[field, OF_ATOMS]
+        prior_share = 1.0 / (1.0 + prior * curvature)
+        atom_gain = gain(prior, curvature, load(members.atom_tempering), floor)
+        gradient_square, interaction = _atom_terms(model, scratch, cell, x)
+        store(scratch.gains, at, _ATOM_GAIN, atom_gain)
+        store(scratch.gains, at, _ATOM_KEPT, _catch_up(model, row, field, OF_ATOMS, prior_share))
+        store(scratch.gains, at, _ATOM_GRADIENT_SQUARE, gradient_square)
+        fields.slopes[field, OF_ATOMS] += total(slope * interaction * prior_share)
+        variance += x * x * atom_gain * gradient_square
     return variance
 
 
 @kernel(inline=True)
-def _add_gradient_square(sums: Floats32, cell: Floats32, x: Lanes, atom: int, total: Lanes) -> Lanes:
-    """Add (u_jᵀx − u_ij x_i)², which is (∂f/∂u_ij)² / x_i², for one atom or for a block as `total` is."""
-    others = load_like(sums, atom, total) - x * load_like(cell, ATOMS + atom, total)
-    return total + others * others
+def _catch_up(model: Model, row: int, field: int, part: int, prior_share: Lanes) -> Lanes:
+    """Note that a feature now learns under its field's present scale, and return its `rescaling`."""
+    old_scale = model.learned_under[row, part]
+    scale = model.learned_under[row, part] = model.fields.scales[field, part]
+    return rescaling(old_scale, scale, prior_share)
+
+
+@kernel(inline=True)
+def _atom_terms(model: Model, scratch: Scratch, cell: Floats32, x: Lanes) -> tuple[Lanes, Lanes]:
+    """With o_j = u_jᵀx − u_ij x_i, return Σ o_j² and Σ s_j u_ij o_j.
+
+    The first is ‖∂f/∂u_i‖² / x_i², and the second is the feature's interactions with the others, over x_i.
+    """
+    rank = model.members.rank
+    block_square = block_interaction = zero_block()
+    for atom in range(0, _in_blocks(rank), BLOCK):
+        block_square, block_interaction = _add_atom_terms(
+            model, scratch, cell, x, atom, block_square, block_interaction
+        )
+    square, interaction = folded(block_square), folded(block_interaction)
+    for atom in range(_in_blocks(rank), rank):
+        square, interaction = _add_atom_terms(model, scratch, cell, x, atom, square, interaction)
+    return square, interaction
+
+
+@kernel(inline=True)
+def _add_atom_terms(
+    model: Model, scratch: Scratch, cell: Floats32, x: Lanes, atom: int, square: Lanes, interaction: Lanes
+) -> tuple[Lanes, Lanes]:
+    """Add the terms of one atom, or of a block as `square` is."""
+    entry = load_like(cell, ATOMS + atom, square)
+    others = load_like(scratch.sums, atom, square) - x * entry
+    return square + others * others, interaction + load_like(model.signs, atom, square) * entry * others
 
 
 @kernel(inline=True)
@@ -222,7 +277,7 @@ def _move_features(
         weights = model.weights[row]
         store(weights, WEIGHT_CURVATURE, load(weights, WEIGHT_CURVATURE) + x * x * evidence)
         old = load(weights, WEIGHT)
-        new = old + step * x * load(gains, at, _WEIGHT_GAIN)
+        new = old * load(gains, at, _WEIGHT_KEPT) + step * x * load(gains, at, _WEIGHT_GAIN)
         store(weights, WEIGHT, new)
         weight_growth += (new - old) * (new + old)
         if model.cell_of[row] <= 0:
@@ -232,15 +287,16 @@ def _move_features(
         added_curvature = x * x * atom_evidence * load(gains, at, _ATOM_GRADIENT_SQUARE)
         store(cell, ATOM_CURVATURE, load(cell, ATOM_CURVATURE) + added_curvature)
         atom_step = step * x * load(gains, at, _ATOM_GAIN)
+        kept = load(gains, at, _ATOM_KEPT)
         block_product = zero_block()
         for atom in range(0, _in_blocks(rank), BLOCK):
             block_product, block_growth = _move_atoms(
-                model, scratch, cell, x, atom_step, atom, block_product, block_growth
+                model, scratch, cell, x, kept, atom_step, atom, block_product, block_growth
             )
         self_product = folded(block_product)
         for atom in range(_in_blocks(rank), rank):
             self_product, mass_growth = _move_atoms(
-                model, scratch, cell, x, atom_step, atom, self_product, mass_growth
+                model, scratch, cell, x, kept, atom_step, atom, self_product, mass_growth
             )
         mass_growth += magnitude(self_product) - magnitude(load(cell, SELF))
         store(cell, SELF, self_product)
@@ -254,6 +310,7 @@ def _move_atoms(
     scratch: Scratch,
     cell: Floats32,
     x: Lanes,
+    kept: Lanes,
     step: Lanes,
     atom: int,
     self_product: Lanes,
@@ -266,6 +323,6 @@ def _move_atoms(
     old = load_like(cell, ATOMS + atom, growth)
     signed_step = step * load_like(model.live_signs, atom, growth)
     others = load_like(scratch.sums, atom, growth) - x * old
-    new = old + signed_step * others
+    new = old * kept + signed_step * others
     store(cell, ATOMS + atom, new)
     return self_product + load_like(model.signs, atom, growth) * new * new, growth + (new - old) * (new + old)

@@ -21,6 +21,7 @@ from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import Lanes, accumulate, larger, load, store
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.adaptive.cells import count_cell, fetch_cell, give_cell
+from occfm.solvers.adaptive.field_priors import OF_ATOMS, OF_WEIGHTS
 from occfm.solvers.adaptive.members import gain, priors
 from occfm.solvers.adaptive.model import ATOM_CURVATURE, ATOMS, WEIGHT, WEIGHT_CURVATURE, Model
 
@@ -57,7 +58,8 @@ def pack_delta(
         row = unsigned(rows[at])
         own, old, packed = model.weights[row], base.weights[row], delta.weights[at]
         known = load(old, WEIGHT_CURVATURE)
-        scaled_gain = kappa * gain(weight_prior, known, load(members.weight_tempering), floor)
+        prior = weight_prior * _scale_of(model, row, OF_WEIGHTS)
+        scaled_gain = kappa * gain(prior, known, load(members.weight_tempering), floor)
         pull = _pack_curvature(packed, scaled_gain, known, load(own, WEIGHT_CURVATURE))
         store(packed, STEPS, load(own, WEIGHT) - load(old, WEIGHT) + pull * load(own, WEIGHT))
         _copy_parts(own, old)
@@ -66,7 +68,8 @@ def pack_delta(
         cell = unsigned(cells[at])
         own, old, packed = model.cells[cell], base.cells[cell], delta.cells[at]
         known = load(old, ATOM_CURVATURE)
-        scaled_gain = kappa * gain(atom_prior, known, load(members.atom_tempering), floor)
+        prior = atom_prior * _scale_of(model, model.owners[cell], OF_ATOMS)
+        scaled_gain = kappa * gain(prior, known, load(members.atom_tempering), floor)
         pull = _pack_curvature(packed, scaled_gain, known, load(own, ATOM_CURVATURE))
         for atom in range(len(model.signs)):
             entry = load(own, ATOMS + atom)
@@ -119,6 +122,12 @@ def apply_delta(
             factor = damping * load(masks, COMMON, atom) + adopted_damping * load(masks, ADOPTED, atom)
             _shift(own, old, ATOMS + atom, step * factor)
         count_cell(model, own, 1.0)
+
+
+@kernel(inline=True)
+def _scale_of(model: Model, row: int, part: int) -> float:
+    """The scale of a feature's field. One that only peers have learned from has none yet."""
+    return float(model.learned_under[row, part]) or 1.0
 
 
 @kernel(inline=True)

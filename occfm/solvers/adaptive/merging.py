@@ -21,6 +21,8 @@ from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive.bins import SIXTEENTHS, adopt_edges
 from occfm.solvers.adaptive.cells import cells_of
 from occfm.solvers.adaptive.ensemble import BASE, Ensemble
+from occfm.solvers.adaptive.history.entries import WORDS
+from occfm.solvers.adaptive.history.sharing import entries_since, merge_entries
 from occfm.solvers.adaptive.merge_rule import STEPS, Parameters, apply_delta, insert_features, pack_delta
 from occfm.solvers.adaptive.migrations import upgraded_delta
 from occfm.storage.checked import array_in, count_in, require, value_in
@@ -39,6 +41,8 @@ class ShardRole:
     """The total weight of the labels at the last delta."""
     heard: list[int] = field(default_factory=list)
     """The peers whose deltas have begun to arrive."""
+    history_shared_at: int = 0
+    """The history's clock at the last delta."""
 
     @classmethod
     def restore(cls, state: State) -> Self:
@@ -48,7 +52,8 @@ class ShardRole:
         heard = value_in(state, "heard", list)
         require(shard < shards and all(type(peer) is int for peer in heard), "its shards do not add up")
         shared_at = value_in(state, "shared_at", int)
-        return cls(shard, shards, shared_at, value_in(state, "shared_weight", float), heard)
+        shared_weight = value_in(state, "shared_weight", float)
+        return cls(shard, shards, shared_at, shared_weight, heard, count_in(state, "history_shared_at"))
 
     def chosen_by(self, shard: int) -> Bools:
         """A mask of the members whose atoms a shard chooses."""
@@ -77,7 +82,9 @@ def join(ensemble: Ensemble, shard: int, shards: int) -> ShardRole:
         return ShardRole()
     table.add_column(BASE, table.columns["weights"])
     ensemble.base_cells = enlarged(model.cells, ensemble.cell_count, len(model.cells))
-    return ShardRole(shard, shards, table.clock, float(model.target["weight"]))
+    return ShardRole(
+        shard, shards, table.clock, float(model.target["weight"]), [], int(model.history["clock"])
+    )
 
 
 def make_delta(ensemble: Ensemble, role: ShardRole) -> State:
@@ -97,6 +104,8 @@ def make_delta(ensemble: Ensemble, role: ShardRole) -> State:
         "unit": float(model.target["unit"]),
         "weight": total_weight - role.shared_weight,
     }
+    history = entries_since(ensemble, role.history_shared_at)
+    role.history_shared_at = int(model.history["clock"])
     role.shared_at = table.clock
     role.shared_weight = total_weight
     has_edges = model.bins["has_edges"] > 0
@@ -112,6 +121,7 @@ def make_delta(ensemble: Ensemble, role: ShardRole) -> State:
         "mix": model.mix["weights"].copy(),
         "binned": model.bins["keys"][has_edges],
         "edges": model.bins["edges"][has_edges],
+        "history": history,
     }
     return State(values, arrays)
 
@@ -127,6 +137,7 @@ def merge_delta(ensemble: Ensemble, role: ShardRole, peer: int, delta: State) ->
         )
     role.heard = sorted({*role.heard, peer})
     adopted = _adopt_atoms(ensemble, role.chosen_by(peer), delta)
+    merge_entries(ensemble, delta.arrays["history"], role.history_shared_at)
 
     target = ensemble.model.target
     if target["unit"] == 0.0:  # This shard has yet to see two labels that differ.
@@ -159,6 +170,7 @@ def _checked(delta: State) -> State:
         "mix": (np.float64, (LANES,)),
         "binned": (np.uint64, (binned,)),
         "edges": (np.float32, (binned, SIXTEENTHS - 1)),
+        "history": (np.uint64, (len(array_in(delta, "history", np.uint64, (None, WORDS))), WORDS)),
     }
     return State(delta.values, {name: array_in(delta, name, *layout) for name, layout in layouts.items()})
 

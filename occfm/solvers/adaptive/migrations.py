@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from occfm.kernels.arrays import Bytes
 from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive.ensemble import Ensemble
+from occfm.solvers.adaptive.history.entries import WORDS
 from occfm.solvers.adaptive.hyperparameters import LINEAR
 from occfm.solvers.adaptive.model import WEIGHT, WEIGHT_CURVATURE
+from occfm.solvers.adaptive.snapshot import HISTORY_BYTES, SNAPSHOT
 from occfm.solvers.adaptive.target import NEVER
 from occfm.solvers.adaptive.weighting import NEAR_ONE
 from occfm.solvers.baselines.linear import CURVATURE, VALUE
@@ -24,7 +27,17 @@ _RENAMED_IN_FORMAT_2 = {
     "watch": "drift",
 }
 _ADDED_IN_FORMAT_2 = ("bins/", "blend/", "forms/", "experts/", "members/bin", "members/linear_square")
-_ADDED_IN_FORMAT_3 = ("weighting/", "units/", "target/tilt", "forms/has_floor")
+_ADDED_IN_FORMAT_3 = (
+    "weighting/",
+    "units/",
+    "target/tilt",
+    "forms/has_floor",
+    "forms/of_history",
+    "fields/",
+    "history/",
+    "history_fit/",
+    "entries/",
+)
 """The beginnings of the names of arrays that can start as a new model's do."""
 
 _LABELS_BEFORE_A_FLOOR = 1000
@@ -49,8 +62,11 @@ def upgraded_model(state: State, logistic: bool) -> State:
 
 def upgraded_delta(delta: State) -> State:
     """A peer's model delta in today's format. Raises `CorruptFile` if an older one is unsound."""
-    if delta.version != 1:
+    if delta.version >= 3:
         return delta
+    no_history = {"history": np.zeros((0, WORDS), np.uint64)}
+    if delta.version == 2:
+        return State(delta.values, delta.arrays | no_history)
     # Its sender had no bins, and a cell for every feature, with the weight's parts among the atoms'.
     whole = array_in(delta, "cells", np.float32, (None, None, None))
     require(whole.shape[1] >= 7, f"the model delta's cells have the shape {whole.shape}")
@@ -61,7 +77,14 @@ def upgraded_delta(delta: State) -> State:
         "weights": whole[:, _WEIGHT_PARTS_IN_A_FORMAT_1_DELTA],
         "cells": np.delete(whole, _WEIGHT_PARTS_IN_A_FORMAT_1_DELTA, axis=1),
     }
-    return State(delta.values, delta.arrays | changed)
+    return State(delta.values, delta.arrays | changed | no_history)
+
+
+def upgraded_snapshots(snapshots: Bytes) -> Bytes:
+    """Prediction snapshots of format 2, of `adaptive` or `hedged`, with room for a history that is empty."""
+    room = np.zeros((len(snapshots), HISTORY_BYTES), np.uint8)
+    end = SNAPSHOT.itemsize - HISTORY_BYTES
+    return np.hstack([snapshots[:, :end], room, snapshots[:, end:]])
 
 
 def _with_format_2_names(state: State) -> State:
@@ -156,4 +179,8 @@ def _with_parts_of_format_3(state: State, logistic: bool) -> State:
     classes = [part for part in (weights[is_positive], weights[~is_positive]) if len(part)]
     lighter = min((float(np.log(part).mean()) for part in classes), default=0.0)
     added["weighting/level"][:] = lighter if lighter > NEAR_ONE else 0.0
-    return State(state.values, state.arrays | added)
+
+    features = len(array_in(state, "table/keys", np.uint64, (None,)))
+    added["table/columns/learned_under"] = np.zeros((features, 2), np.float32)
+    shard = state.part("shard").values | {"history_shared_at": 0}
+    return State(state.values | {"shard": shard}, state.arrays | added)

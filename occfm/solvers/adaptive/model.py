@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from occfm.kernels.arrays import Floats, Floats32, Ints, Record, aligned_zeros
 from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive.blend import BLEND_SCRATCH
+from occfm.solvers.adaptive.history.entries import Entries
+from occfm.solvers.adaptive.history.signals import Signals, new_signals
 from occfm.solvers.adaptive.hyperparameters import Hyperparameters
 from occfm.solvers.adaptive.snapshot import SNAPSHOT
 from occfm.solvers.baselines.linear import LinearModel
@@ -25,6 +27,8 @@ WEIGHT, WEIGHT_CURVATURE = range(2)
 ATOM_CURVATURE, SELF, ATOMS = range(3)
 """The parts of a cell: the curvature sum of u_i, the feature's product with itself Σ_j s_j u_ij², and from
 `ATOMS` on the entries u_ij. For a feature without a cell, u_i is zero."""
+
+GAIN_PARTS = 5
 
 MEMBERS = np.dtype(
     [
@@ -64,12 +68,19 @@ class Model(NamedTuple):
     units: Record
     blend: Record
     forms: Record
+    fields: Record
+    history: Record
+    history_fit: Record
+    entries: Entries
+    """The table of history."""
     hedge: Floats
     """(4, experts), as `solvers/hedge.py` lays it out."""
     linear: LinearModel
     """The linear expert."""
     weights: Floats32
     """(features, 2, lanes)."""
+    learned_under: Floats32
+    """(features, 2): the scales of the feature's field at its last step. They are zero before its first."""
     cell_of: NDArray[np.int32]
     """(features,): the feature's cell plus one, or minus the times that it was learned from without one."""
     cells: Floats32
@@ -97,13 +108,16 @@ class Scratch(NamedTuple):
     """(width,): the cells of those features that have one."""
     values: Floats32
     """(width,): the values of the same features."""
+    fields: Ints
+    """(width,): the number of each feature's field."""
     gains: Floats32
-    """(width, 3, lanes): what `members.py` works out for each feature before it moves any."""
+    """(width, `GAIN_PARTS`, lanes): what `members.py` works out for each feature before it moves any."""
     norms: Floats32
     """(lanes,): each member's nuclear norm."""
     snapshot: Record
     """The prediction snapshot of an example whose label comes at once."""
     blend: Record
+    signals: Signals
     upcoming_rows: Ints
     """(width,): the table's rows for an example that is still to come, whose cells are to be prefetched."""
 
@@ -111,16 +125,18 @@ class Scratch(NamedTuple):
 def scratch_for(model: Model, width: int, learns: bool = True) -> Scratch:
     """Scratch space for examples of up to `width` features. It is smaller if they are only scored."""
     first_gain = 2 + len(model.signs)
-    gain_count = 3 * width if learns else 0
+    gain_count = GAIN_PARTS * width if learns else 0
     lanes = aligned_zeros((first_gain + gain_count, LANES), np.float32)
     return Scratch(
         scores=lanes[0],
         norms=lanes[1],
         sums=lanes[2:first_gain],
-        gains=lanes[first_gain:].reshape(-1, 3, LANES),
+        gains=lanes[first_gain:].reshape(-1, GAIN_PARTS, LANES),
         cells=np.empty(width, np.int64),
         values=np.empty(width, np.float32),
         snapshot=np.zeros(1, SNAPSHOT)[0],
         blend=np.empty(1, BLEND_SCRATCH)[0],
+        fields=np.empty(width, np.int64),
+        signals=new_signals(),
         upcoming_rows=np.empty(width, np.int64),
     )

@@ -19,5 +19,6 @@ def compile_maintenance_kernels() -> None:
     unit_is_stale(model.target)
     has_drifted(model.drift)
     ensemble.recount_norms()
+    ensemble.resize_history(len(model.entries))
     propose_atoms(model, ensemble.window, ensemble.table.keys, np.ones(LANES, bool))
     install(model, Proposal(np.empty(0, np.int64), np.empty((0, LANES), np.float32), model.signs.copy()))

@@ -1,7 +1,8 @@
 """The published model: the hedge of the blend and two baselines, as one matrix inside the ball.
 
 The mix, the blend and the hedge are all weighted sums. So together they are one linear **form**, of shape
-(lanes + 2,): a factor for each member's f, a factor for the linear expert's score, and an offset.
+(lanes + 2,): a factor for each member's f, a factor for the linear expert's score, and an offset. To the
+blend, history adds one more feature, whose weight is the trust in it.
 """
 
 import math
@@ -12,6 +13,7 @@ from occfm.kernels.arrays import Floats, Floats32
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, load, magnitude, splat, store
 from occfm.solvers.adaptive.blend import BIAS_TERM, LINEAR_TERM, MIX_TERM
+from occfm.solvers.adaptive.history.fit import trust
 from occfm.solvers.adaptive.hyperparameters import LINEAR
 from occfm.solvers.adaptive.mix import weighted_sum
 from occfm.solvers.adaptive.model import Model
@@ -29,6 +31,8 @@ FORMS = np.dtype(
     [
         ("blend", "f8", (OFFSET + 1,)),
         ("published", "f8", (OFFSET + 1,)),
+        # The published weight of the history feature.
+        ("of_history", "f8"),
         # The score of the running constant.
         ("constant", "f8"),
         # Whether a score below zero is raised to it.
@@ -71,6 +75,7 @@ def publish(model: Model, norms: Floats32) -> None:
         forms.published[part] = hedge[FAVOURITE] * forms.blend[part]
     forms.published[OF_LINEAR] += hedge[LINEAR_EXPERT]
     forms.published[OFFSET] += hedge[CONSTANT_EXPERT] * forms.constant
+    forms.of_history = hedge[FAVOURITE] * trust(model.history_fit)
     if forms.radius_is_fixed:
         _pull_into_ball(model, norms)
 
@@ -90,7 +95,7 @@ def norm_bound(model: Model, norms: Floats32) -> float:
 
     form = model.forms.published
     linear_expert = math.sqrt(abs(members.linear_square) + model.linear.bias[VALUE] ** 2)
-    bound: float = 2.0 * (abs(form[OFFSET]) + abs(form[OF_LINEAR]) * linear_expert)
+    bound: float = 2.0 * (abs(form[OFFSET]) + abs(form[OF_LINEAR]) * linear_expert + model.forms.of_history)
     for lane in range(LANES):
         linear_part = math.sqrt(abs(members.weight_square[lane]) + np.float64(members.bias[lane]) ** 2)
         norms[lane] = 2.0 * (linear_part + norms[lane]) + abs(members.atom_mass[lane])
@@ -124,5 +129,6 @@ def _pull_into_ball(model: Model, norms: Floats32) -> None:
     form = model.forms.published
     for part in range(OFFSET + 1):
         form[part] *= of_whole
+    model.forms.of_history *= of_whole
     form[LINEAR] += of_member * target.unit
     form[OFFSET] += of_offset * target.offset

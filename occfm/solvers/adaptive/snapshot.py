@@ -1,6 +1,6 @@
 """A prediction snapshot: what every expert said of an event when it was scored.
 
-The caller keeps it, as 64 plain bytes, until the label comes. Checkpoints hold those bytes.
+The caller keeps it, as 120 plain bytes, until the label comes. Checkpoints hold those bytes.
 """
 
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from occfm.kernels.arrays import Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES
+from occfm.solvers.adaptive.history.signals import SIGNALS
 
 SNAPSHOT = np.dtype(
     [
@@ -27,8 +28,15 @@ SNAPSHOT = np.dtype(
         ("blend", "f4"),
         ("hedged", "f4"),
         ("members", "i2", (LANES,)),
+        # What history added to the blend, in units; its correction before any trust; and its signals.
+        ("history", "f4"),
+        ("correction", "f4"),
+        ("signals", "i1", (SIGNALS,)),
     ]
 )
+
+HISTORY_BYTES = 8 + SIGNALS
+"""The size of the last three fields, which format 2 lacks."""
 
 NEVER_OPENED = -1.0
 CLOSED = math.inf

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from occfm.features.example import captured_for, example_for
-from occfm.features.keys import FIRST_GIVEN
+from occfm.features.keys import FIRST_GIVEN, HISTORY_KEY
 from occfm.features.rows import Rows
 from occfm.features.table import UNSEEN
 from occfm.kernels.arrays import Floats, Keys
@@ -14,7 +14,13 @@ from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive.bins import BINS_OF_A_NUMBER, MOST_BINNED
 from occfm.solvers.adaptive.blend import forget_open_events
 from occfm.solvers.adaptive.ensemble import Ensemble
-from occfm.solvers.adaptive.loop import FINISHED, NEEDS_ROOM, Workspace, run_operations
+from occfm.solvers.adaptive.loop import (
+    FINISHED,
+    NEEDS_ROOM,
+    NEEDS_ROOM_FOR_HISTORY,
+    Workspace,
+    run_operations,
+)
 from occfm.solvers.adaptive.maintenance import Schedule, maintain
 from occfm.solvers.adaptive.merging import ShardRole, join, make_delta, merge_delta
 from occfm.solvers.adaptive.migrations import upgraded_model
@@ -23,9 +29,10 @@ from occfm.solvers.adaptive.publishing import norm_bound, publish
 from occfm.solvers.adaptive.reshaping import expert_forms, shift_experts, with_rank
 from occfm.solvers.adaptive.restoring import restore_ensemble
 from occfm.solvers.adaptive.snapshot import CLOSED, SNAPSHOT
+from occfm.solvers.adaptive.uncertainty import curvatures_of, field_variances, score_variances
 from occfm.solvers.baselines.linear import Linear
 from occfm.solvers.checks import check_operations, check_rows, check_snapshots
-from occfm.solvers.factors import radius_that_holds, select
+from occfm.solvers.factors import radius_that_holds, select, with_linear_feature
 from occfm.solvers.learner import (
     Factors,
     Operations,
@@ -95,9 +102,15 @@ class Adaptive:
     def factors(self, among: Keys | None = None) -> Factors:
         table = self.ensemble.table
         if among is None:
-            return self.ensemble.factors(slice(table.count))
+            return self._with_history(self.ensemble.factors(slice(table.count)))
         rows = table.rows_of(np.unique(among))
-        return select(self.ensemble.factors(rows[rows != UNSEEN]), among)
+        return select(self._with_history(self.ensemble.factors(rows[rows != UNSEEN])), among)
+
+    def variances(self, rows: Rows) -> Floats:
+        """The variance of each row's score, from the weights of its own features."""
+        check_rows(rows)
+        model = self.ensemble.model
+        return score_variances(field_variances(model), self.ensemble.table.index, curvatures_of(model), rows)
 
     def summary(self) -> Summary:
         table, model = self.ensemble.table, self.ensemble.model
@@ -136,6 +149,7 @@ class Adaptive:
         scaled = self.scale(rows)
         columns = []
         self.ensemble.model.forms["has_floor"] = False
+        self.ensemble.model.forms["of_history"] = 0.0
         for form in expert_forms(self.ensemble):
             self.ensemble.model.forms["published"] = form
             columns.append(self.predict(scaled, scaled=True))
@@ -158,6 +172,10 @@ class Adaptive:
         """Merge a peer's model delta. Each peer's must come in order and at most once, but may come late."""
         merge_delta(self.ensemble, self._role, peer, delta)
         self._publish()
+
+    def _with_history(self, factors: Factors) -> Factors:
+        weight = float(self.ensemble.model.forms["of_history"])
+        return with_linear_feature(factors, HISTORY_KEY, weight) if weight else factors
 
     def _norm_and_radius(self) -> tuple[float, float]:
         """An automatic radius holds the model now, and has held it after every maintenance."""
@@ -192,6 +210,8 @@ class Adaptive:
                 return Outcome(work.scores, work.captured.filled(), work.linear_scores)
             if reason == NEEDS_ROOM:
                 ensemble.make_room(work.example.rows_in_use())
+            elif reason == NEEDS_ROOM_FOR_HISTORY:
+                ensemble.resize_history(2 * len(ensemble.model.entries))
             else:
                 maintain(ensemble, self.schedule, self._role)
                 self._publish()
@@ -214,7 +234,7 @@ class Adaptive:
             prescaled=prescaled,
             example=example,
             scratch=scratch_for(self.ensemble.model, len(example.keys)),
-            captured=captured_for(rows, operations.row[operations.capture], _MOST_BINS),
+            captured=captured_for(rows, operations.row[operations.capture], _MOST_BINS + 1),
             scores=np.empty(len(operations.row)),
             linear_scores=np.empty(len(operations.row)),
         )

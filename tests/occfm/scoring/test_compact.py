@@ -136,7 +136,7 @@ def test_it_explains_as_the_learner_does():
 def test_arrays_that_do_not_fit_together_are_refused():
     whole = model_snapshot(trained()[0].ensemble)
     for name, array in whole.arrays.items():
-        if name != "evicted":
+        if len(array):
             with pytest.raises(CorruptFile):
                 CompactModel.of(whole._replace(arrays=whole.arrays | {name: array[1:]}))
 

@@ -107,6 +107,8 @@ def test_in_a_small_ball_the_hedged_solver_has_far_less_regret():
 def test_the_hedged_solver_is_the_default_unless_that_is_clearly_worse():
     """With a rank of zero the default cannot learn interactions, and the convex expert takes over."""
     clicks = ClickStream(0, users=10, items=8).take(20_000)
+    # With its fields known, the default would learn them from the history of pairs.
+    clicks = clicks._replace(rows=Rows.of_keys(*clicks.rows[:3]))
 
     def scores(solver, rank):
         learner = new_learner(Options("classification", solver, rank=rank))

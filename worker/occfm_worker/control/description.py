@@ -1,4 +1,4 @@
-"""`occfm model show`: a model's size and spectrum, and its strongest features, fields and pairs by name."""
+"""`occfm model show`: the fields that matter to a model, its size, and its strongest features and pairs."""
 
 import math
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from occfm.analysis.explain import condensed, spectrum, strongest_features, strongest_pairs
-from occfm.features.rows import Rows, concat_rows
+from occfm.analysis.explain import condensed, field_effects, spectrum, strongest_features, strongest_pairs
+from occfm.features.rows import concat_rows
 from occfm.features.signature import Signature
 from occfm.features.tags import field_and_value
 from occfm.solvers.learner import Learner
@@ -20,8 +20,6 @@ from occfm_worker.errors import WorkerError
 from occfm_worker.settings.root import Settings
 
 _EIGENVALUES = 8
-_MOST_FIELDS = 200
-"""Each field costs one scoring of the sample."""
 
 
 OnUnreadable = Callable[[WorkerError], None]
@@ -114,29 +112,14 @@ def _strongest_terms(
     factors = learner.factors(keys)
 
     features = strongest_features(factors, top)
-    effects = _field_effects(learner, sample if sample.size else recent.features.trimmed())
-    fields = sorted(effects.items(), key=lambda item: -item[1])[:top]
+    # Real events are preferred, since history and interactions depend on which features meet.
+    fields = field_effects(learner, recent.features.trimmed() if len(recent) else sample)[:top]
     pairs = strongest_pairs(factors, top, rows_with_pairs)
     return {
         "features": [{"name": names.of_feature(key), "weight": weight} for key, weight in features if weight],
-        "fields": [{"name": names.of_field(tag), "effect": effect} for tag, effect in fields if effect],
+        "fields": [{"name": names.of_field(tag), "effect": effect} for tag, effect in fields],
         "pairs": [
             {"names": sorted([names.of_feature(first), names.of_feature(second)]), "weight": weight}
             for first, second, weight in pairs
         ],
     }
-
-
-def _field_effects(learner: Learner, sample: Rows) -> dict[int, float]:
-    """By tag, the standard deviation of the change in the sample's scores when a field is left out.
-
-    The mean of that change would say nothing, since the bias could have had it.
-    """
-    scores = learner.predict(sample)
-    tags, counts = np.unique(sample.tags, return_counts=True)
-    most_frequent = tags[np.argsort(-counts, kind="stable")[:_MOST_FIELDS]]
-    effects = {}
-    for tag in most_frequent.tolist():
-        without_field = sample.without(sample.tags == tag)
-        effects[tag] = float(np.std(scores - learner.predict(without_field)))
-    return effects

@@ -47,6 +47,8 @@ def test_one_step_is_a_damped_diagonal_newton_step():
         "uses_covariance"
     ] = 0
     members["atom_width_exponent"] = 0
+    members["width"] = 3
+    model.fields["scales"] = model.learned_under[:] = 1
     used, before = np.flatnonzero(x[0]), model.cells[:FEATURES, :, lane].astype(float)
     weights = model.weights[used, :, lane].astype(float)
     chance = member_chances(model, x[:1])[0, lane]

@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks.learner_peers import STREAMS, read_stream
 from occfm.analysis.synthetic import ClickStream
-from occfm.features.keys import index_key
+from occfm.features.keys import HISTORY_KEY, index_key
 from occfm.features.rows import Rows
-from occfm.features.tags import tag_of
+from occfm.features.tags import UNKNOWN, tag_of
 from occfm.solvers.adaptive.model import WEIGHT
 from occfm.solvers.adaptive.solver import Adaptive
 from occfm.solvers.learner import Options, in_order
@@ -119,12 +119,12 @@ def test_a_restored_model_takes_new_limits_at_once():
     learner, clicks = classifier(), ClickStream(0).take(5000)
     losses_of(learner, clicks.rows, clicks.labels)
     limited = Adaptive.restore(
-        Options("classification", radius=20.0, max_features=100), learner.state().copy()
+        Options("classification", radius=10.0, max_features=100), learner.state().copy()
     )
     summary = limited.summary()
     assert summary.features <= 100
-    assert summary.nuclear_norm <= summary.radius == 20.0 < learner.summary().nuclear_norm
-    assert Adaptive.restore(learner.options, limited.state().copy()).summary().radius > 20.0
+    assert summary.nuclear_norm <= summary.radius == 10.0 < learner.summary().nuclear_norm
+    assert Adaptive.restore(learner.options, limited.state().copy()).summary().radius > 10.0
 
 
 def test_the_rank_is_counted_as_the_setting_counts_it():
@@ -139,7 +139,8 @@ def test_captured_features_keep_their_tags_and_a_bin_has_that_of_its_number():
     operations = in_order(clicks.labels)
     operations.capture[-1] = True
     captured = classifier().run(clicks.rows, operations).captured
+    assert (captured.keys[-1], captured.tags[-1]) == (HISTORY_KEY, UNKNOWN)
     names = stream.names()
-    fields = [names.get(key, "price").partition("=")[0] for key in captured.keys.tolist()]
+    fields = [names.get(key, "price").partition("=")[0] for key in captured.keys[:-1].tolist()]
     assert fields.count("price") == 3, "the number and its two bins"
-    assert captured.tags.tolist() == [tag_of(field) for field in fields]
+    assert captured.tags[:-1].tolist() == [tag_of(field) for field in fields]

@@ -53,7 +53,7 @@ def show(
     top: Top = 10,
     as_json: Json = False,
 ) -> None:
-    """Show a model's size and spectrum, and its strongest features, fields and pairs."""
+    """Show the fields that matter to a model, its size, and its strongest features and pairs."""
     from occfm_worker.commands.model.printing import print_description, warn_of_corruption, warn_of_hashes
     from occfm_worker.control.description import describe_model
     from occfm_worker.control.models import find_model

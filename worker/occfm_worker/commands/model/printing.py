@@ -55,23 +55,21 @@ def print_listing(listing: dict[str, Any], settings: Settings) -> None:
 
 
 def print_description(description: dict[str, Any]) -> None:
-    """Prints a line for each fact about a model, then tables of its signature and its strongest terms."""
+    """Prints the fields that matter, a line for each fact, the signature, and the strongest terms."""
+    strongest = description["strongest"]
+    if fields := [(term["name"], term["effect"]) for term in strongest["fields"]]:
+        _print_terms(["Strongest fields", "Effect"], fields)
+        print()
     for key, value in description.items():
-        if key not in ("signature", "strongest"):
+        if key not in ("eigenvalues", "signature", "strongest"):
             print(f"{key.replace('_', ' '):14}{_fact_text(value)}")
     _print_signature(description["signature"])
-    strongest = description["strongest"]
     features = [(term["name"], term["weight"]) for term in strongest["features"]]
-    fields = [(term["name"], term["effect"]) for term in strongest["fields"]]
     pairs = [(" × ".join(term["names"]), term["weight"]) for term in strongest["pairs"]]
-    for headings, terms in (
-        (["Strongest features", "Weight"], features),
-        (["Strongest fields", "Effect"], fields),
-        (["Strongest pairs", "Weight"], pairs),
-    ):
+    for heading, terms in (("Strongest features", features), ("Strongest pairs", pairs)):
         if terms:
             print()
-            _print_terms(headings, terms)
+            _print_terms([heading, "Weight"], terms)
 
 
 def print_explanation(explanation: dict[str, Any], top: int) -> None:
@@ -134,8 +132,6 @@ def print_outcome(command: Command, outcome: "CommandOutcome", commands_topic: s
 def _fact_text(value: object) -> str:
     if value is None:
         return "none"
-    if isinstance(value, list):
-        return "  ".join(map(_fact_text, value))
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 

@@ -23,6 +23,7 @@ from occfm.features.example import FIRST_CATEGORY
 from occfm.features.rows import Rows, bounds_of, concat_rows
 from occfm.kernels.arrays import Bools, Bytes, Floats, Ints, Keys, Tags, unsigned
 from occfm.kernels.jit import kernel
+from occfm.solvers.adaptive.migrations import upgraded_snapshots
 from occfm.storage.checked import require
 from occfm_worker.engine.fields import MappingChange
 from occfm_worker.engine.join.chunks import WORD_BYTES
@@ -142,7 +143,8 @@ class LayoutVersion(NamedTuple):
             if source is None:
                 snapshots.append(np.zeros((len(starts), size), np.uint8))
             else:
-                snapshots.append(_snapshots_in(fixed, offsets[source], size))
+                written = _snapshots_in(fixed, offsets[source], self.snapshot_bytes[source])
+                snapshots.append(written if written.shape[1] == size else upgraded_snapshots(written))
         floats = fixed.view(np.float64)
         scores = floats[:, _FIRST_SCORE:].take(self.columns, axis=1)
         return Payloads(fixed[:, _NUMBER], floats[:, _WEIGHT], scores, snapshots, features, fixed[:, -1])

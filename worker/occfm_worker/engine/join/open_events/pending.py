@@ -12,6 +12,7 @@ import numpy as np
 
 from occfm.features.rows import take_spans
 from occfm.kernels.arrays import Bytes, Ints
+from occfm.solvers.adaptive.snapshot import HISTORY_BYTES
 from occfm.storage.checked import array_in, count_in, require, require_within, value_in
 from occfm.storage.state import State
 from occfm_worker.engine.fields import MappingChange
@@ -192,13 +193,16 @@ class Pending:
 
         pending = Pending(self.snapshot_bytes, self.dropped, self.chunk_store, head)
         pending._layouts = [LayoutVersion(*layout) for layout in value_in(state, "eras", list)]
+        in_format_2 = [size and size - HISTORY_BYTES for size in self.snapshot_bytes]
         require(
-            pending.snapshot_bytes == self.snapshot_bytes,
+            pending.snapshot_bytes in (self.snapshot_bytes, in_format_2),
             "the open events' prediction snapshots are of other solvers",
         )
         lost_serials = pending._restore_chunks(chunks)
         pending._restore_unsealed(state)
         pending._settle(lost_serials)  # Last, since later amendments may have given them labels.
+        if pending.snapshot_bytes != self.snapshot_bytes:
+            pending._begin_layout(pending._layouts, self.snapshot_bytes)
         return pending
 
     def _restore_chunks(self, chunks: list[Chunk]) -> Ints:
