@@ -1,4 +1,4 @@
-"""The default solver with instant and with late labels, beside its baselines and two tuned peers."""
+"""The default solver with instant and with late labels, beside its baselines and tuned peers."""
 
 import argparse
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from benchmarks.generated_streams import Case, generated
 from benchmarks.late_labels import late_by, late_scores, running_constant
-from benchmarks.learner_peers import STREAMS, TIMED_STREAMS, read_stream, true_times
+from benchmarks.learner_peers import ID_STREAMS, STREAMS, TIMED_STREAMS, read_stream, true_times
 from benchmarks.measure import data_folder, print_table
-from benchmarks.tuned_peers import lightgbm_scores, vw_scores
+from benchmarks.tuned_peers import lightgbm_scores, lightgbm_with_history_scores, vw_scores
 from occfm.kernels.arrays import Ints
 from occfm.solvers.learner import Options
 from occfm.solvers.registry import new_learner
@@ -21,7 +21,7 @@ def line(case: Case, due: Ints, peers: bool) -> list[str]:
     solvers = [new_learner(Options(case.task, solver)) for solver in ("adaptive", "hedged", "linear")]
     figures = [case.loss(late_scores(solver, case.rows, case.labels, due)) for solver in solvers]
     figures.append(case.loss(running_constant(case.task, case.labels, due)))
-    for peer in (vw_scores, lightgbm_scores) if peers else ():
+    for peer in (vw_scores, lightgbm_scores, lightgbm_with_history_scores) if peers else ():
         figures.append(np.nanmin([case.loss(scores) for scores in peer(case, due)]))
     return [f"{figure:.{4 if figure > 0.05 else 5}f}" for figure in figures]
 
@@ -38,7 +38,7 @@ def main() -> None:
 
     cases = [
         Case(stream.name, stream.task, *read_stream(stream, data_folder() / stream.file), true_times(stream))
-        for stream in (*TIMED_STREAMS, *STREAMS)
+        for stream in (*ID_STREAMS, *TIMED_STREAMS, *STREAMS)
         if is_wanted(stream.name)
     ]
     lines = []
@@ -46,8 +46,10 @@ def main() -> None:
         count, late = case.rows.size, min(LATE, case.rows.size // 10)
         arrivals = {"at once": late_by(0, count), f"{late:,} late": late_by(late, count)}
         arrivals |= {} if case.true_times is None else {"true times": case.true_times}
+        if case.name == "News":  # A label that came at once would tell of the rest of its list.
+            del arrivals["at once"]
         lines += [[case.name, name, *line(case, due, not given.no_peers)] for name, due in arrivals.items()]
-    peers = [] if given.no_peers else ["Vowpal Wabbit", "LightGBM"]
+    peers = [] if given.no_peers else ["Vowpal Wabbit", "LightGBM", "LightGBM with history"]
     print_table(["Stream", "Labels", "occfm", "`hedged`", "Linear", "Constant", *peers], lines)
 
 

@@ -30,6 +30,7 @@ class Stream(NamedTuple):
     task: Literal["regression", "classification"]
     order: Literal["file", "time"] = "file"
     label_time: str | None = None
+    ignore: tuple[str, ...] = ()
 
 
 STREAMS = [
@@ -47,6 +48,14 @@ TIMED_STREAMS = [
     Stream("Electricity", "elec.csv.gz", "classification"),
 ]
 """These change as they go, so late labels cost much more."""
+ID_STREAMS = [
+    Stream("Video clicks", "video-clicks.csv.gz", "classification"),
+    Stream("Video likes", "video-likes.csv.gz", "classification"),
+    Stream("News", "news.csv.gz", "classification", ignore=("request",)),
+    Stream("Groceries", "groceries.csv.gz", "regression", ignore=("description",)),
+    Stream("Bikes", "bikes.csv.gz", "regression"),
+]
+"""Their fields differ much in how far they matter, and their ids have a past."""
 
 
 class Result(NamedTuple):
@@ -114,7 +123,9 @@ def open_stream(stream: Stream, path: Path | str) -> "DataFile":
     from occfm_worker.datafiles.options import DataOptions
     from occfm_worker.datafiles.reader import open_data
 
-    return open_data(path, DataOptions(task=stream.task, order=stream.order, label_delay=0))
+    return open_data(
+        path, DataOptions(task=stream.task, order=stream.order, label_delay=0, ignore=stream.ignore)
+    )
 
 
 def _batches(stream: Stream) -> "Iterator[tuple[Rows, Floats]]":

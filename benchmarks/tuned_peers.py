@@ -7,10 +7,11 @@ from pathlib import Path
 
 import lightgbm
 import numpy as np
-from scipy.sparse import csr_matrix
+from scipy.sparse import csr_matrix, hstack
 from vowpalwabbit import Workspace
 
 from benchmarks.generated_streams import Case
+from benchmarks.history_columns import history_columns
 from benchmarks.late_labels import late_order, running_constant
 from benchmarks.learner_peers import vw_lines
 from occfm.features.design import design_matrix
@@ -62,8 +63,19 @@ def vw_scores(case: Case, due: Ints) -> Iterator[Floats]:
 
 
 def lightgbm_scores(case: Case, due: Ints) -> Iterator[Floats]:
+    """On the features as they are."""
+    return _refitted_trees(case, due, csr_matrix(design_matrix(case.rows)[1]))
+
+
+def lightgbm_with_history_scores(case: Case, due: Ints) -> Iterator[Floats]:
+    """On the features and `history_columns`."""
+    history = csr_matrix(history_columns(case.rows, case.labels, due))
+    return _refitted_trees(case, due, csr_matrix(hstack([design_matrix(case.rows)[1], history])))
+
+
+def _refitted_trees(case: Case, due: Ints, matrix: csr_matrix) -> Iterator[Floats]:
     """Refitted on all the labels known, at even points and at the powers of two before the first."""
-    count, matrix = case.rows.size, design_matrix(case.rows)[1]
+    count = case.rows.size
     even = np.linspace(0, count, REFITS + 1).astype(int)[1:]
     points = np.append(2 ** np.arange(int(np.log2(even[0])) + 1), even)
     constant = running_constant(case.task, case.labels, due)
@@ -79,10 +91,8 @@ def lightgbm_scores(case: Case, due: Ints) -> Iterator[Floats]:
     for start, stop in itertools.pairwise(points):
         known = np.flatnonzero(due <= start)
         if len(known) >= FEWEST_TO_FIT and np.ptp(case.labels[known]) > 0 and start < stop:
-            data = lightgbm.Dataset(csr_matrix(matrix[known]), case.labels[known], params=options)
+            data = lightgbm.Dataset(matrix[known], case.labels[known], params=options)
             for leaves in LEAVES:
                 model = lightgbm.train(options | {"num_leaves": leaves}, data, TREES)
-                scores[leaves][start:stop] = model.predict(
-                    csr_matrix(matrix[start:stop]), raw_score=True, num_threads=1
-                )
+                scores[leaves][start:stop] = model.predict(matrix[start:stop], raw_score=True, num_threads=1)
     yield from scores.values()
