@@ -1,4 +1,4 @@
-"""The columns that a team would give a tree model: each id's counts and recent rates, from labels that came."""
+"""The columns that a team would give a tree model: each id's counts, and its recent rates of labels."""
 
 import itertools
 

@@ -16,7 +16,7 @@ from occfm.estimators.forecast import Forecast
 from occfm.estimators.inputs import InputReader, Inputs, column_keys, is_records
 from occfm.estimators.locking import exclusive
 from occfm.estimators.misfit import MisfitWatch
-from occfm.estimators.shuffling import shuffled_epochs
+from occfm.estimators.shuffling import learn_shuffled
 from occfm.features.encoding import names_by_key
 from occfm.features.keys import FIRST_GIVEN
 from occfm.features.mapper import MappedRecords, Record
@@ -216,8 +216,7 @@ class OnlineEstimator(BaseEstimator):  # type: ignore[misc]
         weights *= is_shown
         if not weights.any():
             raise ValueError("every sample weight is zero, so there is nothing to learn from")
-        for operations in shuffled_epochs(rows, labels, weights, self.epochs):
-            learner.run(rows, operations)
+        learn_shuffled(learner, rows, labels, weights, self.epochs)
         self._learner = learner
         self._signature = signature
         for name in ("_reading", "_watch"):

@@ -5,6 +5,7 @@ from typing import Any
 
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bytes
+from occfm.solvers.adaptive.migrations import SNAPSHOT_BYTES_IN_FORMAT_2, upgraded_snapshots
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,3 +23,6 @@ class Forecast:
         rows = attributes["_rows"]
         if rows.tags is None:  # Format 2 had none.
             vars(self)["_rows"] = Rows.of_keys(rows.bounds, rows.keys, rows.values)
+        snapshot = attributes["_receipt"]
+        if snapshot.shape[1] in SNAPSHOT_BYTES_IN_FORMAT_2:
+            vars(self)["_receipt"] = upgraded_snapshots(snapshot)

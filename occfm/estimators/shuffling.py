@@ -12,10 +12,22 @@ from occfm.features.keys import mix
 from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats, Ints, Keys
 from occfm.kernels.jit import kernel
-from occfm.solvers.learner import Operations
+from occfm.scoring.snapshots import ensemble_of
+from occfm.solvers.learner import Learner, Operations
 
 _LEAST_OPERATIONS = 10_000
 """Weights are split into copies until there are about this many operations, or twice as many as rows."""
+
+
+def learn_shuffled(learner: Learner, rows: Rows, labels: Floats, weights: Floats, epochs: int) -> None:
+    """Make `epochs` passes with a new learner. Its history would only remember each row's label."""
+    ensemble = ensemble_of(learner)
+    if ensemble:
+        ensemble.is_shuffled = True
+    for operations in shuffled_epochs(rows, labels, weights, epochs):
+        learner.run(rows, operations)
+    if ensemble:
+        ensemble.is_shuffled = False
 
 
 def shuffled_epochs(rows: Rows, labels: Floats, weights: Floats, epochs: int) -> Iterator[Operations]:

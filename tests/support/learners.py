@@ -29,7 +29,11 @@ def mixed_examples(task, count, seed=0, levels=6):
 
 def mixed_stream(task, count, seed=0, levels=6):
     examples, labels = mixed_examples(task, count, seed, levels)
-    return rows_of(examples), labels
+    rows = rows_of(examples)
+    for field in ("user", "item"):
+        keys = np.array([category_key(field, str(level)) for level in range(levels)], np.uint64)
+        rows.tags[np.isin(rows.keys, keys)] = tag_of(field)
+    return rows, labels
 
 
 def column_rows(**columns):

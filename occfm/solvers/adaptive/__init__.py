@@ -7,6 +7,8 @@ member's interactions are a sum of rank-one **atoms**, and a feature's entries i
 |---|---|
 | What is kept | `model.py` lays it out for kernels, and `ensemble.py` owns it |
 | A member's step on one example | `members.py`, `dense_covariance.py`, `hyperparameters.py` |
+| A prior for each field, and each weight's variance | `field_priors.py`, `uncertainty.py` |
+| What has lately happened to each id | `history/` |
 | Labels and weights as members see them | `target.py`, `weighting.py` |
 | Which features get cells and bins | `cells.py`, `bins.py`, and `units.py` for a change of unit |
 | New atoms, from recent examples | `linear_step.py`, `gradient.py`, `window.py` |

@@ -88,6 +88,8 @@ class Ensemble:
         """The cells as other shards know them."""
         self.edits: Edits | None = None
         """Kept only while the model is being published, and never stored."""
+        self.is_shuffled = False
+        """While examples come in no order of time, and perhaps more than once, no history is begun."""
 
     @property
     def examples(self) -> int:

@@ -59,11 +59,14 @@ FADED = 0.4
 
 _EXAMPLES_A_STEP = 8
 _SIGHTINGS_KEPT = 1.0 - _EXAMPLES_A_STEP / 8192
-_FIRST_SCALES = (0.7, 0.25)
+_FIRST_SCALES = (0.7, 0.5)
 """Of a categorical field. They are low, since what noise has taught takes long to undo."""
 _RATES = (0.3, 0.2)
 _LARGEST_SCALES = (100.0, 4.0)
 _SMALLEST_SCALE = 1e-3
+_LEAST_FOR_ATOMS = 0.7
+"""As a share of the weights' scale. Young atoms are mostly noise, and a field that matters must not give up
+its interactions before they have been learned."""
 _PRIOR_SLOPE_SQUARE = 0.5
 _COMMON_SLOPE_SQUARE = 100.0
 """The members already span the priors that all features might share, so that scale moves only slowly."""
@@ -167,3 +170,5 @@ def update_scales(fields: Record, examples: int, evidence: float) -> None:
             step = -_RATES[part] * slope / math.sqrt(_PRIOR_SLOPE_SQUARE + squares)
             scale = fields.scales[field, part] * (1.0 + step * (1.0 + 0.5 * step))  # About exp(step).
             fields.scales[field, part] = max(_SMALLEST_SCALE, min(scale, _LARGEST_SCALES[part]))
+        least = _LEAST_FOR_ATOMS * min(fields.scales[field, OF_WEIGHTS], 1.0)
+        fields.scales[field, OF_ATOMS] = max(fields.scales[field, OF_ATOMS], least)

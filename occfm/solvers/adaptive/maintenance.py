@@ -74,7 +74,7 @@ def maintain(ensemble: Ensemble, schedule: Schedule, role: ShardRole) -> None:
         restart(ensemble, schedule)
     if examples >= schedule.next_assignment:
         _assign_slots_and_bins(ensemble)
-        if examples >= FEWEST_EXAMPLES:
+        if examples >= FEWEST_EXAMPLES and not ensemble.is_shuffled:
             choose_tracked(model.history, model.history_fit, model.fields, int(model.blend["clock"]))
         schedule.next_assignment = examples + min(2 * examples, _MOST_BETWEEN_ASSIGNMENTS)
     if model.bins["in_use"] and examples >= schedule.next_edges:

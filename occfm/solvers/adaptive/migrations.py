@@ -19,6 +19,9 @@ from occfm.solvers.targets import new_targets
 from occfm.storage.checked import array_in, require, require_within
 from occfm.storage.state import State
 
+SNAPSHOT_BYTES_IN_FORMAT_2 = (64, 96)
+"""Of `adaptive` and of `hedged`."""
+
 _RENAMED_IN_FORMAT_2 = {
     "head/square_seat": "dense/square_slot",
     "head/term_seats": "dense/term_slots",

@@ -2,7 +2,8 @@
 
 A weight with the prior variance τ that has met the curvature H has the variance τ / (1 + τH). The members'
 priors differ, but a field's scale is learned so that their mix shrinks a rare feature's weight as much as
-it should. So τ is the field's scale times the mix of the members' priors.
+it should. So τ is the field's scale times the geometric mean of the members' priors, as the mix
+weighs them.
 """
 
 from typing import NamedTuple
@@ -19,6 +20,10 @@ from occfm.solvers.adaptive.field_priors import OF_WEIGHTS, field_id
 from occfm.solvers.adaptive.hyperparameters import LINEAR
 from occfm.solvers.adaptive.model import WEIGHT_CURVATURE, Model
 
+_LEAST_SHARE = 1e-6
+_CALIBRATION = 0.55
+"""On generated streams, this brings τ to the true variance of the ids' effects."""
+
 
 class FieldVariances(NamedTuple):
     """The prior variance of a weight in each field."""
@@ -33,8 +38,8 @@ class FieldVariances(NamedTuple):
 def field_variances(model: Model) -> FieldVariances:
     """The priors as they are now."""
     members, fields = model.members, model.fields
-    shares = np.abs(model.mix["weights"])
-    prior = shares @ members["weight_prior"] / (shares.sum() * members["width"])
+    shares = np.maximum(model.mix["weights"], _LEAST_SHARE)
+    prior = _CALIBRATION * np.exp(shares @ np.log(members["weight_prior"]) / shares.sum()) / members["width"]
     order = np.argsort(fields["ids"][: fields["count"] + 1])
     priors = prior * fields["scales"][order, OF_WEIGHTS].astype(np.float64)
     return FieldVariances(fields["ids"][order], priors, float(model.target["unit"]) or 1.0)
