@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from occfm_worker.engine.join.label_join import id_hashes
+from occfm_worker.engine.join.arrivals import id_hashes
 from occfm_worker.engine.records import Records, blobs_of
 from occfm_worker.shard.state import ShardState
 from tests.chaos.audit import gather

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from occfm.solvers.losses import losses, probabilities
-from occfm_worker.engine.engine import Engine, EventReached
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.execution import EventReached
 from occfm_worker.engine.fields import MappingChange
 from occfm_worker.engine.records import BASELINE, FIRST_CANDIDATE, MODEL
 from occfm_worker.settings.engine import EngineSettings

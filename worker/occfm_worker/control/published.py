@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from occfm.solvers.learner import Learner
 from occfm_worker.codecs.encoders import Writer, prediction_schema
-from occfm_worker.engine.engine import EventReached
+from occfm_worker.engine.execution import EventReached
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.reader import Gap, TopicReader

@@ -2,22 +2,21 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Self
-
-import numpy as np
+from typing import Self
 
 from occfm.analysis.regret import Regret, RegretReport, Review
-from occfm.features.example import key_order
 from occfm.features.rows import Rows
 from occfm.features.signature import Signature
-from occfm.kernels.arrays import Bools, Floats, Ints, Keys
+from occfm.kernels.arrays import Ints, Keys
 from occfm.solvers.learner import Learner
 from occfm.solvers.saving import model_state
 from occfm.storage.state import State, nest
+from occfm_worker.engine.execution import INCUMBENT, Execution, Scored, in_key_order
 from occfm_worker.engine.fields import MappingChange
 from occfm_worker.engine.forgotten import Forgotten, without_keys
 from occfm_worker.engine.join.chunks import ChunkStore, MemoryChunkStore
-from occfm_worker.engine.join.label_join import LabelJoin, Waiting
+from occfm_worker.engine.join.handover import Waiting, waiting_in
+from occfm_worker.engine.join.label_join import LabelJoin
 from occfm_worker.engine.join.open_events.pending import Pending
 from occfm_worker.engine.join.plan import Plan
 from occfm_worker.engine.learners import Learners, SnapshotSources, with_parts
@@ -32,41 +31,12 @@ from occfm_worker.engine.records import (
     MODEL,
     Events,
     Examples,
-    ListedEvents,
     Predictions,
     StepInput,
     StepOutput,
 )
 from occfm_worker.engine.statistics import Statistics
 from occfm_worker.settings.engine import EngineSettings
-
-_INCUMBENT = -1
-"""The join keeps the incumbent's score in a column after those of the learners."""
-
-
-class EventReached(Exception):
-    """Raised by the step that meets the event `Engine.stop_at`, with that event's features and their names.
-
-    The model is then as it was when it scored the event. The rest of the engine is unusable.
-    """
-
-    def __init__(self, row: Rows, names: dict[int, str]) -> None:
-        self.row = row
-        self.names = names
-
-
-class _Scored(NamedTuple):
-    """What the learners made of a plan."""
-
-    scores: Floats
-    """Shape (events, learners + 1), with the incumbent's last."""
-    warming_up: Bools
-    """Shape (events,): whether the model had learned from fewer than `model.min_labels` examples."""
-    example_rows: Rows | None
-    """Every example's features as the model scaled them, if the engine captures those."""
-    regret_rows: Rows
-    """The same, for the examples that the estimate of regret samples."""
-    lists: ListedEvents | None
 
 
 class Engine:
@@ -102,9 +72,7 @@ class Engine:
         self.learned = 0
         """How many events the model has learned from."""
         self._labels = 0
-        self._least_examples = 0
-        """The model has learned from at least this many, so once they are enough it is not asked again."""
-        self._capture = capture
+        self._execution = Execution(self.learners, self.monitors.fields, capture=capture)
         chunk_store = chunk_store or MemoryChunkStore()
         pending = Pending(self.learners.snapshot_bytes, self.monitors.fields.dropped, chunk_store)
         self._join = LabelJoin(pending, is_classification=settings.task == "classification")
@@ -154,7 +122,7 @@ class Engine:
         if first_place is not None:
             events = with_unshown_first(events, first_place)
         features = self.forgotten.removed_from(events.features, events.time_ms)
-        events = _in_key_order(replace(events, features=features))
+        events = in_key_order(replace(events, features=features))
         self.monitors.fields.note(events)
 
         # 3. Join labels with events, which gives a plan of what to score and to learn.
@@ -179,59 +147,20 @@ class Engine:
 
         # 6. The caller commits the output.
         predictions = Predictions(events.ids, events.time_ms, published, scored.warming_up, events.copied)
-        scores = scored.scores[:, :_INCUMBENT]
+        scores = scored.scores[:, :INCUMBENT]
         return StepOutput(predictions, scores, examples, plan.events_before_learning(), scored.lists)
 
-    def _run_learners(self, events: Events, plan: Plan, listed: ListPlan | None) -> _Scored:
+    def _run_learners(self, events: Events, plan: Plan, listed: ListPlan | None) -> Scored:
         is_for_regret = self._regret.wanted(len(plan.example_operations))
-        plan.operations.capture[plan.example_operations] = is_for_regret | self._capture
-        views = self._views(self.forgotten.removed_from(plan.features, plan.time_ms))
+        rows = self.forgotten.removed_from(plan.features, plan.time_ms)
         if self.stop_at is not None:
-            self._stop_if_reached(events, plan, views[MODEL])
-
-        warming_up = self._warming_up(plan)
-        results = self.learners.run(views, plan.operations, plan.snapshots, frozen=self.frozen)
+            self._execution.stop_if_reached(self.stop_at, events, plan, rows, frozen=self.frozen)
+        scored = self._execution.run(events, plan, rows, listed, is_for_regret, frozen=self.frozen)
         if not self.frozen:
             self.learned += plan.learned
+        return scored
 
-        scores = np.empty((len(events), len(results) + 1))
-        for column, result in enumerate(results):
-            scores[:, column] = result.scores[plan.event_operations]
-        scores[:, _INCUMBENT] = events.incumbent
-        lists = listed.scored(events, results) if listed else None
-        captured = results[MODEL].captured
-        if self._capture:
-            return _Scored(scores, warming_up, captured, captured.take(np.flatnonzero(is_for_regret)), lists)
-        return _Scored(scores, warming_up, None, captured, lists)
-
-    def _views(self, features: Rows) -> list[Rows]:
-        """The rows as each learner sees them. Learners that ignore the same fields share one copy."""
-        ignored = [self.learners.ignored_by(name) for name in self.learners]
-        views = {fields: self.monitors.fields.hide(fields, features) for fields in set(ignored)}
-        return [views[fields] for fields in ignored]
-
-    def _stop_if_reached(self, events: Events, plan: Plan, rows: Rows) -> None:
-        ids = events.ids.tolist()
-        if self.stop_at not in ids:
-            return
-        row = ids.index(self.stop_at)
-        if not self.frozen:
-            self.learners.run_model_until(plan.event_operations[row], rows, plan.operations, plan.snapshots)
-        raise EventReached(rows.slice(row, row + 1), events.feature_names(row))
-
-    def _warming_up(self, plan: Plan) -> Bools:
-        """It must be asked before the model carries out the plan."""
-        needed = self.settings.model.min_labels
-        if self._least_examples < needed:
-            self._least_examples = self.learner.summary().examples
-        missing = needed - self._least_examples
-        if missing <= 0 or self.frozen:
-            return np.full(len(plan.event_operations), missing > 0)
-        learns = plan.operations.weight > 0
-        learned_before: Ints = np.cumsum(learns) - learns
-        return learned_before[plan.event_operations] < missing
-
-    def _finish_join(self, plan: Plan, scored: _Scored) -> Examples:
+    def _finish_join(self, plan: Plan, scored: Scored) -> Examples:
         """An example is judged by the scores that its event got when it came, which the join has kept."""
         if plan.unfinished:
             listings = plan.unfinished.payloads.listing
@@ -242,8 +171,8 @@ class Engine:
         scores = self._join.finish(plan, scored.scores)
         return Examples(
             *plan.outcomes,
-            scores=scores[:, :_INCUMBENT],
-            incumbent=scores[:, _INCUMBENT],
+            scores=scores[:, :INCUMBENT],
+            incumbent=scores[:, INCUMBENT],
             captured=scored.example_rows,
         )
 
@@ -267,7 +196,7 @@ class Engine:
 
     def waiting(self) -> Waiting:
         """All that waits in the join, oldest first."""
-        return self._join.waiting()
+        return waiting_in(self._join.pending)
 
     def regret(self) -> RegretReport:
         """The loss of the published scores beside that of the comparators."""
@@ -454,7 +383,7 @@ class Engine:
 
         Scores stay with their names, since the model's were published. A new challenger gets the model's.
         """
-        self._least_examples = 0
+        self._execution.note_other_learners()
         columns = [former.index(name) if name in former else MODEL for name in sources]
         snapshot_sources = [None if source is None else former.index(source) for source in sources.values()]
         unchanged = list(range(len(former)))
@@ -463,16 +392,3 @@ class Engine:
             self._join.pending.regroup(
                 [*columns, incumbent_column], snapshot_sources, self.learners.snapshot_bytes
             )
-
-
-def _in_key_order(events: Events) -> Events:
-    """The events with each one's features sorted by key.
-
-    That spares every learner from sorting them, and keeps the state the same whichever path has decoded them.
-    """
-    order = key_order(events.features)
-    if order is None:
-        return events
-    bounds, keys, values, tags = events.features
-    rows = Rows(bounds - bounds[0], keys.take(order), values.take(order), tags.take(order))
-    return replace(events, features=rows)

@@ -13,7 +13,7 @@ import numpy as np
 from occfm.features.rows import Rows, concat_rows
 from occfm.kernels.arrays import Ints
 from occfm.solvers.learner import NO_SNAPSHOT, Operations, Outcome
-from occfm_worker.engine.join.label_join import hashes_of
+from occfm_worker.engine.join.arrivals import hashes_of
 from occfm_worker.engine.join.plan import Plan
 from occfm_worker.engine.positions import placed
 from occfm_worker.engine.records import Blobs, Events, ListedEvents

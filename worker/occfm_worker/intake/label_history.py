@@ -12,7 +12,7 @@ from confluent_kafka import Consumer
 
 from occfm.kernels.arrays import Bools, Floats, Ints
 from occfm_worker.codecs.decoder import in_parts
-from occfm_worker.engine.join.label_join import id_hashes
+from occfm_worker.engine.join.arrivals import id_hashes
 from occfm_worker.engine.join.rules.corrections import are_common
 from occfm_worker.engine.join.rules.window import LONGEST_WINDOW_MS, SHORTEST_WINDOW_MS, window_for
 from occfm_worker.engine.records import FOREVER, Labels, Watermarks

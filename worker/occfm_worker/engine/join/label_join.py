@@ -1,24 +1,22 @@
 """The join as the engine sees it: a step's merged records go in, and a plan for the learners comes out."""
 
-import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from occfm.features.keys import hash_bytes
-from occfm.kernels.arrays import Bools, Bytes, Floats, Ints
-from occfm.kernels.jit import kernel
+from occfm.kernels.arrays import Floats, Ints
 from occfm.storage.checked import array_in, require
 from occfm.storage.records import fill_record, new_record, record_state
 from occfm.storage.state import State, nest
 from occfm_worker.engine.join import migrations
+from occfm_worker.engine.join.arrivals import arrivals_of, id_hashes
 from occfm_worker.engine.join.chunks import ChunkStore, RecordArray
+from occfm_worker.engine.join.handover import Portion, count_open_events, fill_from
 from occfm_worker.engine.join.label_paths import LabelPaths
 from occfm_worker.engine.join.label_window import LabelWindow
-from occfm_worker.engine.join.open_events.entries import CENSORED, EARLY_LABEL, LABELLED, MOST_ENTRIES, STAGES
-from occfm_worker.engine.join.open_events.payloads import Payloads, void_snapshots
+from occfm_worker.engine.join.open_events.entries import LABELLED, MOST_ENTRIES, STAGES
 from occfm_worker.engine.join.open_events.pending import Pending
 from occfm_worker.engine.join.plan import Plan, plan_inline, plan_joined
 from occfm_worker.engine.join.rules import outages, paths
@@ -34,30 +32,17 @@ from occfm_worker.engine.join.rules.state import (
     IMPLICIT,
     INLINE,
     PROGRESS,
-    Arrivals,
     JoinRules,
     JoinState,
 )
 from occfm_worker.engine.merge import Merged
-from occfm_worker.engine.records import FOREVER, LIST_ENDS, Blobs, Records, Watermarks
+from occfm_worker.engine.records import FOREVER, LIST_ENDS, Watermarks
 from occfm_worker.engine.statistics import JoinOutcome
 from occfm_worker.settings.engine import LabelSettings
 from occfm_worker.settings.section import millis
 
 _MODES = {"explicit": EXPLICIT, "implicit": IMPLICIT, "inline": INLINE}
 _OUTCOME_NAMES = [outcome.name.lower() for outcome in JoinOutcome]
-_ENTRIES_AT_ONCE = 1 << 15
-"""Bounds the memory of a pass over all entries."""
-
-
-class Waiting(NamedTuple):
-    """The join's entries, oldest first. Each array has the shape (entries,)."""
-
-    id_hash: Ints
-    time_ms: Ints
-    is_label: Bools
-    is_open: Bools
-    """Whether it is an event that has no outcome yet."""
 
 
 class LabelFlow(NamedTuple):
@@ -172,48 +157,22 @@ class LabelJoin:
             learned_delay_s=quantiles_s(self.delays) if rules.learns_early else None,
         )
 
-    def waiting(self) -> Waiting:
-        """A summary of every entry, from which resharding decides where each belongs."""
-        id_hash = np.empty(len(self.pending), np.int64)
-        time_ms = np.empty(len(self.pending), np.int64)
-        kinds = np.empty(len(self.pending), np.int8)
-        for positions, entries in self._entries_in_parts():
-            id_hash[positions] = entries["id_hash"]
-            time_ms[positions] = entries["time_ms"]
-            kinds[positions] = entries["kind"]
-        return Waiting(id_hash, time_ms, is_label=kinds == EARLY_LABEL, is_open=kinds <= CENSORED)
-
     def take_over(
         self, sources: Sequence[tuple["LabelJoin", Ints]], chunk_store: ChunkStore, partitions: Container[int]
     ) -> None:
         """Replace the queue by entries of other joins, as resharding needs.
 
-        Each source comes with the rising positions, in its `waiting()`, of the entries to take.
+        Each source comes with the rising positions, in its queue, of the entries to take.
         `partitions` are those from which this join will get its labels.
         """
-        times_ms = [np.maximum.accumulate(join.waiting().time_ms[positions]) for join, positions in sources]
-        # The sources' entries are numbered end to end, and `order` has those numbers in the order of time.
-        order = np.argsort(np.concatenate(times_ms), kind="stable")
-        spans = list(itertools.pairwise(np.cumsum([0, *map(len, times_ms)])))
+        portions = [Portion(join.pending, join._outages, positions) for join, positions in sources]
         pending = Pending(self.pending.snapshot_bytes, self.pending.dropped, chunk_store)
-        for first in range(0, len(order), _ENTRIES_AT_ONCE):
-            wanted = order[first : first + _ENTRIES_AT_ONCE]
-            copies = []
-            for (join, positions), (start, stop) in zip(sources, spans, strict=True):
-                own = wanted[(start <= wanted) & (wanted < stop)] - start
-                copies.append(join._copy_entries(positions[own]))
-            stored, amendments, payloads = zip(*copies, strict=True)
-            by_time = np.argsort(np.argsort(wanted))  # The copies are in the order of their numbers.
-            pending.extend(
-                np.concatenate(stored)[by_time],
-                np.concatenate(amendments)[by_time],
-                Payloads.concat(payloads).take(by_time),
-            )
+        fill_from(portions, pending)
         self.pending = pending
         self._outages = self._outages[:0]
         self._stage_heads[:] = 0
         self.progress["held_from"] = FOREVER
-        self._count_open_events()
+        self.progress["open_events"] = count_open_events(self.pending)
         self._inherit_progress(sources, partitions)
 
     def state(self, *, self_contained: bool) -> State:
@@ -257,7 +216,7 @@ class LabelJoin:
         entries = self.pending.entries
         is_in_queue = entries.head <= self.progress["held_from"] <= entries.tail
         require(is_in_queue or not self._holds_lists, "the list that is being scored is not in the queue")
-        self._count_open_events()
+        self.progress["open_events"] = count_open_events(self.pending)
         self.lost_in_restore = max(saved_open_events - self.open_events, 0)
         self.counts[JoinOutcome.LOST] += self.lost_in_restore
 
@@ -318,7 +277,7 @@ class LabelJoin:
             label_paths = self._paths.rows_of(merged.label_partitions)
         else:
             label_paths = np.full(len(merged.labels), paths.ALL)
-        events, labels = _arrivals_of(merged, label_paths)
+        events, labels = arrivals_of(merged, label_paths)
         join = self._state_with_room(len(merged.events), len(merged.labels), len(events.rest_of_list))
         has_lists = self._holds_lists or len(events.rest_of_list) > 0
         while True:
@@ -371,27 +330,6 @@ class LabelJoin:
             updates=np.empty(records + 1, UPDATE),
         )
 
-    def _entries_in_parts(self) -> Iterator[tuple[slice, RecordArray]]:
-        """Copies of all entries, a part at a time, each part with its positions in the queue."""
-        entries = self.pending.entries
-        for first in range(0, len(entries), _ENTRIES_AT_ONCE):
-            stop = min(first + _ENTRIES_AT_ONCE, len(entries))
-            yield slice(first, stop), entries.of(entries.head + np.arange(first, stop))
-
-    def _count_open_events(self) -> None:
-        counts = (np.count_nonzero(entries["kind"] <= CENSORED) for _, entries in self._entries_in_parts())
-        self.progress["open_events"] = sum(counts)
-
-    def _copy_entries(self, positions: Ints) -> tuple[RecordArray, RecordArray, Payloads]:
-        """The arguments of `Pending.extend` for another join, to which this one's snapshots mean nothing."""
-        entries = self.pending.entries
-        serials = entries.head + positions
-        stored = entries.stored(serials)
-        amendments = entries.amendments(serials)
-        outages.censor(amendments, stored["time_ms"], self._outages)
-        snapshots = void_snapshots(len(serials), self.pending.snapshot_bytes)
-        return stored, amendments, self.pending.payloads(serials)._replace(snapshots=snapshots)
-
     def _inherit_progress(
         self, sources: Sequence[tuple["LabelJoin", Ints]], partitions: Container[int]
     ) -> None:
@@ -412,39 +350,7 @@ class LabelJoin:
         self._paths.inherit(flows, fractions, partitions)
 
 
-def _arrivals_of(merged: Merged, label_paths: Ints) -> tuple[Arrivals, Arrivals]:
-    events, event_merge_ms, labels, label_merge_ms, _ = merged
-    no_numbers = label_paths[:0]
-    no_flags = np.empty(0, bool)
-    of_events = (id_hashes(events), events.time_ms, event_merge_ms, events.label, events.weight)
-    of_labels = (id_hashes(labels), labels.time_ms, label_merge_ms, labels.value, labels.weight)
-    is_shown = no_flags if events.position is None else events.is_shown
-    rest_of_list = no_numbers if events.rest_of_list is None else events.rest_of_list
-    return (
-        Arrivals(*of_events, no_numbers, is_shown, rest_of_list),
-        Arrivals(*of_labels, label_paths, no_flags, no_numbers),
-    )
-
-
 def _extended(array: RecordArray, more_rows: int) -> RecordArray:
     longer = np.empty((len(array) + more_rows, *array.shape[1:]), array.dtype)
     longer[: len(array)] = array
     return longer
-
-
-def id_hashes(records: Records) -> Ints:
-    """The 64-bit hash of each record's id, which is all that the join keeps of an id."""
-    return hashes_of(records.ids)
-
-
-def hashes_of(texts: Blobs) -> Ints:
-    """The 64-bit hash of each text."""
-    hashes = np.empty(len(texts.bounds) - 1, np.int64)
-    _hash_ids(texts.bounds, texts.data, hashes)
-    return hashes
-
-
-@kernel
-def _hash_ids(bounds: Ints, data: Bytes, hashes: Ints) -> None:
-    for item in range(len(hashes)):
-        hashes[item] = np.int64(hash_bytes(np.uint64(0), data, bounds[item], bounds[item + 1]))

@@ -13,7 +13,7 @@ from confluent_kafka import Consumer
 from occfm.features.signature import Signature
 from occfm.kernels.arrays import Ints
 from occfm_worker.codecs.decoder import Reading, in_parts
-from occfm_worker.engine.join.label_join import id_hashes
+from occfm_worker.engine.join.arrivals import id_hashes
 from occfm_worker.engine.records import FOREVER, Records
 from occfm_worker.formats.journal import InputRole
 from occfm_worker.kafka.reader import TopicReader
