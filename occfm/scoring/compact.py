@@ -169,7 +169,7 @@ class CompactModel:
         """One row as the model sees it."""
         example = example_for(row, MOST_BINS + 1)
         size = open_row(self._weights, self._index, row, 0, example)
-        history = history_of(self._weights.history, example, new_signals())
+        history = history_of(self._weights.history, row, new_signals())
         example.keys[size], example.values[size], example.tags[size] = HISTORY_KEY, history, UNKNOWN
         size += history != 0.0
         values = example.values[:size].astype(np.float32)

@@ -8,20 +8,20 @@ from occfm.features.example import Example, count_bins, gather
 from occfm.features.keys import FIRST_GIVEN
 from occfm.features.rows import Rows
 from occfm.features.table import LIMIT, UNSEEN, Index
-from occfm.kernels.arrays import CACHE_LINE, Bytes, Floats, Floats32, Record
+from occfm.kernels.arrays import CACHE_LINE, Bytes, Floats, Floats32, Keys, Record
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, Lanes, load, splat, store
 from occfm.kernels.prefetch import prefetch
 from occfm.scoring.published_history import PublishedHistory
 from occfm.solvers.adaptive.bins import BINS_OF_A_NUMBER, MOST_BINNED, add_bins
 from occfm.solvers.adaptive.history.signals import (
+    IDS,
     KEYS,
     SIGNALS,
     Signals,
-    add_ids,
-    add_pairs,
-    clear_ids,
+    complete_keys,
     feature_value,
+    find_keys,
     read_signals,
 )
 from occfm.solvers.look_ahead import fetch_likely_row, fetch_slots
@@ -66,7 +66,8 @@ def score_rows(weights: Weights, index: Index, rows: Rows, context: Rows, scores
     sums = np.zeros((2, weights.rows.shape[1] + 1, 2, 2, LANES), np.float32)
     floats = np.zeros((3, SIGNALS), np.float32)
     signals = Signals(np.zeros(KEYS, np.uint64), floats[0], floats[1], floats[2])
-    return _score_all(weights, index, rows, context, example, shared, sums, signals, scores)
+    shared_keys = np.zeros(KEYS, np.uint64)
+    return _score_all(weights, index, rows, context, example, shared, sums, signals, shared_keys, scores)
 
 
 @kernel(allocates=True)
@@ -88,6 +89,7 @@ def _score_all(
     shared: Example,
     sums: Floats32,
     signals: Signals,
+    shared_keys: Keys,
     scores: Floats,
 ) -> int:
     """Fill `scores`, and return the count of unknown features, or `NOT_APART`.
@@ -97,34 +99,30 @@ def _score_all(
     open_row(weights, index, context, 0, shared)
     _, shared_squares, unknown = _add_features(weights, shared, sums[0], sums[1])
     unknown *= len(scores)
+    history = weights.history
+    find_keys(history.record, history.entries, context, 0, shared_keys)
     for row in range(len(scores)):
         if row + 2 < len(scores):
             _look_ahead(weights, index, rows, row)
+        if history.record.is_tracking:
+            for key in range(IDS):
+                signals.keys[key] = shared_keys[key]
+            complete_keys(history.record, history.entries, rows, row, signals.keys)
         add_bins(weights, index, example, gather(index, rows, row, example, False))  # type: ignore[arg-type]
         if _have_a_key_in_common(example, shared):
             return NOT_APART
-        _find_history(weights.history, example, shared, signals)
         terms, squares, missing = _add_features(weights, example, sums[1], sums[0])
-        terms += weights.history.weight * _history_feature(weights.history, signals)
+        terms += history.weight * _history_feature(history, signals)
         scores[row] = max(weights.bias + terms + squares + shared_squares, weights.lowest)
         unknown += missing
     return unknown
 
 
 @kernel
-def history_of(history: PublishedHistory, example: Example, signals: Signals) -> float:
-    """The history feature of an example that has no context."""
-    _find_history(history, example, example, signals)
+def history_of(history: PublishedHistory, row: Rows, signals: Signals) -> float:
+    """The history feature of one row that has no context."""
+    find_keys(history.record, history.entries, row, 0, signals.keys)
     return _history_feature(history, signals)
-
-
-@kernel(inline=True)
-def _find_history(history: PublishedHistory, own: Example, shared: Example, signals: Signals) -> None:
-    if history.record.is_tracking:
-        clear_ids(signals.keys)
-        add_ids(history.record, own, signals.keys)
-        add_ids(history.record, shared, signals.keys)
-        add_pairs(history.record, history.entries, signals.keys)
 
 
 @kernel(inline=True)
@@ -145,7 +143,7 @@ def open_row(weights: Any, index: Index, rows: Rows, row: int, example: Example)
 def _add_features(
     weights: Weights, example: Example, before: Floats32, after: Floats32
 ) -> tuple[float, float, int]:
-    """Add the example to s and q, of shape (lines + 1, 2, 2, lanes). Only its keys and tags stay.
+    """Add the example to s and q, of shape (lines + 1, 2, 2, lanes). Only its keys stay as they were.
 
     Returns the score's terms in s and q, the example's Σ z_i x_i², and how many of its features are unknown.
     """

@@ -21,7 +21,7 @@ from occfm.features.example import (
 from occfm.features.keys import HISTORY_KEY
 from occfm.features.rows import Rows
 from occfm.features.table import CLOCK, LIMIT, UNSEEN, Index
-from occfm.kernels.arrays import Bools, Floats, Ints, Keys, Record, unsigned
+from occfm.kernels.arrays import Bools, Floats, Ints, Record, unsigned
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, larger, load, magnitude, narrowed
 from occfm.kernels.prefetch import prefetch
@@ -34,11 +34,10 @@ from occfm.solvers.adaptive.field_priors import find_fields, update_scales
 from occfm.solvers.adaptive.history.entries import is_crowded
 from occfm.solvers.adaptive.history.fit import keep_signals, learn_history, recall_signals, trust
 from occfm.solvers.adaptive.history.signals import (
-    add_ids,
-    add_pairs,
-    clear_ids,
+    KEYS,
     correction,
     feature_value,
+    find_keys,
     read_signals,
     record_event,
 )
@@ -128,7 +127,7 @@ def run_operations(
             return position, NEEDS_ROOM
         if is_new_event and is_crowded(model.entries, model.history.filled, index.counters[LIMIT]):
             return position, NEEDS_ROOM_FOR_HISTORY
-        _find_history(model, example, scratch.signals.keys)
+        _find_history(model, work, position, first)
 
         # 2. Score.
         score_members(model, scratch, example.rows, example.values, size)
@@ -198,11 +197,17 @@ def _bounded(weight: float) -> float:
 
 
 @kernel(inline=True)
-def _find_history(model: Model, example: Example, keys: Keys) -> None:
-    if model.history.is_tracking:
-        clear_ids(keys)
-        add_ids(model.history, example, keys)
-        add_pairs(model.history, model.entries, keys)
+def _find_history(model: Model, work: Workspace, position: int, first: int) -> None:
+    """Set the operation's keys. Each is found one operation ahead, so that its entry has time to arrive."""
+    if not model.history.is_tracking:
+        return
+    operations, keys, upcoming = work.operations, work.scratch.signals.keys, work.scratch.upcoming_keys
+    if position == first:
+        find_keys(model.history, model.entries, work.rows, operations.row[position], upcoming)
+    for key in range(KEYS):
+        keys[key] = upcoming[key]
+    if position + 1 < len(operations.row):
+        find_keys(model.history, model.entries, work.rows, operations.row[position + 1], upcoming)
 
 
 @kernel(inline=True)

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.kernels.arrays import Floats, Floats32, Ints, Record, aligned_zeros
+from occfm.kernels.arrays import Floats, Floats32, Ints, Keys, Record, aligned_zeros
 from occfm.kernels.lanes import LANES
 from occfm.solvers.adaptive.blend import BLEND_SCRATCH
 from occfm.solvers.adaptive.history.entries import Entries
-from occfm.solvers.adaptive.history.signals import Signals, new_signals
+from occfm.solvers.adaptive.history.signals import KEYS, Signals, new_signals
 from occfm.solvers.adaptive.hyperparameters import Hyperparameters
 from occfm.solvers.adaptive.snapshot import SNAPSHOT
 from occfm.solvers.baselines.linear import LinearModel
@@ -120,6 +120,8 @@ class Scratch(NamedTuple):
     signals: Signals
     upcoming_rows: Ints
     """(width,): the table's rows for an example that is still to come, whose cells are to be prefetched."""
+    upcoming_keys: Keys
+    """The keys in the history of the next operation."""
 
 
 def scratch_for(model: Model, width: int, learns: bool = True) -> Scratch:
@@ -139,4 +141,5 @@ def scratch_for(model: Model, width: int, learns: bool = True) -> Scratch:
         fields=np.empty(width, np.int64),
         signals=new_signals(),
         upcoming_rows=np.empty(width, np.int64),
+        upcoming_keys=np.empty(KEYS, np.uint64),
     )

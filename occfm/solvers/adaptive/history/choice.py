@@ -7,7 +7,7 @@ import numpy as np
 
 from occfm.features.keys import CATEGORY
 from occfm.features.tags import UNKNOWN
-from occfm.kernels.arrays import Ints, Record
+from occfm.kernels.arrays import Bools, Ints, Record
 from occfm.solvers.adaptive.field_priors import FADED, OF_WEIGHTS
 from occfm.solvers.adaptive.history.fit import PRIOR
 from occfm.solvers.adaptive.history.signals import IDS, KEY_OF_SIGNAL, NOT_TRACKED, SIGNALS
@@ -58,12 +58,17 @@ def _best_fields(fields: Record, incumbents: list[int], count: int, among: list[
     is_eligible = (fields["ids"] >> 32 == CATEGORY) & (fields["values"] > 1)
     is_eligible &= (presence >= _LEAST_PRESENCE) & (presence <= _MOST_VALUES_AN_EVENT)
     if among is not None:
-        is_eligible &= np.isin(tags, among)
-    merit = np.log(fields["values"] + 1.0) + np.log(_INCUMBENT_ADVANTAGE) * np.isin(tags, incumbents)
+        is_eligible &= _is_among(tags, among)
+    merit = np.log(fields["values"] + 1.0) + np.log(_INCUMBENT_ADVANTAGE) * _is_among(tags, incumbents)
     merit *= np.minimum(fields["scales"][:, OF_WEIGHTS] / FADED, 1.0)
     ranked = np.argsort(-merit, kind="stable")
     best: list[int] = tags[ranked[is_eligible[ranked]]][:count].tolist()
     return best
+
+
+def _is_among(tags: Ints, few: list[int]) -> Bools:
+    matches: Bools = np.equal.outer(tags, few).any(axis=1)
+    return matches
 
 
 def _in_their_places(wanted: list[Tracked], old: list[Tracked], nothing: Tracked) -> list[Tracked]:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.features.keys import mix
 from occfm.kernels.arrays import Keys, Record, aligned_zeros, unsigned
 from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in, require
@@ -45,6 +44,7 @@ MOST_COUNTED = 2**16 - 1
 _FIRST_BUCKETS = 256
 _LOW_HALF = np.uint64(2**32 - 1)
 _HALF = np.uint64(32)
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 def new_entries(buckets: int = _FIRST_BUCKETS) -> Entries:
@@ -113,7 +113,7 @@ def pair_key(first: np.uint64, second: np.uint64) -> np.uint64:
 @kernel(inline=True)
 def bucket_of(entries: Entries, key: np.uint64) -> np.uint64:
     """The only bucket that can hold this key."""
-    return mix(key) & np.uint64(len(entries) - 1)
+    return (key ^ key >> _HALF) * _GOLDEN_RATIO >> _HALF & np.uint64(len(entries) - 1)
 
 
 @kernel(inline=True)

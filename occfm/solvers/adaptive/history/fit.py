@@ -135,9 +135,11 @@ def _clipped_error(history: Record, fit: Record, error: float) -> float:
 @kernel(inline=True)
 def _record_error(history: Record, entries: Entries, signals: Signals, error: float) -> None:
     for key in range(KEYS):
+        if not signals.keys[key]:
+            continue
         bucket = bucket_of(entries, signals.keys[key])
         way = way_of(entries, bucket, signals.keys[key])
-        if signals.keys[key] and way != ABSENT:
+        if way != ABSENT:
             entry = entries[bucket, unsigned(way)]
             entry.labels += entry.labels < MOST_COUNTED
             entry.mean_error += (error - entry.mean_error) / (entry.labels + _PRIOR_LABELS)
@@ -150,6 +152,8 @@ def _filter(history: Record, fit: Record, z: Floats32, error: float, curvature: 
     """d = Σz, and w += error · d / (1 + curvature · z·d)."""
     d0 = d1 = d2 = d3 = d4 = d5 = splat(0.0)  # Six sums in registers, so that no addition waits for another.
     for at in range(SIGNALS):
+        if history.variances[at // LANES, at % LANES] == 0.0:  # The signal has never been other than zero.
+            continue
         row, value = fit.covariance[at], z[at]
         d0, d1, d2 = d0 + value * load(row, 0), d1 + value * load(row, 1), d2 + value * load(row, 2)
         d3, d4, d5 = d3 + value * load(row, 3), d4 + value * load(row, 4), d5 + value * load(row, 5)

@@ -19,7 +19,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from occfm.features.example import FIRST_CATEGORY, Example
+from occfm.features.example import FIRST_CATEGORY
+from occfm.features.rows import Rows
 from occfm.kernels.arrays import Floats32, Keys, Record, aligned_zeros, unsigned
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, larger, load, root, rough_log2, smaller, splat, store, total
@@ -117,25 +118,20 @@ def check_history(history: Record) -> None:
 
 
 @kernel(inline=True)
-def clear_ids(keys: Keys) -> None:
-    """Begin an event. `add_ids` and then `add_pairs` fill its keys."""
+def find_keys(history: Record, entries: Entries, rows: Rows, row: int, keys: Keys) -> None:
+    """Fill `keys` for one row."""
     for key in range(IDS):
         keys[key] = 0
+    complete_keys(history, entries, rows, row, keys)
 
 
 @kernel(inline=True)
-def add_ids(history: Record, example: Example, keys: Keys) -> None:
-    """Take in the example's ids. Of several values of one field, that with the largest `short_id` counts."""
-    for at in range(example.size[0]):
-        if example.keys[at] >= FIRST_CATEGORY:
-            for key in range(IDS):
-                is_of_field = history.tags[key] == example.tags[at]
-                keys[key] = max(keys[key], short_id(example.keys[at]) * np.uint64(is_of_field))
+def complete_keys(history: Record, entries: Entries, rows: Rows, row: int, keys: Keys) -> None:
+    """Add a row's ids to the `keys` of its context, and make the pairs.
 
-
-@kernel(inline=True)
-def add_pairs(history: Record, entries: Entries, keys: Keys) -> None:
-    """Complete the keys. Their entries begin to come into the cache, so do other work before reading them."""
+    Their entries begin to come into the cache, so do other work before `read_signals`.
+    """
+    _add_ids(history, rows, row, keys)
     for pair in range(KEYS - IDS):
         first, second = history.pairs[pair, 0], history.pairs[pair, 1]
         is_tracked = first != NOT_TRACKED
@@ -146,10 +142,23 @@ def add_pairs(history: Record, entries: Entries, keys: Keys) -> None:
 
 
 @kernel(inline=True)
+def _add_ids(history: Record, rows: Rows, row: int, keys: Keys) -> None:
+    """Of several values of one field, that with the largest `short_id` counts."""
+    for at in range(unsigned(rows.bounds[unsigned(row)]), unsigned(rows.bounds[unsigned(row + 1)])):
+        if rows.keys[at] >= FIRST_CATEGORY and rows.values[at] != 0.0:
+            for key in range(IDS):
+                if history.tags[key] == rows.tags[at]:
+                    keys[key] = max(keys[key], short_id(rows.keys[at]))
+
+
+@kernel(inline=True)
 def read_signals(history: Record, entries: Entries, signals: Signals) -> None:
     """Fill the signals from their keys, as if this were the stream's next event. Nothing else changes."""
+    for vector in range(VECTORS):
+        store(signals.deviations, vector * LANES, splat(0.0))
     for key in range(KEYS):
-        _read_entry(history, entries, signals, key)
+        if signals.keys[key]:
+            _read_entry(history, entries, signals, key)
     for vector in range(VECTORS):
         at = vector * LANES
         mean = load(history.means, vector)
@@ -169,10 +178,8 @@ def _read_entry(history: Record, entries: Entries, signals: Signals, key: int) -
     visits = burst = 1.0
     gap = _NEVER_SEEN
     mean_error = recent_error = 0.0
-    way = ABSENT
     bucket = bucket_of(entries, signals.keys[key])
-    if signals.keys[key]:
-        way = way_of(entries, bucket, signals.keys[key])
+    way = way_of(entries, bucket, signals.keys[key])
     if way != ABSENT:
         entry = entries[bucket, unsigned(way)]
         if signals.keys[key] == history.latest_keys[key]:
@@ -183,12 +190,18 @@ def _read_entry(history: Record, entries: Entries, signals: Signals, key: int) -
             burst = entry.burst * _burst_kept(gap) + 1.0
         mean_error = entry.mean_error
         recent_error = entry.recent_error * _ERROR_LIFE / (_ERROR_LIFE + age(clock, entry.labelled_at))
-    is_there = signals.keys[key] != 0
-    for first, value in ((GAP, gap), (MEAN_ERROR, mean_error), (RECENT_ERROR, recent_error)):
-        signals.raw[first + key], signals.deviations[first + key] = value, is_there
+    _set_signal(signals, GAP + key, gap)
+    _set_signal(signals, MEAN_ERROR + key, mean_error)
+    _set_signal(signals, RECENT_ERROR + key, recent_error)
     if key < IDS:
-        for first, value in ((VISITS, visits), (BURST, burst)):
-            signals.raw[first + key], signals.deviations[first + key] = value, is_there
+        _set_signal(signals, VISITS + key, visits)
+        _set_signal(signals, BURST + key, burst)
+
+
+@kernel(inline=True)
+def _set_signal(signals: Signals, signal: int, value: float) -> None:
+    signals.raw[unsigned(signal)] = value
+    signals.deviations[unsigned(signal)] = 1.0
 
 
 @kernel(inline=True)
@@ -222,15 +235,16 @@ def record_event(history: Record, entries: Entries, signals: Signals) -> None:
     for key in range(KEYS):
         if signals.keys[key]:
             _record_visit(history, entries, signals, key)
+            history.latest_gaps[key] = signals.raw[GAP + key]
         history.latest_keys[key] = signals.keys[key]
-        history.latest_gaps[key] = signals.raw[GAP + key]
     for vector in range(VECTORS):
         count = smaller(load(history.counts, vector) + 1.0, _MEMORY)
-        step = load(signals.deviations, vector * LANES) / count
+        rate = 1.0 / count
+        step = load(signals.deviations, vector * LANES) * rate
         variance = load(history.variances, vector)
         store(history.counts, vector, count)
         store(history.means, vector, load(history.means, vector) + step)
-        store(history.variances, vector, variance + (count - 1.0) * step * step - variance / count)
+        store(history.variances, vector, variance + (count - 1.0) * step * step - variance * rate)
 
 
 @kernel(inline=True)

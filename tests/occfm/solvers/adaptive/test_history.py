@@ -16,7 +16,7 @@ from occfm.solvers.adaptive.history.signals import (
     GAP,
     VISITS,
     Signals,
-    add_pairs,
+    find_keys,
     new_signals,
     read_signals,
 )
@@ -50,9 +50,8 @@ def trained(count=4000, **options):
 
 def signals_of(learner, **values) -> Signals:
     model, signals = learner.ensemble.model, new_signals()
-    for field, value in values.items():
-        signals.keys[place_of(learner, field)] = category_key(field, str(value)) % 2**32 | 1
-    add_pairs(model.history, model.entries, signals.keys)
+    row = column_rows(**{field: np.array([value]) for field, value in values.items()})
+    find_keys(model.history, model.entries, row, 0, signals.keys)
     read_signals(model.history, model.entries, signals)
     return signals
 
