@@ -24,7 +24,7 @@ from occfm.features.mapper import Record
 from occfm.kernels.arrays import Ints
 from occfm_worker.demo.market import REQUESTS_A_ROUND, Market, Tally
 
-ROUNDS = 300
+ROUNDS = 200
 MARKETS: dict[str, dict[str, Any]] = {
     "market": {},
     "rare clicks": {"usual_log_odds": -6.0},
@@ -34,9 +34,7 @@ MARKETS: dict[str, dict[str, Any]] = {
 LETTERS = "letters"
 EXPLORING, GREEDY, WABBIT = "occfm", "occfm, explore=False", "Vowpal Wabbit"
 COLOURS = {EXPLORING: "tab:green", GREEDY: "tab:orange", WABBIT: "tab:blue"}
-WABBIT_SETTINGS = [
-    f"--gamma_scale {scale} -l {rate}" for scale, rate in itertools.product((100, 1000, 10_000), (0.05, 0.5))
-]
+WABBIT_SETTINGS = [f"--gamma_scale {scale}" for scale in (1, 10, 100, 1000, 10_000)]
 
 
 class Ranker(Protocol):

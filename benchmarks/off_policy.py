@@ -48,9 +48,9 @@ def logged(market: Market, logger: Logger) -> tuple[LoggedLists, Floats]:
     random = np.random.default_rng(market.seed)
     model = occfm.OCCFMClassifier(position="place")
     linear = occfm.OCCFMClassifier(position="place", solver="linear")
-    lists, chances = [], []
+    lists, chances, linear_scores = [], [], []
     for number in range(market.rounds):
-        shown, clicks = [], []
+        offered, shown, clicks = [], [], []
         for request in market.requests(number):
             ranking = model.rerank(
                 request.candidates, request.context, market.places, seed=random.integers(2**62)
@@ -61,12 +61,14 @@ def logged(market: Market, logger: Logger) -> tuple[LoggedLists, Floats]:
             if number:  # A backtest judges nothing before the first label.
                 outcomes = np.full((market.candidates, 3), np.nan)
                 outcomes[order] = np.column_stack([range(market.places), propensities, request.clicks(order)])
-                rival = linear.rerank(request.candidates, request.context, explore=False)
-                lists.append(np.column_stack([outcomes, ranking.scores, rival.scores]))
+                lists.append(np.column_stack([outcomes, ranking.scores]))
+                offered += [{**request.context, **candidate} for candidate in request.candidates]
                 chances.append(request.chances)
+        if offered:
+            linear_scores.append(linear.predict_proba(offered)[:, 1])
         model.partial_fit(shown, clicks)
         linear.partial_fit(shown, clicks)
-    items = np.concatenate(lists)
+    items = np.column_stack([np.concatenate(lists), np.concatenate(linear_scores)])
     position, propensity, label = items[:, :3].T
     bounds = np.arange(len(lists) + 1) * market.candidates
     weight = 1.0 - np.isnan(label)
@@ -93,7 +95,7 @@ def judged(market: Market, logger: Logger) -> dict[str, tuple[Earnings, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=40)
+    parser.add_argument("--runs", type=int, default=30)
     parser.add_argument("--rounds", type=int, default=50, help="of 100 requests each")
     arguments = parser.parse_args()
     table = []

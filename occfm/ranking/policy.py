@@ -15,12 +15,12 @@ import numpy as np
 from occfm.kernels.arrays import Floats, Ints
 from occfm.kernels.jit import kernel
 
-BONUS = 1.0
+BONUS = 2.2
 """The standard deviations that are added to a score, at a strength of 1."""
-TEMPERATURE = 0.5
-"""The softmax's temperature at a strength of 1, in standard deviations of the leading candidates."""
+TEMPERATURE = 0.4
+"""The softmax's temperature at a strength of 1, in standard deviations."""
 
-_LEADERS = 10
+_MOST_LEADERS = 10
 STRONGEST = 1000
 _COLDEST = 1e-9
 """The least temperature, as a share of the range of the merits. Rounding would swallow the noise below it."""
@@ -68,13 +68,19 @@ class Policy(NamedTuple):
         return order[:places], _propensities(logits[order], places)
 
     def logits(self, scores: Floats, deviations: Floats) -> Floats:
-        """The logarithm of each candidate's weight in the softmax. The largest is zero."""
+        """The logarithm of each candidate's weight in the softmax.
+
+        The **leaders** are those that their merit would get shown, and share one temperature. An outsider
+        of which the model is less sure has a higher one of its own, as it would under Thompson sampling.
+        So the trials go to new items, and not to those that are known to be second best.
+        """
         merits = scores + self.strength * BONUS * deviations
-        merits -= merits.max()
-        # Candidates that have no hope of a place should not make the choice among the others more random.
-        leaders = np.argsort(merits)[-_LEADERS:]
-        temperature = self.strength * TEMPERATURE * deviations[leaders].sum() / len(leaders)
-        logits: Floats = merits / (max(temperature, -_COLDEST * merits.min()) or 1.0)
+        leaders = np.argsort(merits)[-min(self.k or _MOST_LEADERS, _MOST_LEADERS) :]
+        leads = merits - merits[leaders[0]]
+        of_leaders = deviations[leaders].sum() / len(leaders)
+        doubts = np.where(leads < 0, np.maximum(deviations, of_leaders), of_leaders)
+        coldest = _COLDEST * (leads[leaders[-1]] - leads.min()) or 1.0
+        logits: Floats = leads / np.maximum(self.strength * TEMPERATURE * doubts, coldest)
         return logits
 
 

@@ -24,7 +24,7 @@ def simulated(seed, requests=400, strength=1.0):
     position, propensity, label = np.full((3, requests, CANDIDATES), np.nan)
     for row in range(requests):
         policy = Policy.of(len(ATTENTION), strength, seed * requests + row)
-        order, chance = policy.draw(beliefs[row], np.full(CANDIDATES, 1.5))
+        order, chance = policy.draw(beliefs[row], np.full(CANDIDATES, 1.875))
         position[row, order] = 1, 2
         propensity[row, order] = chance
         label[row, order] = random.random(2) < chances[row, order] * ATTENTION

@@ -9,7 +9,7 @@ from occfm.ranking.policy import Policy
 from occfm.ranking.uncertainty import deviations_of
 
 SCORES = np.array([0.0, 0.1, -0.2, 0.25])
-DEVIATIONS = np.array([0.9, 0.8, 1.0, 0.6])
+DEVIATIONS = np.array([0.9, 0.8, 1.0, 0.7])
 
 
 def chance_of(order, weights):

@@ -71,3 +71,15 @@ def test_a_loaded_estimator_ranks_the_items_of_an_exploded_list(tmp_path):
     for ranker in (occfm.load(tmp_path / "model"), occfm.Scorer.load(tmp_path / "model")):
         assert ranker.rerank(ads, USER, k=1, explore=False).order.tolist() == [1]
         assert ranker.rerank([USER | {"ads": ads}], k=1, explore=False).order.tolist() == [1]
+
+
+def test_exploring_fades_with_evidence_and_returns_for_a_new_item():
+    def chance_of_the_best(model):
+        rankings = [model.rerank(ADS, USER, k=1, seed=seed) for seed in range(60)]
+        return np.mean([ranking.order[0] == ranking.scores.argmax() for ranking in rankings])
+
+    young, old = (trained(occfm.OCCFMClassifier(position="slot"), count) for count in (12, 6000))
+    assert chance_of_the_best(young) < 0.9 and chance_of_the_best(old) > 0.98
+    ads = [ADS[2], {"ad": "new"}]
+    assert np.ptp(old.rerank(ads, USER).scores) < 0.2
+    assert np.mean([old.rerank(ads, USER, k=1, seed=seed).order[0] for seed in range(60)]) > 0.8
