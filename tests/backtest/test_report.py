@@ -49,6 +49,7 @@ def test_it_leads_with_the_verdict_and_draws_every_chart(open_report, clicks_fil
     assert model["y"] + model["height"] > constant["y"] + constant["height"]
     assert page.locator("#spectrum .bar").count() > 5
     assert page.locator("#spectrum .negative").count() > 0
+    assert {"user", "item"} <= set(page.inner_text("#fields").split())
     assert "item=i" in page.inner_text("#pairs") and " × user=u" in page.inner_text("#pairs")
     assert "model.solver\tadaptive" in page.inner_text("#settings")
     page.click("summary")

@@ -62,7 +62,10 @@ def test_show_describes_a_version(scores, model):
     shown = json.loads(model("show", 7, "--json").out)
     assert (shown["version"], shown["solver"], shown["examples"]) == (7, "adaptive", 3000)
     assert 0 < np.abs(shown["eigenvalues"]).sum() <= shown["nuclear_norm"] <= shown["radius"]
-    assert model("show").out.split()[:2] == ["version", "12"]
+    fields, facts, *_ = model("show").out.split("\n\n")
+    assert fields.split()[:3] == ["Strongest", "fields", "Effect"]
+    assert {"user", "item"} <= set(fields.split())
+    assert facts.split()[:2] == ["version", "12"]
 
 
 def test_the_terms_of_an_explanation_add_up_to_the_models_score(scores, model):
