@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 
-from confluent_kafka import Producer
+from confluent_kafka import KafkaError, KafkaException, Producer
 
 from tests.support import messages
 from tests.support.deployment import now_ms
@@ -125,10 +125,15 @@ class Stream(threading.Thread):
             partitions = reader.partitions(deployment.topics.features) + reader.partitions(
                 deployment.topics.labels
             )
-            return all(
-                each.offset >= reader.consumer.get_watermark_offsets(each, timeout=60)[1]
-                for each in reader.consumer.committed(partitions, timeout=60)
-            )
+            try:
+                return all(
+                    each.offset >= reader.consumer.get_watermark_offsets(each, timeout=60)[1]
+                    for each in reader.consumer.committed(partitions, timeout=60)
+                )
+            except KafkaException as error:
+                if error.args[0].code() != KafkaError.NOT_LEADER_FOR_PARTITION:
+                    raise
+                return False  # A broker that was killed is taking its partitions back.
 
     def assert_answered_once(self):
         """Each event has one committed prediction or dead letter. Returns the predictions, by id."""
