@@ -95,7 +95,7 @@ def judged(market: Market, logger: Logger) -> dict[str, tuple[Earnings, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=30)
+    parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=50, help="of 100 requests each")
     arguments = parser.parse_args()
     table = []
