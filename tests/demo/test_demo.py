@@ -92,15 +92,15 @@ def test_labels_at_their_own_times_all_count(demo, tmp_path, mode):
 
 
 def test_rankers_learn_through_their_workers_from_what_they_show(caplog):
-    session = RankingDemo(6000, [])
+    session = RankingDemo(12_000, [])
     console = Console(file=io.StringIO(), width=200)
     with RankingDisplay(console, session) as display:
         session.run(display.update, threading.Event())
     display.print_outcome(console)
     report = json.loads(json.dumps(session.to_json()))
     assert f"explores earned {report['rankers']['exploring']['clicks']} clicks" in console.file.getvalue()
-    late = {name: sum(ranker["clicks_by_round"][7:]) for name, ranker in report["rankers"].items()}
-    assert report["requests"] == 1500 and "waiting for a model" not in caplog.text
+    late = {name: sum(ranker["clicks_by_round"][15:]) for name, ranker in report["rankers"].items()}
+    assert report["requests"] == 3000 and "waiting for a model" not in caplog.text
     assert 1.2 * late["random"] < late["exploring"] < late["best possible"]
     assert 1.2 * late["random"] < late["greedy"] != late["exploring"]
 
