@@ -67,7 +67,7 @@ def _best_fields(fields: Record, incumbents: list[int], count: int, among: list[
 
 
 def _is_among(tags: Ints, few: list[int]) -> Bools:
-    matches: Bools = np.equal.outer(tags, few).any(axis=1)
+    matches: Bools = np.asarray(np.equal.outer(tags, few).any(axis=1))
     return matches
 
 
