@@ -24,6 +24,8 @@ MOST_LRQ_PAIRS = 5_000_000
 
 REFITS, TREES, LEAVES = 20, 80, (7, 31)
 FEWEST_TO_FIT = 64
+LONG_STREAM = 200_000
+"""A longer one gets half the refits, and only the larger trees."""
 
 
 def vw_scores(case: Case, due: Ints) -> Iterator[Floats]:
@@ -76,10 +78,11 @@ def lightgbm_with_history_scores(case: Case, due: Ints) -> Iterator[Floats]:
 def _refitted_trees(case: Case, due: Ints, matrix: csr_matrix) -> Iterator[Floats]:
     """Refitted on all the labels known, at even points and at the powers of two before the first."""
     count = case.rows.size
-    even = np.linspace(0, count, REFITS + 1).astype(int)[1:]
+    refits, sizes = (REFITS // 2, LEAVES[1:]) if count > LONG_STREAM else (REFITS, LEAVES)
+    even = np.linspace(0, count, refits + 1).astype(int)[1:]
     points = np.append(2 ** np.arange(int(np.log2(even[0])) + 1), even)
     constant = running_constant(case.task, case.labels, due)
-    scores = {leaves: constant.copy() for leaves in LEAVES}
+    scores = {leaves: constant.copy() for leaves in sizes}
     objective = "regression" if case.task == "regression" else "binary"
     options = {
         "objective": objective,
@@ -92,7 +95,7 @@ def _refitted_trees(case: Case, due: Ints, matrix: csr_matrix) -> Iterator[Float
         known = np.flatnonzero(due <= start)
         if len(known) >= FEWEST_TO_FIT and np.ptp(case.labels[known]) > 0 and start < stop:
             data = lightgbm.Dataset(matrix[known], case.labels[known], params=options)
-            for leaves in LEAVES:
+            for leaves in sizes:
                 model = lightgbm.train(options | {"num_leaves": leaves}, data, TREES)
                 scores[leaves][start:stop] = model.predict(matrix[start:stop], raw_score=True, num_threads=1)
     yield from scores.values()
