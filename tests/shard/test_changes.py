@@ -80,7 +80,8 @@ def test_two_shards_promote_a_better_challenger_once_through_crashes(simulate, s
         seed,
         shards=2,
         sharing={"interval": "100ms", "examples": 100},
-        model=CENSORED["model"],
+        # The stream is periodic, so with either field the model would slowly catch up, by its history.
+        model={"ignore": ["item", "user"]},
         challengers=challengers,
         **FAST,
     )
@@ -103,9 +104,8 @@ def test_two_shards_promote_a_better_challenger_once_through_crashes(simulate, s
     assert simulation.predicted_ids() == list(range(6000))
     assert len({shard.state.exchange.generation for shard in shards.values()}) == 1
     for shard in shards.values():
-        assert shard.state.in_force.model.ignore == () and shard.state.in_force.challengers[
-            "seeing"
-        ].ignore == ("item",)
+        assert shard.state.in_force.model.ignore == ()
+        assert shard.state.in_force.challengers["seeing"].ignore == ("item", "user")
         simulation.assert_equals_a_clean_rerun(shard)
 
 

@@ -37,7 +37,8 @@ def test_every_solver_forgets_a_feature_and_keeps_the_others(solver):
     learner = new_learner(Options("classification", solver))
     learner.run(rows, in_order(1.0 * (numbers % 7 == 3)))
     key = np.uint64(category_key("user", "3"))
-    expected = learner.predict(rows.without(rows.keys == key))
+    stranger = np.uint64(category_key("user", "never seen"))
+    expected = learner.predict(rows._replace(keys=np.where(rows.keys == key, stranger, rows.keys)))
     assert not np.allclose(learner.predict(rows), expected, atol=1e-3)
 
     learner.forget(np.array([key, key, 5], np.uint64))

@@ -259,10 +259,23 @@ def _expect_of_open_events(returns: Floats, mean_label: float) -> tuple[float, f
         return mean_label, 0.0
     mean_lag = returns[_LAG] / returns[_WEIGHT]
     label = (returns[_LAG_LABEL] + mean_lag * mean_label) / (returns[_LAG] + mean_lag)
-    # The squared coefficient of variation of the lags: zero if labels come in the order of their events.
-    disorder = min(returns[_LAG_SQUARE] / returns[_LAG] / mean_lag - 1.0, 1.0)
     mean_weight = returns[_WEIGHT] / returns[_COUNT]
-    return label, mean_weight * (_OPEN_WEIGHT + _UNORDERED_OPEN_WEIGHT * disorder)
+    return label, mean_weight * (_OPEN_WEIGHT + _UNORDERED_OPEN_WEIGHT * _disorder(returns))
+
+
+@kernel(inline=True)
+def _disorder(returns: Floats) -> float:
+    """The squared coefficient of variation of the lags: zero if labels come in the order of their events."""
+    mean_lag = returns[_LAG] / returns[_WEIGHT]
+    return float(min(returns[_LAG_SQUARE] / returns[_LAG] / mean_lag - 1.0, 1.0))
+
+
+@kernel(inline=True)
+def overtaken_events(blend: Record) -> float:
+    """About how many open events have been overtaken by later ones, whose labels may be no fair sample."""
+    if blend.returns[_LAG] == 0.0:
+        return 0.0
+    return float(max(blend.open_count, 0.0) * max(_disorder(blend.returns), 0.0))
 
 
 @kernel(inline=True)

@@ -16,7 +16,7 @@ from occfm.solvers.adaptive.dense_covariance import DENSE, release_evicted, star
 from occfm.solvers.adaptive.drift import DRIFT
 from occfm.solvers.adaptive.edits import Edits
 from occfm.solvers.adaptive.field_priors import FIELDS, start_fields
-from occfm.solvers.adaptive.history.entries import forget_ids, new_entries, resized, words_of
+from occfm.solvers.adaptive.history.entries import involving, new_entries, resized, words_of
 from occfm.solvers.adaptive.history.fit import HISTORY_FIT
 from occfm.solvers.adaptive.history.signals import HISTORY, start_history
 from occfm.solvers.adaptive.hyperparameters import MEMBER_HYPERPARAMETERS, STORED_NAMES, Hyperparameters
@@ -127,8 +127,9 @@ class Ensemble:
     def forget(self, keys: Keys) -> None:
         """Erase these features, and their history."""
         if len(keys):
-            forget_ids(self.model.entries, keys)
-            self.model.history["latest_keys"] = 0
+            words, latest = words_of(self.model.entries), self.model.history["latest_keys"]
+            words[involving(words[:, 0], keys)] = 0
+            latest[involving(latest, keys)] = 0
             if self.edits is not None:
                 self.edits.keys.append(keys)
         moves = self.table.remove(keys, self._release)

@@ -326,6 +326,7 @@ def _judge_experts(
             blend.add_labelled_event(model.blend, target.logistic, snapshot, label, weight, scratch.blend)
     if is_late and blend.is_fit_due(model.blend, target.count):
         blend.fit(model.blend, target, scratch.blend)
+        model.history_fit.overtaken = blend.overtaken_events(model.blend)
 
 
 @kernel(inline=True)

@@ -10,12 +10,17 @@ from occfm.analysis.synthetic import ClickStream
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
 from occfm.solvers.saving import load_model, model_state
+from occfm.storage.model_file import write_state
 from occfm_worker.codecs.mapping import mapping_digest
 from occfm_worker.commands.main import main
+from occfm_worker.engine.engine import Engine
+from occfm_worker.engine.records import StepInput
+from occfm_worker.settings.engine import EngineSettings
 from occfm_worker.settings.root import load_settings
 from occfm_worker.store.store import CheckpointStore
 from tests.support.checkpoints import checkpoint_of
 from tests.support.plain_features import unmapped_rows
+from tests.support.streams import shop, table_of
 
 EVENT = {"categorical": {"user": "u1", "item": "i2", "note": "[red]:smile:"}, "numeric": {"price": 9.5}}
 ROW = unmapped_rows([EVENT["categorical"] | EVENT["numeric"]])
@@ -62,10 +67,17 @@ def test_show_describes_a_version(scores, model):
     shown = json.loads(model("show", 7, "--json").out)
     assert (shown["version"], shown["solver"], shown["examples"]) == (7, "adaptive", 3000)
     assert 0 < np.abs(shown["eigenvalues"]).sum() <= shown["nuclear_norm"] <= shown["radius"]
-    fields, facts, *_ = model("show").out.split("\n\n")
-    assert fields.split()[:3] == ["Strongest", "fields", "Effect"]
-    assert {"user", "item"} <= set(fields.split())
-    assert facts.split()[:2] == ["version", "12"]
+    assert model("show").out.split()[:2] == ["version", "12"]
+
+
+def test_show_begins_with_the_fields_that_matter(scores, model):
+    engine = Engine(EngineSettings(task="classification", labels={"mode": "inline"}))
+    engine.step(StepInput({0: table_of(*shop(3000))}, {}))
+    write_state(engine.model_state(), "shop.safetensors")
+    heading, *lines = model("show", "shop.safetensors").out.partition("\n\n")[0].splitlines()
+    assert heading.split() == ["Strongest", "fields", "Effect"]
+    effects = [float(line.split()[-1]) for line in lines]
+    assert len(effects) == 6 and effects == sorted(effects, reverse=True)
 
 
 def test_the_terms_of_an_explanation_add_up_to_the_models_score(scores, model):

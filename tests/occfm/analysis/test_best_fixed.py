@@ -18,6 +18,7 @@ from tests.support.learners import (
     dense_matrix,
     dense_rows,
     dense_scores,
+    mixed_examples,
     mixed_stream,
     nuclear_norm,
 )
@@ -83,7 +84,8 @@ def test_the_gap_closes_when_the_eigenvalues_come_from_an_iteration():
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_optimal_regret_is_bracketed_and_no_less_than_hindsight(solver):
-    rows, labels = mixed_stream("regression", 200, levels=2)
+    examples, labels = mixed_examples("regression", 200, levels=2)
+    rows = rows_of(examples)
     # A table too small for bins, which would cost cvxpy minutes.
     learner, ones = new_learner(Options("regression", solver, block=8, max_features=100)), np.ones(200)
     scores, scaled, _ = learner.run(rows, capturing(labels))

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.late_labels import late_order
 from occfm.analysis.explain import explain
-from occfm.features.keys import category_key, index_key, numeric_key
+from occfm.features.keys import HISTORY_KEY, category_key, index_key, numeric_key
 from occfm.features.rows import concat_rows, rows_of
 from occfm.solvers.learner import Operations, Options, PredictionSnapshots, in_order
 from occfm.solvers.losses import losses, probabilities
@@ -99,7 +99,8 @@ def test_the_matrix_is_symmetric_and_inside_the_ball(varied):
         np.testing.assert_allclose(matrix, matrix.T, atol=1e-12)
         assert nuclear_norm(matrix) <= summary.nuclear_norm * (1 + 1e-5)
         assert summary.nuclear_norm <= summary.radius * (1 + 1e-9)
-        assert (summary.examples, summary.features) == (stop, len(matrix) - 1)
+        rows_of_the_table = np.count_nonzero(learner.factors().keys != HISTORY_KEY)
+        assert (summary.examples, summary.features) == (stop, rows_of_the_table)
         if varied.radius != "auto" and varied.solver in BOUNDED:
             assert summary.radius == varied.radius
 

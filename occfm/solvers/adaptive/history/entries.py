@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from occfm.kernels.arrays import Keys, Record, aligned_zeros, unsigned
+from occfm.kernels.arrays import Bools, Keys, Record, aligned_zeros, unsigned
 from occfm.kernels.jit import kernel
 from occfm.storage.checked import array_in, require
 from occfm.storage.state import State
@@ -78,11 +78,10 @@ def resized(entries: Entries, buckets: int, clock: int) -> Entries:
     return new
 
 
-def forget_ids(entries: Entries, keys: Keys) -> None:
-    """Erase the entries of these features, and of every pair that one of them is in."""
-    words = words_of(entries)
+def involving(history_keys: Keys, keys: Keys) -> Bools:
+    """Which keys of the history are of these features, or of a pair that one of them is in."""
     ids = keys & _LOW_HALF | np.uint64(1)
-    words[np.isin(words[:, 0] & _LOW_HALF, ids) | np.isin(words[:, 0] >> _HALF, ids)] = 0
+    return np.isin(history_keys & _LOW_HALF, ids) | np.isin(history_keys >> _HALF, ids)
 
 
 @kernel(inline=True)

@@ -44,6 +44,8 @@ HISTORY_FIT = np.dtype(
         # The count of labels, and the running mean of a regression's clipped errors.
         ("labels", "i8"),
         ("mean_error", "f8"),
+        # The blend's `overtaken_events`, as of its last fit.
+        ("overtaken", "f8"),
     ]
 )
 
@@ -66,8 +68,12 @@ _MEMORY = 3000
 
 @kernel(inline=True)
 def trust(fit: Record) -> float:
-    """The weight of the history feature in the blend's score."""
-    return max(0.0, min(float(fit.agreement) / float(fit.mass + _PRIOR_MASS), 1.0))
+    """The weight of the history feature in the blend's score.
+
+    Labels that have overtaken others speak only for their share of the events.
+    """
+    slope = max(0.0, min(float(fit.agreement) / float(fit.mass + _PRIOR_MASS), 1.0))
+    return slope * float(fit.labels + 1) / float(fit.labels + 1 + fit.overtaken)
 
 
 @kernel(inline=True)
