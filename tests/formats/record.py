@@ -22,7 +22,7 @@ from tests.support import messages
 from tests.support.backtests import backtest
 from tests.support.broker import any_broker
 from tests.support.deployment import Deployment
-from tests.support.simulation import InlineExecutor, Simulation
+from tests.support.simulation import Simulation
 from tests.support.streams import EPOCH_MS
 
 
@@ -149,7 +149,6 @@ def record_rollback(folder, monkeypatch):
 def record_steering(folder, monkeypatch):
     """Two shards become one. It changes its mapping, replays dead letters, promotes and publishes."""
     settings = samples.HISTORIES["steering"]
-    monkeypatch.setattr("occfm_worker.shard.background.publishing.ThreadPoolExecutor", InlineExecutor)
     monkeypatch.setattr("occfm_worker.engine.join.open_events.pending.SMALLEST_CHUNK_BYTES", 1024)
     narrow = {"features": {"fields": [{"path": "categorical.user"}, {"path": "categorical.item"}]}}
     simulation = Simulation(folder / "store", monkeypatch, **settings | {"shards": 2, "input": narrow})

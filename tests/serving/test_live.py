@@ -29,20 +29,27 @@ def test_both_score_as_the_worker_publishes_and_outlive_it(deployment):
     port = wait_for(lambda: re.search(r"127.0.0.1:(\d+)", log.read_text()), "the server", timeout=300)[1]
     client, start_ms = Client(int(port), deployment.application), now_ms() - 60_000
 
+    def served():
+        """All the records' scores, once both have the worker's present model."""
+        version = worker.status.shards[0].version
+        worker.wait_for(lambda: scorer.version >= version, "the follower")
+        worker.wait_for(lambda: client.ask(client.model)[1].get("model_version", 0) >= version, "the server")
+        scores = scorer.score(RECORDS)
+        np.testing.assert_allclose(client.predict(RECORDS)[1]["predictions"], scores, atol=1e-5)
+        return scores
+
     for first in (0, 735):
         deployment.send(*clicks(700, start_ms + 2 * first, first))
         worker.wait_for_total("examples", 700 + first // 735 * 700)
-        deployment.send(clicks(35, start_ms + 2 * first + 1000, first + 700)[0])
-        published = sorted(deployment.predictions(first + 735)[-35:], key=lambda each: int(each["event_id"]))
-        expected, version = [each["probability"] for each in published], published[-1]["model_version"]
-        worker.wait_for(lambda version=version: scorer.version >= version, "the follower")
-        np.testing.assert_allclose(scorer.score(RECORDS), expected, atol=1e-5)
-
-        def has_caught_up(version=version):
-            return client.ask(client.model)[1].get("model_version", 0) >= version
-
-        worker.wait_for(has_caught_up, "the server")
-        np.testing.assert_allclose(client.predict(RECORDS)[1]["predictions"], expected, atol=1e-5)
+        # Each event changes the history, so a scorer's scores hold for the next event only.
+        for number in range(first + 700, first + 735, 9):
+            expected = served()[number % 35]
+            events = worker.total("events")
+            deployment.send(clicks(1, start_ms + first + number + 300, number)[0])
+            worker.wait_for_total("events", events + 1)
+            published = {each["event_id"]: each["probability"] for each in deployment.predictions(events + 1)}
+            np.testing.assert_allclose(published[str(number)], expected, atol=1e-5)
+    expected, version = served(), scorer.version
     assert np.ptp(expected) > 0.5
 
     worker.stop()

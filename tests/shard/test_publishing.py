@@ -14,7 +14,7 @@ from occfm_worker.formats.command import Command
 from occfm_worker.formats.errors import StoreUnavailable
 from occfm_worker.store.folder import Folder
 from tests.support import messages
-from tests.support.simulation import InlineExecutor, Simulation
+from tests.support.simulation import Simulation
 from tests.support.streams import EPOCH_MS
 
 RECORDS = [{"categorical": {"user": f"u{n % 7}", "item": f"i{n % 5}"}} for n in range(35)]
@@ -22,7 +22,6 @@ RECORDS = [{"categorical": {"user": f"u{n % 7}", "item": f"i{n % 5}"}} for n in 
 
 class Followed:
     def __init__(self, folder, monkeypatch, **settings):
-        monkeypatch.setattr("occfm_worker.shard.background.publishing.ThreadPoolExecutor", InlineExecutor)
         self.simulation = Simulation(folder, monkeypatch, publish={"interval": "50ms"}, **settings)
         self.shard = self.simulation.start()
         self.home = folder / "occfm" / "published"

@@ -72,8 +72,8 @@ class Simulation:
         }
         self.change(**settings)
         monkeypatch.setattr("os.fsync", lambda _: None)  # Only the process crashes here, not the machine.
-        for module in ("occfm_worker.store.writer", "occfm_worker.shard.background.merging"):
-            monkeypatch.setattr(f"{module}.ThreadPoolExecutor", InlineExecutor)
+        for module in ("store.writer", "shard.background.merging", "shard.background.publishing"):
+            monkeypatch.setattr(f"occfm_worker.{module}.ThreadPoolExecutor", InlineExecutor)
         for method in ("write", "write_state", "copy", "remove"):
             monkeypatch.setattr(Folder, method, self._watched(method))
 
