@@ -20,14 +20,14 @@ from occfm.features.example import (
 )
 from occfm.features.keys import HISTORY_KEY
 from occfm.features.rows import Rows
-from occfm.features.table import CLOCK, LIMIT, UNSEEN, Index
-from occfm.kernels.arrays import Bools, Floats, Ints, Record, unsigned
+from occfm.features.table import CLOCK, LIMIT, Index
+from occfm.kernels.arrays import CACHE_LINE, Bools, Floats, Ints, Record, unsigned
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, larger, load, magnitude, narrowed
 from occfm.kernels.prefetch import prefetch
 from occfm.solvers.adaptive import blend
 from occfm.solvers.adaptive.bins import add_bins, sample_values
-from occfm.solvers.adaptive.cells import count_sightings, fetch_cell, has_spare_cells
+from occfm.solvers.adaptive.cells import count_sightings, has_spare_cells
 from occfm.solvers.adaptive.dense_covariance import update_covariance
 from occfm.solvers.adaptive.drift import detect_drift
 from occfm.solvers.adaptive.field_priors import find_fields, update_scales
@@ -41,6 +41,7 @@ from occfm.solvers.adaptive.history.signals import (
     read_signals,
     record_event,
 )
+from occfm.solvers.adaptive.look_ahead import look_ahead
 from occfm.solvers.adaptive.members import (
     LossTerms,
     cancel_offset_change,
@@ -51,7 +52,14 @@ from occfm.solvers.adaptive.members import (
 from occfm.solvers.adaptive.mix import update_mix, weighted_sum
 from occfm.solvers.adaptive.model import Model, Scratch
 from occfm.solvers.adaptive.publishing import CONSTANT_EXPERT, LINEAR_EXPERT, publish, score_by
-from occfm.solvers.adaptive.snapshot import NEVER_OPENED, STEPS_IN_A_UNIT, clipped, departure, score_at
+from occfm.solvers.adaptive.snapshot import (
+    NEVER_OPENED,
+    SNAPSHOT,
+    STEPS_IN_A_UNIT,
+    clipped,
+    departure,
+    score_at,
+)
 from occfm.solvers.adaptive.target import (
     derivatives,
     derivatives_of_one,
@@ -66,7 +74,7 @@ from occfm.solvers.adaptive.window import Window, remember
 from occfm.solvers.baselines.linear import learn_linear, score_linear
 from occfm.solvers.hedge import FAVOURITE, SCORES, WEIGHTS, judge
 from occfm.solvers.learner import NO_SNAPSHOT, Operations
-from occfm.solvers.look_ahead import fetch_likely_row, fetch_slots, is_worth_looking_ahead
+from occfm.solvers.look_ahead import is_worth_looking_ahead
 from occfm.solvers.losses import label_confidence
 
 FINISHED, NEEDS_ROOM, NEEDS_ROOM_FOR_HISTORY, NEEDS_MAINTENANCE = range(4)
@@ -79,6 +87,7 @@ _LONGEST_STEP = 12.0
 """In log-odds. A confident mistake has almost no curvature, and a plain Newton step would have no end."""
 _EMPIRICAL_FISHER = 0.25
 """The fraction of a logistic example's evidence that is its squared gradient, and not its curvature."""
+_SNAPSHOT_LINES = SNAPSHOT.itemsize // CACHE_LINE + 2
 
 
 class Workspace(NamedTuple):
@@ -111,7 +120,9 @@ def run_operations(
     for position in range(first, len(operations.row)):
         operation = unsigned(position)
         if is_worth_looking_ahead(index, operations, position):
-            upcoming = _look_ahead(model, index, work, position, upcoming)
+            upcoming = look_ahead(model, index, work.rows, operations, position, scratch, upcoming)
+            for line in range(_SNAPSHOT_LINES):
+                prefetch(work.snapshots, work.snapshot_of[unsigned(position + 2)], line)
 
         # 1. Look the features up. Nothing has changed yet, so the operation can be run again.
         size = gather(index, work.rows, operations.row[operation], example, work.prescaled)
@@ -157,7 +168,7 @@ def run_operations(
         # 4. Take in the features, and teach the linear expert.
         admit(index, example, size)
         find_fields(model.fields, model.learned_under, example, size, scratch.fields)
-        count_sightings(model, example, size)
+        count_sightings(model, example, size, scratch.fields)
         sample_values(model, index, example, bins, size)
         label = operations.label[operation]
         linear_weight = operations.weight[operation] * label_confidence(operations, position, linear_score)
@@ -362,30 +373,3 @@ def _teach_members(
     update_scales(model.fields, target.count, mix_evidence * weight)
     update_covariance(model.dense, dense_variance, mix_evidence * weight)
     return detect_drift(model.drift, target, load(scratch.scores), gradient, mix_gradient, label, confidence)
-
-
-@kernel(inline=True)
-def _look_ahead(model: Model, index: Index, work: Workspace, operation: int, upcoming: int) -> int:
-    """Prefetch the cells of the next operation, the rows of the one after, and the hash slots of the third.
-
-    Slots lead to rows, and rows to cells, so each is fetched one operation before it is followed. The rows
-    are left in `scratch.upcoming_rows`. `upcoming` is their count on entry, and the result their new count.
-    """
-    rows, operations = work.rows, work.operations
-    upcoming_rows = work.scratch.upcoming_rows
-    for at in range(upcoming):
-        fetch_cell(model, model.cell_of[unsigned(upcoming_rows[at])] - 1)
-    fetch_slots(index, rows, operations.row[operation + 3])
-    example = operations.row[operation + 2]
-    learns = operations.weight[operation + 2] > 0.0
-    count = 0
-    for at in range(unsigned(rows.bounds[example]), unsigned(rows.bounds[example + 1])):
-        row = fetch_likely_row(index, rows.keys[at], learns)
-        upcoming_rows[unsigned(count)] = row
-        count += row != UNSEEN
-        prefetch(model.cell_of, row, 0)
-        prefetch(model.dense_slots, row, 0)
-        prefetch(model.weights, row, 0)
-        prefetch(model.learned_under, row, 0)
-        prefetch(model.linear.weights, row, 0)
-    return count

@@ -115,7 +115,8 @@ def priors(members: Record) -> tuple[Lanes, Lanes]:
 def gain(prior: Lanes, curvature: Lanes, tempering: Lanes, floor: Lanes) -> Lanes:
     """A parameter's learning rate. Without tempering and floor, it is the parameter's posterior variance."""
     precision = 1.0 + prior * curvature
-    return prior * (rough_power(precision, tempering) / precision + floor)
+    prior_share = 1.0 / precision  # Callers need this too, and the compiler then divides only once.
+    return prior * (rough_power(precision, tempering) * prior_share + floor)
 
 
 @kernel(inline=True)

@@ -145,10 +145,15 @@ def complete_keys(history: Record, entries: Entries, rows: Rows, row: int, keys:
 def _add_ids(history: Record, rows: Rows, row: int, keys: Keys) -> None:
     """Of several values of one field, that with the largest `short_id` counts."""
     for at in range(unsigned(rows.bounds[unsigned(row)]), unsigned(rows.bounds[unsigned(row + 1)])):
-        if rows.keys[at] >= FIRST_CATEGORY and rows.values[at] != 0.0:
-            for key in range(IDS):
-                if history.tags[key] == rows.tags[at]:
-                    keys[key] = max(keys[key], short_id(rows.keys[at]))
+        # Which field comes next cannot be foreseen, so nothing here branches.
+        is_id = (rows.keys[at] >= FIRST_CATEGORY) & (rows.values[at] != 0.0)
+        its_id = short_id(rows.keys[at]) * np.uint64(is_id)
+        tag = np.int64(rows.tags[at])
+        place = is_tracked = 0
+        for key in range(IDS):
+            place += key * (history.tags[key] == tag)
+            is_tracked += history.tags[key] == tag
+        keys[unsigned(place)] = max(keys[unsigned(place)], its_id * np.uint64(is_tracked))
 
 
 @kernel(inline=True)

@@ -10,6 +10,7 @@ from occfm.scoring.compact import CompactModel
 from occfm.scoring.snapshots import DeltaTracker, model_snapshot
 from occfm.solvers.adaptive import ensemble, maintenance
 from occfm.solvers.adaptive.cells import FREE_CELLS, SIGHTINGS
+from occfm.solvers.adaptive.field_priors import FADED, OF_ATOMS
 from occfm.solvers.adaptive.hyperparameters import KEEPS_ATOMS
 from occfm.solvers.adaptive.model import ATOMS, SELF, WEIGHT
 from occfm.solvers.adaptive.solver import Adaptive
@@ -59,7 +60,8 @@ def assert_sound(learner):
     np.testing.assert_allclose(model.members["weight_square"], np.square(weights, dtype=float).sum(0), 1e-4)
 
 
-def test_a_feature_gets_a_cell_once_it_has_been_seen_often_enough():
+@pytest.mark.parametrize(("scale", "needed"), [(2.0, SIGHTINGS), (FADED / 2.4, 10)])
+def test_a_feature_gets_a_cell_once_it_has_been_seen_often_enough_for_its_field(scale, needed):
     learner, (rows, labels) = Adaptive(Options("classification", rank=3)), with_tail(20_000)
     teach(learner, rows, labels, 0, rows.size)
     assert FREE_CELLS < learner.ensemble.cell_count < learner.ensemble.table.count / 2
@@ -67,10 +69,11 @@ def test_a_feature_gets_a_cell_once_it_has_been_seen_often_enough():
     row = Rows.of_keys(
         np.array([0, len(row.keys) + 1]), np.append(row.keys, newcomer), np.append(row.values, row.values[-1])
     )
-    for sighting in range(1, SIGHTINGS + 1):
+    for sighting in range(1, needed + 1):
+        learner.ensemble.model.fields["scales"][:, OF_ATOMS] = scale
         learner.run(row, in_order(np.ones(1)))
         factors = learner.factors(np.array([newcomer]))
-        assert factors.w[0] > 0 and factors.u.any() == (sighting == SIGHTINGS)
+        assert factors.w[0] > 0 and factors.u.any() == (sighting == needed)
 
 
 def test_a_large_table_evicts_about_the_features_unused_for_longest():
