@@ -1,6 +1,6 @@
 """The engine that live runs, recovery, backtests and the demo all drive."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -106,10 +106,11 @@ class Engine:
         """How many open events `restore` had to do without, since their chunks were written off."""
         return self._join.lost_in_restore
 
-    def step(self, inputs: StepInput) -> StepOutput:
+    def step(self, inputs: StepInput, on_planned: Callable[[], None] = lambda: None) -> StepOutput:
         """Score a step's events, and learn from those whose outcome has become known.
 
-        The stages are numbered as in docs/design/architecture.md.
+        The stages are numbered as in docs/design/architecture.md. `on_planned` is called before the fourth,
+        which is the longest and needs no GIL: the time to start work on another thread.
         """
         # 1. The caller's intake has chosen the records.
         first_event = self.events
@@ -133,6 +134,7 @@ class Engine:
             plan = listed.plan
 
         # 4. Let each learner carry out the plan. The events that stay open then wait with their scores.
+        on_planned()
         scored = self._run_learners(events, plan, listed)
         examples = self._finish_join(plan, scored)
 

@@ -207,6 +207,8 @@ def _span_to_json(span: Span) -> list[Any]:
     stored = [span.start, span.end, span.accepted, _differences(span.dead, span.start)]
     if not span.last:
         return stored
+    if not span.retimed:
+        return [*stored, span.last]
     positions = [position for position, _ in span.retimed]
     times_ms = [time_ms for _, time_ms in span.retimed]
     return [*stored, span.last, _differences(positions), _differences(times_ms)]

@@ -122,8 +122,8 @@ class InputTopic(Generic[R]):
         return 0 <= end <= self.reader.positions[number] or self.reader.caught_up(number)
 
     def _holds_a_step(self) -> bool:
-        buffers = self.buffers.values()
-        records = sum(len(buffer) for buffer in buffers)
+        buffers = list(filter(len, self.buffers.values()))
+        records = sum(map(len, buffers))
         return records >= self._step.max_records or sum(buffer.held_steps for buffer in buffers) >= 1
 
     def _is_starved(self) -> bool:

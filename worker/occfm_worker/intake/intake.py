@@ -41,6 +41,8 @@ class Batch(NamedTuple):
     """The dead letters, by what they could not be read as."""
     messages: dict[int, list[Message]]
     """The message of each event, by partition."""
+    records: int
+    """The count of records, with the bad ones."""
     skipped: dict[str, int]
     """By role: how many messages gave no record, and are no dead letters."""
     fullness: float
@@ -50,11 +52,6 @@ class Batch(NamedTuple):
     def rejected(self) -> list[Rejected]:
         """All the dead letters."""
         return [bad for letters in self.letters.values() for bad in letters]
-
-    @property
-    def records(self) -> int:
-        """The count of records, with the bad ones."""
-        return sum(span.accepted + len(span.dead) for spans in self.spans.values() for span in spans.values())
 
     @property
     def size(self) -> int:
@@ -108,7 +105,7 @@ class Intake:
         for role, number, buffer in self.buffers():
             spans[role][number] = Span(buffer.start, buffer.start, 0, [])
         inputs = StepInput({}, {}, Watermarks(labels_until_ms=0, quiet_until_ms=0))
-        return Batch(inputs, spans, letters={}, messages={}, skipped={}, fullness=0.0)
+        return Batch(inputs, spans, letters={}, messages={}, records=0, skipped={}, fullness=0.0)
 
     def buffers(self) -> Iterator[tuple[InputRole, int, PartitionBuffer[Any]]]:
         """Each partition's role, number and buffer, in the order that breaks ties in the merge."""
@@ -196,12 +193,14 @@ class Intake:
         letters: dict[Roles, list[Rejected]] = {}
         messages: dict[int, list[Message]] = {}
         skipped: dict[str, int] = dict.fromkeys(self.topics, 0)
+        record_count = 0
         load = 0.0
         for role, number, buffer in self.buffers():
             count = counts[role, number]
             if count:
                 load += self._loads(role, buffer, count).sum()
             taken = buffer.take(count, self.topics[role].reader.positions[number])
+            record_count += count + len(taken.rejected)
             load += len(taken.rejected) + taken.skipped
             records[role][number] = taken.records
             spans[role][number] = taken.span
@@ -211,7 +210,7 @@ class Intake:
             if role == "features":
                 messages[number] = taken.messages
         inputs = StepInput(records["features"], records["labels"])
-        return Batch(inputs, spans, letters, messages, skipped, fullness=load / self._max_records)
+        return Batch(inputs, spans, letters, messages, record_count, skipped, load / self._max_records)
 
     def _dead_letters(self, role: InputRole, rejected: list[Rejected]) -> Iterator[tuple[Roles, Rejected]]:
         """A message that fails alike as an event and as a label becomes one letter, when its event is due."""

@@ -153,7 +153,7 @@ class PartitionBuffer(Generic[R]):
         self._messages: list[Message] = []
         self._offsets: Ints = np.empty(0, np.int64)
         self._times_ms: Ints = np.empty(0, np.int64)
-        self._has_had_jump = False
+        self._has_retimed = False
         self._skipped: list[_SkippedRun] = []
         self._rejected: list[Rejected] = []
         self._rejected_fractions: Floats = np.empty(0)
@@ -170,7 +170,7 @@ class PartitionBuffer(Generic[R]):
     @property
     def unchecked(self) -> int:
         """How many records are not ready yet."""
-        return len(self._offsets) - self.ready
+        return len(self._offsets) - len(self.merge_ms)
 
     @property
     def held_steps(self) -> float:
@@ -229,8 +229,9 @@ class PartitionBuffer(Generic[R]):
             times_ms[count:] = stamps_ms[count:]
         if not count:
             return
-        self._has_had_jump = True
-        np.maximum(fractions, _LEAST_JOURNALED_FRACTION, out=fractions, where=times_ms != stamps_ms)
+        is_retimed = times_ms != stamps_ms
+        self._has_retimed |= bool(is_retimed.any())
+        np.maximum(fractions, _LEAST_JOURNALED_FRACTION, out=fractions, where=is_retimed)
         merge_ms = merge_times(times_ms[:count], self.reached_ms)
         self.confirmed_ms = confirmed_ms(merge_ms, self.reached_ms, limits)
         self.merge_ms = np.concatenate([self.merge_ms, merge_ms])
@@ -267,7 +268,7 @@ class PartitionBuffer(Generic[R]):
             accepted=count,
             dead=[each.offset for each in rejected],
             last=max(map(record_id, last_of_each_kind), default=None),
-            retimed=self._corrections(records) if self._has_had_jump else (),
+            retimed=self._corrections(records) if self._has_retimed else (),
         )
 
         self.start = end

@@ -3,8 +3,9 @@
 import gc
 import logging
 import zlib
+from collections import deque
 from collections.abc import Mapping
-from itertools import filterfalse
+from itertools import filterfalse, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 FETCH_RECORDS = 10_000
 FETCH_BYTES = 4_000_000
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError.OFFSET_OUT_OF_RANGE)
+_ANCHOR_EVERY = 512
+_ANCHORS = 256
 
 
 def tune_garbage_collector() -> None:
@@ -54,11 +57,10 @@ class Fetched(NamedTuple):
         messages: list[Message] = []
         if len(chosen):
             # Indices mostly come in long runs, and slicing a list is much faster than indexing it.
-            breaks = (chosen[1:] != chosen[:-1] + 1).nonzero()[0]
-            run_lasts = np.append(breaks, len(chosen) - 1)
-            run_firsts = np.append(0, breaks + 1)
-            for first, last in zip(chosen[run_firsts].tolist(), chosen[run_lasts].tolist(), strict=True):
-                messages += self.messages[first : last + 1]
+            breaks = (chosen[1:] != chosen[:-1] + 1).nonzero()[0] + 1
+            for start, stop in pairwise([0, *breaks.tolist(), len(chosen)]):
+                first = int(chosen[start])
+                messages += self.messages[first : first + stop - start]
         return Fetched(messages, self.partitions[chosen], self.offsets[chosen], self.sizes[chosen])
 
 
@@ -100,6 +102,9 @@ class TopicReader:
         self._consumer = consumer
         self._places = {number: TopicPartition(*self.topics.locate(number)) for number in starts}
         self._last_message: dict[int, Message] = {}
+        self._anchors: deque[Message] = deque(maxlen=_ANCHORS)
+        """A few of the latest messages. Python gives back each megabyte in which nothing lives, and without
+        these every step would pay page faults for the memory of its messages."""
         self._fetch_limit = 16
         """How many messages should come to `FETCH_BYTES`, judging by the last fetch."""
         self._ends = ends
@@ -123,6 +128,7 @@ class TopicReader:
         messages = self._consume(min(most, self._fetch_limit))
         if not messages:
             return _NOTHING
+        self._anchors += messages[_ANCHOR_EVERY::_ANCHOR_EVERY]
         events = []
         if any(map(Message.error, messages)):
             events = list(filter(Message.error, messages))

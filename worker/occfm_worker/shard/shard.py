@@ -197,9 +197,8 @@ class Shard:
             self._step(batch, actions, began_s)
         finally:
             self._inputs.await_reading()
-        if (
-            reading_s := self._inputs.collect_reading()
-        ):  # A replay does not read ahead, and takes that longer.
+        # A replay does not read ahead, and takes that much longer.
+        if reading_s := self._inputs.collect_reading():
             self._checkpointer.note_work(reading_s)
 
     def _step(
@@ -215,9 +214,8 @@ class Shard:
         # 2. Compute it. From here until the commit, the state in memory is ahead of Kafka.
         self._is_committed = False
         with self._reading.turns.step():
-            if batch.fullness > _BACKLOG_FULLNESS:
-                self._inputs.read_ahead()
-            output = state.apply(entry, batch.inputs, self._attachments.pop)
+            on_planned = self._inputs.read_ahead if batch.fullness > _BACKLOG_FULLNESS else lambda: None
+            output = state.apply(entry, batch.inputs, self._attachments.pop, on_planned)
         statistics = self._reporter.statistics_after(entry)
         health = self._health.after_step(statistics, len(batch.rejected))
         entry = self._with_results(entry, output, health, statistics_before)

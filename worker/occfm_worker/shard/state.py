@@ -61,10 +61,16 @@ class ShardState(Progress):
         self.engine = engine or Engine(settings, number, settings.shards, chunk_store=chunks)
         self.exchange = DeltaExchange()
 
-    def apply(self, entry: Entry, inputs: StepInput, attachment: Callable[[str], State]) -> StepOutput:
+    def apply(
+        self,
+        entry: Entry,
+        inputs: StepInput,
+        attachment: Callable[[str], State],
+        on_planned: Callable[[], None] = lambda: None,
+    ) -> StepOutput:
         """Compute a step: adopt the entry's settings, do its actions, and run the engine on its records.
 
-        `attachment` loads what an action refers to by name.
+        `attachment` loads what an action refers to by name. `on_planned` is as in `Engine.step`.
         """
         settings_before = self.settings
         in_force_before = self.in_force
@@ -82,7 +88,7 @@ class ShardState(Progress):
         guard.repeats_format_2 = entry.written_as <= 2
         freezes_if_it_trips = self.settings.guard.action == "freeze" and not guard.tripped
         try:
-            output = self.engine.step(retimed(inputs, entry.spans))
+            output = self.engine.step(retimed(inputs, entry.spans), on_planned)
         except TooManyPairs as error:
             raise WorkerError(str(error)) from None
         if freezes_if_it_trips and guard.tripped:
