@@ -26,7 +26,7 @@ from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.mapping import feature_mapping
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.reader import open_data
-from occfm_worker.settings.avro import InputSettings
+from occfm_worker.settings.input import InputSettings
 from occfm_worker.settings.root import Settings
 from tests.codecs.topics import LATEST_MS, NOW_MS, written
 from tests.support.data_files import as_avro, as_jsonl, as_parquet

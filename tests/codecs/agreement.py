@@ -23,7 +23,8 @@ from occfm_worker.codecs.format import TypedRecord
 from occfm_worker.codecs.mapping import event_mapping
 from occfm_worker.codecs.record import Envelope, records_of
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import InputSettings, LimitSettings
+from occfm_worker.settings.input import InputSettings
+from occfm_worker.settings.messages import LimitSettings
 from tests.codecs.random_topics import RandomTopic, corrupted
 from tests.codecs.topics import LATEST_MS, NOW_MS, events, map_of
 

@@ -15,7 +15,7 @@ from occfm_worker.codecs.record import events_of
 from occfm_worker.codecs.rejects import BadRecord, Reason, Reject
 from occfm_worker.engine.records import Predictions, blobs_of
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.avro import EventInput
+from occfm_worker.settings.input import EventInput
 from occfm_worker.settings.root import Settings
 from tests.codecs.random_topics import RandomTopic
 from tests.codecs.topics import LATEST_MS, NOW_MS, accepted, assert_features, events, labels, message, refused

@@ -11,7 +11,7 @@ from occfm_worker.codecs.avro.format import AvroSchema
 from occfm_worker.codecs.record import events_of
 from occfm_worker.engine.records import LIST_ENDS, LIST_GOES_ON, LIST_MAY_GO_ON
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.avro import EventInput
+from occfm_worker.settings.input import EventInput
 from tests.codecs.topics import LATEST_MS, accepted, array, events, message, record, refused, saved, written
 from tests.support.protos import compile_protos
 

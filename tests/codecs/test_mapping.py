@@ -8,7 +8,7 @@ import pytest
 from occfm_worker.codecs.avro.writer_schema import single_object_frame
 from occfm_worker.codecs.mapping import mapping_digest
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.avro import InputSettings
+from occfm_worker.settings.input import InputSettings
 from tests.codecs.topics import (
     NOW_MS,
     accepted,

@@ -13,7 +13,7 @@ from occfm_worker.codecs.avro.compiled.planner.program import Program
 from occfm_worker.codecs.avro.writer_schema import WriterSchema
 from occfm_worker.codecs.format import BoundMapping
 from occfm_worker.codecs.mapping import event_mapping
-from occfm_worker.settings.avro import EventInput
+from occfm_worker.settings.input import EventInput
 from tests.codecs.topics import record
 
 

@@ -18,7 +18,7 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 from occfm_worker.codecs.registry import Registry, RegistryUnavailable
 from occfm_worker.engine.records import FOREVER
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.avro import RegistrySettings
+from occfm_worker.settings.registry import RegistrySettings
 from tests.codecs.topics import (
     LATEST_MS,
     accepted,

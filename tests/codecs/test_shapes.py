@@ -18,7 +18,7 @@ from occfm_worker.codecs.mapping import feature_mapping, mapping_digest
 from occfm_worker.codecs.rejects import Reason
 from occfm_worker.engine.records import Predictions
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.avro import InputSettings
+from occfm_worker.settings.input import InputSettings
 from occfm_worker.settings.root import Settings
 from tests.codecs.topics import (
     LATEST_MS,

@@ -12,7 +12,7 @@ from occfm.features.words import MOST_WORDS, is_free_text, words_of
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.registry import new_learner
 from occfm_worker.checks.fields import check_fields
-from occfm_worker.settings.avro import EventInput
+from occfm_worker.settings.input import EventInput
 from tests.codecs.topics import (
     accepted,
     array,

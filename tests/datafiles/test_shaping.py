@@ -6,7 +6,7 @@ import pytest
 
 from occfm_worker.datafiles.reader import open_data
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.avro import InputSettings
+from occfm_worker.settings.input import InputSettings
 from tests.codecs.topics import NOW_MS, array, record
 from tests.support.data_files import as_avro, as_jsonl, as_parquet, rows_in, table_of
 

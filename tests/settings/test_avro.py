@@ -5,7 +5,8 @@ import pytest
 from pydantic import ValidationError
 
 from occfm_worker.codecs.avro.schemas import SchemaName, schema_text
-from occfm_worker.settings.avro import EventInput, RegistrySettings
+from occfm_worker.settings.input import EventInput
+from occfm_worker.settings.registry import RegistrySettings
 
 
 def fields_in(node):

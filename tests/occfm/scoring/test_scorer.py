@@ -27,7 +27,7 @@ from occfm.solvers.losses import probabilities
 from occfm.solvers.registry import SOLVERS, new_learner
 from occfm_worker.codecs.factory import new_decoder
 from occfm_worker.codecs.mapping import feature_mapping
-from occfm_worker.settings.avro import InputSettings
+from occfm_worker.settings.input import InputSettings
 from occfm_worker.settings.root import Settings
 from occfm_worker.store.folder import Folder
 from occfm_worker.store.published import Publications

@@ -11,7 +11,7 @@ from occfm_worker.checks.findings import Finding
 from occfm_worker.codecs.mapping import paths_never_met
 from occfm_worker.engine.fields import FieldTree
 from occfm_worker.engine.records import Events
-from occfm_worker.settings.avro import EventInput
+from occfm_worker.settings.input import EventInput
 from occfm_worker.wording import counted
 
 _FIELDS_SHOWN = 60

@@ -20,7 +20,8 @@ from occfm_worker.codecs.format import BoundMapping, FastPath, FastResult, Schem
 from occfm_worker.codecs.key_ids import KeyIds
 from occfm_worker.codecs.rejects import BadRecord
 from occfm_worker.engine.records import Events
-from occfm_worker.settings.avro import TYPE, LimitSettings
+from occfm_worker.settings.input import TYPE
+from occfm_worker.settings.messages import LimitSettings
 
 _PART_BYTES = 250_000
 """Parsed messages take ten or twenty times their size, and a small part of them stays in the CPU's cache."""

@@ -10,7 +10,7 @@ from occfm_worker.codecs.framing import SINGLE_OBJECT_MARKER, schema_id
 from occfm_worker.codecs.mapping import Mapping
 from occfm_worker.codecs.registry import RegisteredSchema, Registry
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import Framing
+from occfm_worker.settings.messages import Framing
 
 log = logging.getLogger(__name__)
 

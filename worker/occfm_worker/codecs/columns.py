@@ -22,7 +22,7 @@ from occfm_worker.codecs.mapping import Mapping, is_in_key
 from occfm_worker.codecs.rejects import BadRecord
 from occfm_worker.engine.records import Blobs, Events, blobs_of
 from occfm_worker.formats.copies import copies_as_bytes
-from occfm_worker.settings.avro import LimitSettings
+from occfm_worker.settings.messages import LimitSettings
 
 T = TypeVar("T")
 

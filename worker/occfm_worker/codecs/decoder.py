@@ -17,8 +17,9 @@ from occfm_worker.codecs.rejects import Reject
 from occfm_worker.codecs.turns import Turns
 from occfm_worker.engine.records import Events, Labels
 from occfm_worker.errors import WorkerError
-from occfm_worker.settings.avro import InputSettings, LimitSettings
 from occfm_worker.settings.engine import LabelSettings
+from occfm_worker.settings.input import InputSettings
+from occfm_worker.settings.messages import LimitSettings
 
 R = TypeVar("R", Events, Labels)
 _Item = TypeVar("_Item")

@@ -18,8 +18,9 @@ from occfm_worker.codecs.json.own import json_of_avro, json_predictions, record_
 from occfm_worker.codecs.registry import Registry
 from occfm_worker.codecs.rejects import Reject
 from occfm_worker.engine.records import Predictions
-from occfm_worker.settings.avro import UNFRAMED, Framing, LimitSettings, OutputSettings, RegistrySettings
 from occfm_worker.settings.kafka import TopicNames
+from occfm_worker.settings.messages import UNFRAMED, Framing, LimitSettings, OutputSettings
+from occfm_worker.settings.registry import RegistrySettings
 
 _HEADER_OVERHEAD = 11
 """The most bytes that Avro adds to a header's name and value: two lengths, and a union's branch."""

@@ -31,8 +31,10 @@ from occfm_worker.codecs.rejects import BadRecord
 from occfm_worker.codecs.topic_decoder import MessageFilter, TopicDecoder
 from occfm_worker.engine.records import Events, Labels
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.avro import LimitSettings, RegistrySettings, TopicInput
+from occfm_worker.settings.input import TopicInput
 from occfm_worker.settings.kafka import InputRole
+from occfm_worker.settings.messages import LimitSettings
+from occfm_worker.settings.registry import RegistrySettings
 from occfm_worker.settings.root import Settings
 
 if TYPE_CHECKING:

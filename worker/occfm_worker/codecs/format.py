@@ -15,7 +15,7 @@ from occfm.kernels.arrays import Ints
 from occfm_worker.codecs.mapping import Mapping
 from occfm_worker.codecs.rejects import BadRecord
 from occfm_worker.engine.records import Events
-from occfm_worker.settings.avro import TYPE
+from occfm_worker.settings.input import TYPE
 
 Defaults = dict[str, Any]
 """A schema's defaults as JSON. Under `paths` are their values by dotted path, the rest is the format's."""

@@ -14,7 +14,7 @@ from confluent_kafka import Message
 
 from occfm_worker.codecs.headers import headers_of
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import UNFRAMED, Framing
+from occfm_worker.settings.messages import UNFRAMED, Framing
 
 SINGLE_OBJECT_MARKER = b"\xc3\x01"
 

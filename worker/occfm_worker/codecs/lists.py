@@ -11,7 +11,7 @@ from occfm.kernels.arrays import Bools, Ints
 from occfm_worker.codecs.mapping import sources_of
 from occfm_worker.engine.positions import with_positions, without_field
 from occfm_worker.engine.records import LIST_ENDS, LIST_GOES_ON, LIST_MAY_GO_ON, Events, blobs_of
-from occfm_worker.settings.avro import KEY, EventInput
+from occfm_worker.settings.input import KEY, EventInput
 
 Lacks = Callable[[str], Bools | bool]
 """For a path: whether the schema of each message has no such field."""

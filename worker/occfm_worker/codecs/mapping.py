@@ -13,7 +13,7 @@ from occfm.features.mapping import Condition, FieldNames, MappedField, mapped_fi
 from occfm.features.signature import EVERY_OTHER, Field, Kind, Signature
 from occfm.solvers.learner import Task
 from occfm_worker.engine.fields import Declared, FieldTree, MappingChange
-from occfm_worker.settings.avro import (
+from occfm_worker.settings.input import (
     HEADER,
     KEY,
     TIMESTAMP,

@@ -6,7 +6,7 @@ from occfm.features.mapping import FieldNames
 from occfm_worker.codecs.format import BoundMapping, Required
 from occfm_worker.codecs.mapping import Mapping
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import TYPE
+from occfm_worker.settings.input import TYPE
 
 Absence = Callable[[FieldNames], str | None]
 """None if a record may have a value at this path. Otherwise a clause that says what there is instead."""

@@ -17,7 +17,8 @@ from occfm_worker.codecs.mapping import Mapping, is_in_key
 from occfm_worker.codecs.rejects import BadRecord, Reason
 from occfm_worker.engine.records import Events, blobs_of
 from occfm_worker.formats.copies import copies_as_bytes
-from occfm_worker.settings.avro import TIMESTAMP, LimitSettings
+from occfm_worker.settings.input import TIMESTAMP
+from occfm_worker.settings.messages import LimitSettings
 
 LARGEST_WEIGHT = 1e9
 LARGEST_COPY = 1 << 16

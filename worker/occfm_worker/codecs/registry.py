@@ -9,7 +9,7 @@ from occfm_worker.codecs.avro.schemas import SchemaName, schema_path, schema_tex
 from occfm_worker.codecs.format import BadSchema
 from occfm_worker.codecs.rejects import BadRecord, Reason
 from occfm_worker.errors import UsageError, WorkerError
-from occfm_worker.settings.avro import RegistrySettings
+from occfm_worker.settings.registry import RegistrySettings
 
 if TYPE_CHECKING:
     from confluent_kafka.schema_registry import Schema, SchemaRegistryClient

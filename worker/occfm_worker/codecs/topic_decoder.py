@@ -25,7 +25,8 @@ from occfm_worker.codecs.record import ALL, Envelope, Record, events_of, is_kept
 from occfm_worker.codecs.rejects import BadRecord, Reason
 from occfm_worker.codecs.turns import Turns
 from occfm_worker.engine.records import Events
-from occfm_worker.settings.avro import TYPE, UNFRAMED, LimitSettings
+from occfm_worker.settings.input import TYPE
+from occfm_worker.settings.messages import UNFRAMED, LimitSettings
 
 log = logging.getLogger(__name__)
 

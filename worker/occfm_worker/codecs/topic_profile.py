@@ -13,8 +13,8 @@ from occfm_worker.codecs.decoder import Decoded, Decoder, DecodingSettings
 from occfm_worker.codecs.format import TypedRecord
 from occfm_worker.codecs.headers import headers_of
 from occfm_worker.engine.records import Events, Labels
-from occfm_worker.settings.avro import HEADER, TYPE, TopicInput
 from occfm_worker.settings.event_types import DataWarning, EventTypes, describe_fractions, one_class
+from occfm_worker.settings.input import HEADER, TYPE, TopicInput
 
 _FIRST_SAMPLE = 1000
 """How many messages of the first batches are parsed whole."""

@@ -20,7 +20,7 @@ from occfm_worker.datafiles.inference.labels import ANY_OF
 from occfm_worker.datafiles.inference.times import TimeCoding, find_time_coding
 from occfm_worker.datafiles.options import DataOptions
 from occfm_worker.datafiles.row_groups import Column, Features, RowGroup, column_at
-from occfm_worker.settings.avro import KEY, TIMESTAMP, EventInput, InputSettings
+from occfm_worker.settings.input import KEY, TIMESTAMP, EventInput, InputSettings
 
 
 def with_mapped_roles(

@@ -32,8 +32,8 @@ from occfm_worker.datafiles.timeline import Timeline
 from occfm_worker.engine.positions import with_positions, without_field
 from occfm_worker.engine.records import Blobs, Events, blobs_of
 from occfm_worker.formats.copies import copies_as_bytes
-from occfm_worker.settings.avro import InputSettings
 from occfm_worker.settings.engine import LabelSettings
+from occfm_worker.settings.input import InputSettings
 
 _GROUPED = (
     "The rows are grouped by their label in the order in which they are taken. Any model that follows the "

@@ -14,8 +14,8 @@ from occfm_worker.datafiles.faults import BadDataError, listed, quoted
 from occfm_worker.datafiles.inference.labels import ANY_OF, matches
 from occfm_worker.datafiles.nested import row_group_of
 from occfm_worker.datafiles.row_groups import Column, FileReader, RowGroup, column_at, text_column
-from occfm_worker.settings.avro import TYPE, EventInput
 from occfm_worker.settings.event_types import EventTypes
+from occfm_worker.settings.input import TYPE, EventInput
 
 
 class Shaper:

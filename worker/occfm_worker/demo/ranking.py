@@ -23,7 +23,7 @@ from occfm_worker.demo.settings import demo_settings
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.kafka.clients import producer_config
 from occfm_worker.service import Worker
-from occfm_worker.settings.avro import InputSettings
+from occfm_worker.settings.input import InputSettings
 from occfm_worker.settings.root import Settings
 
 EXPLORING, GREEDY, RANDOM, BEST = "exploring", "greedy", "random", "best possible"

@@ -10,7 +10,7 @@ from occfm_worker.drafting.sampling import parsed, sample_events, sample_labels
 from occfm_worker.drafting.table import Table
 from occfm_worker.drafting.trial import leaking_fields
 from occfm_worker.errors import UsageError
-from occfm_worker.settings.avro import KEY, TYPE, TopicInput
+from occfm_worker.settings.input import KEY, TYPE, TopicInput
 from occfm_worker.settings.sources import validate
 
 _EVENTS, _LABELS = "input.features", "input.labels"

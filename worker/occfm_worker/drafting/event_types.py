@@ -9,7 +9,7 @@ from occfm_worker.datafiles.inference.naming import names_outcome
 from occfm_worker.drafting.draft import Draft, OpenChoice
 from occfm_worker.drafting.joining import best_join
 from occfm_worker.drafting.table import Table
-from occfm_worker.settings.avro import TYPE
+from occfm_worker.settings.input import TYPE
 
 _TYPE_NAME = re.compile(r"((event|action) )?(kind|type)|(event|action)( name)?|op|verb|interaction|activity")
 _MOST_TYPES = 30

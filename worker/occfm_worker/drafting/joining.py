@@ -8,7 +8,7 @@ from typing import NamedTuple
 from occfm.features.id_names import words
 from occfm.features.mapping import INDEX
 from occfm_worker.drafting.table import Table
-from occfm_worker.settings.avro import KEY
+from occfm_worker.settings.input import KEY
 
 _FEWEST_MATCHES = 3
 _LEAST_UNIQUE = 0.95

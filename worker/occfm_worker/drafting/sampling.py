@@ -18,7 +18,7 @@ from occfm_worker.errors import UsageError
 from occfm_worker.kafka.admin import Admin
 from occfm_worker.kafka.cluster import Cluster
 from occfm_worker.kafka.sampler import TopicSampler
-from occfm_worker.settings.avro import KEY
+from occfm_worker.settings.input import KEY
 from occfm_worker.settings.kafka import InputRole
 from occfm_worker.settings.root import Settings
 

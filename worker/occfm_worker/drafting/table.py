@@ -14,7 +14,7 @@ from occfm_worker.codecs.format import TypedRecord
 from occfm_worker.codecs.key_ids import TextKeys
 from occfm_worker.codecs.rejects import BadRecord
 from occfm_worker.drafting.sampling import Sampled
-from occfm_worker.settings.avro import KEY, TYPE
+from occfm_worker.settings.input import KEY, TYPE
 
 _MOST_FIELDS_OF_A_RECORD = 200
 """An object with more keys than this over the sample is a map, whose keys are data."""

@@ -15,7 +15,8 @@ from occfm_worker.engine.records import Blobs, Labels, blobs_of
 from occfm_worker.errors import UsageError, WorkerError
 from occfm_worker.feed.encoding import encode_events, encode_labels
 from occfm_worker.kafka.clients import producer_config
-from occfm_worker.settings.avro import InputSettings, RegistrySettings
+from occfm_worker.settings.input import InputSettings
+from occfm_worker.settings.registry import RegistrySettings
 from occfm_worker.settings.root import Settings
 
 _PATIENCE_S = 60.0

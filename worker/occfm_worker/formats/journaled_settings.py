@@ -16,9 +16,10 @@ from occfm.solvers.learner import Options
 from occfm.solvers.refit import can_become
 from occfm_worker.errors import UsageError
 from occfm_worker.formats.journal import InputRole
-from occfm_worker.settings.avro import InputSettings, LimitSettings, TopicInput
 from occfm_worker.settings.engine import EngineSettings, SegmentSettings
+from occfm_worker.settings.input import InputSettings, TopicInput
 from occfm_worker.settings.kafka import OneOrMoreTopics
+from occfm_worker.settings.messages import LimitSettings
 from occfm_worker.settings.root import Settings
 from occfm_worker.settings.topic_list import TopicList
 

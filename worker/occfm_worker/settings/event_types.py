@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from occfm_worker.settings.avro import HEADER, TYPE, EventInput, TopicInput
+from occfm_worker.settings.input import HEADER, TYPE, EventInput, TopicInput
 
 _SURE_TYPE_NAME = re.compile(r"(event|message|msg|record|ce)(type|name|kind)|typeid")
 _LIKELY_TYPE_NAME = re.compile(r"type|kind|event|action|op|operation")

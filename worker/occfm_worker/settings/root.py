@@ -7,10 +7,12 @@ from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field, field_validator, model_validator
 
-from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
 from occfm_worker.settings.engine import EngineSettings
+from occfm_worker.settings.input import InputSettings
 from occfm_worker.settings.kafka import InputRole, KafkaSettings, TopicNames, TopicSettings, topic_names
+from occfm_worker.settings.messages import LimitSettings, OutputSettings
 from occfm_worker.settings.monitoring import LogSettings, MetricsSettings
+from occfm_worker.settings.registry import RegistrySettings
 from occfm_worker.settings.section import Duration, Section
 from occfm_worker.settings.serving import (
     APPLICATION_PATTERN,

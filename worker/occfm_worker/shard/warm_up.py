@@ -21,7 +21,9 @@ from occfm_worker.engine.records import FOREVER, LIST_MAY_GO_ON, StepInput, Wate
 from occfm_worker.formats.increment import digests_of
 from occfm_worker.formats.journaled_settings import JournaledSettings
 from occfm_worker.intake.wrong_clocks import TimeLimits, correct_times, fill_if_steady
-from occfm_worker.settings.avro import InputSettings, LimitSettings, OutputSettings, RegistrySettings
+from occfm_worker.settings.input import InputSettings
+from occfm_worker.settings.messages import LimitSettings, OutputSettings
+from occfm_worker.settings.registry import RegistrySettings
 from occfm_worker.settings.root import Settings
 from occfm_worker.shard.state import ShardState
 

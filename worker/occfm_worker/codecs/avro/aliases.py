@@ -7,7 +7,7 @@ from dataclasses import replace
 from occfm.features.mapping import FieldNames
 from occfm_worker.codecs.avro.writer_schema import Node, WriterSchema, fields_of, type_of
 from occfm_worker.codecs.mapping import Mapping
-from occfm_worker.settings.avro import TYPE
+from occfm_worker.settings.input import TYPE
 
 Versions = Callable[[], list[WriterSchema]]
 """Gives every version of a topic's schema. It may ask the registry, so it is called only if needed."""

@@ -17,7 +17,7 @@ from occfm_worker.codecs.avro.writer_schema import (
 from occfm_worker.codecs.format import BoundMapping, Required
 from occfm_worker.codecs.mapping import Mapping, is_in_key
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import TIMESTAMP, TYPE, TimeUnit
+from occfm_worker.settings.input import TIMESTAMP, TYPE, TimeUnit
 
 _NUMBERS = ("int", "long", "float", "double", "decimal")
 _TEXTS = ("string", "enum", "int", "long", "bytes", "fixed")

@@ -15,7 +15,7 @@ from occfm_worker.codecs.path_check import check_paths
 from occfm_worker.codecs.record import too_deep
 from occfm_worker.codecs.registry import RegisteredSchema
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import LimitSettings
+from occfm_worker.settings.messages import LimitSettings
 
 _MAY_ADD_PROPERTIES = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
 

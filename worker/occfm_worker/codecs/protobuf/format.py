@@ -19,7 +19,7 @@ from occfm_worker.codecs.protobuf.descriptors import messages_in, messages_in_se
 from occfm_worker.codecs.protobuf.values import ValueReader, absence
 from occfm_worker.codecs.registry import RegisteredSchema
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import LimitSettings
+from occfm_worker.settings.messages import LimitSettings
 
 _DEEPEST_TYPE = 100
 

@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from occfm.features.values import as_text, decimal_of
 from occfm_worker.codecs.format import TypedRecord
 from occfm_worker.codecs.record import too_deep
-from occfm_worker.settings.avro import LimitSettings
+from occfm_worker.settings.messages import LimitSettings
 
 _Convert = Callable[[Any, int], Any]
 """From a value and its depth."""

@@ -19,7 +19,7 @@ from occfm_worker.formats.letters import APPLICATION_HEADER, LETTERS_PARTITION, 
 from occfm_worker.intake.input_topic import Decode
 from occfm_worker.kafka.continuity import first_messages
 from occfm_worker.kafka.reader import Fetched, Gap, TopicReader
-from occfm_worker.settings.avro import RegistrySettings
+from occfm_worker.settings.registry import RegistrySettings
 from occfm_worker.shard.context import ShardContext
 from occfm_worker.shard.migrations import with_letter_headers
 

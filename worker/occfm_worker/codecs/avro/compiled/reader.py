@@ -31,7 +31,8 @@ from occfm_worker.codecs.record import (
     too_many_items,
 )
 from occfm_worker.codecs.rejects import BadRecord, Reason
-from occfm_worker.settings.avro import TIMESTAMP, LimitSettings
+from occfm_worker.settings.input import TIMESTAMP
+from occfm_worker.settings.messages import LimitSettings
 
 _MOST_OUTPUT_BYTES = 32 << 20
 """For a batch of several messages, no buffer that has this size grows further."""

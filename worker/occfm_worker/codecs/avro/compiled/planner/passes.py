@@ -28,7 +28,7 @@ from occfm_worker.codecs.avro.compiled.planner.values import ValuePlanner
 from occfm_worker.codecs.avro.writer_schema import Node, WriterSchema
 from occfm_worker.codecs.format import BoundMapping
 from occfm_worker.codecs.mapping import is_in_key
-from occfm_worker.settings.avro import TIMESTAMP
+from occfm_worker.settings.input import TIMESTAMP
 
 
 def add_plan(

@@ -25,7 +25,7 @@ from occfm_worker.codecs.avro.compiled.planner.uses import (
 )
 from occfm_worker.codecs.avro.compiled.planner.values import ValuePlanner
 from occfm_worker.codecs.avro.writer_schema import Node, WriterSchema, full_name, type_of
-from occfm_worker.settings.avro import TYPE
+from occfm_worker.settings.input import TYPE
 
 # Named types can repeat within each other, so a plan that inlined them all could grow exponentially.
 _MOST_INSTRUCTIONS = 200_000

@@ -1,41 +1,24 @@
-"""The settings of messages: their framing, which fields mean what, Schema Registry, and size limits."""
+"""The settings of the two inputs: how their messages are framed, and which fields mean what."""
 
 import itertools
-import warnings
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from occfm.features.mapping import INDEX
 from occfm.features.timestamps import TimePart
-from occfm_worker.settings.secret import Secret
-from occfm_worker.settings.section import Duration, Section
+from occfm_worker.settings.messages import UNFRAMED, FieldPath, Framing, as_list
+from occfm_worker.settings.section import Section
 
-OutputFraming = Literal["raw", "confluent", "single-object", "json"]
-Framing = Literal[OutputFraming, "protobuf"]
-UNFRAMED = ("raw", "json", "protobuf")
-"""With these, nothing in a message names its schema."""
 TimeUnit = Literal["s", "ms", "us", "ns"]
 
 KEY = "@key"
 TIMESTAMP = "@timestamp"
 TYPE = "@type"
 HEADER = "@header"
-
-
-def _checked_path(path: str) -> str:
-    if "" in path.split("."):
-        raise ValueError("a path is field names joined by dots, as in user.country")
-    return path
-
-
-def _as_list(raw: object) -> object:
-    return [raw] if isinstance(raw, str | Path | int) else raw
 
 
 def _as_text(raw: object) -> object:
@@ -60,10 +43,9 @@ def _flattened(raw: object) -> object:
     return dict(_flatten(raw)) if isinstance(raw, dict) and raw else raw
 
 
-FieldPath = Annotated[str, AfterValidator(_checked_path)]
-MatchValues = Annotated[tuple[Annotated[str, BeforeValidator(_as_text)], ...], BeforeValidator(_as_list)]
+MatchValues = Annotated[tuple[Annotated[str, BeforeValidator(_as_text)], ...], BeforeValidator(as_list)]
 """Values to compare a field with, as text. Numbers and booleans may be written without quotes."""
-Files = Annotated[tuple[Path, ...], BeforeValidator(_as_list)]
+Files = Annotated[tuple[Path, ...], BeforeValidator(as_list)]
 
 
 class FeatureField(Section):
@@ -82,7 +64,7 @@ class FeatureField(Section):
     """For an array of pairs: the field that has each value."""
     keyed_by: FieldPath | None = None
     """For an array of values: the path of a parallel array of their indices or names."""
-    parts: Annotated[tuple[TimePart, ...], BeforeValidator(_as_list)] = ()
+    parts: Annotated[tuple[TimePart, ...], BeforeValidator(as_list)] = ()
     """For a timestamp: which of `hour`, `weekday`, `day` and `month` become categories."""
     zone: str = "UTC"
     """The time zone of those parts, as in `Europe/Oslo`."""
@@ -125,7 +107,7 @@ class FeatureField(Section):
         return self
 
 
-FeatureFields = Annotated[tuple[FeatureField, ...], BeforeValidator(_as_list)]
+FeatureFields = Annotated[tuple[FeatureField, ...], BeforeValidator(as_list)]
 
 
 class TopicInput(Section):
@@ -335,102 +317,3 @@ class InputSettings(Section):
 
     features: EventInput = EventInput()
     labels: TopicInput = TopicInput()
-
-
-# The setting hides a method that pydantic has deprecated.
-warnings.filterwarnings("ignore", 'Field name "copy" in "OutputSettings"')
-
-
-class OutputSettings(Section):
-    """`[output]`: how the worker's own messages are written."""
-
-    framing: OutputFraming = "raw"
-    """How predictions, dead letters and announcements are written: in Avro, framed as `raw`, `confluent` or
-    `single-object`, or as `json`."""
-    copy: Annotated[tuple[FieldPath, ...], BeforeValidator(_as_list)] = ()  # type: ignore[assignment]
-    """Fields of the event to copy to its prediction. They appear, as text, in the prediction's map `copied`.
-    """
-
-
-class RegistrySettings(Section):
-    """`[registry]`: where Schema Registry is, and how to sign in to it."""
-
-    url: str | None = None
-    """Schema Registry's address, or several with commas between them."""
-    username: str | None = None
-    """For basic authentication; on Confluent Cloud, the API key."""
-    password: Secret | None = None
-    """The password or API secret."""
-    token: Secret | None = None
-    """A bearer token, in place of a user name and password. If the registry refuses a token from a file, the
-    file is read again."""
-    oauth_url: str | None = None
-    """The token endpoint, to sign in by OAuth's client credentials grant."""
-    oauth_client_id: str | None = None
-    """The OAuth client's id."""
-    oauth_client_secret: Secret | None = None
-    """The OAuth client's secret."""
-    oauth_scope: str | None = None
-    """The OAuth scope to ask for."""
-    logical_cluster: str | None = None
-    """With a token or OAuth on Confluent Cloud: the registry's id, as in `lsrc-123`."""
-    identity_pool: str | None = None
-    """With a token or OAuth on Confluent Cloud: the identity pool's id."""
-    ca_file: Path | None = None
-    """The certificates (PEM) to trust, for a private CA."""
-    certificate_file: Path | None = None
-    """The client's certificate (PEM), for mutual TLS."""
-    key_file: Path | None = None
-    """The client's private key (PEM)."""
-    key_password: Secret | None = None
-    """The password of the private key."""
-    timeout: Duration = timedelta(seconds=5)
-    """How long one request may take."""
-    auto_register: bool = False
-    """Whether the worker may register the schemas of its outputs. Otherwise it only looks them up."""
-
-    @field_validator("url", "oauth_url")
-    @classmethod
-    def _is_http(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        for address in url.split(","):
-            if "@" in address:
-                raise ValueError(
-                    "an address is logged, so give the username and password in their own settings"
-                )
-            parts = urlsplit(address.strip())
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError("an address starts with http:// or https:// and names a host")
-        return url
-
-    @model_validator(mode="after")
-    def _has_whole_credentials(self) -> Self:
-        if (self.username is None) != (self.password is None):
-            raise ValueError("username and password go together")
-        oauth = [self.oauth_url, self.oauth_client_id, self.oauth_client_secret]
-        if any([*oauth, self.oauth_scope]) and not all(oauth):
-            raise ValueError("oauth_url, oauth_client_id and oauth_client_secret go together")
-        if sum(map(bool, (self.token, self.password, self.oauth_url))) > 1:
-            raise ValueError("give either a token or a password or the oauth settings")
-        if (self.key_file or self.key_password) and not self.certificate_file:
-            raise ValueError("a key needs its certificate_file")
-        return self
-
-
-class LimitSettings(Section):
-    """`[limits]`: bounds on the size of one record. A record that is past one becomes a dead letter."""
-
-    max_message_bytes: int = Field(4_194_304, ge=1)
-    """The largest value of an input message. A message past this or one of the next four limits becomes a
-    dead letter."""
-    max_features: int = Field(10_000, ge=1, le=1_000_000)
-    """The most features in one event."""
-    max_items: int = Field(1000, ge=1, le=100_000)
-    """The most items in an array that is exploded."""
-    max_id_bytes: int = Field(1024, ge=1)
-    """The longest id."""
-    max_depth: int = Field(64, ge=4, le=128)
-    """How deeply records, arrays and maps may be nested."""
-    max_dead_letter_bytes: int = Field(500_000, ge=4096)
-    """A dead letter that would be larger is truncated. Keep it under the topic's `max.message.bytes`."""
