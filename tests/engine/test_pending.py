@@ -16,6 +16,7 @@ from occfm_worker.engine.join.chunks import STORED_ENTRY, MemoryChunkStore
 from occfm_worker.engine.join.open_events import entries
 from occfm_worker.engine.join.open_events.buffers import ArrayQueue
 from occfm_worker.engine.join.open_events.payloads import LayoutVersion, Payloads, bounds_in, pack
+from occfm_worker.engine.join.open_events.table import ABSENT, dequeue, find
 from occfm_worker.engine.records import FOREVER, StepInput, Watermarks
 from occfm_worker.settings.engine import EngineSettings
 from tests.engine.test_engine import in_merge_order, messy_stream, step_input
@@ -119,15 +120,15 @@ def test_entries_are_found_as_in_a_dictionary_while_the_queue_grows_and_shrinks(
         found = np.empty(len(ids), np.int64)
         _drop_and_find(queue.with_room(0, 0), int(random.integers(len(queue) + 1)), ids, found)
         expected = [latest.get(name, -1) for name in ids.tolist()]
-        assert found.tolist() == [serial if serial >= queue.head else entries.ABSENT for serial in expected]
+        assert found.tolist() == [serial if serial >= queue.head else ABSENT for serial in expected]
 
 
 @kernel
 def _drop_and_find(table, count, ids, found):
     for _ in range(count):
-        entries.dequeue(table)
+        dequeue(table)
     for at in range(len(ids)):
-        found[at] = entries.find(table, ids[at])
+        found[at] = find(table, ids[at])
 
 
 def test_a_payload_comes_back_bit_for_bit_and_is_short_where_it_can_be():

@@ -13,6 +13,7 @@ member's interactions are a sum of rank-one **atoms**, and a feature's entries i
 | Which features get cells and bins | `cells.py`, `bins.py`, and `units.py` for a change of unit |
 | New atoms, from recent examples | `linear_step.py`, `gradient.py`, `window.py` |
 | From the members' scores to one | `mix.py`, then `blend.py` for late labels, then `publishing.py` |
+| Prefetching | `look_ahead.py` |
 | Work between examples | `maintenance.py`, and `drift.py` for when to reset |
 | Changes from outside | `merging.py` with `merge_rule.py`, `reshaping.py`, `restoring.py`, `migrations.py` |
 """

@@ -83,6 +83,11 @@ def upgraded_delta(delta: State) -> State:
     return State(delta.values, delta.arrays | changed | no_history)
 
 
+def upgraded_snapshot_bytes(size: int) -> int:
+    """The size that a prediction snapshot of any format has today."""
+    return size + HISTORY_BYTES if size in SNAPSHOT_BYTES_IN_FORMAT_2 else size
+
+
 def upgraded_snapshots(snapshots: Bytes) -> Bytes:
     """Prediction snapshots of format 2, of `adaptive` or `hedged`, with room for a history that is empty."""
     room = np.zeros((len(snapshots), HISTORY_BYTES), np.uint8)

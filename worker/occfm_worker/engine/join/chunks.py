@@ -26,7 +26,7 @@ RecordArray = NDArray[Any]
 STORED_ENTRY = np.dtype(
     [("id_hash", "i8"), ("time_ms", "i8"), ("kind", "i1"), ("stages", "i1"), ("learned_as", "i1")]
 )
-"""An entry of the queue as it is saved, without its label. `open_events/entries.py` explains the fields."""
+"""An entry of the queue as it is saved, without its label. `open_events/table.py` explains the fields."""
 
 AMENDMENT = np.dtype(
     [

@@ -8,9 +8,9 @@ import numpy as np
 
 from occfm.kernels.arrays import Bools, Ints
 from occfm_worker.engine.join.chunks import RecordArray
-from occfm_worker.engine.join.open_events.entries import CENSORED, EARLY_LABEL
 from occfm_worker.engine.join.open_events.payloads import Payloads, void_snapshots
 from occfm_worker.engine.join.open_events.pending import Pending
+from occfm_worker.engine.join.open_events.table import CENSORED, EARLY_LABEL
 from occfm_worker.engine.join.rules.outages import censor
 
 _ENTRIES_AT_ONCE = 1 << 15

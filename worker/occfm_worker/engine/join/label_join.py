@@ -16,8 +16,8 @@ from occfm_worker.engine.join.chunks import ChunkStore, RecordArray
 from occfm_worker.engine.join.handover import Portion, count_open_events, fill_from
 from occfm_worker.engine.join.label_paths import LabelPaths
 from occfm_worker.engine.join.label_window import LabelWindow
-from occfm_worker.engine.join.open_events.entries import LABELLED, MOST_ENTRIES, STAGES
 from occfm_worker.engine.join.open_events.pending import Pending
+from occfm_worker.engine.join.open_events.table import LABELLED, MOST_ENTRIES, STAGES
 from occfm_worker.engine.join.plan import Plan, plan_inline, plan_joined
 from occfm_worker.engine.join.rules import outages, paths
 from occfm_worker.engine.join.rules.corrections import expect_corrections

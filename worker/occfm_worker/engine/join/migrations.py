@@ -9,9 +9,9 @@ from occfm.kernels.arrays import Record
 from occfm.storage.checked import array_in
 from occfm.storage.state import State
 from occfm_worker.engine.join.chunks import AMENDMENT, STORED_ENTRY, RecordArray
-from occfm_worker.engine.join.open_events.entries import EARLY_LABEL
 from occfm_worker.engine.join.open_events.payloads import Payloads, void_snapshots
 from occfm_worker.engine.join.open_events.pending import Pending
+from occfm_worker.engine.join.open_events.table import EARLY_LABEL
 from occfm_worker.engine.join.rules.state import JoinRules
 from occfm_worker.engine.records import Watermarks
 

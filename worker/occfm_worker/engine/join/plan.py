@@ -16,9 +16,9 @@ from occfm.features.rows import Rows
 from occfm.kernels.arrays import Bools, Floats, Ints
 from occfm.solvers.learner import NO_SNAPSHOT, Operations, PredictionSnapshots
 from occfm_worker.engine.join.chunks import RecordArray
-from occfm_worker.engine.join.open_events.entries import NO_DELAY, NOT_LEARNED
 from occfm_worker.engine.join.open_events.payloads import Payloads, void_snapshots
 from occfm_worker.engine.join.open_events.pending import Pending
+from occfm_worker.engine.join.open_events.table import NO_DELAY, NOT_LEARNED
 from occfm_worker.engine.join.rules.schedule import Schedule
 from occfm_worker.engine.records import Events
 from occfm_worker.settings.engine import LabelSettings

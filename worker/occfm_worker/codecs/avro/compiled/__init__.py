@@ -39,7 +39,7 @@ result and words every error. So deferring is always right, and only slow.
 ## Adding an instruction
 
 1. Give it a member of its group's enum in `instructions.py`, and say there what its operands are.
-2. Give it a branch in that group's kernel in `machine/execute.py`. Use `defer_unless` wherever Python might
+2. Give it a branch in that group's kernel in `machine/execute/`. Use `defer_unless` wherever Python might
    give another result. Indices are not checked, so test any that comes from the message.
 3. Emit it from the planner. A conversion by the value's kind belongs in `planner/values.py`, in `serve`.
 4. Make `tests/codecs/random_topics.py` generate its case. `test_agreement.py` then holds the machine to

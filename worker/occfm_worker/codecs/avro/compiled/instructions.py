@@ -1,7 +1,7 @@
 """The instruction set: all that the planner and the machine must agree on.
 
 An instruction is an opcode and three integer operands, `a`, `b` and `c`. The opcodes come in groups, each of
-which is one enum here and one function in `machine/execute.py`. Below, `integer`, `number`, `text`, `name`
+which is one enum here and one module in `machine/execute/`. Below, `integer`, `number`, `text`, `name`
 and `second` are the machine's registers. An address is an index into the program, and a span is the start
 and the stop of some bytes in the batch's buffer.
 """

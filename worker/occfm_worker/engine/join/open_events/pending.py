@@ -12,7 +12,7 @@ import numpy as np
 
 from occfm.features.rows import take_spans
 from occfm.kernels.arrays import Bytes, Ints
-from occfm.solvers.adaptive.snapshot import HISTORY_BYTES
+from occfm.solvers.adaptive.migrations import upgraded_snapshot_bytes
 from occfm.storage.checked import array_in, count_in, require, require_within, value_in
 from occfm.storage.state import State
 from occfm_worker.engine.fields import MappingChange
@@ -28,7 +28,7 @@ from occfm_worker.engine.join.chunks import (
     write_chunk,
 )
 from occfm_worker.engine.join.open_events.buffers import ArrayQueue
-from occfm_worker.engine.join.open_events.entries import LABELLED, MOST_ENTRIES, SETTLED, Entries
+from occfm_worker.engine.join.open_events.entries import Entries
 from occfm_worker.engine.join.open_events.payloads import (
     MISSING,
     Dropped,
@@ -38,6 +38,8 @@ from occfm_worker.engine.join.open_events.payloads import (
     feature_counts,
     pack,
 )
+from occfm_worker.engine.join.open_events.table import LABELLED, MOST_ENTRIES, SETTLED
+from occfm_worker.engine.join.open_events.unsealed import UnsealedPayloads, find_starts
 
 CHUNK_BYTES = 16 << 20
 SMALLEST_CHUNK_BYTES = 1 << 20
@@ -65,7 +67,7 @@ class Pending:
         """Chunks hold the entries before this serial number."""
         self._changed = ArrayQueue()
         """The serial numbers of sealed entries that have changed since the last chunk."""
-        self._unsealed = _UnsealedPayloads()
+        self._unsealed = UnsealedPayloads()
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -193,9 +195,8 @@ class Pending:
 
         pending = Pending(self.snapshot_bytes, self.dropped, self.chunk_store, head)
         pending._layouts = [LayoutVersion(*layout) for layout in value_in(state, "eras", list)]
-        in_format_2 = [size and size - HISTORY_BYTES for size in self.snapshot_bytes]
         require(
-            pending.snapshot_bytes in (self.snapshot_bytes, in_format_2),
+            list(map(upgraded_snapshot_bytes, pending.snapshot_bytes)) == self.snapshot_bytes,
             "the open events' prediction snapshots are of other solvers",
         )
         lost_serials = pending._restore_chunks(chunks)
@@ -325,7 +326,7 @@ class Pending:
             parts.append(self._unsealed.take(unsealed_starts))
         words = parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.int64), *parts])
         starts = bounds_in(words)[:-1]
-        return words, _starts_of(serials, words[starts], starts)
+        return words, find_starts(serials, words[starts], starts)
 
     def _read_blocks(self, serials: Ints) -> list[Ints]:
         """For each chunk that has any of these rising serial numbers, the blocks with their payloads."""
@@ -339,62 +340,6 @@ class Pending:
                 requests.append(chunk.payloads_request(serials[start:stop]))
             start = stop
         return [data.view(np.int64) for data in self.chunk_store.read(requests) if data is not None]
-
-
-class _UnsealedPayloads:
-    """The packed payloads that are in no chunk yet, oldest first."""
-
-    def __init__(self) -> None:
-        self.features = 0
-        self._words = ArrayQueue()
-        self._serials = ArrayQueue()
-        self._starts = ArrayQueue()
-        """They count the dropped words too, and so never need an update."""
-        self._dropped_words = 0
-
-    def __len__(self) -> int:
-        return len(self._serials)
-
-    @property
-    def words(self) -> Ints:
-        return self._words.items
-
-    def append(self, words: Ints, bounds: Ints) -> None:
-        starts = bounds[:-1]
-        self._serials.append(words[starts])
-        self._starts.append(starts + self._dropped_words + len(self._words))
-        self._words.append(words)
-        self.features += int(feature_counts(words, starts).sum())
-
-    def starts_of(self, serials: Ints) -> Ints:
-        """Where the payload of each serial number starts in `words`, or `MISSING`."""
-        return _starts_of(serials, self._serials.items, self._starts.items, self._dropped_words)
-
-    def take(self, starts: Ints) -> Ints:
-        """The words of the payloads with these starts."""
-        bounds = np.append(self._starts.items - self._dropped_words, len(self._words))
-        taken: Ints = take_spans(bounds, self.words, np.searchsorted(bounds, starts))[1]
-        return taken
-
-    def drop_before(self, serial: int) -> None:
-        count = int(np.searchsorted(self._serials.items, serial))
-        if not count:
-            return
-        starts = self._starts.items[: count + 1] - self._dropped_words
-        length = int(starts[count]) if count < len(self) else len(self._words)
-        self.features -= int(feature_counts(self.words, starts[:count]).sum())
-        self._dropped_words += length
-        self._words.drop(length)
-        self._serials.drop(count)
-        self._starts.drop(count)
-
-
-def _starts_of(wanted: Ints, serials: Ints, starts: Ints, origin: int = 0) -> Ints:
-    """Look the wanted serial numbers up among rising ones. Returns starts from `origin`, or `MISSING`."""
-    if not len(serials):
-        return np.full(len(wanted), MISSING)
-    nearest = np.minimum(np.searchsorted(serials, wanted), len(serials) - 1)
-    return np.where(serials[nearest] == wanted, starts[nearest] - origin, MISSING)
 
 
 def _records_in(state: State, name: str, dtype: np.dtype) -> RecordArray:

@@ -2,7 +2,7 @@
 
 from occfm.kernels.arrays import unsigned
 from occfm.kernels.jit import kernel
-from occfm_worker.engine.join.open_events.entries import (
+from occfm_worker.engine.join.open_events.table import (
     AS_POSITIVE,
     CENSORED,
     EARLY_LABEL,

@@ -10,7 +10,7 @@ import numpy as np
 
 from occfm.kernels.arrays import Record, unsigned
 from occfm.kernels.jit import kernel
-from occfm_worker.engine.join.open_events.entries import STAGE_ENDS, STAGES
+from occfm_worker.engine.join.open_events.table import STAGE_ENDS, STAGES
 
 DELAYS = np.dtype(
     [

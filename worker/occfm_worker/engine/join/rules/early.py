@@ -9,7 +9,7 @@ import numpy as np
 
 from occfm.kernels.arrays import unsigned
 from occfm.kernels.jit import kernel
-from occfm_worker.engine.join.open_events.entries import (
+from occfm_worker.engine.join.open_events.table import (
     AS_POSITIVE,
     LABELLED,
     NOT_LEARNED,

@@ -5,7 +5,7 @@ something of the others': if the first was not clicked, one of the rest probably
 """
 
 from occfm.kernels.jit import kernel
-from occfm_worker.engine.join.open_events.entries import LABELLED, entry_of
+from occfm_worker.engine.join.open_events.table import LABELLED, entry_of
 from occfm_worker.engine.join.rules.outages import kind_of
 from occfm_worker.engine.join.rules.schedule import is_full, settle
 from occfm_worker.engine.join.rules.state import JoinRules, JoinState

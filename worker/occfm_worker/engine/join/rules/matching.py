@@ -6,7 +6,7 @@ import numpy as np
 
 from occfm.kernels.arrays import Record, unsigned
 from occfm.kernels.jit import kernel
-from occfm_worker.engine.join.open_events.entries import (
+from occfm_worker.engine.join.open_events.table import (
     ABSENT,
     AS_NEGATIVE,
     AS_POSITIVE,

@@ -8,7 +8,7 @@ for long, so the outage is recorded once, and `kind_of` applies it when asked.
 from occfm.kernels.arrays import Ints, unsigned
 from occfm.kernels.jit import kernel
 from occfm_worker.engine.join.chunks import RecordArray
-from occfm_worker.engine.join.open_events.entries import CENSORED, LABELLED, entry_of
+from occfm_worker.engine.join.open_events.table import CENSORED, LABELLED, entry_of
 from occfm_worker.engine.join.rules.state import JoinState
 
 STOP_SERIAL, AFTER_MS, BEFORE_MS = range(3)

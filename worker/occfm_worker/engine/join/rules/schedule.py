@@ -7,7 +7,7 @@ import numpy as np
 from occfm.kernels.arrays import Bools, Ints, unsigned
 from occfm.kernels.jit import kernel
 from occfm_worker.engine.join.chunks import RecordArray
-from occfm_worker.engine.join.open_events.entries import (
+from occfm_worker.engine.join.open_events.table import (
     AS_NEGATIVE,
     AS_POSITIVE,
     NOT_LEARNED,

@@ -6,7 +6,7 @@ import numpy as np
 
 from occfm.kernels.arrays import Bools, Floats, Ints, Record
 from occfm_worker.engine.join.chunks import RecordArray
-from occfm_worker.engine.join.open_events.entries import Table
+from occfm_worker.engine.join.open_events.table import Table
 
 EXPLICIT, IMPLICIT, INLINE = range(3)
 """The values of `labels.mode`."""

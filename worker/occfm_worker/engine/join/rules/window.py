@@ -15,7 +15,7 @@ import numpy as np
 from occfm.kernels.arrays import Bools, Floats, Record, unsigned
 from occfm.kernels.jit import kernel
 from occfm_worker.engine.join.chunks import RecordArray
-from occfm_worker.engine.join.open_events.entries import AS_NEGATIVE, entry_of
+from occfm_worker.engine.join.open_events.table import AS_NEGATIVE, entry_of
 from occfm_worker.engine.join.rules.state import JoinState
 from occfm_worker.settings.engine import SHORTEST_AUTO_WINDOW
 from occfm_worker.settings.section import millis

@@ -3,7 +3,13 @@
 from occfm.kernels.arrays import Bytes, Ints, unsigned
 from occfm.kernels.jit import kernel
 from occfm_worker.codecs.avro.compiled.instructions import ADD, CONVERT, FLOW, NAME, ROW, Code, Executable
-from occfm_worker.codecs.avro.compiled.machine import execute, output, state
+from occfm_worker.codecs.avro.compiled.machine import output, state
+from occfm_worker.codecs.avro.compiled.machine.execute.add import add
+from occfm_worker.codecs.avro.compiled.machine.execute.convert import convert
+from occfm_worker.codecs.avro.compiled.machine.execute.flow import flow, most_items
+from occfm_worker.codecs.avro.compiled.machine.execute.name import name
+from occfm_worker.codecs.avro.compiled.machine.execute.read import read
+from occfm_worker.codecs.avro.compiled.machine.execute.row import fill_row
 from occfm_worker.codecs.avro.compiled.machine.names import forget_keys
 from occfm_worker.codecs.avro.compiled.machine.output import OutputBuffers
 from occfm_worker.codecs.avro.compiled.machine.state import (
@@ -86,7 +92,7 @@ def _run_plan(
     """Executes instructions until one halts the machine, which leaves the reason in `registers.position`."""
     registers.position = registers.body_start
     registers.timestamp_ms = batch.timestamps[unsigned(registers.message)] if len(batch.timestamps) else -1
-    registers.items_allowed = execute.most_items(registers, data)
+    registers.items_allowed = most_items(registers, data)
     registers.map_keys_allowed = forget_keys(workspace.names)
     output.begin_message(out, registers, workspace.slots, limits)
 
@@ -95,17 +101,17 @@ def _run_plan(
         registers.address += 1
         opcode = instruction.opcode
         if opcode < FLOW:
-            execute.read(instruction, registers, code, data, batch, workspace.stack)
+            read(instruction, registers, code, data, batch, workspace.stack)
         elif opcode < ADD:
-            execute.flow(instruction, registers, code, data, workspace.stack)
+            flow(instruction, registers, code, data, workspace.stack)
         elif opcode < NAME:
-            execute.add(instruction, registers, code, data, workspace.readings, workspace.letters, out)
+            add(instruction, registers, code, data, workspace.readings, workspace.letters, out)
         elif opcode < CONVERT:
-            execute.name(instruction, registers, data, workspace)
+            name(instruction, registers, data, workspace)
         elif opcode < ROW:
-            execute.convert(instruction, registers, data, batch, workspace.fractions)
+            convert(instruction, registers, data, batch, workspace.fractions)
         else:
-            execute.row(instruction, registers, code, data, batch.latest_ms, limits, workspace, out)
+            fill_row(instruction, registers, code, data, batch.latest_ms, limits, workspace, out)
 
 
 @kernel(inline=True)

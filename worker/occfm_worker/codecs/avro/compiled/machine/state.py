@@ -226,3 +226,10 @@ def halt(registers: Registers, reason: int) -> None:
 def defer_unless(registers: Registers, is_sure: bool) -> None:
     """Leaves the message to Python, which accepts it or says what is wrong, unless the machine is sure."""
     registers.is_deferred |= not is_sure
+
+
+@kernel(inline=True)
+def set_text(registers: Registers, start: int, stop: int) -> None:
+    """Make this span of the buffer the present text."""
+    registers.text_start = start
+    registers.text_stop = stop
