@@ -6,6 +6,7 @@ import numpy as np
 
 from occfm.features.mapper import RecordMapper
 from occfm.features.rows import Rows
+from occfm.features.signature import Signature
 from occfm.solvers.learner import Learner, Options, in_order
 from occfm.solvers.registry import new_learner
 
@@ -68,6 +69,13 @@ def trained(**options: Any) -> Learner:
         learner.run(singles._replace(bounds=bounds), in_order((np.arange(len(bounds) - 1) % 3 == 0) * 1.0))
     teach(learner, impressions(100_000, seed=0))
     return learner
+
+
+def reading() -> dict[str, Any]:
+    """What a worker stores with its model, for scorers to read records by."""
+    signature = Signature()
+    signature.add(RecordMapper.of_mapping(MAPPING).map(impressions(100, seed=0)).new_fields)
+    return {"mapping": MAPPING, "signature": signature.stored()}
 
 
 def teach(learner: Learner, records: list[Record]) -> None:

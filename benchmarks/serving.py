@@ -130,12 +130,12 @@ def over_http(scorer: occfm.Scorer, requests: list[Any]) -> None:
 def while_swapping(learner: Any, folder: Path, requests: list[Any], swaps: int) -> None:
     """Intervals with a change take turns with intervals in which the same requests go to a fixed model."""
     store, changes = Publications(Folder(str(folder), {}), "occfm"), DeltaTracker(learner.ensemble)
-    values = {"mapping": ranking.MAPPING, "task": "classification", "time_ms": 0}
+    reading = ranking.reading()
     for sequence in range(2 + swaps):
         if sequence:
             ranking.teach(learner, ranking.impressions(EVENTS_IN_AN_INTERVAL, seed=sequence))
         state = changes.take() or model_snapshot(learner.ensemble)
-        state.values.update(values, version=sequence)
+        state.values.update({} if sequence else reading, task="classification", time_ms=0, version=sequence)
         store.put("line", sequence, "delta" if sequence else "snapshot", state)
 
     def announce(sequence: int) -> None:
@@ -179,7 +179,7 @@ def main() -> None:
     learner, requests = ranking.trained(), ranking.requests(REQUESTS)
     print(f"{learner.summary().features:,} features, and {learner.summary().rank} atoms.\n")
     with tempfile.TemporaryDirectory() as scratch:
-        save_with(learner, path := Path(scratch, "model.safetensors"), mapping=ranking.MAPPING)
+        save_with(learner, path := Path(scratch, "model.safetensors"), **ranking.reading())
         scorer = occfm.Scorer.load(path)
         in_the_library(path, scorer, requests)
         over_http(scorer, requests)

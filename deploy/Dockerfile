@@ -1,4 +1,4 @@
-# From the root of the checkout: docker build --file deploy/Dockerfile --tag occfm:0.2.0 .
+# From the root of the checkout: docker build --file deploy/Dockerfile --tag occfm:0.3.0 .
 FROM python:3.11.14-slim-bookworm AS base
 
 FROM base AS build

@@ -13,12 +13,10 @@ from occfm.features.flattening import Flattener, IndexColumn, ValueColumn
 from occfm.features.keys import CATEGORY, INDEXED, NUMERIC, hash_bytes, tagged, zero_key
 from occfm.features.rows import LARGEST, Rows
 from occfm.features.signature import TIDIED, Kind, hash_of_name
-from occfm.features.values import as_float
+from occfm.features.values import PLAIN_NUMBERS, as_float
 from occfm.features.words import words_of
 from occfm.kernels.arrays import Bytes, Floats32, Ints, Keys, unsigned
 from occfm.kernels.jit import kernel
-
-_PLAIN_NUMBERS = {int, float}
 
 
 class Feature(NamedTuple):
@@ -66,9 +64,7 @@ class Encoder:
         elif column.types == {int} and kind is Kind.CATEGORY:
             digits = "%d\0" * len(column.values) % tuple(column.values)
             self._add_categories(column.name, column.rows, column.values, digits)
-        elif (
-            column.types <= _PLAIN_NUMBERS and kind in (Kind.NUMBER, Kind.ANY) and _are_finite(column.values)
-        ):
+        elif column.types <= PLAIN_NUMBERS and kind in (Kind.NUMBER, Kind.ANY) and _are_finite(column.values):
             self._add_numbers(column.name, column.rows, column.values)
         else:
             self._add_conformed(column)

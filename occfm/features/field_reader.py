@@ -1,9 +1,11 @@
 """Says how the values of each name are read: as the signature has it or, for a new field, as they suggest."""
 
 import datetime
+import math
 import numbers
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ from occfm.features.signature import (
     wildcard_of,
 )
 from occfm.features.timestamps import unit_of
-from occfm.features.values import as_float, as_text, is_missing, is_number
+from occfm.features.values import PLAIN_NUMBERS, as_float, as_text, is_missing, is_number
 
 Knows = Callable[[int], bool]
 """Whether a model has learned the feature with this key."""
@@ -91,7 +93,7 @@ class FieldReader:
 
     def _new(self, name: str, mapped: MappedField, values: Sequence[Any], is_list: bool) -> Field:
         group = mapped.name
-        present = [value for value in values if not is_absent(value)]
+        present = _present(values)
         if not present:
             return Field(name, Kind.ANY, "", is_list, group)
         kind = mapped.kind or self._kinds.get(name) or self._kinds.get(group)
@@ -130,7 +132,7 @@ class FieldReader:
             return Kind.BOOLEAN, ""
         if not is_number(first):
             return _declared(Kind.CATEGORY, first)
-        amounts = [value for value in values if is_number(value)]
+        amounts = values if PLAIN_NUMBERS.issuperset(map(type, values)) else list(filter(is_number, values))
         if self._knows_as_categories(name, amounts):
             return Kind.CATEGORY, ""
         if not all(map(_is_whole, amounts)):
@@ -142,6 +144,14 @@ class FieldReader:
     def _knows_as_categories(self, name: str, amounts: list[Any]) -> bool:
         texts = filter(None, map(as_text, amounts[:_VALUES_TO_LOOK_UP]))
         return self._knows is not None and any(self._knows(category_key(name, text)) for text in texts)
+
+
+def _present(values: Sequence[Any]) -> list[Any]:
+    """A model of format 1 or 2 has no signature, so its scorer comes here for each field of each request."""
+    types = set(map(type, values))
+    if types <= {str, int, bool}:
+        return list(values)
+    return list(filterfalse(math.isnan if types == {float} else is_absent, values))
 
 
 def _declared(kind: Kind, first: Any) -> tuple[Kind, str]:

@@ -13,7 +13,9 @@ from occfm.features.mapping import FieldNames
 from occfm.features.rows import LARGEST
 
 ARRAY_TYPES = (list, tuple, np.ndarray)
+PLAIN_NUMBERS = frozenset({int, float})
 
+_NUMBERS = (numbers.Real, Decimal)
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n", "?", "-"})
 
 
@@ -79,7 +81,7 @@ def decimal_of(unscaled: bytes, scale: int) -> Decimal:
 
 def is_number(value: Any) -> bool:
     """Whether the value is a real number of any type. A boolean is not."""
-    return isinstance(value, float | int | numbers.Real | Decimal) and not isinstance(value, bool)
+    return type(value) in PLAIN_NUMBERS or (isinstance(value, _NUMBERS) and not isinstance(value, bool))
 
 
 def is_missing(text: str) -> bool:

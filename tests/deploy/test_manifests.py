@@ -119,6 +119,6 @@ def test_the_overlay_in_the_manual_builds(tmp_path):
     built = run_tool("kustomize", "build", mine)
     pod = resource(built, "Deployment")["spec"]["template"]["spec"]
     settings = resource(built, "ConfigMap")
-    assert pod["containers"][0]["image"] == "registry.example.com/occfm:0.2.0"
+    assert pod["containers"][0]["image"] == "registry.example.com/occfm:0.3.0"
     assert settings["data"] == {"occfm.toml": "shards = 4"}
     assert pod["volumes"][0]["configMap"]["name"] == settings["metadata"]["name"]

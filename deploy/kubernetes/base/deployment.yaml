@@ -28,7 +28,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: occfm}
       containers:
         - name: worker
-          image: occfm:0.2.0
+          image: occfm:0.3.0
           args: [run, --config, /etc/occfm/occfm.toml]
           ports:
             - {name: metrics, containerPort: 9464}

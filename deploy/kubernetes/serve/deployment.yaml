@@ -16,7 +16,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: serve
-          image: occfm:0.2.0
+          image: occfm:0.3.0
           args: [serve, --config, /etc/occfm/occfm.toml]
           ports:
             - {name: http, containerPort: 8501}
