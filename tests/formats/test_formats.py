@@ -57,9 +57,10 @@ def history(released, tmp_path, monkeypatch):
 def assert_recovered(shard, expected):
     """The join must give the release's results. A better learner may score the repeated steps otherwise."""
     totals = samples.totals(shard.state)
-    assert totals["join"].pop("lost") == totals["join"].pop("not_shown") == 0  # No release counted these.
+    for outcome in {"lost", "not_shown"} - set(expected.get("join", ())):  # Formats 1 and 2 had none.
+        assert totals["join"].pop(outcome) == 0
     assert {name: totals[name] for name in expected} == expected | {
-        "loss": pytest.approx(expected["loss"], rel=0.25)
+        "loss": pytest.approx(expected["loss"], rel=0.25),
     }
 
 
