@@ -53,8 +53,10 @@ class Volume:
         wait_for(lambda: self._mount("-o remount,ro"), "a moment with no file open for writing")
 
     def mend(self):
-        assert self._mount(f"-o remount,rw,{self._size}")
+        assert self._mount("-o remount,rw")
+        # Filling again and again can grow the ballast past the usual size, so it must go first.
         (self.path / "ballast").unlink(missing_ok=True)
+        assert self._mount(f"-o remount,{self._size}")
 
     def _mount(self, arguments):
         print(f"mount --no-mtab {arguments} {self._mount_point}; echo $?", file=self._shell.stdin, flush=True)

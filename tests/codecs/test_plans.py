@@ -1,5 +1,6 @@
 """The planner's output and the instruction set, where the documentation or the machine relies on them."""
 
+import importlib
 import inspect
 import re
 
@@ -34,7 +35,7 @@ def test_the_worked_plan_in_the_docstring_is_the_real_one():
 @pytest.mark.parametrize("group", ["Read", "Flow", "Add", "Name", "Convert", "Row"])
 def test_every_opcode_has_a_branch_in_the_machine(group):
     """The machine would pass over an opcode that it does not know."""
-    source = inspect.getsource(getattr(execute, group.lower()).py_func)
+    source = inspect.getsource(importlib.import_module(f"{execute.__name__}.{group.lower()}"))
     assert set(re.findall(rf"opcode == {group}\.(\w+)", source)) == set(
         getattr(instructions, group).__members__
     )

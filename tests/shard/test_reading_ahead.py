@@ -35,12 +35,15 @@ def test_known_fields_are_decoded_during_a_step_and_new_ones_only_after_it(simul
         if is_reading_ahead():
             has_filled.set()
 
-    def slow_step(engine, inputs):
-        is_before_the_new_fields = engine.events < 150
-        overlaps.append(has_filled.wait(1.0 if is_before_the_new_fields else 0.03))
-        assert len(signature) == len(engine.signature)
-        has_filled.clear()
-        return step(engine, inputs)
+    def slow_step(engine, inputs, on_planned):
+        def slow_learners():
+            on_planned()
+            is_before_the_new_fields = engine.events < 150
+            overlaps.append(has_filled.wait(1.0 if is_before_the_new_fields else 0.03))
+            assert len(signature) == len(engine.signature)
+            has_filled.clear()
+
+        return step(engine, inputs, slow_learners)
 
     with monkeypatch.context() as patch:
         patch.setattr(Intake, "fill", watched_fill)

@@ -270,7 +270,7 @@ def test_no_name_leads_out_of_the_store(simulate, tmp_path):
 
 def test_a_bugs_value_error_is_not_taken_for_bad_input(simulate, monkeypatch):
     simulation, shard = after_a_crash(simulate)
-    monkeypatch.setattr(shard.state.engine, "step", lambda inputs: int("a bug"))
+    monkeypatch.setattr(shard.state.engine, "step", lambda *_: int("a bug"))
     simulation.feed(10, 200)
     with pytest.raises(ValueError, match="a bug"):
         simulation.run(shard)
