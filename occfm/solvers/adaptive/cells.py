@@ -11,14 +11,13 @@ from occfm.kernels.arrays import Floats32, Ints, capacity_for, enlarged, unsigne
 from occfm.kernels.jit import kernel
 from occfm.kernels.lanes import LANES, accumulate, load, magnitude, splat, store
 from occfm.kernels.prefetch import prefetch
-from occfm.solvers.adaptive.field_priors import FADED, OF_ATOMS
 from occfm.solvers.adaptive.model import ATOMS, SELF, Model
 from occfm.storage.checked import require
 
 FREE_CELLS = 8192
 """This many features get a cell at first sight, since a small model's memory is no concern."""
 SIGHTINGS = 4
-"""Any other feature gets one once it has been learned from this many times, or more in a faded field."""
+"""Any other feature gets one once it has been learned from this many times."""
 
 
 @kernel(inline=True)
@@ -36,17 +35,13 @@ def give_cell(model: Model, row: int) -> None:
 
 
 @kernel(inline=True)
-def count_sightings(model: Model, example: Example, size: int, fields: Ints) -> None:
-    """Count this example for each of its features that has no cell, and give cells to those that are due.
-
-    Under a small prior it takes more examples to move an entry, so those of a faded field count for less.
-    """
+def count_sightings(model: Model, example: Example, size: int) -> None:
+    """Count this example for each of its features that has no cell, and give cells to those that are due."""
     for at in range(size):
         row = unsigned(example.rows[at])
         if model.cell_of[row] <= 0:
             model.cell_of[row] -= 1
-            worth = min(model.fields.scales[unsigned(fields[at]), OF_ATOMS] * (1.0 / FADED), 1.0)
-            if -model.cell_of[row] * worth >= SIGHTINGS or model.members.cell_count < FREE_CELLS:
+            if model.cell_of[row] <= -SIGHTINGS or model.members.cell_count < FREE_CELLS:
                 give_cell(model, example.rows[at])
 
 

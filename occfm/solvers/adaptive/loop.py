@@ -168,7 +168,7 @@ def run_operations(
         # 4. Take in the features, and teach the linear expert.
         admit(index, example, size)
         find_fields(model.fields, model.learned_under, example, size, scratch.fields)
-        count_sightings(model, example, size, scratch.fields)
+        count_sightings(model, example, size)
         sample_values(model, index, example, bins, size)
         label = operations.label[operation]
         linear_weight = operations.weight[operation] * label_confidence(operations, position, linear_score)

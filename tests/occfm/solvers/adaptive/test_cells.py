@@ -10,7 +10,6 @@ from occfm.scoring.compact import CompactModel
 from occfm.scoring.snapshots import DeltaTracker, model_snapshot
 from occfm.solvers.adaptive import ensemble, maintenance
 from occfm.solvers.adaptive.cells import FREE_CELLS, SIGHTINGS
-from occfm.solvers.adaptive.field_priors import FADED, OF_ATOMS
 from occfm.solvers.adaptive.hyperparameters import KEEPS_ATOMS
 from occfm.solvers.adaptive.model import ATOMS, SELF, WEIGHT
 from occfm.solvers.adaptive.solver import Adaptive
@@ -60,8 +59,7 @@ def assert_sound(learner):
     np.testing.assert_allclose(model.members["weight_square"], np.square(weights, dtype=float).sum(0), 1e-4)
 
 
-@pytest.mark.parametrize(("scale", "needed"), [(2.0, SIGHTINGS), (FADED / 2.4, 10)])
-def test_a_feature_gets_a_cell_once_it_has_been_seen_often_enough_for_its_field(scale, needed):
+def test_a_feature_gets_a_cell_once_it_has_been_seen_often_enough():
     learner, (rows, labels) = Adaptive(Options("classification", rank=3)), with_tail(20_000)
     teach(learner, rows, labels, 0, rows.size)
     assert FREE_CELLS < learner.ensemble.cell_count < learner.ensemble.table.count / 2
@@ -69,11 +67,10 @@ def test_a_feature_gets_a_cell_once_it_has_been_seen_often_enough_for_its_field(
     row = Rows.of_keys(
         np.array([0, len(row.keys) + 1]), np.append(row.keys, newcomer), np.append(row.values, row.values[-1])
     )
-    for sighting in range(1, needed + 1):
-        learner.ensemble.model.fields["scales"][:, OF_ATOMS] = scale
+    for sighting in range(1, SIGHTINGS + 1):
         learner.run(row, in_order(np.ones(1)))
         factors = learner.factors(np.array([newcomer]))
-        assert factors.w[0] > 0 and factors.u.any() == (sighting == needed)
+        assert factors.w[0] > 0 and factors.u.any() == (sighting == SIGHTINGS)
 
 
 def test_a_large_table_evicts_about_the_features_unused_for_longest():
