@@ -9,6 +9,8 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import cpu_seconds, data_folder, print_table, run_child
 from occfm.analysis.synthetic import ClickStream
+from occfm.features.field_reader import Knows
+from occfm.features.signature import Signature
 from occfm.solvers.learner import Task, in_order
 from occfm.solvers.registry import new_learner
 from occfm_worker.backtest.run import SourceRun, evaluate
@@ -27,7 +29,11 @@ BATCH = 50_000
 class Decoded:
     def __init__(self, batches: Iterable[FileBatch]) -> None:
         self.info = SourceInfo("decoded events")
+        self.signature = Signature()
         self._batches = batches
+
+    def read_as(self, signature: Signature, knows: Knows) -> None:
+        raise NotImplementedError("these events are decoded already, so they take no warm start")
 
     def steps(self) -> Iterator[SourceStep]:
         for batch in self._batches:
