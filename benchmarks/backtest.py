@@ -9,7 +9,6 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import cpu_seconds, data_folder, print_table, run_child
 from occfm.analysis.synthetic import ClickStream
-from occfm.features.field_reader import Knows
 from occfm.features.signature import Signature
 from occfm.solvers.learner import Task, in_order
 from occfm.solvers.registry import new_learner
@@ -31,9 +30,6 @@ class Decoded:
         self.info = SourceInfo("decoded events")
         self.signature = Signature()
         self._batches = batches
-
-    def read_as(self, signature: Signature, knows: Knows) -> None:
-        raise NotImplementedError("these events are decoded already, so they take no warm start")
 
     def steps(self) -> Iterator[SourceStep]:
         for batch in self._batches:

@@ -88,6 +88,7 @@ _LONGEST_STEP = 12.0
 _EMPIRICAL_FISHER = 0.25
 """The fraction of a logistic example's evidence that is its squared gradient, and not its curvature."""
 _SNAPSHOT_LINES = SNAPSHOT.itemsize // CACHE_LINE + 2
+"""The most cache lines that a snapshot lies across, since it may begin anywhere in one."""
 
 
 class Workspace(NamedTuple):

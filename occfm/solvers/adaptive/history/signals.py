@@ -151,8 +151,9 @@ def _add_ids(history: Record, rows: Rows, row: int, keys: Keys) -> None:
         tag = np.int64(rows.tags[at])
         place = is_tracked = 0
         for key in range(IDS):
-            place += key * (history.tags[key] == tag)
-            is_tracked += history.tags[key] == tag
+            matches = int(history.tags[key] == tag)
+            place = max(place, key * matches)
+            is_tracked |= matches
         keys[unsigned(place)] = max(keys[unsigned(place)], its_id * np.uint64(is_tracked))
 
 

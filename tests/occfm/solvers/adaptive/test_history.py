@@ -8,10 +8,11 @@ from benchmarks.late_labels import late_by, late_scores
 from occfm import OCCFMClassifier
 from occfm.analysis.explain import explain
 from occfm.features.keys import HISTORY_KEY, category_key
-from occfm.features.rows import Rows
+from occfm.features.rows import Rows, rows_of
 from occfm.features.tags import tag_of
 from occfm.scoring.compact import CompactModel
 from occfm.scoring.snapshots import DeltaTracker, model_snapshot
+from occfm.solvers.adaptive.history import signals as history_signals
 from occfm.solvers.adaptive.history.signals import (
     GAP,
     VISITS,
@@ -23,6 +24,7 @@ from occfm.solvers.adaptive.history.signals import (
 from occfm.solvers.adaptive.solver import Adaptive
 from occfm.solvers.learner import Options, in_order
 from occfm.solvers.losses import losses, probabilities
+from occfm.storage.records import new_record
 from tests.support.learners import column_rows, fingerprint
 
 
@@ -187,3 +189,12 @@ def test_fit_keeps_none_since_a_second_epoch_would_read_its_labels_there():
     assert "(history)" not in dict(fitted.explain_one(records[0]).features)
     streamed = OCCFMClassifier().partial_fit(pd.DataFrame(records), labels)
     assert "(history)" in dict(streamed.explain_one(records[0]).features)
+
+
+def test_a_file_that_tracks_one_field_in_every_place_cannot_make_a_key_land_outside_them():
+    rows = rows_of([[(category_key("user", "ann"), 1.0)]])
+    history = new_record(history_signals.HISTORY)
+    history["tags"] = rows.tags[0]
+    keys = np.zeros(32, np.uint64)
+    history_signals._add_ids(history, rows, 0, keys)
+    assert np.flatnonzero(keys).tolist() == [history_signals.IDS - 1]
